@@ -1,0 +1,1 @@
+"""What runs: the Faust app and its driver, the file job, metrics and the command line."""

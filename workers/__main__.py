@@ -1,0 +1,3 @@
+from milena.workers.cli import main
+
+main(prog_name="milena")
