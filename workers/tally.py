@@ -1,0 +1,79 @@
+"""What one Kafka transaction did, counted in plain integers and lists.
+
+A tally costs a few appends a record. It reaches the metrics only when its transaction commits, so a record that is
+aborted and read again counts once.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from milena.ir import Loss, Usage
+
+
+class Origin(NamedTuple):
+    """Where a record lies in Kafka."""
+
+    topic: str
+    partition: int
+    offset: int
+
+
+@dataclass(slots=True)
+class Lane:
+    """The records of one route, source, target and kind. The worker updates the fields directly."""
+
+    clean: int = 0
+    lossy: int = 0
+    rejected: int = 0
+    duplicate: int = 0
+    durations: list[float] = field(default_factory=list)  # seconds
+    sizes: list[int] = field(default_factory=list)  # bytes
+    timestamps: list[int] = field(default_factory=list)  # Kafka's, in milliseconds
+
+
+class Lanes(dict[tuple[str, str, str, str], Lane]):
+    """Lanes by (route, source, target, kind), made on first use."""
+
+    def __missing__(self, key: tuple[str, str, str, str]) -> Lane:
+        lane = self[key] = Lane()
+        return lane
+
+
+class Tally:
+    """Everything that counts only if the transaction commits. Label values may be raw: publishing bounds them."""
+
+    def __init__(self) -> None:
+        self.lanes = Lanes()
+        self.loss_counts: Counter[tuple[str, str, str]] = Counter()
+        self.loss_samples: dict[tuple[str, str, str, str], Origin] = {}
+        self.stream_outcomes: Counter[tuple[str, str]] = Counter()
+        self.signature_outcomes: Counter[tuple[str, str]] = Counter()
+        self.dead_letter_reasons: Counter[tuple[str, str]] = Counter()
+        self.missing_contexts: Counter[str] = Counter()
+        self.usages: list[tuple[str, str | None, Usage]] = []
+
+    def losses(
+        self, route: str, source: str, target: str, losses: Iterable[Loss], origin: tuple[str, int, int]
+    ) -> None:
+        for loss in losses:
+            self.loss_counts[route, loss.code, loss.severity] += 1
+            self.loss_samples[source, target, loss.code, loss.severity] = Origin(*origin)
+
+    def stream_ended(self, route: str, outcome: str) -> None:
+        self.stream_outcomes[route, outcome] += 1
+
+    def signatures(self, route: str, counts: Mapping[str, int]) -> None:
+        for outcome, count in counts.items():
+            self.signature_outcomes[route, outcome] += count
+
+    def tokens(self, route: str, model: str | None, usage: Usage | None) -> None:
+        if usage is not None:
+            self.usages.append((route, model, usage))
+
+    def dead_letter(self, route: str, reason: str) -> None:
+        self.dead_letter_reasons[route, reason] += 1
+
+    def context_missing(self, route: str) -> None:
+        self.missing_contexts[route] += 1
