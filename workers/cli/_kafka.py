@@ -1,0 +1,56 @@
+"""What every command that talks to Kafka shares: its options, and errors without a traceback."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+_OPTIONS = (
+    click.option(
+        "-c",
+        "--config",
+        "config_file",
+        type=click.Path(dir_okay=False, path_type=Path),
+        envvar="MILENA_CONFIG",
+        show_envvar=True,
+        help="TOML file of routes, limits and Kafka settings.",
+    ),
+    click.option("-b", "--bootstrap-servers", metavar="HOST:PORT", help="Kafka brokers.  [default: localhost:9092]"),
+    click.option("--prefix", envvar="MILENA_PREFIX", show_envvar=True, help="Start of topic names.  [default: milena]"),
+    click.option(
+        "--group", envvar="MILENA_GROUP", show_envvar=True, help="The workers' consumer group.  [default: the prefix]"
+    ),
+)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Shows a SetupError as a message and exit status 1."""
+    from milena.topics.errors import SetupError
+
+    try:
+        yield
+    except SetupError as error:
+        raise click.ClickException(str(error)) from None
+
+
+def kafka_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the connection options, and passes the loaded configuration to `command` as `config`."""
+
+    @functools.wraps(command)
+    def with_config(
+        *, config_file: Path | None, bootstrap_servers: str | None, prefix: str | None, group: str | None, **rest: Any
+    ) -> None:
+        from milena.topics.config_file import load_config
+
+        with plain_errors():
+            config = load_config(config_file, bootstrap_servers=bootstrap_servers, prefix=prefix, group=group)
+            command(config=config, **rest)
+
+    decorated: Callable[..., None] = with_config
+    for option in reversed(_OPTIONS):
+        decorated = option(decorated)
+    return decorated

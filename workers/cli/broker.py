@@ -1,0 +1,44 @@
+"""`milena broker`"""
+
+import signal
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import click
+
+from milena.workers.cli._kafka import plain_errors
+
+
+@click.command(short_help="Run Apache Kafka on this machine.")
+@click.option("--port", type=click.IntRange(1, 65535), default=9092, show_default=True, help="Port on 127.0.0.1.")
+@click.option(
+    "--dir",
+    "directory",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Folder that keeps topics between runs.  [default: a temporary one]",
+)
+@click.option("--heap-mb", type=click.IntRange(128), default=1024, show_default=True, help="Java's largest heap.")
+def command(port: int, directory: Path | None, heap_mb: int) -> None:
+    """Run Apache Kafka on loopback, in the foreground, until Ctrl-C.
+
+    It needs Java 17 or later, and Maven once to fetch Kafka. It has no authentication and one copy of the data, so it
+    is for development and tests.
+    """
+    from milena.topics.broker import KAFKA_VERSION, LocalKafka
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with plain_errors(), ExitStack() as stack:
+        directory = directory or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="milena-kafka-")))
+        kafka = LocalKafka(directory, port=port, heap_mb=heap_mb)
+        try:
+            stack.enter_context(kafka)
+            click.echo(
+                f"Apache Kafka {KAFKA_VERSION} is ready on {kafka.bootstrap_servers}, with its data in {directory}"
+            )
+            status = kafka.nodes[0].wait()
+            raise click.ClickException(f"Kafka stopped with status {status}.\n{kafka.nodes[0].last_words()}")
+        except KeyboardInterrupt:
+            kafka.stop()
+        except OSError as error:
+            raise click.ClickException(f"Cannot run Kafka in {directory}: {error.strerror}") from None
