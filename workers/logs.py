@@ -5,33 +5,34 @@ records, and exceptions quote their input. So their arguments and every exceptio
 of a kind that cannot hold a payload.
 """
 
+import json
 import logging
 import os
 import re
 import sys
 import threading
 import traceback
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from types import TracebackType
-from typing import IO
-
-import msgspec
 
 from milena.ir import TranslationError
 
 LEVELS = ("debug", "info", "warning", "error")
 
 _STANDARD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"}
-_HOST_OR_TOPIC = re.compile(r"[\w.:-]{1,249}", re.ASCII)
+_PLACEHOLDER = re.compile(r"%[-+.\d]*[sdrif]")
 # Where a library formatted a message itself, any data in it starts at a quote, a bracket or a new line.
 _EMBEDDED_DATA = re.compile(r"""(?:(?<!\w)b?['"]|[{<\n]|(?<=\w)\().*""", re.DOTALL)
-_MAX_ITEMS = 32
 
 
-def configure_logging(level: str = "info", stream: IO[str] | None = None) -> None:
-    """Send all logging, warnings and uncaught exceptions through `JsonFormatter`."""
-    handler = logging.StreamHandler(stream)
-    handler.setFormatter(JsonFormatter())
+def configure_logging(level: str = "info", names: Iterable[str] = ()) -> None:
+    """Send all logging, warnings and uncaught exceptions through `JsonFormatter`.
+
+    `names` are the only strings that a library's log arguments may show: the configured topics, group and hosts.
+    """
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter(names))
     # Below warning, Kafka clients print whole requests and authentication exchanges: no level turns that on.
     handler.addFilter(lambda record: _is_ours(record) or record.levelno >= logging.WARNING)
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
@@ -59,62 +60,55 @@ def describe(error: BaseException) -> str:
 
 
 class JsonFormatter(logging.Formatter):
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        super().__init__()
+        self._names = frozenset(names)
+
     def format(self, record: logging.LogRecord) -> str:
         line: dict[str, object] = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
-            "message": _message(record),
+            "message": self._message(record),
         }
         if _is_ours(record):
-            line |= {key: _own(value) for key, value in vars(record).items() if key not in _STANDARD_ATTRIBUTES}
+            facts = {key: value for key, value in vars(record).items() if key not in _STANDARD_ATTRIBUTES}
+            line |= {key: self._shown(value, trusted=True) for key, value in facts.items()}
         if record.exc_info and (error := record.exc_info[1]):
             frames = traceback.walk_tb(error.__traceback__)
             line["error"] = describe(error)
             line["stack"] = [f"{frame.f_code.co_filename}:{number} {frame.f_code.co_name}" for frame, number in frames]
             if cause := error.__cause__ or error.__context__:
                 line["cause"] = describe(cause)
-        return msgspec.json.encode(line).decode()
+        return json.dumps(line)  # ASCII, so control characters and lone surrogates stay inert in any terminal
+
+    def _message(self, record: logging.LogRecord) -> str:
+        trusted = _is_ours(record)
+        if not isinstance(record.msg, str):
+            return str(self._shown(record.msg, trusted))
+        if not record.args:
+            return record.msg if trusted else _EMBEDDED_DATA.sub("[withheld]", record.msg)
+        arguments = record.args if isinstance(record.args, tuple) else (record.args,)
+        shown = (self._shown(argument, trusted) for argument in arguments)
+        return _PLACEHOLDER.sub(lambda match: str(next(shown, match[0])), record.msg)
+
+    def _shown(self, value: object, trusted: bool) -> object:
+        match value:
+            case None | int() | float():
+                return value
+            case str() if trusted or value in self._names:
+                return value
+            case BaseException():
+                return describe(value)
+            case tuple() if getattr(value, "_fields", None) == ("topic", "partition"):
+                return f"{value[0]}[{value[1]}]"
+            case list() | set() | frozenset():
+                return [self._shown(item, trusted) for item in value]
+        return f"[{type(value).__name__} withheld]"
 
 
 def _is_ours(record: logging.LogRecord) -> bool:
     return record.name.partition(".")[0] == "milena"
-
-
-def _message(record: logging.LogRecord) -> str:
-    if not isinstance(record.msg, str):
-        return str(_foreign(record.msg))
-    ours = _is_ours(record)
-    template = _own_text(record.msg) if ours else _EMBEDDED_DATA.sub("[withheld]", record.msg)
-    arguments = record.args if isinstance(record.args, tuple) else (record.args,)
-    shown = iter(map(_own if ours else _foreign, arguments if record.args else ()))
-    return re.sub(r"%[-+.\d]*[sdrif]", lambda match: str(next(shown, match[0])), template)
-
-
-def _own_text(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
-
-
-def _own(value: object) -> object:
-    if isinstance(value, str):
-        return _own_text(value)
-    if isinstance(value, list | set | frozenset):
-        return [_own(item) for item in value]
-    return _foreign(value)
-
-
-def _foreign(value: object) -> object:
-    if value is None or isinstance(value, int | float):
-        return value
-    if isinstance(value, str) and _HOST_OR_TOPIC.fullmatch(value):
-        return value
-    if isinstance(value, BaseException):
-        return _own_text(describe(value))
-    if isinstance(value, tuple) and getattr(value, "_fields", None) == ("topic", "partition"):
-        return f"{value[0]}[{value[1]}]"
-    if type(value) in (list, set, frozenset) and isinstance(value, list | set | frozenset):
-        return [_foreign(item) for item in list(value)[:_MAX_ITEMS]]
-    return f"[{type(value).__name__} withheld]"
 
 
 def _log_uncaught(kind: type[BaseException], error: BaseException | None, stack: TracebackType | None) -> None:

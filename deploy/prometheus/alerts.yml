@@ -1,0 +1,123 @@
+# No rule names a job, so the file works under any scrape configuration. Each deployment needs a job of its own.
+groups:
+  - name: milena-page
+    rules:
+      - alert: MilenaNoWorker
+        expr: |
+          (
+            max by (job) (max_over_time(milena_ready[6h])) unless max by (job) (milena_ready == 1)
+          ) or on () absent(milena_ready)
+        for: 3m
+        labels: {severity: page}
+        annotations:
+          summary: No worker is ready, so nothing is translated.
+          runbook: docs/runbook.md#milenanoworker
+
+      - alert: MilenaPartitionStuck
+        expr: |
+          max by (job, topic, partition) (
+            milena_consumer_lag_records > 0 and time() - milena_last_progress_timestamp_seconds > 180
+          )
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.topic }} partition {{ $labels.partition }} has records waiting and does not move."
+          runbook: docs/runbook.md#milenapartitionstuck
+
+      # Fencing is how a partition changes hands, and a broker's restart passes within the wait.
+      - alert: MilenaProduceErrors
+        expr: sum by (job, reason) (increase(milena_produce_errors_total{reason!="fenced"}[3m])) > 0
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "Writes to Kafka keep failing: {{ $labels.reason }}."
+          runbook: docs/runbook.md#milenaproduceerrors
+
+      - alert: MilenaRequestsRejected
+        expr: |
+          sum by (job, route) (increase(milena_records_total{kind="request",outcome="rejected"}[10m]))
+            / (sum by (job, route) (increase(milena_records_total{kind="request"}[10m])) >= 200)
+            > 0.01
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests on route {{ $labels.route }} are rejected."
+          runbook: docs/runbook.md#milenarequestsrejected
+
+      - alert: MilenaRecordsLate
+        expr: histogram_quantile(0.99, sum by (job, route, le) (rate(milena_record_age_seconds_bucket[5m]))) > 5
+        for: 10m
+        labels: {severity: page}
+        annotations:
+          summary: "More than 1% of records on route {{ $labels.route }} wait over 5 s."
+          runbook: docs/runbook.md#milenarecordslate
+
+  - name: milena-ticket
+    interval: 1m
+    rules:
+      # Seen in the last hour, and not in the week before. The gauge holds a time, so a day of samples tells about
+      # the week, and the samples of workers that have since been replaced still count.
+      - alert: MilenaNewLossCode
+        expr: |
+          max by (job, source, target, code) (max_over_time(milena_loss_last_seen_timestamp_seconds[1h])) > time() - 3600
+          unless
+          max by (job, source, target, code) (max_over_time(milena_loss_last_seen_timestamp_seconds[1d] offset 1h))
+            > time() - 7 * 86400
+        labels: {severity: ticket}
+        annotations:
+          summary: "Loss code {{ $labels.code }} is new from {{ $labels.source }} to {{ $labels.target }}."
+          runbook: docs/runbook.md#milenanewlosscode
+
+      # A worker may meet a bad record before its first scrape. The second half counts those, which increase() misses.
+      - alert: MilenaDeadLetters
+        expr: |
+          sum by (job, route, reason) (
+            increase(milena_dead_letters_total[15m]) > 0
+            or (milena_dead_letters_total > 0 unless last_over_time(milena_dead_letters_total[1h] offset 15m))
+          )
+        labels: {severity: ticket}
+        annotations:
+          summary: "Route {{ $labels.route }} wrote dead letters: {{ $labels.reason }}."
+          runbook: docs/runbook.md#milenadeadletters
+
+      - alert: MilenaStreamsBroken
+        expr: sum by (job, route, outcome) (increase(milena_streams_total{outcome=~"timeout|gap"}[15m])) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "Streams on route {{ $labels.route }} ended in a {{ $labels.outcome }}."
+          runbook: docs/runbook.md#milenastreamsbroken
+
+      # A route that only converts logs never has a context. The fault is a route that used to have one.
+      - alert: MilenaContextMissing
+        expr: |
+          sum by (job, route) (increase(milena_context_missing_total[15m])) > 0
+          unless sum by (job, route) (increase(milena_context_missing_total[1d] offset 1h)) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "Answers on route {{ $labels.route }} have begun to arrive without llm-context."
+          runbook: docs/runbook.md#milenacontextmissing
+
+      - alert: MilenaPlaceholderSignatures
+        expr: sum by (job, route) (increase(milena_signatures_total{outcome="placeholder"}[15m])) > 0
+        for: 30m
+        labels: {severity: ticket}
+        annotations:
+          summary: "Requests on route {{ $labels.route }} keep arriving without their reasoning signatures."
+          runbook: docs/runbook.md#milenaplaceholdersignatures
+
+      # A rollout causes a burst of rebalances, which has left the window before the wait is over.
+      - alert: MilenaRebalancing
+        expr: max by (job) (increase(milena_rebalances_total[10m])) > 3
+        for: 20m
+        labels: {severity: ticket}
+        annotations:
+          summary: The workers keep rebalancing.
+          runbook: docs/runbook.md#milenarebalancing
+
+      - alert: MilenaWorkerDown
+        expr: (up == 0 and on (job) max_over_time(milena_ready[6h])) or milena_ready == 0
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "Worker {{ $labels.instance }} is unreachable or not ready."
+          runbook: docs/runbook.md#milenaworkerdown
