@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from milena.topics.config import Config
+from milena.topics.config import MIB, Config
 
 Role = Literal["input", "output", "losses", "dead-letters", "changelog"]
 
@@ -15,6 +15,10 @@ class TopicPlan(Struct, frozen=True):
     name: str
     role: Role
     settings: dict[str, str]
+
+    def settings_for(self, replicas: int) -> dict[str, str]:
+        """With three copies, two must hold a write: Kafka's default of one can lose a committed transaction."""
+        return self.settings | ({"min.insync.replicas": "2"} if replicas >= 3 else {})
 
 
 class Acl(Struct, frozen=True):
@@ -27,7 +31,7 @@ class Acl(Struct, frozen=True):
 def planned_topics(config: Config) -> list[TopicPlan]:
     size = {"max.message.bytes": str(config.limits.message_bytes)}
     # Only closed segments are compacted, and a new owner replays the rest: small segments keep recovery short.
-    compacted = {"cleanup.policy": "compact", "segment.bytes": str(2 * 64 * 1024 * 1024), "segment.ms": "600000"}
+    compacted = {"cleanup.policy": "compact", "segment.bytes": str(128 * MIB), "segment.ms": "600000"}
     return [
         *(TopicPlan(topic, "input", size) for topic in config.inputs),
         *(TopicPlan(topic, "output", size) for topic in dict.fromkeys(config.outputs.values())),

@@ -1,0 +1,46 @@
+"""`milena check`"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from milena.workers.cli._kafka import kafka_options
+
+if TYPE_CHECKING:
+    from milena.topics.config import Config
+
+_COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
+
+
+@click.command(short_help="Check the configuration and the cluster, and explain what is wrong.")
+@kafka_options
+@click.option("--offline", is_flag=True, help="Check the configuration and its certificates only.")
+def command(config: Config, offline: bool) -> None:
+    """Check the configuration, then the connection, brokers, topics, ACLs and coordinators.
+
+    Run it with the worker's configuration and credentials. It writes no record, creates none of the topics and prints
+    no secret. The exit status is 1 if a worker could not run.
+    """
+    import asyncio
+
+    from milena.topics.diagnosis import Finding, diagnose
+    from milena.topics.security import connection_options
+
+    def show(finding: Finding) -> None:
+        level = click.style(f"{finding.level:8}", fg=_COLOURS[finding.level])
+        click.echo(f"{level}{finding.subject:15}{finding.message}")
+
+    async def cluster_is_usable() -> bool:
+        levels = set()
+        async for finding in diagnose(config):
+            show(finding)
+            levels.add(finding.level)
+        return "error" not in levels
+
+    connection_options(config.kafka)
+    summary = f"group {config.group_id} reads {', '.join(config.inputs)}"
+    show(Finding("ok", "configuration", summary))
+    if not offline and not asyncio.run(cluster_is_usable()):
+        raise SystemExit(1)

@@ -1,0 +1,75 @@
+"""`milena topics` and `milena topics create`"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from milena.workers.cli._kafka import kafka_options
+
+if TYPE_CHECKING:
+    from milena.topics.config import Config
+
+_PARTITIONS = click.IntRange(1, 10_000)
+_REPLICAS = click.IntRange(1, 100)
+
+
+@kafka_options
+@click.option(
+    "--as", "form", type=click.Choice(["table", "json", "shell", "strimzi"]), default="table", show_default=True
+)
+@click.option("--partitions", type=_PARTITIONS, default=4, show_default=True)
+@click.option("--replication-factor", "replicas", type=_REPLICAS, default=3, show_default=True)
+@click.option("--user", help="Whom the ACLs are for.  [default: sasl.username, else milena]")
+@click.option("--cluster", default="kafka", show_default=True, help="Name of Strimzi's Kafka resource.")
+def _print_plan(config: Config, form: str, partitions: int, replicas: int, user: str | None, cluster: str) -> None:
+    from milena.topics.plan_output import WRITERS, Sizing
+
+    user = user or config.kafka.sasl_username or "milena"
+    click.echo(WRITERS[form](config, Sizing(partitions=partitions, replicas=replicas, user=user, cluster=cluster)))
+
+
+@click.group(
+    invoke_without_command=True,
+    params=click.command(_print_plan).params,
+    short_help="Print the topics and ACLs needed, or create the topics.",
+)
+@click.pass_context
+def command(context: click.Context, /, **options: Any) -> None:
+    """Print the topics and ACLs that a worker needs. This contacts no broker."""
+    if context.invoked_subcommand is None:
+        _print_plan(**options)
+    elif any(context.get_parameter_source(name) is ParameterSource.COMMANDLINE for name in options):
+        # Ignoring them would create topics on another cluster than the one meant.
+        raise click.UsageError(f"Put the options after `{context.invoked_subcommand}`.")
+
+
+@command.command()
+@kafka_options
+@click.option("--partitions", type=_PARTITIONS, help="[default: as many as an existing input has, else 4]")
+@click.option("--replication-factor", type=_REPLICAS, help="[default: 3, or the number of brokers if fewer]")
+@click.option(
+    "--wait", type=click.FloatRange(0), default=0, metavar="SECONDS", help="Wait this long for Kafka to come up."
+)
+def create(config: Config, partitions: int | None, replication_factor: int | None, wait: float) -> None:
+    """Create the topics that are missing. Those that exist are left as they are."""
+    import asyncio
+    import time
+
+    from milena.topics.admin import create_topics
+    from milena.topics.errors import Unreachable
+    from milena.topics.plan import planned_topics
+
+    deadline = time.monotonic() + wait
+    while True:
+        try:
+            created = asyncio.run(create_topics(config, partitions, replication_factor))
+            break
+        except Unreachable:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(1)
+    for topic in planned_topics(config):
+        click.echo(f"{'created' if topic.name in created else 'exists '}  {topic.name}")
