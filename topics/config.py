@@ -29,6 +29,8 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     record_bytes: Annotated[int, Meta(ge=1024, le=64 * MIB)] = 32 * MIB  # One record's key, value and headers.
     stream_bytes: _Positive = 16 * MIB  # Content that one stream may hold back.
     open_streams: _Positive = 100_000  # In one worker.
+    state_bytes: _Positive = 1024 * MIB  # Saved state of all the open streams in one worker.
+    finished_streams: _Positive = 5_000  # Remembered in each input partition, to know their repeats and late chunks.
 
     @property
     def message_bytes(self) -> int:
@@ -79,6 +81,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
     prefix: str = "milena"
     group: str = ""  # Empty means the prefix; read `group_id`.
     idle_timeout: Annotated[float, Meta(gt=0, le=7 * 24 * 3600)] = 300.0  # Seconds of silence that end a stream.
+    stall_timeout: Annotated[float, Meta(gt=0)] = 60.0  # Seconds of lag without progress that fail /healthz.
     profiles: str | None = None
     limits: Limits = Limits()
     kafka: KafkaSettings = KafkaSettings()
