@@ -1,0 +1,145 @@
+"""Options and error handling shared by the commands that read files or translate."""
+
+import codecs
+import functools
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+Command = Callable[..., Any]
+
+FORMATS = "openai-chat, openai-responses, anthropic, gemini, bedrock or ir"
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+_FIELDS = ("id", "request", "response", "chunks", "status", "model", "stream", "format", "record")
+_LAYOUTS = ("log", "bodies", "requests", "responses", "sse", "fine-tuning", "batch")
+_BATCHES = ("openai-batch", "anthropic-batch", "gemini-batch", "vertex-batch", "bedrock-batch")
+
+layout_option = click.option(
+    "--as",
+    "layout",
+    type=click.Choice(_LAYOUTS + _BATCHES),
+    metavar="LAYOUT",
+    help=f"What to write: {', '.join(_LAYOUTS)} (the target's own), or {', '.join(_BATCHES)}.  [default: log]",
+)
+jobs_option = click.option(
+    "-j", "--jobs", type=click.IntRange(1), metavar="N", help="Processes to translate with.  [default: one a core]"
+)
+
+
+class _Refusal(click.ClickException):
+    exit_code = 2  # 1 means that the run finished and some records were rejected
+
+
+@contextmanager
+def shown_errors() -> Iterator[None]:
+    """A user's mistake or a full disk gets one line, and a signal unwinds the run so that it leaves no partial file."""
+    import sqlite3
+
+    from milena.ir import TranslationError
+    from milena.workers.files.problems import JobError, printable
+
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    except (JobError, TranslationError) as error:
+        raise _Refusal(printable(str(error))) from None
+    except sqlite3.Error as error:
+        raise _Refusal(f"cannot keep the table of ids in the temporary folder: {error}") from None
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
+        sys.exit(141)
+    except OSError as error:
+        raise _Refusal(printable(f"{error.filename}: {error.strerror}" if error.filename else str(error))) from None
+    except KeyboardInterrupt:
+        click.echo("Interrupted.", err=True)
+        sys.exit(130)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def input_options(command: Command) -> Command:
+    """Adds FILE..., --from, --field and --encoding, and passes them on as `inputs`."""
+
+    @click.argument("files", nargs=-1, type=click.Path(exists=True, allow_dash=True), metavar="[FILE]...")
+    @click.option("--from", "source", metavar="FORMAT", help="Format of records that do not say.  [default: detected]")
+    @click.option(
+        "--field",
+        "fields",
+        multiple=True,
+        metavar="NAME=PATH",
+        callback=_field_paths,
+        help=f"Where a wrapper of your own keeps {', '.join(_FIELDS)} or request.MEMBER, as in request=http.body.",
+    )
+    @click.option("--encoding", callback=_encoding, metavar="NAME", help="For text that is not UTF-8, -16 or -32.")
+    @functools.wraps(command)
+    def with_inputs(
+        files: tuple[str, ...], source: str | None, fields: dict[str, str], encoding: str | None, **rest: Any
+    ) -> Any:
+        from milena.workers.files import Inputs
+
+        if not files and sys.stdin.isatty():
+            raise click.UsageError("Name a file or a folder, or pipe records in.")
+        return command(inputs=Inputs(files or ("-",), source, fields, encoding), **rest)
+
+    return with_inputs
+
+
+def policy_options(command: Command) -> Command:
+    """Adds the options of a translation, and passes them on as `policy`."""
+
+    @click.option(
+        "--model",
+        multiple=True,
+        metavar="[FROM=]NAME",
+        callback=_model_map,
+        help="Model for the requests. Repeat FROM=NAME to map several; FROM may be a glob.",
+    )
+    @click.option(
+        "--allow-loss", multiple=True, metavar="X", help="Accept these material losses: codes, path globs or all."
+    )
+    @click.option("--deny-loss", multiple=True, metavar="X", help="Reject these losses, even advisory ones.")
+    @click.option("--profile", metavar="NAME", help="What the target model or server takes.  [default: by model]")
+    @click.option("--profiles", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Your own profiles.")
+    @click.option("--strip", is_flag=True, help="Drop members that Milena does not know, even in their own format.")
+    @click.option("--auto-cache", is_flag=True, help="Add prompt-cache markers where the target needs them.")
+    @functools.wraps(command)
+    def with_policy(**options: Any) -> Any:
+        from milena.workers.files.convert import Policy
+
+        policy = Policy(**{name: options.pop(name) for name in Policy.__dataclass_fields__})
+        return command(policy=policy, **options)
+
+    return with_policy
+
+
+def _field_paths(ctx: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    fields = {}
+    for name, _, path in (value.partition("=") for value in values):
+        if not path or not (name in _FIELDS or name.startswith("request.")):
+            raise click.BadParameter(f"expected NAME=PATH, where NAME is {', '.join(_FIELDS)} or request.MEMBER")
+        fields[name] = path
+    return fields
+
+
+def _model_map(ctx: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | dict[str, str] | None:
+    names = [value for value in values if "=" not in value]
+    mapping = dict(value.split("=", 1) for value in values if "=" in value)
+    if len(names) > 1 or not all((*names, *mapping, *mapping.values())):
+        raise click.BadParameter("expected one NAME, any number of FROM=NAME, or both")
+    if not mapping:
+        return names[0] if names else None
+    return mapping | {"*": names[0]} if names else mapping
+
+
+def _encoding(ctx: click.Context, option: click.Parameter, name: str | None) -> str | None:
+    try:
+        return name and codecs.lookup(name).name
+    except LookupError:
+        raise click.BadParameter(f"no encoding is called {name!r}") from None

@@ -1,0 +1,73 @@
+"""`milena translate`: the file job."""
+
+import sys
+from typing import Any
+
+import click
+
+from milena.workers.cli._translation import (
+    FILE,
+    FORMATS,
+    input_options,
+    jobs_option,
+    layout_option,
+    policy_options,
+    shown_errors,
+)
+
+
+@click.command("translate")
+@click.option("--to", "target", metavar="FORMAT", help=f"{FORMATS}.")
+@layout_option
+@click.option("-o", "--output", type=FILE, help="Write here, not to standard output. .gz and .zst compress.")
+@click.option("--rejects", type=FILE, help="Keep rejected records here, ready to be run again.")
+@click.option("--losses", type=FILE, help="List the losses of each written record here.")
+@policy_options
+@input_options
+@click.option("--side-file", type=FILE, help="What the way back needs.  [default: OUTPUT.side.jsonl, for a batch]")
+@click.option("--max-requests", type=click.IntRange(1), metavar="N", help="Requests in a part of a batch.")
+@click.option("--max-bytes", type=click.IntRange(1), metavar="N", help="Bytes in a part of a batch.")
+@click.option(
+    "--back",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False),
+    metavar="SIDE_FILE",
+    help="Turn a batch's results into the original provider's result files.",
+)
+@click.option(
+    "--requests",
+    multiple=True,
+    type=click.Path(exists=True),
+    help="Pair each result with the request of the same id in this file or folder.",
+)
+@jobs_option
+@click.option("-v", "--verbose", is_flag=True, help="Print every rejected record and missing id, however many.")
+def command(**options: Any) -> None:
+    """Translate files of LLM traffic, with no broker.
+
+    Reads files, folders or standard input: exchange logs, bare bodies, batch and fine-tuning files, LiteLLM and
+    Bedrock logs, HAR and SSE, compressed or not. Exits 1 if a record was rejected or a result is missing.
+
+    \b
+    milena translate --to anthropic --model claude-sonnet-4-5 log.jsonl
+    milena translate --to gemini --as batch -o batch.jsonl logs/
+    milena translate --back batch.side.jsonl -o output.jsonl results.jsonl
+    """
+    from milena.workers.files.job import Job, run
+    from milena.workers.files.problems import printable
+    from milena.workers.files.report import summary
+
+    if not options["target"] and not options["back"]:
+        raise click.UsageError(f"Missing option '--to': {FORMATS}.")
+    job = Job(**options)
+    with shown_errors():
+        tally, files = run(job, _say)
+    for line in (*summary(tally, all_shown=job.verbose), *files):
+        _say(printable(line))
+    if tally.rejected or tally.missing:
+        sys.exit(1)
+
+
+def _say(line: str) -> None:
+    # Through sys.stderr, which the progress bar takes over so that lines appear above it.
+    print(line, file=sys.stderr)

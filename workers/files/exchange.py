@@ -1,0 +1,87 @@
+"""One call to a model: what every envelope is read into, and what a line of the exchange log holds."""
+
+from typing import Any
+
+import msgspec
+
+from milena.ir import Loss
+
+Json = dict[str, Any]
+
+CONTEXT_MEMBER = "milena_context"
+
+
+class Exchange(msgspec.Struct, kw_only=True):
+    """Bodies are parsed JSON once read, and `msgspec.Raw` once translated."""
+
+    id: Any = None
+    format: str = ""
+    model: str | None = None
+    stream: bool | None = None
+    status: int | None = None
+    retry_after: float | None = None
+    request: Any = None
+    response: Any = None
+    chunks: list[Any] | None = None
+    response_format: str | None = None  # set when the answer was logged in another format than the request
+    response_missing: str | None = None  # why the source lacks an answer that was given
+    not_run: str | None = None  # "expired" or "canceled": a batch ended before it reached this request
+    training: bool = False  # the request is a fine-tuning example, which ends on the turn to be learned
+    non_preferred: Any = None  # the same example with the worse ending, for preference tuning
+    context: str | None = None
+    losses: list[Loss] | None = None
+    members: Json = {}  # the line as it was read, so that other members pass through in their order
+    envelope: str = "log"
+    key: str = ""  # the id as text, or a name made from the record's position
+
+    @property
+    def answer_format(self) -> str:
+        return self.response_format or self.format
+
+    @property
+    def answered(self) -> bool:
+        return self.response is not None or self.chunks is not None
+
+    @property
+    def failed(self) -> bool:
+        return self.status is not None and self.status >= 400
+
+    def to_line(self) -> bytes:
+        """This exchange as a line of the exchange log."""
+        own = {
+            "id": self.id,
+            "format": self.format or None,
+            "model": self.model,
+            "stream": self.stream,
+            "status": self.status,
+            "retry_after": self.retry_after,
+            "training": self.training or None,
+            "not_run": self.not_run,
+            "response_format": self.response_format,
+            "response_missing": self.response_missing,
+            CONTEXT_MEMBER: self.context,
+            "request": self.request,
+            "non_preferred": self.non_preferred,
+            "response": self.response,
+            "chunks": self.chunks,
+            "losses": self.losses,
+        }
+        return json_line(self.members | {name: value for name, value in own.items() if value is not None})
+
+
+def json_line(value: Any) -> bytes:
+    return msgspec.json.encode(value) + b"\n"
+
+
+def id_text(value: Any) -> str:
+    """An id of any JSON type as the text that names it in a batch or on a topic."""
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def as_object(value: Any) -> Json:
+    """The value if it is an object, else an empty one, for members that a log may leave out or set to null."""
+    return value if isinstance(value, dict) else {}
+
+
+def as_text(value: Any) -> str | None:
+    return value if isinstance(value, str) and value else None

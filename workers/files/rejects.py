@@ -1,0 +1,73 @@
+"""The rejects file: each rejected record as it was read, so that the file can be run again as it is.
+
+A record that is a JSON object gains one member, which says where it came from and why it was rejected, and which is
+removed on reading. Text that is not JSON is copied byte for byte.
+"""
+
+import json
+import re
+
+import msgspec
+
+from milena.ir import TranslationError
+from milena.workers.files.containers.streams import parsed
+from milena.workers.files.envelopes import har
+from milena.workers.files.exchange import Json, as_object
+from milena.workers.files.problems import Problem, Record, Rejected, Skipped, printable
+
+MEMBER = "milena_rejected"
+VERSION = 1
+
+_HAR_PARTS = re.compile(r'"(headers|cookies|queryString)"\s*:\s*\[')
+
+
+class Origin(msgspec.Struct):
+    file: str
+    line: int
+    number: int
+    code: str = ""
+    cause: str = ""
+    version: int = VERSION
+
+
+def take_origin(value: Json, record: Record) -> Origin | Record:
+    """Where the record was first read. A made-up id follows from that, and so stays the same in a second run."""
+    if MEMBER not in value:
+        return record
+    note = value.pop(MEMBER)
+    if as_object(note).get("version") != VERSION:
+        raise Rejected("unknown-version", "this rejects file is from a newer release of Milena; upgrade to read it")
+    try:
+        origin = msgspec.convert(note, Origin)
+    except msgspec.ValidationError as error:
+        raise Rejected("invalid-shape", f"{MEMBER}: {error}") from None
+    if not value:
+        raise Rejected(origin.code, f"this record was not copied; see {origin.file}:{origin.line}: {origin.cause}")
+    return origin
+
+
+def reject_line(problem: Problem) -> bytes:
+    record = problem.record
+    value = parsed(record.text) if record.text else {}
+    if isinstance(value, dict) and har.matches(value):
+        value = _without_http(value, record)
+    elif record.from_har or (_HAR_PARTS.search(record.text) and not _is_understood(problem)):
+        value = {}
+    if not isinstance(value, dict):
+        return record.text.encode(errors="surrogateescape") + b"\n"
+    note = msgspec.to_builtins(Origin(printable(record.file), record.line, record.number))
+    note |= as_object(value.pop(MEMBER, None)) | {"code": problem.code, "cause": problem.cause}
+    # ASCII, so that this line reads the same under whatever --encoding the lines around it need.
+    return json.dumps(value | {MEMBER: note}, separators=(",", ":")).encode() + b"\n"
+
+
+def _is_understood(problem: Problem) -> bool:
+    """Otherwise the text may be a piece of a HAR."""
+    return problem.code not in ("invalid-json", "invalid-encoding", "unknown-envelope", "too-deep", "invalid-shape")
+
+
+def _without_http(entry: Json, record: Record) -> Json:
+    try:
+        return as_object(msgspec.json.decode(har.read(entry, record.file).to_line()))
+    except (Rejected, Skipped, TranslationError):
+        return {}

@@ -1,0 +1,93 @@
+"""The counts of a run, for people: a few lines after `translate`, and tables for `inspect`."""
+
+from collections.abc import Iterable, Iterator
+
+from milena.workers.files.exchange import Json
+from milena.workers.files.job import SHOWN_ALIKE
+from milena.workers.files.problems import printable
+from milena.workers.files.sinks import counted
+from milena.workers.files.tally import Tally
+
+
+def summary(tally: Tally, *, all_shown: bool) -> Iterator[str]:
+    report = tally.to_dict()
+    for group in report["rejections"]:
+        if group["records"] > SHOWN_ALIKE and not all_shown:
+            more = counted(group["records"] - SHOWN_ALIKE, "more record")
+            yield f"{more} rejected like {_places(group, 1)}; --rejects FILE keeps them all, --verbose prints them all"
+    yield _totals(report, "written") + (f"; {counted(tally.missing, 'id')} missing" if tally.missing else "")
+    for group in report["losses"]:
+        sample = group["samples"][0]
+        what = f"{group['severity']} loss {group['code']} ({group['class']})"
+        yield f"  {what}: {counted(group['records'], 'record')}, first at {_places(group, 1)} {sample['path']}"
+    for group in report["source_notes"]:
+        yield f"  in the source, {group['note']}: {counted(group['records'], 'record')}, first at {_places(group, 1)}"
+    for group in report["skips"]:
+        yield f"  skipped, {group['reason']}: {counted(group['records'], 'record')}, first at {_places(group, 1)}"
+    yield from (f"  {line}" for line in _advice(report))
+
+
+def print_tables(tally: Tally, target: str | None) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 160
+
+    def table(title: str, columns: tuple[str, ...], rows: Iterable[tuple[object, ...]]) -> None:
+        drawn = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, pad_edge=False)
+        for name in columns:
+            drawn.add_column(name, justify="right" if name == "Records" else "left", overflow="fold")
+        for row in rows:
+            drawn.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else printable(str(cell))) for cell in row))
+        if drawn.row_count:
+            console.print(drawn)
+
+    report = tally.to_dict()
+    contents = ((kind[:-1], *item) for kind in ("envelopes", "formats", "models") for item in report[kind].items())
+    table("Contents", ("Kind", "Name", "Records"), contents)
+    table(
+        f"Losses on the way to {target}",
+        ("Code", "Class", "Severity", "Records", "First path", "Lines"),
+        (
+            (g["code"], g["class"], g["severity"], g["records"], g["samples"][0]["path"], _places(g))
+            for g in report["losses"]
+        ),
+    )
+    table(
+        "Would be rejected",
+        ("Code", "Records", "Cause", "Lines"),
+        ((g["code"], g["records"], g["cause"], _places(g)) for g in report["rejections"]),
+    )
+    for title, name, column in (
+        ("Already missing in the source", "source_notes", "note"),
+        ("Skipped", "skips", "reason"),
+    ):
+        table(title, ("What", "Records", "Lines"), ((g[column], g["records"], _places(g)) for g in report[name]))
+    for line in (_totals(report, "would be written" if target else "usable"), *_advice(report)):
+        console.print(printable(line), soft_wrap=True)
+
+
+def _totals(report: Json, written: str) -> str:
+    lossy = f" ({report['lossy']:,} with losses)" if report["lossy"] else ""
+    others = f"{report['rejected']:,} rejected + {report['skipped']:,} skipped"
+    return f"{report['read']:,} read = {report['written']:,} {written}{lossy} + {others}"
+
+
+def _advice(report: Json) -> Iterator[str]:
+    if ignored := report["ignored_files"]:
+        yield f"not read, as not named like a log: {counted(len(ignored), 'file')}, first {ignored[0]}"
+    if report["allow_loss"]:
+        yield f"to accept the losses that records were rejected for: --allow-loss {','.join(report['allow_loss'])}"
+
+
+def _places(group: Json, most: int | None = None) -> str:
+    """`a.jsonl:1, 2, b.jsonl:7`."""
+    places, previous = [], None
+    for sample in group["samples"][:most]:
+        places.append(str(sample["line"]) if sample["file"] == previous else f"{sample['file']}:{sample['line']}")
+        previous = sample["file"]
+    return ", ".join(places)
