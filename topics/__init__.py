@@ -1,1 +1,8 @@
 """The record contract, Kafka settings, topic provisioning, a small client and the local broker."""
+
+from milena.topics.client import Answer, CallFailed, Client
+from milena.topics.config import Config
+from milena.topics.config_file import load_config
+from milena.topics.errors import SetupError, Unreachable
+
+__all__ = ["Answer", "CallFailed", "Client", "Config", "SetupError", "Unreachable", "load_config"]

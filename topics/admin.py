@@ -87,19 +87,26 @@ def state_problems(config: Config, topics: Mapping[str, TopicState]) -> Iterator
     policy = topics[name].settings.get("cleanup.policy", "compact")
     if "compact" not in policy:
         yield f"{name} has cleanup.policy={policy}, so it would forget open streams. Set cleanup.policy=compact."
-    counts = {topic: topics[topic].partitions for topic in (*config.inputs, name) if topic in topics}
-    if len(set(counts.values())) > 1:
-        listed = ", ".join(f"{topic} has {count}" for topic, count in counts.items())
+    widest = _widest_input(config, topics)
+    if topics[name].partitions < widest:
         yield (
-            f"The input topics and the changelog need the same number of partitions, but {listed}. "
-            "Add partitions, or give topics of another size to a worker group of their own."
+            f"{name} has {topics[name].partitions} partitions, and needs as many as the widest input topic, which has "
+            f"{widest}. Add partitions to it."
         )
 
 
-async def require_existing(settings: KafkaSettings, names: Iterable[str]) -> dict[str, TopicState]:
+def _widest_input(config: Config, topics: Mapping[str, TopicState]) -> int:
+    return max((topics[name].partitions for name in config.inputs if name in topics), default=0)
+
+
+async def require_existing(
+    settings: KafkaSettings, names: Iterable[str], operation: str = "Describe"
+) -> dict[str, TopicState]:
     """Call this before any aiokafka client names a topic: many brokers would create a missing one."""
     cluster = await describe(settings, names)
     _raise_any(access_problems(cluster))
+    if denied := [name for name, topic in cluster.topics.items() if operation not in topic.allowed]:
+        raise SetupError(f"This user lacks {operation} on {', '.join(denied)}.")
     return cluster.topics
 
 
@@ -115,23 +122,22 @@ async def create_topics(
 ) -> list[str]:
     """Creates the topics that are missing, changes no other, and gives the new names once they can be used.
 
-    By default new topics have as many partitions as an input that exists, and three copies if there are three brokers.
+    By default new topics have as many partitions as the widest input, and three copies if there are three brokers.
     """
     plans = planned_topics(config)
     cluster = await describe(config.kafka, (plan.name for plan in plans))
     if cluster.forbidden:
         raise SetupError(f"This user may not see or create {', '.join(cluster.forbidden)}. {_ASK_AN_ADMINISTRATOR}")
-    _raise_any(state_problems(config, cluster.topics))
-    paired = [*config.inputs, config.changelog_topic]
-    fixed = next((cluster.topics[name].partitions for name in paired if name in cluster.topics), None)
-    partitions = partitions or fixed or DEFAULT_PARTITIONS
+    widest = _widest_input(config, cluster.topics)
+    partitions = partitions or widest or DEFAULT_PARTITIONS
     replicas = replication_factor or min(len(cluster.brokers), 3)
 
     missing = [plan for plan in plans if plan.name in cluster.missing]
     if missing:
-        counts = {plan.name: fixed if fixed and plan.name in paired else partitions for plan in missing}
+        counts = {plan.name: max(partitions, widest) if plan.role == "changelog" else partitions for plan in missing}
         await _create(config.kafka, cluster, missing, counts, replicas)
         await _wait_until_served(config.kafka, list(counts))
+    await require_topics(config)
     return [plan.name for plan in missing]
 
 

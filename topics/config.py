@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from milena import ir
 from milena.topics.contract import HEADERS, Header, Side
+from milena.topics.errors import SetupError
 from milena.topics.settings import KafkaSettings
 
 DEFAULT_ROUTE: Final = "default"
@@ -39,7 +40,7 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Policy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """How to translate. Each field is the Translator option of the same name; None leaves the choice to the next level."""
+    """How to translate. Each field is the Translator option of the same name, and None where it is not set."""
 
     model: str | dict[str, str] | None = None
     profile: str | None = None
@@ -140,6 +141,18 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
             for target in ir.format_names()
             for side in SIDES
         }
+
+    def route(self, name: str) -> Route:
+        if name not in self.all_routes:
+            raise SetupError(f"There is no route {name!r}; the routes are {', '.join(self.all_routes)}.")
+        return self.all_routes[name]
+
+    def output_topic(self, route: str, target: str, side: Side) -> str:
+        """Like `outputs`, for names that a person typed."""
+        self.route(route)
+        if target not in ir.format_names():
+            raise SetupError(f"There is no format {target!r}; the formats are {', '.join(ir.format_names())}.")
+        return self.outputs[route, target, side]
 
     def translator(self, route: str, source: str, target: str) -> ir.Translator:
         """A new translator with the route's policy, overridden by the route's policy for `target`."""

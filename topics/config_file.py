@@ -36,7 +36,7 @@ def load_config(
     try:
         kafka = KafkaSettings.load(_table(table.pop("kafka", {}), "kafka"), folder=folder, environment=environment)
         if bootstrap_servers is not None:
-            kafka = KafkaSettings(**msgspec.structs.asdict(kafka) | {"bootstrap_servers": bootstrap_servers})
+            kafka = kafka.with_servers(bootstrap_servers)
         routes = {name: _route(name, route) for name, route in _table(table.pop("routes", {}), "routes").items()}
         limits = _convert(table.pop("limits", {}), Limits, "limits")
         config = _convert(table, Config, "")

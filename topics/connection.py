@@ -16,6 +16,7 @@ from aiokafka import errors
 from aiokafka.conn import AIOKafkaConnection, collect_hosts, create_conn
 
 from milena.topics.errors import SetupError, Unreachable
+from milena.topics.metadata import DescribeTopics
 from milena.topics.oauth import TokenError
 from milena.topics.security import connection_options
 from milena.topics.settings import KafkaSettings
@@ -48,13 +49,27 @@ async def _first_to_answer(
     causes = []
     for host, port in addresses:
         try:
-            return await create_conn(host, port, **options)
+            return await _open(host, port, options)
         except _FAILURES as failure:
             cause = _explain(failure, f"{host}:{port}", settings)
             if not isinstance(cause, Unreachable):
                 raise cause from None
             causes.append(str(cause))
     raise Unreachable("\n".join(causes))
+
+
+async def _open(host: str, port: int, options: dict[str, Any]) -> AIOKafkaConnection:
+    connection = await create_conn(host, port, **options)
+    if options.get("sasl_mechanism") == "OAUTHBEARER":
+        # aiokafka takes the broker's refusal of a token for success. It shows when the next request is dropped.
+        try:
+            await connection.send(DescribeTopics([]))
+        except BaseException as failure:
+            connection.close()
+            if isinstance(failure, errors.KafkaConnectionError):
+                raise errors.SaslAuthenticationFailed from None
+            raise
+    return connection
 
 
 def _explain(failure: BaseException, broker: str, settings: KafkaSettings) -> SetupError:
@@ -66,8 +81,9 @@ def _explain(failure: BaseException, broker: str, settings: KafkaSettings) -> Se
             return SetupError(f"No OAuth token: {failure.args[0]}")
         case ssl.SSLCertVerificationError():
             return SetupError(
-                f"The certificate of {broker} is not trusted: {failure.verify_message.rstrip('.')}. ssl.ca.location must "
-                "hold the authority that signed it, and the broker must be reached by a name that the certificate lists."
+                f"The certificate of {broker} is not trusted: {failure.verify_message.rstrip('.')}. "
+                "ssl.ca.location must hold the authority that signed it, and the broker must be reached by a name "
+                "that the certificate lists."
             )
         case ssl.SSLError() if "CERTIFICATE" in str(failure.reason) or "UNKNOWN_CA" in str(failure.reason):
             return SetupError(

@@ -95,7 +95,7 @@ def _risks(config: Config, cluster: ClusterState) -> Iterator[str]:
         )
     compacted = [name for name, topic in topics if "compact" in topic.settings.get("cleanup.policy", "")]
     if names := [name for name in compacted if name != config.changelog_topic]:
-        yield f"Compaction is on for {', '.join(names)}. A stream's chunks share a key, so all but the last will vanish."
+        yield f"Compaction is on for {', '.join(names)}. A stream's chunks share a key, so only the last is kept."
     fragile = [name for name, topic in topics if topic.replicas < 2 or topic.settings.get("min.insync.replicas") == "1"]
     if fragile and len(cluster.brokers) >= 3:
         yield f"Losing one broker can lose records of {', '.join(fragile)}. Use 3 replicas and min.insync.replicas=2."

@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 from urllib.parse import quote_plus, urlsplit
 
-import aiohttp
 import msgspec
 from aiokafka.abc import AbstractTokenProvider
 from aiokafka.errors import AuthenticationFailedError
@@ -72,6 +71,8 @@ class EndpointTokens(_Tokens):
         return self._token
 
     async def _request(self) -> _Grant:
+        import aiohttp  # Slow to import, and most set-ups never come here.
+
         settings = self._settings
         form = {"grant_type": "client_credentials"}
         if settings.sasl_oauthbearer_scope:

@@ -1,4 +1,4 @@
-"""Writes the topics and ACLs for whoever provisions the cluster: as a table, JSON, Kafka's commands or Strimzi's YAML."""
+"""Writes the topics and ACLs for whoever provisions the cluster: as a table, JSON, a script or Strimzi's YAML."""
 
 import hashlib
 import re
@@ -34,7 +34,7 @@ def as_table(config: Config, sizing: Sizing) -> str:
         [
             *_columns([("TOPIC", "ROLE", "SETTINGS"), *topics]),
             "",
-            "The inputs and the changelog need the same number of partitions. A worker needs these ACLs:",
+            "The changelog needs as many partitions as the widest input. A worker needs these ACLs:",
             "",
             *_columns([("RESOURCE", "NAME", "OPERATIONS"), *acls]),
         ]

@@ -1,4 +1,4 @@
-"""Helpers for tests on the real broker. They use confluent-kafka, so Milena is checked by a client that is not its own."""
+"""Helpers for tests on the real broker. They use confluent-kafka, a client that shares no code with Milena."""
 
 import contextlib
 import json

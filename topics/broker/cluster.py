@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
+from filelock import BaseFileLock, FileLock, Timeout
+
 from milena.topics.broker.install import find_jars, find_java
 from milena.topics.broker.node import Node
 from milena.topics.errors import SetupError
@@ -78,6 +80,7 @@ class LocalKafka:
                 f"Kafka takes a comma in {self.directory} as the start of another folder. Use another name."
             )
         self._format_options = format_options
+        self._lock: BaseFileLock | None = None
         self._protocols = {"PLAINTEXT": "PLAINTEXT", "CONTROLLER": "PLAINTEXT", **(listeners or {})}
         self._ports = [{name: free_port() for name in self._protocols} for _ in range(nodes)]
         if port is not None:
@@ -103,6 +106,7 @@ class LocalKafka:
         for port in (port for _, ports in stopped for port in ports.values()):
             if not _is_free(port):
                 raise SetupError(f"Port {port} on {HOST} is in use or not allowed. Choose another.")
+        self._claim_directory()
         try:
             for node, _ in stopped:
                 node.prepare(self._cluster_id(), self._format_options)
@@ -110,7 +114,7 @@ class LocalKafka:
             for node in self.nodes:
                 node.wait_until_ready()
         except BaseException:
-            self.kill()
+            self.close()
             raise
 
     def stop(self) -> None:
@@ -123,12 +127,31 @@ class LocalKafka:
         for node in self.nodes:
             node.kill()
 
+    def close(self) -> None:
+        """Kills what still runs, which Kafka recovers from as from any crash, and gives up the directory."""
+        self.kill()
+        if self._lock:
+            self._lock.release()
+            self._lock = None
+
     def __enter__(self) -> Self:
         self.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.kill()  # Kafka recovers from this as from any crash, and it is seconds quicker than `stop`.
+        self.close()
+
+    def _claim_directory(self) -> None:
+        """Kafka has a lock of its own, but by then a second start would have rewritten the first one's settings."""
+        if self._lock:
+            return
+        self.directory.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.directory / "milena.lock", thread_local=False)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise SetupError(f"Another broker is using {self.directory}.") from None
+        self._lock = lock
 
     def _properties(self, ports: Mapping[str, int]) -> dict[str, object]:
         addresses = ",".join(f"{name}://{HOST}:{port}" for name, port in ports.items())
@@ -151,6 +174,5 @@ class LocalKafka:
     def _cluster_id(self) -> str:
         file = self.directory / "cluster-id"
         if not file.exists():
-            self.directory.mkdir(parents=True, exist_ok=True)
             file.write_bytes(base64.urlsafe_b64encode(uuid.uuid4().bytes).rstrip(b"="))
         return file.read_text(encoding="ascii")

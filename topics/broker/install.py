@@ -71,9 +71,7 @@ def _fetch(jars: Path) -> None:
         )
         if run.returncode:
             output = "\n".join((run.stdout + run.stderr).strip().splitlines()[:8])
-            raise SetupError(
-                f"Maven could not fetch Apache Kafka. Check the network, and any mirror in ~/.m2/settings.xml.\n{output}"
-            )
+            raise SetupError(f"Maven could not fetch Apache Kafka. Check the network and ~/.m2/settings.xml.\n{output}")
         try:
             Path(scratch, "jars").rename(jars)
         except OSError as error:

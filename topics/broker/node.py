@@ -107,7 +107,7 @@ class Node:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                preexec_fn=_die_with_parent(),
+                preexec_fn=die_with_parent(),
             )
 
     def _output(self) -> bytes:
@@ -126,7 +126,7 @@ def _utf16_escapes(char: str) -> str:
     return "".join(f"\\u{unit}" for unit in char.encode("utf-16-be").hex(" ", 2).split())
 
 
-def _die_with_parent() -> Callable[[], object] | None:
+def die_with_parent() -> Callable[[], object] | None:
     """On Linux, a parent that is killed outright takes Kafka with it.
 
     The signal is tied to the thread that started the child, so only the main thread may ask for it.

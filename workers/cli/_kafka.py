@@ -1,6 +1,7 @@
 """What every command that talks to Kafka shares: its options, and errors without a traceback."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -54,3 +55,29 @@ def kafka_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in reversed(_OPTIONS):
         decorated = option(decorated)
     return decorated
+
+
+def _parse_headers(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, bytes]:
+    from milena.topics.contract import ContractError, read_envelope
+
+    if not all(pair.find("=") > 0 for pair in pairs):
+        raise click.BadParameter("write it as NAME=VALUE")
+    headers = {name: os.fsencode(value) for name, value in (pair.split("=", 1) for pair in pairs)}
+    try:
+        read_envelope(headers.items())
+    except ContractError as error:
+        raise click.BadParameter(str(error)) from None
+    return headers
+
+
+header_option = click.option(
+    "-H",
+    "--header",
+    "headers",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_parse_headers,
+    help="Set this header on every record. Repeatable.",
+)
+
+route_option = click.option("--route", default="default", show_default=True, help="The route whose topics to use.")

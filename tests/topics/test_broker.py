@@ -1,0 +1,86 @@
+"""`milena broker`"""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+
+import pytest
+
+from milena.topics import SetupError, load_config
+from milena.topics.admin import describe
+from milena.topics.broker import KAFKA_VERSION, LocalKafka, free_port, install
+from milena.topics.reader import Reader
+from milena.topics.sender import Sender
+from tests.support.kafka import MILENA, PATIENCE, consume, milena, produce, wait_for
+from tests.topics.samples import provision
+
+
+def refuses_connections(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) != 0
+
+
+@pytest.mark.kafka
+def test_the_broker_keeps_its_data_and_never_outlives_the_command(tmp_path):
+    port = free_port()
+    servers = f"127.0.0.1:{port}"
+    command = [*MILENA, "broker", "--port", str(port), "--dir", tmp_path / "zoë's data", "--heap-mb", "256"]
+
+    for ending in (signal.SIGTERM, signal.SIGKILL):
+        with subprocess.Popen(command, stdout=subprocess.PIPE, encoding="utf-8") as broker:
+            try:
+                assert f"ready on {servers}" in broker.stdout.readline()
+                if ending == signal.SIGTERM:
+                    provision(servers, "kept", partitions=1)
+                    produce(servers, [("kept.requests", "key", b"value", {})])
+                    assert f"Port {port}" in milena("broker", "--port", port, check=False).stderr
+                    second = milena("broker", "--port", free_port(), "--dir", tmp_path / "zoë's data", check=False)
+                    assert "Another broker" in second.stderr
+                assert [record.value for record in consume(servers, "kept.requests")] == [b"value"]
+            finally:
+                broker.send_signal(ending if os.uname().sysname == "Linux" else signal.SIGTERM)
+            assert broker.wait(PATIENCE) in (0, -signal.SIGKILL)
+        wait_for(lambda: refuses_connections(port), "Kafka to stop")
+
+
+@pytest.mark.kafka
+def test_no_topic_is_created_unasked_even_where_the_broker_would(tmp_path):
+    async def use(client):
+        async with client:
+            pytest.fail("a missing topic was accepted")
+
+    with LocalKafka(tmp_path, properties={"auto.create.topics.enable": True}, heap_mb=256) as kafka:
+        config = load_config(bootstrap_servers=kafka.bootstrap_servers)
+        for client in (Sender(config, ["milena.requests"]), Reader(config, ["milena.requests"])):
+            with pytest.raises(SetupError, match="milena topics create"):
+                asyncio.run(use(client))
+        for command in (["check"], ["worker", "--metrics-port", free_port()]):
+            run = milena(*command, "-b", kafka.bootstrap_servers, check=False)
+            assert run.returncode == 1
+            assert "milena topics create" in run.stdout + run.stderr
+        assert asyncio.run(describe(config.kafka, config.inputs)).topics == {}
+
+
+@pytest.mark.parametrize(
+    ("java_says", "advice"),
+    [
+        (None, "needs Java, and there is no `java` on PATH. Install Java 17"),
+        ('java version "1.8.0_402"', "is Java 8, which is too old"),
+        ("Unable to locate a Java Runtime.", "Install Java 17"),
+        ('openjdk version "21.0.2"', "no `mvn` on PATH. Install it"),
+    ],
+)
+def test_what_to_install_is_named(tmp_path, java_says, advice):
+    if java_says:
+        (tmp_path / "java").write_text(f"#!/bin/sh\necho '{java_says}' >&2")
+        (tmp_path / "java").chmod(0o755)
+    bare = {"PATH": str(tmp_path), "MILENA_CACHE_DIR": str(tmp_path / "cache")}
+    run = milena("broker", "--port", free_port(), env=bare, check=False)
+    assert run.returncode == 1
+    assert advice in run.stderr
+
+
+def test_maven_is_asked_for_the_version_that_the_code_names():
+    assert f"<version>{KAFKA_VERSION}</version>" in install._POM.read_text()

@@ -1,0 +1,64 @@
+"""`milena demo`"""
+
+import os
+import re
+import signal
+import subprocess
+
+import pytest
+
+from tests.support.kafka import MILENA, PATIENCE, consume, milena
+from tests.topics.samples import flags
+
+pytestmark = pytest.mark.kafka
+
+
+def start_demo(scratch):
+    """In a process group of its own, so that the test can tell whether anything is left."""
+    environment = os.environ | {"TMPDIR": str(scratch), "MILENA_PREFIX": "meant-for-another-cluster"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
+    return subprocess.Popen([*MILENA, "demo"], cwd=scratch, env=environment, start_new_session=True, **pipes)
+
+
+def assert_nothing_is_left(demo, scratch):
+    with pytest.raises(ProcessLookupError):
+        os.killpg(demo.pid, 0)
+    assert list(scratch.iterdir()) == []
+
+
+def test_the_demo_shows_each_scene_and_cleans_up(tmp_path):
+    with start_demo(tmp_path) as demo:
+        output = demo.communicate(timeout=5 * PATIENCE)[0]
+    assert demo.returncode == 0, output
+    assert_nothing_is_left(demo, tmp_path)
+
+    _, request, way_back, streams, cut, lossy, rejected, bad, metrics = re.split(r"(?m)^\d\. ", output)
+    assert "input_schema" in request
+    assert "claude-sonnet-4-5" in request
+    assert '"timetable.search"' in way_back
+    assert "1040" in way_back
+    assert streams.count("llm-outcome: complete") == 2
+    assert "llm-outcome: cut" in cut
+    assert "at request.seed" in lossy
+    assert re.search(r"material \S+ at request.messages.0.content.1", rejected)
+    assert "invalid-json, from milena.requests" in bad
+    assert 'reason="invalid-json"' in metrics
+
+
+@pytest.mark.parametrize(
+    ("interrupt", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)], ids=["ctrl-c", "kill"]
+)
+def test_an_interrupted_demo_leaves_nothing(tmp_path, interrupt, number):
+    with start_demo(tmp_path) as demo:
+        assert any("the worker is ready" in line for line in demo.stdout)
+        interrupt(demo.pid, number)
+        output = demo.communicate(timeout=PATIENCE)[0]
+    assert demo.returncode == 130, output
+    assert "Traceback" not in output
+    assert_nothing_is_left(demo, tmp_path)
+
+
+def test_the_samples_can_be_sent_to_a_running_cluster(served):
+    milena("demo", "--traffic-only", *flags(served))
+    letters = consume(served.kafka.bootstrap_servers, served.dead_letters_topic, count=2)
+    assert {letter.headers["__milena.errors.code"] for letter in letters} == {"invalid-json", "loss-denied"}

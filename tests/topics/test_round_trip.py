@@ -1,0 +1,213 @@
+"""Caller, worker, the example executor and a provider, together."""
+
+import ast
+import asyncio
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+import uuid
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from milena.topics import CallFailed, Client
+from tests.support.kafka import PATIENCE, consume, milena, produce
+from tests.topics.samples import (
+    AUDIO,
+    TO_ANTHROPIC,
+    anthropic_events,
+    anthropic_message,
+    chat_request,
+    chat_text,
+    flags,
+)
+
+ROOT = Path(__file__).parents[2]
+EXECUTOR = ROOT / "deploy" / "executor" / "executor.py"
+KEY = "test-key"
+
+
+class ScriptedClaude(BaseHTTPRequestHandler):
+    """Echoes the prompt, unless the prompt names a way to fail."""
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        content = request["messages"][0]["content"]
+        prompt = content if isinstance(content, str) else content[0]["text"]
+        if (self.path, self.headers["x-api-key"]) != ("/v1/messages", KEY):
+            self.send_error(401)
+        elif prompt == "busy":
+            error = {"type": "error", "error": {"type": "rate_limit_error", "message": "Slow down"}}
+            self.reply(429, json.dumps(error), {"Retry-After": "7"})
+        elif prompt == "hang up":
+            return
+        elif request.get("stream"):
+            events = "".join(
+                f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in anthropic_events("Echo: ", prompt)
+            )
+            self.reply(
+                200,
+                events[: events.index(prompt)] if prompt == "cut" else events,
+                {"Content-Type": "text/event-stream"},
+            )
+        else:
+            self.reply(200, json.dumps(anthropic_message(f"Echo: {prompt}")), {"Content-Type": "application/json"})
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for header in headers.items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+class Provider(ThreadingHTTPServer):
+    request_queue_size = 64
+
+
+@pytest.fixture(scope="module")
+def executed(served):
+    with Provider(("127.0.0.1", 0), ScriptedClaude) as provider:
+        threading.Thread(target=provider.serve_forever).start()
+        options = ["--format", "anthropic", "--base-url", f"http://127.0.0.1:{provider.server_port}", *flags(served)]
+        environment = os.environ | {"PROVIDER_API_KEY": KEY, "no_proxy": "127.0.0.1"}
+        executor = subprocess.Popen([sys.executable, EXECUTOR, *options], env=environment)
+        try:
+            yield served
+            executor.terminate()
+            assert executor.wait(PATIENCE) == 0
+        finally:
+            executor.kill()
+            provider.shutdown()
+
+
+def with_client(config, use):
+    async def run():
+        async with Client(config, "openai-chat") as client:
+            return await use(client)
+
+    return asyncio.run(run())
+
+
+async def read_stream(client, prompt, into):
+    async for chunk in client.stream(chat_request(prompt), to="anthropic", timeout=PATIENCE):
+        into.append(chunk.json())
+    return into
+
+
+def test_the_executor_imports_nothing_of_milena():
+    nodes = list(ast.walk(ast.parse(EXECUTOR.read_text())))
+    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [name.name for node in nodes if isinstance(node, ast.Import) for name in node.names]
+    assert {module.split(".")[0] for module in modules} - sys.stdlib_module_names == {"confluent_kafka"}
+
+
+def test_confluent_kafka_at_its_default_partitioner_is_both_caller_and_executor(executed):
+    servers = executed.kafka.bootstrap_servers
+    streamed = {str(uuid.UUID(int=number)): number % 2 == 0 for number in range(40)}
+    headers = TO_ANTHROPIC | {"traceparent": "00-ab"}
+    produce(
+        servers,
+        [(f"{executed.prefix}.requests", key, chat_request(key, stream=s), headers) for key, s in streamed.items()],
+    )
+
+    def all_answered(records):
+        return {record.key.decode() for record in records if record.headers["llm-kind"] != "chunk"} >= set(streamed)
+
+    records = consume(servers, f"{executed.prefix}.openai-chat.responses", until=all_answered)
+    for key, stream in streamed.items():
+        *chunks, last = answer = [record for record in records if record.key.decode() == key]
+        assert {record.headers["traceparent"] for record in answer} == {"00-ab"}
+        if stream:
+            assert [int(record.headers["llm-seq"]) for record in answer] == list(range(len(answer)))
+            assert (chunks[-1].value, last.headers["llm-outcome"]) == (b"[DONE]", "complete")
+            assert chat_text(chunk.json for chunk in chunks[:-1]) == f"Echo: {key}"
+        else:
+            assert (chunks, last.json["choices"][0]["message"]["content"]) == ([], f"Echo: {key}")
+
+    # The two libraries hash keys differently, which is what a join between topics would trip over.
+    theirs = {record.key: record.partition for record in consume(servers, f"{executed.prefix}.responses")}
+    assert any(theirs.get(record.key, record.partition) != record.partition for record in records)
+
+
+def test_one_client_serves_concurrent_calls_and_streams(executed):
+    async def use(client):
+        calls = (
+            client.call(chat_request(f"call {n}", stream=True), to="anthropic", timeout=PATIENCE) for n in range(10)
+        )
+        streams = (read_stream(client, f"stream {n}", []) for n in range(10))
+        return await asyncio.gather(asyncio.gather(*calls), asyncio.gather(*streams))
+
+    answers, streams = with_client(executed, use)
+    assert [answer.json()["choices"][0]["message"]["content"] for answer in answers] == [
+        f"Echo: call {n}" for n in range(10)
+    ]
+    assert [chat_text(chunks) for chunks in streams] == [f"Echo: stream {n}" for n in range(10)]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "statuses", "delay"), [("busy", [429], 7), ("hang up", range(500, 505), None), (AUDIO, [400], None)]
+)
+def test_a_failure_reaches_the_caller_in_its_own_format(executed, prompt, statuses, delay):
+    async def use(client):
+        attempts = client.call(chat_request(prompt), to="anthropic", timeout=PATIENCE), read_stream(client, prompt, [])
+        return await asyncio.gather(*attempts, return_exceptions=True)
+
+    for failure in with_client(executed, use):
+        assert isinstance(failure, CallFailed)
+        assert failure.status in statuses
+        assert failure.retry_after == delay
+        assert list(failure.error.json()) == ["error"]
+
+
+def test_a_cut_stream_raises_after_the_text_that_came(executed):
+    chunks = []
+    with pytest.raises(CallFailed, match="cut") as caught:
+        with_client(executed, lambda client: read_stream(client, "cut", chunks))
+    assert chat_text(chunks) == "Echo: "
+    assert "error" in caught.value.error.json()
+
+
+def test_a_call_that_cannot_be_answered_does_not_wait_for_ever(executed):
+    with pytest.raises(TimeoutError):
+        with_client(executed, lambda client: client.call(chat_request(), to="ir", timeout=0.2))
+    with pytest.raises(ValueError, match="exactly one target"):
+        with_client(executed, lambda client: client.call(chat_request()))
+    with pytest.raises(ValueError, match="record_bytes"):
+        with_client(executed, lambda client: client.call(b" " * executed.limits.record_bytes, to="ir"))
+
+
+def test_answers_to_a_sent_file_come_back_in_its_order(executed):
+    lines = [
+        {"id": n, "row": n, "format": "openai-chat", "request": chat_request(f"row {n}")} for n in range(1000, 1020)
+    ]
+    milena("send", *flags(executed), "--to", "anthropic", input="\n".join(map(json.dumps, lines)))
+    topic = f"{executed.prefix}.openai-chat.responses"
+    consume(
+        executed.kafka.bootstrap_servers,
+        topic,
+        until=lambda seen: sum("milena-exchange" in r.headers for r in seen) == 20,
+    )
+
+    tailed = map(json.loads, milena("tail", *flags(executed), "--format", "openai-chat").stdout.splitlines())
+    answers = [(line["id"], line["response"]["choices"][0]["message"]["content"]) for line in tailed if "row" in line]
+    assert answers == [(n, f"Echo: row {n}") for n in range(1000, 1020)]
+
+
+def test_the_documented_client_runs(executed, tmp_path):
+    [example] = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "kafka.md").read_text(encoding="utf-8"), re.DOTALL)
+    program = example.replace("load_config()", f"load_config(prefix={executed.prefix!r})")
+    environment = os.environ | {"MILENA_KAFKA_BOOTSTRAP_SERVERS": executed.kafka.bootstrap_servers}
+    run = subprocess.run(
+        [sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=PATIENCE
+    )
+    assert (run.returncode, run.stderr) == (0, "")
+    assert run.stdout.startswith("Echo: Hello")
+    assert run.stdout.endswith("[DONE]\n")

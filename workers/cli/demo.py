@@ -1,0 +1,47 @@
+"""`milena demo`"""
+
+import signal
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from milena.workers.cli._kafka import kafka_options, plain_errors
+
+if TYPE_CHECKING:
+    from milena.topics.config import Config
+
+
+@kafka_options
+@click.option("--repeat", type=click.FloatRange(0), metavar="SECONDS", help="Send again after each such pause.")
+def _send_traffic(config: "Config", repeat: float | None) -> None:
+    import asyncio
+
+    from milena.workers.demo.tour import send_traffic
+
+    asyncio.run(send_traffic(config, repeat, lambda count: click.echo(f"Sent {count} sample records")))
+
+
+@click.command(params=click.command(_send_traffic).params, short_help="Take a tour of Milena on a local Kafka.")
+@click.option("--traffic-only", is_flag=True, help="Only send the samples, to the cluster that the options above name.")
+@click.pass_context
+def command(context: click.Context, /, traffic_only: bool, **options: Any) -> None:
+    """Start Apache Kafka and a worker, send sample traffic, and show each source beside its translation.
+
+    It needs Java 17 or later, and Maven the first time. It uses free ports, and leaves nothing running.
+    """
+    from milena.workers.demo.tour import run_demo
+
+    if not traffic_only and any(context.get_parameter_source(name) is ParameterSource.COMMANDLINE for name in options):
+        raise click.UsageError("The tour starts its own cluster, so these options go only with --traffic-only.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with plain_errors():
+            if traffic_only:
+                _send_traffic(**options)
+            else:
+                run_demo()
+    except KeyboardInterrupt:
+        click.echo("\nInterrupted. Nothing is left running.", err=True)
+        sys.exit(130)

@@ -1,0 +1,84 @@
+"""`milena send`"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from milena.workers.cli._kafka import header_option, kafka_options, route_option
+from milena.workers.cli._translation import FILE, FORMATS, input_options, shown_errors
+
+if TYPE_CHECKING:
+    from milena.topics.config import Config
+    from milena.workers.files import Inputs
+
+_SHOWN_PROBLEMS = 20
+
+
+@click.command(short_help="Send the traffic in files to the workers.")
+@click.option("--to", metavar="FORMAT", help=f"{FORMATS}; several with commas.  [default: the route's]")
+@input_options
+@click.option("--rejects", type=FILE, help="Write the lines that cannot be sent here, ready to run again.")
+@click.option("--wait", is_flag=True, help="Return only when the workers have dealt with every record.")
+@header_option
+@route_option
+@kafka_options
+def command(
+    config: Config,
+    inputs: Inputs,
+    to: str | None,
+    rejects: Path | None,
+    wait: bool,
+    headers: dict[str, bytes],
+    route: str,
+) -> None:
+    """Send the requests, responses and streams in files to the input topics.
+
+    It reads every file that `milena translate` reads; `milena tail` writes the translations back. A line that cannot be
+    sent is reported and stops nothing, and the exit status is then 1.
+    """
+    import asyncio
+
+    from milena.topics.contract import TO, ContractError, read_envelope
+    from milena.topics.errors import SetupError
+    from milena.topics.progress import wait_for_workers
+    from milena.workers.files import Outputs, Problem
+    from milena.workers.files.rejects import reject_line
+    from milena.workers.files.sources import list_files
+    from milena.workers.transfer.sending import Delivery
+
+    try:
+        targets = read_envelope([(TO, (to or "").encode(errors="replace"))]).to
+    except ContractError:
+        raise click.BadParameter(f"expected {FORMATS}", param_hint="--to") from None
+    delivery = Delivery(config, route, targets, headers)
+    totals = delivery.totals
+
+    with shown_errors():
+        with Outputs(list_files(inputs.paths).files) as outputs:
+            rejected = outputs.open(rejects) if rejects else None
+
+            def report(problem: Problem) -> None:
+                if problem.skipped:
+                    return
+                if rejected:
+                    rejected.write(reject_line(problem))
+                if not rejected or totals.rejected <= _SHOWN_PROBLEMS:
+                    click.echo(str(problem), err=True)
+
+            try:
+                last_offsets = asyncio.run(delivery.send(inputs, report))
+            except (SetupError, KeyboardInterrupt):
+                if totals.records:
+                    click.echo(f"Stopped early. Kafka may hold up to the first {totals.sent + 1} lines.", err=True)
+                raise
+        read = totals.sent + totals.rejected + totals.skipped
+        counts = f"{totals.sent} sent as {totals.records} records, {totals.rejected} rejected, {totals.skipped} skipped"
+        click.echo(f"{read} read: {counts}", err=True)
+        if wait:
+            click.echo(f"Waiting for the workers of group {config.group_id}", err=True)
+            asyncio.run(wait_for_workers(config, last_offsets))
+    if totals.rejected:
+        raise SystemExit(1)

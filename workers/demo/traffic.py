@@ -1,0 +1,75 @@
+"""The demo's sample traffic, as records."""
+
+from importlib.resources import files
+from itertools import chain, zip_longest
+from typing import Any
+
+import msgspec
+
+from milena.topics.config import Config, as_names
+from milena.topics.contract import Envelope
+from milena.topics.errors import SetupError
+from milena.topics.sender import Outgoing
+
+CHAT, ANTHROPIC = "openai-chat", "anthropic"
+BROKEN_JSON = b'{"model": "gpt-4.1", "messages": [{"role": "us'
+CHUNKS_BEFORE_THE_CUT = 3
+
+
+class Traffic:
+    """`suffix` is added to every key, so that each round of sending has its own."""
+
+    def __init__(self, config: Config, suffix: str = "") -> None:
+        route = config.route("default")
+        if not route.requests or not route.responses:
+            raise SetupError("The sample traffic needs a default route with both a requests and a responses topic.")
+        self.topics = self._requests, self._responses = as_names(route.requests)[0], as_names(route.responses)[0]
+        self._suffix = suffix
+        self._bodies: dict[str, Any] = msgspec.json.decode(files(__package__).joinpath("traffic.json").read_bytes())
+
+    def tool_request(self) -> Outgoing:
+        return self._request("tool-call", self._bodies["tool_request"])
+
+    def tool_answer(self, translated_request: Any = None, context: str | None = None) -> Outgoing:
+        """What a provider and an executor would make of the translated request, if there is one."""
+        answer = self._bodies["tool_answer"]
+        if translated_request:
+            answer["content"][0]["name"] = translated_request["tools"][0]["name"]
+        envelope = Envelope("response", ANTHROPIC, () if context else (CHAT,), status=200, context=context)
+        return self._record(self._responses, "tool-call", answer, envelope)
+
+    def interleaved_streams(self) -> list[Outgoing]:
+        first = self._stream("from-anthropic", ANTHROPIC, CHAT, self._bodies["anthropic_stream"])
+        second = self._stream("from-chat", CHAT, ANTHROPIC, self._bodies["chat_stream"])
+        return [record for record in chain(*zip_longest(first, second)) if record]
+
+    def cut_stream(self) -> list[Outgoing]:
+        return self._stream("cut", ANTHROPIC, CHAT, self._bodies["anthropic_stream"][:CHUNKS_BEFORE_THE_CUT])
+
+    def lossy_request(self) -> Outgoing:
+        return self._request("lossy", self._bodies["lossy_request"])
+
+    def audio_request(self) -> Outgoing:
+        return self._request("audio", self._bodies["audio_request"])
+
+    def bad_record(self) -> Outgoing:
+        return self._request("broken", BROKEN_JSON)
+
+    def everything(self) -> list[Outgoing]:
+        requests = [self.tool_request(), self.lossy_request(), self.audio_request(), self.bad_record()]
+        return [*requests, self.tool_answer(), *self.interleaved_streams(), *self.cut_stream()]
+
+    def _request(self, key: str, body: Any) -> Outgoing:
+        return self._record(self._requests, key, body, Envelope("request", CHAT, (ANTHROPIC,)))
+
+    def _stream(self, key: str, source: str, target: str, chunks: list[Any]) -> list[Outgoing]:
+        return [
+            self._record(self._responses, key, chunk, Envelope("chunk" if chunk else "end", source, (target,), seq))
+            for seq, chunk in enumerate([*chunks, b""])
+        ]
+
+    def _record(self, topic: str, key: str, body: Any, envelope: Envelope) -> Outgoing:
+        value = (
+            body if isinstance(body, bytes) else body.encode() if isinstance(body, str) else msgspec.json.encode(body)
+        )
+        return Outgoing(topic, (key + self._suffix).encode(), value, envelope.headers())

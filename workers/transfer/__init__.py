@@ -1,0 +1,1 @@
+"""Files to Kafka and back: `milena send` and `milena tail`."""
