@@ -1,1 +1,36 @@
-"""The translation core."""
+"""The translation core: no I/O, no Kafka, no clock and no randomness."""
+
+from milena.ir.context import Context
+from milena.ir.detection import detect_format
+from milena.ir.exceptions import LossError, TranslationError
+from milena.ir.formats import format_names
+from milena.ir.jsonio import MAX_BODY_BYTES, MAX_DEPTH, parse_json
+from milena.ir.losses.codes import LOSS_CODES
+from milena.ir.losses.report import Loss
+from milena.ir.model import ErrorClass, Usage
+from milena.ir.profiles import Profiles
+from milena.ir.streams.journal import MAX_KEPT_BYTES
+from milena.ir.streams.stream import Stream, StreamResult
+from milena.ir.translator import Result, Translator, error_result
+
+__all__ = [
+    "LOSS_CODES",
+    "MAX_BODY_BYTES",
+    "MAX_DEPTH",
+    "MAX_KEPT_BYTES",
+    "Context",
+    "ErrorClass",
+    "Loss",
+    "LossError",
+    "Profiles",
+    "Result",
+    "Stream",
+    "StreamResult",
+    "TranslationError",
+    "Translator",
+    "Usage",
+    "detect_format",
+    "error_result",
+    "format_names",
+    "parse_json",
+]

@@ -1,0 +1,62 @@
+"""What an answer needs to know of its request. It travels with the request, so the way back needs no join."""
+
+import base64
+import binascii
+
+
+import msgspec
+
+from milena.ir.exceptions import TranslationError
+from milena.ir.jsonio import decode_as, dump
+
+_VERSION = "v1"
+MAX_CONTEXT_BYTES = 1 << 20
+
+
+class CallerTool(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """A tool as its caller declared it."""
+
+    name: str
+    namespace: str | None = None
+    custom: bool = False
+
+
+class Context(msgspec.Struct, omit_defaults=True, gc=False):
+    format: str
+    """The caller's format."""
+    model: str | None = None
+    """The caller's name for the model."""
+    stream: bool = False
+    usage: bool = True
+    """Whether a stream should report usage."""
+    provider_model: str | None = None
+    tools: dict[str, CallerTool] = msgspec.field(default_factory=dict)
+    """The tools that were renamed or wrapped, by the name that the provider saw."""
+    turn: int = 0
+    """How many messages the history holds, which keeps made-up ids apart from turn to turn."""
+    call_ids: list[str] = msgspec.field(default_factory=list)
+    """The history's short ids. Servers that count their calls from zero in each turn will use them again."""
+
+    def encode(self) -> str:
+        """ASCII that is safe in a Kafka or HTTP header."""
+        return f"{_VERSION}.{base64.urlsafe_b64encode(dump(self)).decode()}"
+
+    @classmethod
+    def decode(cls, encoded: str | bytes) -> "Context":
+        if len(encoded) > MAX_CONTEXT_BYTES:
+            raise TranslationError("invalid-context", f"the context is over the limit of {MAX_CONTEXT_BYTES} bytes")
+        version, _, payload = (encoded.encode(errors="replace") if isinstance(encoded, str) else encoded).partition(b".")
+        if version != _VERSION.encode():
+            raise TranslationError("invalid-context", "not a context of Milena's, or one from a newer release")
+        try:
+            data = base64.urlsafe_b64decode(payload)
+        except binascii.Error:
+            raise TranslationError("invalid-context", "the context is damaged") from None
+        return decode_as(_DECODER, data, "invalid-context", "a whole context")
+
+
+_DECODER = msgspec.json.Decoder(Context)
+
+
+def as_context(context: Context | str | bytes | None) -> Context | None:
+    return Context.decode(context) if isinstance(context, str | bytes) else context

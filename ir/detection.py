@@ -1,0 +1,77 @@
+"""Telling a body's format. Where several fit, each reads it, and only a real difference is an ambiguity."""
+
+from typing import Any
+
+import msgspec
+
+from milena.ir.exceptions import TranslationError
+from milena.ir.format import Format, Kind
+from milena.ir.formats import format_names, get_format
+from milena.ir.jsonio import as_bytes, parse_json
+from milena.ir.losses.remainders import nodes_of
+from milena.ir.losses.report import Report
+from milena.ir.model import Raw, Request
+
+_MOST_USUAL = "openai-chat"
+
+
+def detect_format(body: Any, kind: Kind) -> str:
+    """For `chunk`, the body is one chunk or a list of them."""
+    formats = [get_format(name) for name in sorted(format_names(), key=lambda name: name != _MOST_USUAL)]
+    for sample in body if type(body) is list else [body]:
+        fitting = [each for each in formats if type(sample) is dict and each.recognises(sample, kind)]
+        if len(fitting) > 1 and kind == "request":
+            return _best_reader(as_bytes(sample, "request"), fitting)
+        if fitting:
+            return fitting[0].name
+    if kind == "error":
+        return _MOST_USUAL  # Every format reads errors alike.
+    if kind != "request" and any(type(sample) is dict and sample.get("error") for sample in _listed(body)):
+        return detect_format(body, "error")
+    raise TranslationError("unknown-format", f"not a {kind} of any known format; name the format with --from")
+
+
+def _listed(body: Any) -> list[Any]:
+    return body if type(body) is list else [body]
+
+
+def _best_reader(data: bytes, formats: list[Format]) -> str:
+    readings: dict[str, tuple[set[str], Request]] = {}
+    for each in formats:
+        try:
+            request = each.read_request(parse_json(data, "request"), None)
+        except TranslationError as refusal:
+            if refusal.code != "invalid-shape":
+                raise
+        else:
+            readings[each.name] = _not_understood(request, each), request
+    if not readings:
+        return formats[0].name  # Its reader will name what is wrong.
+    best = {
+        name: request
+        for name, (missed, request) in readings.items()
+        if not any(other < missed for other, _ in readings.values())
+    }
+    if len({_meaning(request) for request in best.values()}) > 1:
+        raise TranslationError(
+            "ambiguous-format", f"could be {' or '.join(best)}, and the readings differ; choose one with --from"
+        )
+    return next(iter(best))
+
+
+def _not_understood(request: Request, reader: Format) -> set[str]:
+    report = Report([], {})
+    raw = set()
+    for node in nodes_of(request):
+        reader.request_remainders.sweep(node.rest or {}, node.path, report)
+        if type(node) is Raw and node.code != "billing-line":
+            raw.add(node.path)
+    return raw | {loss.path for loss in report.losses if loss.code == "unknown-member"}
+
+
+def _meaning(request: Request) -> bytes:
+    for node in nodes_of(request):
+        node.path, node.spelling, node.absent, node.rest = "", None, None, None
+        if type(node) is Raw:
+            node.format = ""
+    return msgspec.json.encode(request, order="sorted")

@@ -1,0 +1,67 @@
+"""What a wire format gives the core. Nothing in the core knows a format by name."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from milena.ir.losses.remainders import Remainders
+from milena.ir.losses.report import Report
+from milena.ir.model import ApiError, FinishReason, Json, Request, Response
+from milena.ir.profiles.rules import Rules
+from milena.ir.streams.grammar import StreamReader, StreamWriter
+
+Kind: TypeAlias = Literal["request", "response", "error", "chunk"]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Format:
+    """Readers consume the JSON that they are given: what they leave in it is the remainder.
+
+    A writer's `own` says that the document came from this same format, so remainders and spellings go back.
+    Otherwise the shared passes have already fitted it to `rules` and `lacks`.
+    """
+
+    name: str
+    recognises: Callable[[Json, Kind], bool]
+    """Whether a body could be of this format. Detection reads it to choose among several."""
+    read_request: Callable[[Json, str | None], Request]
+    """Takes the body, and the model where the URL named it."""
+    write_request: Callable[[Request, bool, Rules, Report], Json]
+    read_response: Callable[[Json, str | None], Response]
+    write_response: Callable[[Response, bool, Report], Json]
+    write_error: Callable[[ApiError], Json]
+    """One shared reader knows every error envelope, since compatible servers mix them freely."""
+    stream_reader: type[StreamReader]
+    stream_writer: type[StreamWriter]
+
+    rules: Rules = field(default_factory=Rules)
+    """The safest rules, for a model that no profile knows."""
+    settings: frozenset[str] = frozenset()
+    """The IR's settings that the request writer can place."""
+    lacks: frozenset[str] = frozenset()
+    """IR fields with no place here, as `Class.field`. The shared passes report them."""
+    members: Mapping[str, str] = field(default_factory=dict)
+    """Where this format holds an IR field, from `Class.field` to a path below the node's own."""
+    request_remainders: Remainders = field(default_factory=Remainders)
+    answer_remainders: Remainders = field(default_factory=Remainders)
+    finish_reasons: frozenset[FinishReason] = frozenset({"stop", "tool_calls", "length", "filter"})
+    issuer: Callable[[str | None], str | None] = lambda model: None
+    """Whose signatures this format's callers take unwrapped, given the model."""
+    needs_signature: bool = False
+    """Reasoning that a caller echoes to this format's provider must be signed."""
+    needs_usage: bool = False
+    needs_model: bool = True
+    """The request's body names the model."""
+    optional_stream_usage: bool = False
+    """A stream reports usage only when the request asks."""
+    continues_last_turn: bool = False
+    """A last turn of the assistant is the beginning of the answer."""
+    splits_text: bool = False
+    """Clients keep a streamed answer as one text part a chunk."""
+    chunk_model: tuple[str, ...] = ()
+    """Where a chunk names the model."""
+    read_error: Callable[[Any], ApiError] | None = None
+    """Only for errors that the shared reader cannot know."""
+    overloaded_status: int = 503
+    neutral: bool = False
+    """This is the IR itself, so nothing is fitted or lost."""

@@ -1,0 +1,42 @@
+"""Finding formats: each folder here, and each `milena.formats` entry point of another package, is one."""
+
+import importlib
+import pkgutil
+from functools import cache
+from typing import TYPE_CHECKING
+
+from milena.ir.exceptions import TranslationError
+from milena.ir.format import Format
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+ENTRY_POINT_GROUP = "milena.formats"
+
+
+@cache
+def _folders() -> dict[str, str]:
+    return {module.name.replace("_", "-"): module.name for module in pkgutil.iter_modules(__path__) if module.ispkg}
+
+
+@cache
+def _plug_ins() -> "dict[str, EntryPoint]":
+    from importlib.metadata import entry_points  # Slow to import, and most runs never get here.
+
+    return {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def format_names() -> list[str]:
+    return sorted({*_folders(), *_plug_ins()})
+
+
+@cache
+def get_format(name: str) -> Format:
+    found: Format
+    if name in _folders():
+        found = importlib.import_module(f"{__name__}.{_folders()[name]}").FORMAT
+    elif name in _plug_ins():
+        found = _plug_ins()[name].load()
+    else:
+        raise TranslationError("unknown-format", f"unknown format {name[:40]!r}; use one of {', '.join(format_names())}")
+    return found

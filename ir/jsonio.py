@@ -1,0 +1,89 @@
+"""JSON in and out, within stated limits. msgspec does it because orjson turns large integers into floats."""
+
+import gc
+import re
+from hashlib import blake2s
+from typing import Any, TypeAlias, TypeVar
+
+import msgspec
+
+from milena.ir.exceptions import ErrorCode, TranslationError
+
+Body: TypeAlias = bytes | str | dict[str, Any] | list[Any]
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 64 << 20
+MAX_DEPTH = 200
+_TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+
+dump = msgspec.json.Encoder().encode
+
+
+def keep_digits(literal: str) -> float | msgspec.Raw:
+    """A float, unless writing it again would change its digits: tool arguments hold prices and coordinates."""
+    number = float(literal)
+    return number if repr(number) == literal else msgspec.Raw(literal)
+
+
+_decode_exact = msgspec.json.Decoder(float_hook=keep_digits).decode
+
+
+def as_bytes(body: Body, path: str) -> bytes:
+    """The body as JSON text. Readers consume what they parse, so a caller's dict is never theirs to read."""
+    if type(body) is bytes:
+        return body
+    try:
+        if isinstance(body, str):
+            return body.encode()
+        return bytes(body) if isinstance(body, bytearray | memoryview) else dump(body)
+    except RecursionError:
+        raise TranslationError("too-deep", _TOO_DEEP, path) from None
+    except UnicodeEncodeError:
+        raise TranslationError("invalid-json", "holds half of a surrogate pair", path) from None
+    except TypeError:
+        raise TranslationError("invalid-json", "holds a value that JSON cannot express", path) from None
+
+
+def parse_json(data: bytes | str, path: str = "", *, exact: bool = False) -> Any:
+    """Parse JSON. With `exact`, a number that a float would change stays a `msgspec.Raw`."""
+    size = len(data)
+    if size > MAX_BODY_BYTES:
+        raise TranslationError("too-large", f"{size} bytes is over the limit of {MAX_BODY_BYTES}", path)
+    try:
+        value = _decode_exact(data) if exact else msgspec.json.decode(data)
+    except msgspec.DecodeError as error:
+        raise TranslationError("invalid-json", f"not valid JSON: {error}", path) from None
+    except UnicodeError:
+        raise TranslationError("invalid-json", "not valid JSON: it is not UTF-8", path) from None
+    except RecursionError:
+        raise TranslationError("too-deep", _TOO_DEEP, path) from None
+    if size > 2 * MAX_DEPTH:
+        _check_depth(value, path)
+    return value
+
+
+def _check_depth(value: Any, path: str) -> None:
+    # get_referents steps down a whole level in C, where a walk in Python would cost as much as the translation.
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        level = gc.get_referents(*level)
+        if not level:
+            return
+    if any(type(item) in (dict, list) for item in level):
+        raise TranslationError("too-deep", _TOO_DEEP, path)
+
+
+def decode_as(decoder: msgspec.json.Decoder[T], data: bytes | str, code: ErrorCode, what: str, path: str = "") -> T:
+    """Decode into typed structs. msgspec's own message may quote a value, so only its place is passed on."""
+    try:
+        return decoder.decode(data)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        place = re.search(r" - at `\$([\w.\[\]]*)`$", str(error))
+        if place:
+            path = (path + place[1].replace("[", ".").replace("]", "")).lstrip(".")
+        raise TranslationError(code, f"not {what}", path) from None
+
+
+def digest(text: str, length: int) -> str:
+    """Hex digits for a made-up name or id: the same for the same text, in every process."""
+    return blake2s(text.encode(errors="surrogatepass")).hexdigest()[:length]

@@ -1,0 +1,1 @@
+"""Losses: their codes, the report, the sweep that finds them and the policy that judges them."""

@@ -1,0 +1,161 @@
+"""The closed list of loss codes. Severity is decided here and nowhere else."""
+
+from typing import Literal, NamedTuple, TypeAlias
+
+Severity: TypeAlias = Literal["material", "advisory"]
+LossKind: TypeAlias = Literal["unsupported", "dropped", "approximated", "renamed", "synthesized"]
+
+
+class LossCode(NamedTuple):
+    severity: Severity
+    kind: LossKind
+    """The class that a loss of this code has unless it says otherwise."""
+    meaning: str
+    advice: str
+
+
+_MATERIAL: dict[str, tuple[LossKind, str, str]] = {
+    "extra-choices": (
+        "unsupported",
+        "Only the first of several alternative answers is asked for or delivered.",
+        "Send one request for each answer.",
+    ),
+    "finish-reason": (
+        "approximated",
+        "The answer did not end normally, and the target has no word for how it ended.",
+        "Treat the answer as unfinished, and retry.",
+    ),
+    "guardrail": (
+        "unsupported",
+        "A guardrail or moderation policy of the source's provider does not apply at the target.",
+        "Set up the target's own, then allow the loss.",
+    ),
+    "hosted-tool": (
+        "unsupported",
+        "A tool that the provider defines or runs, or a limit on one, has no counterpart.",
+        "Offer a function tool that you run yourself.",
+    ),
+    "media": (
+        "unsupported",
+        "The target cannot take this image, sound, video or file.",
+        "Send it inline, in a type that the target takes. Milena never fetches a URL or a file id.",
+    ),
+    "model-missing": (
+        "unsupported",
+        "The target needs a model's name, and the source has none.",
+        "Give `--model`, or the `llm-model` header.",
+    ),
+    "output-constraint": (
+        "unsupported",
+        "A constraint on the output (format, stop sequence, modality) is gone.",
+        "Check the answer yourself, or choose a model that has it.",
+    ),
+    "provider-content": (
+        "unsupported",
+        "Content that only the source's provider understands, such as the steps of a hosted tool, is gone.",
+        "Allow it where the text around it tells enough.",
+    ),
+    "provider-state": (
+        "unsupported",
+        "History, a prompt or a container that the source's provider holds is out of the target's reach.",
+        "Send the whole conversation in each request.",
+    ),
+    "tool-choice": (
+        "unsupported",
+        "The target cannot force, limit or forbid tool calls in this way.",
+        "Send only the tools that may be called.",
+    ),
+    "training-weight": (
+        "unsupported",
+        "A turn that was kept out of training would be learned.",
+        "Split the example so that it needs no weights.",
+    ),
+}
+
+_NOTHING = "Nothing."
+_ADVISORY: dict[str, tuple[LossKind, str, str]] = {
+    "after-end": ("dropped", "The source sent more after its error.", _NOTHING),
+    "billing-line": ("dropped", "A line for Anthropic's billing, which would defeat prompt caches, is gone.", _NOTHING),
+    "cache-control": (
+        "dropped",
+        "The target has no such prompt-cache marker or setting.",
+        "Watch the cached tokens. OpenAI and Gemini cache unasked.",
+    ),
+    "citation": ("dropped", "The target has no place for this citation, or for all of it.", _NOTHING),
+    "context-missing": (
+        "synthesized",
+        "The answer came without its request's context, so tool names and the caller's wishes were not restored.",
+        "Copy `llm-context` from the request onto each record of the answer.",
+    ),
+    "empty-content": ("dropped", "Blank text or an empty turn, which the target refuses, is gone.", _NOTHING),
+    "finish-detail": ("dropped", "A detail of how the answer ended is gone.", _NOTHING),
+    "logprobs": ("unsupported", "Token probabilities are not translated.", "Call the provider in its own format."),
+    "max-tokens": (
+        "approximated",
+        "The output limit was added or moved into the target's range.",
+        "Set a limit in the request, or the model's range in a profile.",
+    ),
+    "media-detail": ("dropped", "A medium arrives without its name or a hint about it.", _NOTHING),
+    "media-reshaped": ("approximated", "A medium arrives in another place or form.", _NOTHING),
+    "metadata": ("dropped", "An id, label or note about the call has no place in the target.", _NOTHING),
+    "reasoning": ("dropped", "Earlier reasoning is not replayed to a provider that did not write it.", _NOTHING),
+    "reasoning-setting": (
+        "approximated",
+        "The reasoning effort or budget became the nearest that the model takes.",
+        "Describe the model in a profile.",
+    ),
+    "refusal": ("approximated", "A refusal arrives as plain text.", _NOTHING),
+    "setting": (
+        "dropped",
+        "The target or its model does not take this setting, or not this value.",
+        "Describe the model in a profile, if it does.",
+    ),
+    "signature": ("dropped", "A signature is not sent to a provider that did not issue it.", _NOTHING),
+    "signature-placeholder": (
+        "synthesized",
+        "A call has no signature, so the provider's placeholder stands in.",
+        "Have the client echo the answer whole.",
+    ),
+    "system-position": ("approximated", "A later system message arrives in its place, as the user's text.", _NOTHING),
+    "tool-arguments": (
+        "approximated",
+        "A call's arguments are not a JSON object.",
+        "Look for an output limit that cut the call short.",
+    ),
+    "tool-error-flag": ("dropped", "A result is no longer marked as an error; its text is intact.", _NOTHING),
+    "tool-id": ("renamed", "A call's id was illegal or used before, and is replaced on call and result.", _NOTHING),
+    "tool-name": ("renamed", "A tool has another name at the target.", "Pass the context back to restore it."),
+    "tool-result-missing": (
+        "synthesized",
+        "A call has no result, so a placeholder stands in.",
+        "Answer every call in the history.",
+    ),
+    "tool-result-orphaned": (
+        "approximated",
+        "A result has no call, and arrives as the user's text.",
+        "Keep calls and results together when you shorten a history.",
+    ),
+    "tool-schema": (
+        "approximated",
+        "A schema was fitted to the target, or is no longer enforced.",
+        "Validate what the model returns.",
+    ),
+    "tool-shape": ("approximated", "A tool is offered in another form or place.", "Pass the context back."),
+    "turn-order": ("approximated", "A turn was added or moved to give the order that the target needs.", _NOTHING),
+    "unknown-member": (
+        "dropped",
+        "A member that Milena does not know is gone.",
+        "Look at it: the provider may have changed its API.",
+    ),
+    "usage-detail": ("dropped", "A breakdown of usage is gone; the totals are right.", _NOTHING),
+    "usage-missing": (
+        "synthesized",
+        "The source reported no usage and the target requires it, so the counts are zero.",
+        "Do not bill from this answer.",
+    ),
+}
+
+LOSS_CODES: dict[str, LossCode] = {
+    **{code: LossCode("material", *entry) for code, entry in _MATERIAL.items()},
+    **{code: LossCode("advisory", *entry) for code, entry in _ADVISORY.items()},
+}

@@ -1,0 +1,82 @@
+"""Turning what a reader left over into losses. A member that nobody listed is reported all the same."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from milena.ir.losses.report import Report
+from milena.ir.model import Document, Json, Node
+
+_SILENT, _CONTAINER = "silent", "container"
+
+
+class Remainders:
+    """What a format knows about the members that its readers leave, by name. Each list is a string of names.
+
+    `silent` members say nothing that the translation lacks (tags, positions, timestamps, echoes of the request).
+    `containers` were partly read, so their members are judged one by one. `codes` give a known member a better
+    code than `unknown-member`. A known member is no loss when it is empty or zero, or has one of its `defaults`.
+    """
+
+    def __init__(
+        self,
+        *,
+        silent: str = "",
+        containers: str = "",
+        codes: Mapping[str, str] | None = None,
+        defaults: Mapping[str, tuple[Any, ...]] | None = None,
+    ) -> None:
+        self._rules = {name: code for code, names in (codes or {}).items() for name in names.split()}
+        self._rules |= dict.fromkeys(containers.split(), _CONTAINER) | dict.fromkeys(silent.split(), _SILENT)
+        self._defaults = dict(defaults or {})
+
+    def sweep(self, rest: Json, path: str, report: Report) -> None:
+        rules = self._rules
+        for name, value in rest.items():
+            if value is None:
+                continue
+            rule = rules.get(name)
+            if rule is _SILENT:
+                continue
+            if rule is None:
+                if value or value == 0:
+                    report.add("unknown-member", f"{path}.{name}")
+            elif rule is _CONTAINER:
+                self._sweep_inside(value, f"{path}.{name}", report)
+            elif name in self._defaults:
+                if value not in self._defaults[name] and (value or value == 0):
+                    report.add(rule, f"{path}.{name}")
+            elif value and (type(value) is not dict or _says_something(value)):
+                report.add(rule, f"{path}.{name}")
+
+    def _sweep_inside(self, value: Any, path: str, report: Report) -> None:
+        if type(value) is dict:
+            self.sweep(value, path, report)
+        elif type(value) is list:
+            for index, item in enumerate(value):
+                self._sweep_inside(item, f"{path}.{index}", report)
+        elif value:
+            report.add("unknown-member", path)
+
+
+def _says_something(members: Json) -> bool:
+    return any(_says_something(value) if type(value) is dict else value for value in members.values())
+
+
+def nodes_of(node: Node) -> Iterator[Node]:
+    """The node and all below it."""
+    yield node
+    for name in node.__struct_fields__:
+        value = getattr(node, name)
+        children: Iterable[Any] = value if type(value) is list else (value,)
+        for child in children:
+            if isinstance(child, Node):
+                yield from nodes_of(child)
+
+
+def strip(document: Document, remainders: Remainders, report: Report) -> None:
+    """Drop every remainder, on purpose. Each is still reported."""
+    document.stripped = True
+    for node in nodes_of(document):
+        if node.rest:
+            remainders.sweep(node.rest, node.path, report)
+        node.rest = node.absent = None

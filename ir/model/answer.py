@@ -1,0 +1,69 @@
+"""Responses and errors."""
+
+from enum import StrEnum
+from typing import Literal, TypeAlias
+
+from milena.ir.model.content import Message, Part
+from milena.ir.model.node import Document, Node
+
+FinishReason: TypeAlias = Literal[
+    "stop", "stop_sequence", "tool_calls", "length", "context_window", "filter", "pause", "malformed", "other"
+]
+
+
+class Finish(Node):
+    reason: FinishReason
+    word: str | None = None
+    """The provider's own word for it."""
+    sequence: str | None = None
+
+
+class Usage(Node):
+    """Totals that include their parts: cached tokens are inside the input, reasoning tokens inside the output."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+class Choice(Node):
+    messages: list[Message]
+    """One, but for formats that answer with a list of items."""
+    finish: Finish | None = None
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for message in self.messages for part in message.parts]
+
+
+class Response(Document, tag="response"):
+    choices: list[Choice]
+    id: str | None = None
+    model: str | None = None
+    created: int | float | None = None
+    usage: Usage | None = None
+
+
+class ErrorClass(StrEnum):
+    """What the caller should do about an error. A status does not tell: a 413 can be a rate limit, a 400 a bad key."""
+
+    INVALID_REQUEST = "invalid_request"
+    CONTEXT_OVERFLOW = "context_overflow"
+    TOO_LARGE = "too_large"
+    AUTHENTICATION = "authentication"
+    PERMISSION = "permission"
+    NOT_FOUND = "not_found"
+    QUOTA = "quota"
+    RATE_LIMIT = "rate_limit"
+    OVERLOADED = "overloaded"
+    TIMEOUT = "timeout"
+    SERVER = "server"
+
+
+class ApiError(Document, tag="error"):
+    error_class: ErrorClass
+    message: str
+    status: int | None = None
+    retry_after: float | None = None

@@ -1,0 +1,129 @@
+"""The sweep over messages: every part is kept, reshaped or reported."""
+
+from itertools import groupby
+
+from milena.ir.model import Media, Message, Part, Raw, Reasoning, Refusal, Text, ToolCall, ToolList, ToolResult
+from milena.ir.passes.fitting import Fitting
+from milena.ir.passes.media import fit_media
+from milena.ir.passes.signatures import ID_WITH_SIGNATURE, fit_signatures
+
+
+def fit_content(fit: Fitting) -> None:
+    request = fit.request
+    if request.system:
+        request.system = [message for message in request.system if _fit_message(fit, message)]
+    request.messages = [message for message in request.messages if _fit_message(fit, message)]
+    if fit.source.splits_text:
+        _join_fragments(request.messages)
+    if not fit.rules.blank_text:
+        request.system = _without_blanks(fit, request.system)
+        request.messages = _without_blanks(fit, request.messages)
+
+
+def _fit_message(fit: Fitting, message: Message) -> bool:
+    """False if nothing is left of it."""
+    if message.rest:
+        fit.sweep(message)
+    if message.name and "Message.name" in fit.target.lacks:
+        fit.drop_field(message, "name", "metadata")
+    parts = message.parts
+    if len(parts) == 1:
+        only = parts[0]
+        if type(only) is Text and only.text and not (only.rest or only.cache or only.citations):
+            return True
+    if any(type(part) is Reasoning or (type(part) is ToolCall and ID_WITH_SIGNATURE in part.id) for part in parts):
+        fit_signatures(fit, message)
+    message.parts = _fit_parts(fit, message.parts, message.role)
+    if not message.parts and all(type(part) is Text for part in parts):
+        fit.report.add("empty-content", message.path)
+    return bool(message.parts)
+
+
+def _fit_parts(fit: Fitting, parts: list[Part], role: str) -> list[Part]:
+    kept: list[Part] = []
+    for part in parts:
+        if part.rest:
+            fit.sweep(part)
+        if part.cache:
+            fit.has_markers = True
+        if type(part) is Text:
+            if part.citations:
+                _drop_citations(fit, part)
+            if part.text:
+                kept.append(part)
+            else:
+                fit.drop_marker(part)
+        elif fitted := _fit_other_part(fit, part, role):
+            kept.append(fitted)
+    return kept
+
+
+def _fit_other_part(fit: Fitting, part: Part, role: str) -> Part | None:
+    if type(part) is ToolCall and role == "assistant":
+        fit.calls.append(part)
+    elif type(part) is ToolResult and role == "user":
+        part.parts = _fit_parts(fit, part.parts, "tool")
+        if part.is_error and "ToolResult.is_error" in fit.target.lacks:
+            fit.drop_field(part, "is_error", "tool-error-flag")
+    elif type(part) is Media:
+        return fit_media(fit, part, role)
+    elif type(part) is Refusal:
+        fit.report.add("refusal", part.path)
+        return Text(part.text, path=part.path, cache=part.cache) if part.text else None
+    elif type(part) is ToolList:
+        fit.tool_lists.append(part)
+        return None
+    elif type(part) is Raw:
+        return part if fit.keeps_raw(part) else None
+    elif type(part) is not Reasoning or role != "assistant":
+        fit.drop(part, "provider-content", "No other format allows this kind of part in a turn of this role.")
+        return None
+    return part
+
+
+def _drop_citations(fit: Fitting, text: Text) -> None:
+    for citation in text.citations or ():
+        fit.report.add("citation", citation.path or text.path, "A citation in the history is not replayed.")
+    text.citations = None
+
+
+def _join_fragments(messages: list[Message]) -> None:
+    """Give back the one text that a client kept as a part, or a turn, for each chunk."""
+    joined: list[Message] = []
+    for message in messages:
+        if joined and message.role == "assistant" == joined[-1].role:
+            joined[-1].parts += message.parts
+        else:
+            joined.append(message)
+    messages[:] = joined
+    for message in messages:
+        if message.role == "assistant" and len(message.parts) > 1:
+            parts: list[Part] = []
+            for is_text, group in groupby(message.parts, lambda part: type(part) is Text):
+                run = list(group)
+                texts = [part.text for part in run if type(part) is Text]
+                parts += [Text("".join(texts), path=run[0].path)] if is_text else run
+            message.parts = parts
+
+
+def _without_blanks(fit: Fitting, messages: list[Message]) -> list[Message]:
+    emptied = False
+    for message in messages:
+        for part in message.parts:
+            if type(part) is ToolResult or (type(part) is Text and part.text.isspace()):
+                message.parts = _drop_blanks(fit, message.parts)
+                emptied = emptied or not message.parts
+                break
+    return [message for message in messages if message.parts] if emptied else messages
+
+
+def _drop_blanks(fit: Fitting, parts: list[Part]) -> list[Part]:
+    kept = []
+    for part in parts:
+        if type(part) is Text and part.text.isspace():
+            fit.drop(part, "empty-content")
+            continue
+        if type(part) is ToolResult:
+            part.parts = _drop_blanks(fit, part.parts)
+        kept.append(part)
+    return kept

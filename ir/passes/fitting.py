@@ -1,0 +1,62 @@
+"""What the passes over one request share."""
+
+import msgspec
+
+from milena.ir.context import Context
+from milena.ir.format import Format
+from milena.ir.losses.codes import LossKind
+from milena.ir.losses.report import Report
+from milena.ir.model import Block, Node, Raw, Request, ToolCall, ToolList
+from milena.ir.profiles.rules import Rules
+
+
+class Fitting(msgspec.Struct, gc=False):
+    request: Request
+    source: Format
+    target: Format
+    rules: Rules
+    report: Report
+    context: Context
+    native: bool = False
+    """The request is already in the target's format, so only a change of provider or model needs work."""
+    training: bool = False
+    signatures: dict[str, int] = msgspec.field(default_factory=dict)
+    calls: list[ToolCall] = msgspec.field(default_factory=list)
+    tool_lists: list[ToolList] = msgspec.field(default_factory=list)
+    has_markers: bool = False
+    reasoning_on: bool = False
+
+    def sweep(self, node: Node) -> None:
+        if node.rest:
+            self.source.request_remainders.sweep(node.rest, node.path, self.report)
+
+    def drop(self, block: Block, code: str, detail: str = "") -> None:
+        self.report.add(code, block.path, detail)
+        self.drop_marker(block)
+
+    def drop_marker(self, block: Block, detail: str = "") -> None:
+        if block.cache:
+            self.report.add("cache-control", block.cache.path or block.path, detail)
+            block.cache = None
+
+    def keeps_raw(self, raw: Raw) -> bool:
+        if raw.format == self.target.name and not self.request.stripped:
+            return True
+        if holds_content(raw):
+            self.report.add(raw.code, raw.path)
+        self.drop_marker(raw)
+        return False
+
+    def drop_field(self, node: Node, field: str, code: str, detail: str = "") -> None:
+        self.report.add(code, self.report.place(node, field), detail)
+        setattr(node, field, None)
+
+    def note_setting(self, name: str, code: str, detail: str = "", kind: LossKind | None = None) -> None:
+        self.report.add(code, self.report.place(self.request, name), detail, kind)
+
+    def count_signature(self, outcome: str) -> None:
+        self.signatures[outcome] = self.signatures.get(outcome, 0) + 1
+
+
+def holds_content(raw: Raw) -> bool:
+    return any(value is not None and value != [] for value in raw.data.values())

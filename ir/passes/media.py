@@ -1,0 +1,77 @@
+"""Media that the target takes, can take in another form, or cannot take. Nothing is ever fetched."""
+
+import base64
+
+from milena.ir.model import Media, Text
+from milena.ir.passes.fitting import Fitting
+from milena.ir.wire.media import guess_type, kind_of
+
+_USUAL_TYPE = {"image/jpg": "image/jpeg", "audio/mp3": "audio/mpeg", "audio/x-wav": "audio/wav"}
+_STANDARD_ALPHABET = str.maketrans("-_", "+/")
+# Google's uploads have web addresses, but only its own models can open them.
+_PRIVATE_LINK = "https://generativelanguage.googleapis.com/"
+
+
+def fit_media(fit: Fitting, media: Media, role: str) -> Media | Text | None:
+    media_type = (media.media_type or guess_type(media.url) or "").partition(";")[0].lower()
+    media.media_type = _USUAL_TYPE.get(media_type, media_type) or None
+    if media.kind == "file":
+        media.kind = kind_of(media.media_type)
+    if media.data:
+        media.data = standard_base64(media.data)
+
+    if cause := _obstacle(fit, media, role):
+        if text := _as_text(media):
+            fit.report.add("media-reshaped", media.path, "A text file arrives as text, without its name.")
+            return Text(text, path=media.path, cache=media.cache)
+        fit.drop(media, "media", cause)
+        return None
+
+    if media.file_id:
+        fit.drop_field(media, "file_id", "media-detail")
+    if media.data and media.url:
+        fit.drop_field(media, "url", "media-detail")
+    if media.detail and (media.kind != "image" or "Media.detail" in fit.target.lacks):
+        if media.detail == "auto":
+            media.detail = None
+        else:
+            fit.drop_field(media, "detail", "media-detail")
+    if media.filename and (media.kind != "file" or "Media.filename" in fit.target.lacks):
+        fit.drop_field(media, "filename", "media-detail")
+    return media
+
+
+def standard_base64(data: str) -> str:
+    if "-" in data or "_" in data:
+        data = data.translate(_STANDARD_ALPHABET)
+    return data if "\n" in data else data + "=" * (-len(data) % 4)
+
+
+def _obstacle(fit: Fitting, media: Media, role: str) -> str | None:
+    rules = fit.rules
+    if role not in ("user", "tool") and not (role == "assistant" and rules.assistant_media):
+        return "The target takes no media in a turn of this role."
+    if media.data:
+        return None if _takes_type(rules.inline_media, media.media_type) else "The target does not take this media type."
+    if not media.url or media.url.startswith(_PRIVATE_LINK):
+        return "Only the source's provider holds this file."
+    if media.kind not in rules.linked_media or media.url.partition(":")[0].lower() not in rules.link_schemes:
+        return "The target does not fetch this kind of media from this kind of URL."
+    if media.media_type and not _takes_type(rules.inline_media, media.media_type):
+        return "The target does not take this media type."
+    return None
+
+
+def _takes_type(accepted: tuple[str, ...], media_type: str | None) -> bool:
+    return media_type is not None and any(
+        media_type.startswith(entry[:-1]) if entry.endswith("*") else media_type == entry for entry in accepted
+    )
+
+
+def _as_text(media: Media) -> str | None:
+    if not media.data or not (media.media_type or "").startswith(("text/", "application/json")):
+        return None
+    try:
+        return base64.b64decode(media.data).decode()
+    except ValueError:
+        return None

@@ -1,0 +1,43 @@
+"""Legal tool names and call ids. Each is a pure function of the original, so it is the same in every turn."""
+
+import re
+from functools import lru_cache
+
+from milena.ir.context import CallerTool
+from milena.ir.jsonio import digest
+from milena.ir.model import Node
+from milena.ir.passes.fitting import Fitting
+from milena.ir.profiles.rules import Rules
+
+_compile = lru_cache(maxsize=64)(re.compile)
+_READABLE_LENGTH = 55
+
+
+def flat_name(name: str, namespace: str | None) -> str:
+    """A name that every format takes. The hash keeps apart names that differ only in what was cut or replaced."""
+    full = f"{namespace}__{name}" if namespace else name
+    readable = re.sub(r"[^A-Za-z0-9_]", "_", full)
+    if not readable[:1].isalpha():
+        readable = f"_{readable}"
+    original = f"{namespace or ''}/{name}"
+    return f"{readable[:_READABLE_LENGTH]}_{digest(original, 8)}"
+
+
+def legal_name(fit: Fitting, node: Node | None, name: str, namespace: str | None = None, custom: bool = False) -> str:
+    """The target's name for a tool. The context learns of it, and the first `node` to use it is reported."""
+    legal = name if not namespace and _compile(fit.rules.tool_name).fullmatch(name) else flat_name(name, namespace)
+    if (custom or legal != name) and node is not None and legal not in fit.context.tools:
+        fit.context.tools[legal] = CallerTool(name, namespace, custom)
+        if legal != name:
+            fit.report.add("tool-name", fit.report.place(node, "name"))
+    return legal
+
+
+def legal_id(call_id: str, rules: Rules) -> str:
+    return call_id if _compile(rules.call_id).fullmatch(call_id) else made_up_id(call_id, rules)
+
+
+def made_up_id(seed: str, rules: Rules) -> str:
+    usual = f"call_{digest(seed, 24)}"
+    # Mistral takes exactly nine letters and digits.
+    return usual if _compile(rules.call_id).fullmatch(usual) else usual[-9:]

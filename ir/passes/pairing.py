@@ -1,0 +1,120 @@
+"""Pairing each call with exactly one result, in the turn right after it."""
+
+from collections import deque
+
+import msgspec
+
+from milena.ir.model import Media, Message, Part, Text, ToolCall, ToolResult
+from milena.ir.passes.fitting import Fitting
+from milena.ir.passes.names import legal_id, made_up_id
+from milena.ir.passes.signatures import plain_id
+
+_NO_RESULT = "No result: the call was interrupted."
+_SEE_ATTACHMENT = "The result is attached to the next message."
+# A provider's random ids are longer than this, and never come twice.
+_SHORT_ID_LENGTH = 23
+_REMEMBERED_IDS = 64
+
+
+class _Slot(msgspec.Struct, gc=False):
+    call: ToolCall
+    had_id: bool
+    step: int
+    result: ToolResult | None = None
+
+
+class Pairing:
+    """A step is one turn of calls. Its results get a turn of their own, which fills as they turn up."""
+
+    __slots__ = ("_fit", "_ids", "_steps", "_waiting")
+
+    def __init__(self, fit: Fitting) -> None:
+        self._fit = fit
+        self._ids: set[str] = set()
+        self._steps: list[tuple[Message, Message, list[_Slot]]] = []
+        self._waiting: dict[tuple[str, str], deque[_Slot]] = {}
+
+    def open_step(self, turn: Message) -> list[Message]:
+        """The turns to put after an assistant's: one for its results and one for their media, or none."""
+        slots = [_Slot(part, bool(part.id), len(self._steps)) for part in turn.parts if type(part) is ToolCall]
+        if not slots:
+            return []
+        waiting: dict[tuple[str, str], deque[_Slot]] = {}
+        for slot in slots:
+            call = slot.call
+            caller_tool = self._fit.context.tools.get(call.name)
+            waiting.setdefault(("name", caller_tool.name if caller_tool else call.name), deque()).append(slot)
+            if call.id:
+                waiting.setdefault(("id", call.id), deque()).append(slot)
+            self._give_id(call)
+        # A result belongs to the nearest call before it: some servers use the same ids in every turn.
+        self._waiting |= waiting
+        results, media = Message("user", []), Message("user", [])
+        self._steps.append((results, media, slots))
+        return [results, media]
+
+    def place(self, result: ToolResult, in_order: bool) -> list[Part]:
+        """Give a result to its call. What comes back stays in the user's turn."""
+        call_id = plain_id(result)
+        slot = self._next_waiting("id", call_id)
+        if slot is None and result.name:
+            slot = self._next_waiting("name", result.name)
+            if slot and slot.had_id and call_id:
+                slot = None
+        if slot is None:
+            return self._demote(result)
+        slot.result = result
+        if not in_order or slot.step != len(self._steps) - 1:
+            self._fit.report.add("turn-order", result.path, "A result moved up to follow its call.")
+        return []
+
+    def close(self) -> None:
+        for results, media, slots in self._steps:
+            for slot in slots:
+                call, result = slot.call, slot.result
+                if result is None:
+                    if self._fit.training and slot.step == len(self._steps) - 1:
+                        continue
+                    self._fit.report.add("tool-result-missing", call.path)
+                    result = ToolResult("", [Text(_NO_RESULT)], is_error=True)
+                result.call_id, result.name, result.custom = call.id, call.name, call.custom
+                if len(result.parts) != 1 or type(result.parts[0]) is not Text:
+                    media.parts += self._take_media(result)
+                results.parts.append(result)
+
+    def _next_waiting(self, by: str, key: str) -> _Slot | None:
+        queue = self._waiting.get((by, key))
+        while queue and queue[0].result:
+            queue.popleft()
+        return queue[0] if queue else None
+
+    def _give_id(self, call: ToolCall) -> None:
+        fit, given = self._fit, call.id
+        call.id = legal_id(given, fit.rules) if given else ""
+        while not call.id or call.id in self._ids:
+            call.id = made_up_id(f"{call.id}/{len(self._ids)}", fit.rules)
+        self._ids.add(call.id)
+        if given and call.id != given:
+            fit.report.add("tool-id", fit.report.place(call, "id"))
+        elif given and not fit.rules.call_ids:
+            fit.report.add("metadata", fit.report.place(call, "id"))
+        remembered = fit.context.call_ids
+        if 0 < len(given) <= _SHORT_ID_LENGTH and len(remembered) < _REMEMBERED_IDS and given not in remembered:
+            remembered.append(given)
+
+    def _take_media(self, result: ToolResult) -> list[Part]:
+        allowed = self._fit.rules.result_media
+        moved: list[Part] = [part for part in result.parts if type(part) is Media and part.kind not in allowed]
+        if moved:
+            for part in moved:
+                self._fit.report.add("media-reshaped", part.path, "It moved from the result to the next user turn.")
+            result.parts = [part for part in result.parts if type(part) is not Media or part.kind in allowed]
+            result.parts = result.parts or [Text(_SEE_ATTACHMENT)]
+        return moved
+
+    def _demote(self, result: ToolResult) -> list[Part]:
+        self._fit.report.add("tool-result-orphaned", result.path)
+        label = "An earlier tool call failed:" if result.is_error else "The result of an earlier tool call:"
+        parts = [Text(label), *result.parts]
+        parts[-1].cache = result.cache or parts[-1].cache
+        return parts

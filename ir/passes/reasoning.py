@@ -1,0 +1,126 @@
+"""Reasoning settings: an effort, a budget or a switch, as whichever the model takes."""
+
+from typing import cast
+
+from milena.ir.losses.codes import LossKind
+from milena.ir.model import Json, Message, Reasoning, ToolCall, ToolResult
+from milena.ir.passes.fitting import Fitting
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+BUDGET_OF_EFFORT = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576, "max": 32768}
+_ASKING = ("reasoning", "effort", "reasoning_budget")
+_SETTINGS = frozenset({*_ASKING, "reasoning_summary"})
+
+
+def fit_reasoning(fit: Fitting, limit_given: bool) -> None:
+    settings = cast(Json, fit.request.settings)
+    if _SETTINGS.isdisjoint(settings):
+        return
+    asked = {name: settings.pop(name) for name in _ASKING if name in settings}
+    mode, effort, budget = asked.get("reasoning"), asked.get("effort"), asked.get("reasoning_budget")
+    if budget is not None and budget < 0:  # Gemini's way to say that the model decides.
+        budget = None
+    detail = "The model is asked for the nearest that it takes."
+    kind: LossKind = "approximated"
+    if fit.rules.reasoning == "none":
+        detail, kind = "This model takes no reasoning settings.", "dropped"
+    elif mode == "disabled" or effort == "none" or budget == 0:
+        _switch_off(fit, settings)
+    elif asked and fit.rules.reasoning == "budget":
+        if obstacle := _ask_for_budget(fit, settings, budget or BUDGET_OF_EFFORT.get(effort or "", 8192), limit_given):
+            detail, kind = obstacle, "dropped"
+    elif asked:
+        _ask_for_effort(fit, settings, effort or (_effort_of(budget) if budget else None))
+
+    for name, value in asked.items():
+        if settings.get(name) != value:
+            fit.note_setting(name, "reasoning-setting", detail, kind)
+    _fit_summary(fit, settings)
+
+
+def _switch_off(fit: Fitting, settings: Json) -> None:
+    rules = fit.rules
+    if "none" not in rules.efforts:
+        if rules.reasoning == "budget":
+            settings["reasoning_budget"] = rules.min_budget
+        else:
+            settings["effort"] = _nearest("none", rules.efforts)
+    elif "reasoning" in fit.target.settings and rules.reasoning != "effort":
+        settings["reasoning"] = "disabled"
+    elif rules.reasoning == "budget":
+        settings["reasoning_budget"] = 0
+    else:
+        settings["effort"] = "none"
+
+
+def _ask_for_effort(fit: Fitting, settings: Json, effort: str | None) -> None:
+    fit.reasoning_on = True
+    levels = tuple(level for level in fit.rules.efforts if level != "none")
+    if fit.rules.reasoning == "adaptive":
+        settings["reasoning"] = "adaptive"
+    else:
+        effort = effort or "medium"
+    if effort and levels:
+        settings["effort"] = _nearest(effort, levels)
+
+
+def _ask_for_budget(fit: Fitting, settings: Json, budget: int, limit_given: bool) -> str | None:
+    """None, or why the model cannot reason here."""
+    rules, choice = fit.rules, fit.request.tool_choice
+    budget = max(min(budget, rules.max_budget or budget), rules.min_budget)
+    if rules.manual_thinking:
+        if choice and choice.mode == "required":
+            return "Thinking is off, because a tool is forced."
+        if _lacks_signed_thinking(fit.request.messages):
+            return "Thinking is off, because this turn's calls came without their signed thinking."
+        if not limit_given:
+            wanted = settings.get("max_tokens", 4096) + budget
+            settings["max_tokens"] = min(wanted, rules.max_max_tokens or wanted)
+        if settings["max_tokens"] <= rules.min_budget:
+            return "Thinking is off, because the output limit leaves no room for the least budget."
+        if budget >= settings["max_tokens"]:
+            budget = max(settings["max_tokens"] * 3 // 4, rules.min_budget)
+    settings["reasoning_budget"] = budget
+    if "reasoning" in fit.target.settings:
+        settings["reasoning"] = "enabled"
+    fit.reasoning_on = True
+    return None
+
+
+def _lacks_signed_thinking(turns: list[Message]) -> bool:
+    """Whether a tool loop is under way whose first step has no thinking."""
+    first_step = None
+    for turn in reversed(turns):
+        if turn.role == "assistant":
+            if not any(type(part) is ToolCall for part in turn.parts):
+                break
+            first_step = turn
+        elif turn.role == "user" and not any(type(part) is ToolResult for part in turn.parts):
+            break
+    return first_step is not None and not any(type(part) is Reasoning for part in first_step.parts)
+
+
+def _fit_summary(fit: Fitting, settings: Json) -> None:
+    summary = settings.pop("reasoning_summary", None)
+    if summary is None:
+        return
+    carried = "reasoning_summary" in fit.target.settings and fit.rules.reasoning != "none"
+    if carried and (fit.reasoning_on or not fit.rules.manual_thinking):
+        settings["reasoning_summary"] = summary
+        # A format either chooses a summary's length, or has a switch.
+        exact = ("auto", "none") if "Request.summary_length" in fit.target.lacks else ("auto", "concise", "detailed")
+        if fit.native or summary in exact:
+            return
+    fit.note_setting("reasoning_summary", "reasoning-setting", "Summaries of reasoning cannot be asked for like this.")
+
+
+def _effort_of(budget: int) -> str:
+    return next((effort for effort in ("low", "medium") if budget <= BUDGET_OF_EFFORT[effort]), "high")
+
+
+def _nearest(effort: str, levels: tuple[str, ...]) -> str:
+    if effort in levels:
+        return effort
+    rank = {level: index for index, level in enumerate(EFFORTS)}
+    wanted = rank.get(effort, rank["medium"])
+    return min(levels, key=lambda level: (abs(rank.get(level, 0) - wanted), -rank.get(level, 0)), default=effort)

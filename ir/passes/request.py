@@ -1,0 +1,67 @@
+"""The order of the passes over a request."""
+
+from milena.ir.model import ToolCall, ToolResult
+from milena.ir.passes.cache import fit_cache
+from milena.ir.passes.content import fit_content
+from milena.ir.passes.fitting import Fitting
+from milena.ir.passes.names import legal_id, legal_name
+from milena.ir.passes.output import fit_output_format
+from milena.ir.passes.reasoning import fit_reasoning
+from milena.ir.passes.settings import fit_max_tokens, fit_settings
+from milena.ir.passes.signatures import add_placeholders, fit_signatures
+from milena.ir.passes.tools import fit_tools, rename_own_tools
+from milena.ir.passes.turns import fit_ends, fit_turns
+
+
+def fit_request(fit: Fitting, auto_cache: bool) -> None:
+    """Make a request of another format one that the target accepts."""
+    request = fit.request
+    fit.sweep(request)
+    fit_content(fit)
+    if request.tools or request.tool_choice or fit.calls or fit.tool_lists:
+        fit_tools(fit)
+    if request.output_format:
+        fit_output_format(fit, request.output_format)
+    fit_turns(fit)
+    if fit.calls and fit.rules.placeholder_signature and not fit.training:
+        add_placeholders(fit)
+    _fit_to_model(fit)
+    fit_ends(fit)
+    fit_cache(fit, auto_cache)
+    fit_settings(fit)
+    if request.model is None and fit.target.needs_model and not (fit.training or fit.rules.anthropic_version):
+        fit.report.add("model-missing", "request.model", kind="synthesized")
+
+
+def fit_own_request(fit: Fitting, new_model: bool) -> None:
+    """Fit a request that is already in the target's format. Another provider may have answered its earlier turns."""
+    request = fit.request
+    emptied = {id(message) for message in request.messages if message.parts and not fit_signatures(fit, message)}
+    if emptied:
+        request.messages = [message for message in request.messages if id(message) not in emptied]
+    if fit.rules.placeholder_signature and request.model and not fit.training:
+        add_placeholders(fit)
+    if new_model:
+        rename_own_tools(fit)
+        _rename_own_calls(fit)
+        _fit_to_model(fit)
+        fit_settings(fit)
+
+
+def _fit_to_model(fit: Fitting) -> None:
+    limit_given = "max_tokens" in fit.request.settings
+    fit_max_tokens(fit)
+    fit_reasoning(fit, limit_given)
+
+
+def _rename_own_calls(fit: Fitting) -> None:
+    for message in fit.request.messages:
+        for part in message.parts:
+            if type(part) is ToolCall:
+                part.name = legal_name(fit, part, part.name)
+                if part.id and (legal := legal_id(part.id, fit.rules)) != part.id:
+                    fit.report.add("tool-id", fit.report.place(part, "id"))
+                    part.id = legal
+            elif type(part) is ToolResult:
+                part.call_id = part.call_id and legal_id(part.call_id, fit.rules)
+                part.name = part.name and legal_name(fit, None, part.name)

@@ -1,0 +1,147 @@
+"""JSON Schemas, walked by position: a property may be called `type` or `pattern` and is no keyword."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from milena.ir.jsonio import dump
+from milena.ir.model import Json
+
+_HOLDS_SCHEMAS = frozenset(
+    {"items", "additionalProperties", "not", "contains", "if", "then", "else", "anyOf", "oneOf", "allOf", "prefixItems"}
+)
+_HOLDS_NAMED_SCHEMAS = frozenset({"properties", "$defs", "definitions", "patternProperties"})
+_UNIONS = ("anyOf", "oneOf", "allOf")
+_COUNTS = ("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties")
+_OPENAPI_NAMES = {
+    "any_of": "anyOf",
+    "additional_properties": "additionalProperties",
+    "defs": "$defs",
+    "ref": "$ref",
+    **{f"{count[:3]}_{count[3:].lower()}": count for count in _COUNTS},
+}
+_NOT_FOR_CLAUDE = frozenset(
+    {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength", "maxLength", "maxItems"}
+)
+_NOT_FOR_OPENAI = frozenset({"oneOf", "allOf", "not", "if", "patternProperties"})
+
+
+def subschemas(root: Json) -> Iterator[Json]:
+    """The schema and all within it. A caller may change each one before its members are visited."""
+    stack: list[Any] = [root]
+    while stack:
+        schema = stack.pop()
+        if type(schema) is list:
+            stack += schema
+        elif type(schema) is dict:
+            yield schema
+            for keyword, value in schema.items():
+                if keyword in _HOLDS_SCHEMAS:
+                    stack.append(value)
+                elif keyword in _HOLDS_NAMED_SCHEMAS and type(value) is dict:
+                    stack += value.values()
+
+
+def to_json_schema(root: Json, openapi: bool) -> bool:
+    """Rewrite OpenAPI's dialect, which also turns up undeclared. True if something had to go."""
+    if not (openapi or root.get("type") == "OBJECT" or b'"nullable"' in dump(root)):
+        return False
+    dropped = False
+    for schema in subschemas(root):
+        for name in [name for name in schema if name in _OPENAPI_NAMES]:
+            schema[_OPENAPI_NAMES[name]] = schema.pop(name)
+        if type(reference := schema.get("$ref")) is str:
+            schema["$ref"] = reference.replace("#/defs/", "#/$defs/")
+        if type(schema.get("type")) is str:
+            schema["type"] = schema["type"].lower()
+        for count in _COUNTS:
+            # Google's JSON holds 64-bit integers as strings.
+            if type(value := schema.get(count)) is str and value.isdecimal() and len(value) < 20:
+                schema[count] = int(value)
+        if schema.pop("nullable", None):
+            _allow_null(schema)
+        for name in ("propertyOrdering", "property_ordering"):
+            dropped |= bool(schema.pop(name, None))
+    return dropped
+
+
+def _allow_null(schema: Json) -> None:
+    if type(schema.get("type")) is str:
+        schema["type"] = [schema["type"], "null"]
+    elif type(schema.get("anyOf")) is list:
+        schema["anyOf"].append({"type": "null"})
+    if type(schema.get("enum")) is list and None not in schema["enum"]:
+        schema["enum"].append(None)
+
+
+def to_plain_object(root: Json) -> bool:
+    """Give a tool's schema the root that providers demand: an object with properties. True if that weakened it."""
+    weakened = root.setdefault("type", "object") != "object"
+    root["type"] = "object"
+    if type(root.get("properties")) is not dict:
+        root["properties"] = {}
+    for union in _UNIONS:
+        if union in root:
+            _merge_union(root, union)
+            weakened = True
+    return weakened
+
+
+def _merge_union(root: Json, union: str) -> None:
+    listed = root.pop(union)
+    options = [_resolve(root, option) for option in listed if type(option) is dict] if type(listed) is list else []
+    variants: dict[str, dict[bytes, Any]] = {}
+    for option in options:
+        properties = option.get("properties")
+        for name, schema in properties.items() if type(properties) is dict else ():
+            variants.setdefault(name, {})[dump(schema)] = schema
+    for name, distinct in variants.items():
+        schemas = list(distinct.values())
+        root["properties"].setdefault(name, schemas[0] if len(schemas) == 1 else {"anyOf": schemas})
+    demands = [set(_required(option)) for option in options]
+    combine = set.union if union == "allOf" else set.intersection
+    if demands and (required := combine(*demands)):
+        root["required"] = sorted({*_required(root), *required})
+
+
+def _resolve(root: Json, schema: Json) -> Json:
+    *section, name = str(schema.get("$ref", "")).split("/")
+    definitions = root.get(section[1]) if len(section) == 2 else None
+    found = definitions.get(name) if type(definitions) is dict else None
+    return found if type(found) is dict else schema
+
+
+def _required(schema: Json) -> list[str]:
+    required = schema.get("required")
+    return [name for name in required if type(name) is str] if type(required) is list else []
+
+
+def _is_object(schema: Json) -> bool:
+    return "properties" in schema or schema.get("type") == "object"
+
+
+def can_enforce(root: Json, conditions: str) -> bool:
+    """Whether a schema meets a provider's conditions for strict mode."""
+    if conditions == "none":
+        return False
+    refused = _NOT_FOR_CLAUDE if conditions == "claude" else _NOT_FOR_OPENAI
+    for schema in subschemas(root):
+        if not refused.isdisjoint(schema):
+            return False
+        if _is_object(schema):
+            if schema.get("additionalProperties") is not False:
+                return False
+            properties = schema.get("properties")
+            if conditions == "openai" and type(properties) is dict and not properties.keys() <= set(_required(schema)):
+                return False
+    return _is_object(root)
+
+
+def fit_for_claude(root: Json) -> bool:
+    """Claude has no lax mode for output: objects are closed and bounds move to the description. True on a change."""
+    changed = False
+    for schema in subschemas(root):
+        if _is_object(schema) and schema.get("additionalProperties") is not False:
+            schema["additionalProperties"], changed = False, True
+        if bounds := {keyword: schema.pop(keyword) for keyword in sorted(_NOT_FOR_CLAUDE & schema.keys())}:
+            schema["description"], changed = f"{schema.get('description') or ''} {dump(bounds).decode()}".lstrip(), True
+    return changed

@@ -1,0 +1,111 @@
+"""Signatures in a request: unwrapped for their issuer, and sent to no one else."""
+
+from milena.ir.model import Message, Part, Reasoning, Signature, Text, ToolCall, ToolResult
+from milena.ir.passes.fitting import Fitting
+from milena.ir.signatures import UNSIGNED, WRAPPED_PREFIX, unwrap
+
+ID_WITH_SIGNATURE = "__thought__"
+"""LiteLLM appends Gemini's signature to the call's id, after this."""
+
+
+def fit_signatures(fit: Fitting, message: Message) -> bool:
+    """Keep the reasoning that the target's provider takes back. False if that leaves the message empty."""
+    if fit.native:
+        _drop_made_up_citations(fit, message)
+        if not any(_is_wrapped(part) for part in message.parts):
+            return True
+    else:
+        _split_ids(message)
+
+    unwrapped = {id(part) for part in message.parts if _unwrap(fit, part)}
+    kept: list[Part] = []
+    shown: list[Reasoning] = []
+    for part in message.parts:
+        if type(part) is not Reasoning:
+            kept.append(part)
+            continue
+        signature = part.signature
+        if signature and (signature.issuer in fit.rules.signatures or (fit.native and id(part) not in unwrapped)):
+            fit.count_signature("restored")
+            kept.append(part)
+            continue
+        if signature:
+            fit.report.add("signature", signature.path or part.path)
+            fit.count_signature("dropped")
+            part.signature = None
+        if part.text and fit.rules.reasoning_member:
+            kept.append(part)
+        shown.append(part)
+
+    # A client shows the reasoning beside the wrapper that holds it whole. That copy is neither kept nor a loss.
+    whole = "".join(part.text for part in message.parts if type(part) is Reasoning and id(part) in unwrapped)
+    copies = {id(part) for part in shown if id(part) not in unwrapped and whole and part.text in whole}
+    for part in shown:
+        if not (part.text and fit.rules.reasoning_member):
+            if not fit.native:
+                fit.sweep(part)
+            fit.drop_marker(part)
+            if part.text and id(part) not in copies:
+                fit.report.add("reasoning", part.path)
+    message.parts = [part for part in kept if id(part) not in copies]
+    return bool(message.parts)
+
+
+def add_placeholders(fit: Fitting) -> None:
+    """Gemini wants a signature on the first call of each step. Earlier turns get one too, to keep the prefix."""
+    step_has_call = False
+    for message in fit.request.messages:
+        if message.role != "assistant":
+            step_has_call = False
+            continue
+        for index, part in enumerate(message.parts):
+            if type(part) is ToolCall and not step_has_call:
+                step_has_call = True
+                before = message.parts[index - 1] if index else None
+                if not (type(before) is Reasoning and before.signature and before.signature.signs == "next"):
+                    placeholder = Signature(fit.rules.signatures[0], fit.rules.placeholder_signature, signs="next")
+                    message.parts.insert(index, Reasoning("", placeholder))
+                    fit.report.add("signature-placeholder", part.path)
+                    fit.count_signature("placeholder")
+                break
+
+
+def plain_id(part: ToolCall | ToolResult) -> str:
+    return (part.id if isinstance(part, ToolCall) else part.call_id).partition(ID_WITH_SIGNATURE)[0]
+
+
+def _is_wrapped(part: Part) -> bool:
+    return type(part) is Reasoning and part.signature is not None and part.signature.value.startswith(WRAPPED_PREFIX)
+
+
+def _unwrap(fit: Fitting, part: Part) -> bool:
+    """True if the part now has the signature and text that a wrapper held."""
+    if type(part) is not Reasoning or not part.signature or not _is_wrapped(part):
+        return False
+    wrapper = part.signature
+    if not unwrap(part, wrapper):
+        fit.report.add("signature", wrapper.path, "The wrapped signature is damaged, or from a newer release.")
+        fit.count_signature("dropped")
+    return part.signature is not None
+
+
+def _split_ids(message: Message) -> None:
+    parts: list[Part] = []
+    for part in message.parts:
+        if type(part) is ToolCall and ID_WITH_SIGNATURE in part.id:
+            part.id, _, value = part.id.partition(ID_WITH_SIGNATURE)
+            if not (parts and type(parts[-1]) is Reasoning and parts[-1].signature):
+                parts.append(Reasoning("", Signature("gemini", value, signs="next", path=part.path), path=part.path))
+        parts.append(part)
+    message.parts = parts
+
+
+def _drop_made_up_citations(fit: Fitting, message: Message) -> None:
+    """A citation that came from another provider lacks the token that this one would verify."""
+    for part in message.parts:
+        if type(part) is Text and part.citations:
+            made_up = [citation for citation in part.citations if UNSIGNED in (citation.rest or {}).values()]
+            for citation in made_up:
+                fit.report.add("citation", citation.path, "A citation from another provider is not replayed.")
+            if made_up:
+                part.citations = None

@@ -1,0 +1,89 @@
+"""The order and roles of turns."""
+
+from milena.ir.model import Message, Part, Text, ToolCall, ToolResult
+from milena.ir.passes.fitting import Fitting
+from milena.ir.passes.pairing import Pairing
+
+_GO_ON = "Continue."
+
+
+def fit_turns(fit: Fitting) -> None:
+    request, rules = fit.request, fit.rules
+    if not rules.developer_role:
+        for message in request.system:
+            message.role = "system"
+    turns = request.messages
+    if len(turns) == 1 and turns[0].role == "user" and len(turns[0].parts) == 1 and type(turns[0].parts[0]) is Text:
+        return
+    turns = _pair(fit, _merge(turns, "assistant"))
+    for index, turn in enumerate(turns):
+        if turn.role == "system" or turn.role == "developer":
+            _fit_late_system(fit, turns, index)
+    request.messages = _merge(turns, "user") if rules.merge_turns else turns
+
+
+def fit_ends(fit: Fitting) -> None:
+    """The first and last turns. It runs after reasoning is settled, since Claude cannot think and continue a turn."""
+    request, rules, turns = fit.request, fit.rules, fit.request.messages
+    if (not turns or turns[0].role != "user") and (rules.opens_with_user or not (turns or request.system)):
+        path = turns[0].path if turns else "request"
+        fit.report.add("turn-order", path, "A user turn was added at the start.", "synthesized")
+        turns.insert(0, Message("user", [Text(_GO_ON)]))
+    if not turns or turns[-1].role != "assistant" or fit.training:
+        return
+    last = turns[-1]
+    if rules.last_turn == "user" or (rules.last_turn == "prefill" and fit.reasoning_on):
+        fit.report.add("turn-order", last.path, "The model needs a user turn last, so one was added.", "synthesized")
+        turns.append(Message("user", [Text(_GO_ON)]))
+    elif fit.source.continues_last_turn != (rules.last_turn == "prefill"):
+        fit.report.add("turn-order", last.path, "One format continues a last assistant turn, and the other answers it.")
+    ending = last.parts[-1]
+    if turns[-1] is last and rules.last_turn == "prefill" and type(ending) is Text and ending.text[-1].isspace():
+        fit.report.add("empty-content", ending.path, "A turn that is continued cannot end in white space.")
+        ending.text = ending.text.rstrip()
+
+
+def _merge(turns: list[Message], role: str) -> list[Message]:
+    merged: list[Message] = []
+    for turn in turns:
+        if turn.role == role and merged and merged[-1].role == role:
+            merged[-1].parts += turn.parts
+        else:
+            merged.append(turn)
+    return merged
+
+
+def _pair(fit: Fitting, turns: list[Message]) -> list[Message]:
+    if not fit.calls and not any(type(part) is ToolResult for turn in turns for part in turn.parts):
+        return turns
+    pairing = Pairing(fit)
+    paired: list[Message] = []
+    in_order = True
+    for turn in turns:
+        paired.append(turn)
+        if turn.role == "assistant":
+            paired += pairing.open_step(turn)
+            in_order = any(type(part) is ToolCall for part in turn.parts)
+            continue
+        others: list[Part] = []
+        for part in turn.parts:
+            if type(part) is ToolResult:
+                others += pairing.place(part, in_order)
+            else:
+                others.append(part)
+                in_order = False
+        turn.parts = others
+    pairing.close()
+    return _merge([turn for turn in paired if turn.parts], "assistant")
+
+
+def _fit_late_system(fit: Fitting, turns: list[Message], index: int) -> None:
+    """It stays in its place: moving it to the top would change the cached prefix in every turn."""
+    turn, rule = turns[index], fit.rules.late_system
+    after_user = index > 0 and turns[index - 1].role == "user"
+    before_assistant = index + 1 == len(turns) or turns[index + 1].role == "assistant"
+    if rule == "user" or (rule == "after-user" and not (after_user and before_assistant)):
+        fit.report.add("system-position", turn.path)
+        turn.role = "user"
+    elif not fit.rules.developer_role:
+        turn.role = "system"

@@ -1,0 +1,103 @@
+"""What a provider or model accepts. A format gives its safest values, and profiles lay theirs over them."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from milena.ir.model import MediaKind
+
+COMMON_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+
+
+class Rules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    late_system: Literal["keep", "after-user", "user"] = "user"
+    """A system message in mid-conversation: kept, kept only between a user's and an assistant's turn, or user text."""
+    developer_role: bool = False
+    """The `developer` role exists."""
+    merge_turns: bool = False
+    """Neighbouring turns of the user become one."""
+    opens_with_user: bool = False
+    """The first turn must be the user's."""
+    last_turn: Literal["any", "prefill", "user"] = "any"
+    """A last turn of the assistant is history, is continued, or is refused."""
+    blank_text: bool = True
+    """Text of white space alone is accepted."""
+
+    inline_media: tuple[str, ...] = COMMON_IMAGES
+    """Media types taken as base64; `image/*` covers a family."""
+    linked_media: tuple[MediaKind, ...] = ()
+    """Kinds of media taken by URL."""
+    link_schemes: tuple[str, ...] = ("https",)
+    """The schemes of those URLs."""
+    result_media: tuple[MediaKind, ...] = ()
+    """Kinds of media that a tool result can hold. Others move to the next user turn."""
+    assistant_media: bool = False
+    """The assistant's turns can hold media."""
+
+    tool_name: str = r"[A-Za-z0-9_-]{1,64}"
+    """The pattern of a legal tool name."""
+    call_id: str = r"[A-Za-z0-9_-]{1,64}"
+    """The pattern of a legal call id."""
+    call_ids: bool = True
+    """Calls and results carry ids. Only Gemini can do without."""
+    custom_tools: bool = False
+    """Tools with free-text input exist."""
+    tool_choices: tuple[Literal["none", "required", "named", "subset"], ...] = ("none", "required", "named")
+    """The tool choices besides `auto`."""
+    tools_for_history: bool = False
+    """Calls in the history need a tool list."""
+    web_search: Literal["none", "alone", "yes"] = "none"
+    """Hosted web search: absent, only without function tools, or freely."""
+    strict_schemas: Literal["none", "openai", "claude"] = "none"
+    """Whose conditions a schema must meet to be enforced."""
+    output_formats: tuple[Literal["json", "schema"], ...] = ("json", "schema")
+    """The kinds of structured output."""
+    output_with_tools: bool = True
+    """Structured output can go with function tools."""
+
+    reasoning: Literal["none", "effort", "budget", "adaptive"] = "none"
+    """How reasoning is asked for."""
+    efforts: tuple[str, ...] = ("low", "medium", "high")
+    """The efforts that exist. With `none` among them, reasoning can be switched off."""
+    min_budget: int = 1024
+    """The least reasoning budget."""
+    max_budget: int | None = None
+    """The largest reasoning budget."""
+    manual_thinking: bool = False
+    """Claude's conditions on a budget: under the output limit, no forced tool, signed thinking in a tool loop."""
+    refuses_when_reasoning: tuple[str, ...] = ()
+    """Settings that are refused while reasoning is on."""
+    signatures: tuple[str, ...] = ()
+    """The issuers whose signatures this provider verifies."""
+    placeholder_signature: str = ""
+    """What stands in where the first call of a step has no signature."""
+    reasoning_member: str = ""
+    """Chat: the member in which earlier reasoning goes back. Empty for none."""
+
+    refuses: tuple[str, ...] = ()
+    """Settings that the format has and this model refuses, by their names in the IR."""
+    max_temperature: float = 2
+    """The highest temperature."""
+    temperature_with_top_p: bool = True
+    """Both can be set at once."""
+    default_max_tokens: int | None = None
+    """The output limit to send when the caller gave none."""
+    min_max_tokens: int = 1
+    """The least output limit."""
+    max_max_tokens: int | None = None
+    """The largest output limit."""
+    max_stop_sequences: int | None = None
+    """How many stop sequences are taken."""
+    service_tiers: tuple[str, ...] = ()
+    """The service tiers besides the default."""
+    max_tokens_member: str = ""
+    """Chat: the member that holds the output limit."""
+    anthropic_version: str = ""
+    """Messages: set where a cloud takes this member in place of the model."""
+
+    cache: Literal["none", "markers", "breakpoints"] = "none"
+    """Prompt-cache markers: absent, Anthropic's kind with a lifetime, or OpenAI's without."""
+    cache_ttls: tuple[str, ...] = ("5m", "1h")
+    """The lifetimes of a marker."""
+    auto_cache: bool = False
+    """One marker on the request caches the whole prompt."""

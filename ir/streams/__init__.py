@@ -1,0 +1,1 @@
+"""Streams: a source's reader, one sequencer and a target's writer, all over plain resumable state."""

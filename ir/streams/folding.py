@@ -1,0 +1,34 @@
+"""A stream delivered as one buffered answer."""
+
+from typing import ClassVar
+
+import msgspec
+
+from milena.ir.formats import get_format
+from milena.ir.jsonio import keep_digits
+from milena.ir.model import ApiError, Block, Choice, Finish, Message, Part, Response, Usage
+from milena.ir.streams.grammar import Output, StreamWriter
+
+_decode_parts = msgspec.json.Decoder(list[Part], float_hook=keep_digits).decode
+
+
+class FoldingWriter(StreamWriter):
+    whole_parts: ClassVar[tuple[type, ...]] = (Block,)
+
+    target: str
+    head: Response | None = None
+
+    def start(self, head: Response, out: Output) -> None:
+        self.head = Response([], head.id, head.model, head.created, format=head.format, stripped=True)
+
+    def close(self, part: Part, out: Output) -> None:
+        out.journal.add_item("parts", part)
+
+    def finish(self, finish: Finish | None, usage: Usage | None, out: Output) -> None:
+        response = self.head or Response([])
+        response.choices = [Choice([Message("assistant", _decode_parts(out.journal.read_items("parts")))], finish)]
+        response.usage = usage
+        out.send(get_format(self.target).write_response(response, False, out.report))
+
+    def fail(self, error: ApiError, out: Output) -> None:
+        out.send(get_format(self.target).write_error(error))

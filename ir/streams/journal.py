@@ -1,0 +1,80 @@
+"""Content that a stream must keep. It only grows at its end, so storing it costs what the content does."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from milena.ir.exceptions import TranslationError
+from milena.ir.jsonio import decode_as, dump
+
+MAX_KEPT_BYTES = 32 << 20
+
+_SEGMENT = msgspec.json.Decoder(dict[str, str])
+
+
+class Journal:
+    """Named texts. A name is never used again once it is taken, so stored segments need no deletions."""
+
+    __slots__ = ("_limit", "_logs", "_stored", "size")
+
+    def __init__(self, limit: int) -> None:
+        self._logs: dict[str, list[str]] = {}
+        self._stored: dict[str, int] = {}
+        self._limit = limit
+        self.size = 0
+
+    def add(self, name: str, text: str) -> None:
+        self.size += len(text) if text.isascii() else len(text.encode())
+        if self.size > self._limit:
+            raise TranslationError("too-large", f"the stream needs more than {self._limit} bytes kept")
+        if name in self._logs:
+            self._logs[name].append(text)
+        else:
+            self._logs[name] = [text]
+
+    def add_item(self, name: str, item: Any) -> None:
+        self.add(name, f",{dump(item).decode()}")
+
+    def read(self, name: str) -> str:
+        return "".join(self._logs.get(name, ()))
+
+    def read_items(self, name: str) -> str:
+        """What `add_item` added, as a JSON list."""
+        return f"[{self.read(name)[1:]}]"
+
+    def last(self, name: str) -> str:
+        """The last character that is not white space."""
+        return next((text[-1] for piece in reversed(self._logs.get(name, ())) if (text := piece.rstrip())), "")
+
+    def take(self, name: str) -> str:
+        text = "".join(self._logs.pop(name, ()))
+        self._stored.pop(name, None)
+        self.size -= len(text) if text.isascii() else len(text.encode())
+        return text
+
+    def clear(self) -> None:
+        self._logs, self._stored, self.size = {}, {}, 0
+
+    def whole(self) -> dict[str, str]:
+        return {name: "".join(pieces) for name, pieces in self._logs.items()}
+
+    def segment(self) -> bytes | None:
+        """What was added since the last segment."""
+        added = {}
+        for name, pieces in self._logs.items():
+            stored = self._stored.get(name, 0)
+            if len(pieces) > stored:
+                added[name] = "".join(pieces[stored:])
+                pieces[stored:] = [added[name]]
+                self._stored[name] = stored + 1
+        return dump(added) if added else None
+
+    def load(self, saved: dict[str, str], segments: Iterable[bytes], size: int) -> None:
+        for segment in segments:
+            for name, text in decode_as(_SEGMENT, segment, "invalid-state", "a stream's journal").items():
+                self._logs.setdefault(name, []).append(text)
+        self._stored = {name: len(pieces) for name, pieces in self._logs.items()}
+        for name, text in saved.items():
+            self._logs.setdefault(name, []).append(text)
+        self.size = size

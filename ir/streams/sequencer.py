@@ -1,0 +1,155 @@
+"""The sink between a reader and a writer: one start, parts in order, and exactly one ending."""
+
+from milena.ir.format import Format
+from milena.ir.formats import get_format
+from milena.ir.losses.report import Report
+from milena.ir.model import ApiError, ErrorClass, Finish, Json, Part, Response, Usage
+from milena.ir.passes.answer import AnswerFitter
+from milena.ir.streams.grammar import Output, StreamWriter
+from milena.ir.streams.parts import PartSequencer
+from milena.ir.streams.state import Outcome, StreamState
+from milena.ir.wire.errors import ERROR_REMAINDERS, status_for
+
+CUT_MESSAGE = "The stream ended before the provider had finished its answer."
+
+
+class Sequencer(PartSequencer):
+    __slots__ = ("model", "source", "target")
+
+    def __init__(self, state: StreamState, source: Format, target: Format, writer: StreamWriter, out: Output) -> None:
+        self.source, self.target, self.model = source, target, state.model
+        fitter = None
+        if not (state.passing or target.neutral):
+            context = state.context
+            forward = context is not None and context.format == source.name != target.name
+            out.wants_usage = context is None or forward or context.usage
+            model = state.head.model if state.head else state.model
+            fitter = AnswerFitter(source, target, out.report, context, forward, state.seed, model)
+        super().__init__(state, writer, out, fitter)
+        self._adopt_origin()
+
+    def _adopt_origin(self) -> None:
+        if self.state.origin:
+            self.source = get_format(self.state.origin)
+            self.out.report.members = self.source.members
+        if self.fitter:
+            self.fitter.source = self.source
+            self.fitter.native = self.out.own = self.source is self.target
+
+    def start(self, head: Response) -> None:
+        state = self.state
+        if self.source.neutral and head.format and not state.head:
+            state.origin = head.format
+            self._adopt_origin()
+        if head.rest:
+            self.leftover(head.rest, head.path)
+        if state.head:
+            return
+        head.format, head.rest, head.spelling, head.absent = self.source.name, None, None, None
+        if head.usage:
+            self.usage(head.usage)
+        if self.fitter:
+            self.fitter.fit_head(head)
+            state.seed = self.fitter.seed
+        self.writer.start(head, self.out)
+        state.head = Response([], head.id, head.model, head.created)
+
+    def open(self, key: str, part: Part) -> None:
+        if not self.state.head:
+            self.start(Response([]))
+        super().open(key, part)
+
+    def usage(self, totals: Usage, stated: Usage | None = None) -> None:
+        """`stated` is what this chunk said, where `totals` also draws on earlier ones."""
+        stated = stated or totals
+        if self.fitter:
+            self.fitter.fit_usage(stated)
+        elif stated.rest:
+            self.leftover(stated.rest, stated.path)
+        totals.rest = None
+        self.state.usage = totals
+
+    def finish(self, finish: Finish) -> None:
+        self.state.finish = finish
+
+    def end(self) -> None:
+        state = self.state
+        finish = state.finish
+        if finish is None and not (state.head and self.current_is_whole()):
+            self.cut()
+        elif finish and finish.reason == "malformed" and self.fitter and "malformed" not in self.target.finish_reasons:
+            self.out.report.add("finish-reason", self.out.report.place(finish, "reason"))
+            self.fail(ApiError(ErrorClass.SERVER, "The model's answer was malformed."))
+        else:
+            self._complete(finish, state.usage)
+
+    def _complete(self, finish: Finish | None, usage: Usage | None) -> None:
+        state = self.state
+        if not state.head:
+            self.start(Response([]))
+        self.close_all()
+        if self.fitter:
+            finish = self.fitter.fit_finish(finish, self.place, state.calls > 0, state.refused)
+            usage = usage or self.fitter.missing_usage(self.place)
+        self.writer.finish(finish, usage, self.out)
+        state.outcome = "complete"
+
+    def cut(self) -> None:
+        self.fail(ApiError(ErrorClass.SERVER, CUT_MESSAGE, 502), "cut")
+
+    def fail(self, error: ApiError, outcome: Outcome = "error") -> None:
+        state = self.state
+        if error.rest and not self.target.neutral:
+            ERROR_REMAINDERS.sweep(error.rest, error.path, self.out.report)
+        # Whole calls that were only waiting for their turn are still delivered. Half a call never is.
+        while state.current and (state.waiting or state.slots[state.current].held) and self.current_is_whole():
+            self.close(state.current)
+        self.abort(error, outcome)
+
+    def abort(self, error: ApiError, outcome: Outcome = "error") -> None:
+        state = self.state
+        state.status = status_for(error, self.target.overloaded_status)
+        if not self.target.neutral:
+            error.status = state.status
+        self.writer.fail(error, self.out)
+        state.outcome, state.current, self.flowing = outcome, None, None
+        state.slots, state.waiting = {}, []
+
+    def leftover(self, rest: Json, path: str) -> None:
+        if not rest or self.state.passing:
+            return
+        if self.fitter:
+            self.source.answer_remainders.sweep(rest, path, self.out.report)
+            return
+        would_lose = Report([], {})
+        self.source.answer_remainders.sweep(rest, path, would_lose)
+        if would_lose.losses:
+            self.writer.raw(rest, path, self.out)
+
+    def lose(self, code: str, path: str) -> None:
+        self.out.report.add(code, path)
+
+    def respell(self, respelled: dict[str, str] | None) -> None:
+        if respelled:
+            self.out.report.respelled = (self.out.report.respelled or {}) | respelled
+
+    def replay(self, response: Response) -> None:
+        """Take a buffered answer as if it were streamed."""
+        choices, usage = response.choices, response.usage
+        self.respell(response.respelled)
+        for extra in choices[1:]:
+            self.lose("extra-choices", extra.path)
+        response.choices = []
+        self.start(response)
+        finish = None
+        for choice in choices[:1]:
+            finish = choice.finish
+            for node in (choice, *choice.messages):
+                self.leftover(node.rest or {}, node.path)
+            for part in choice.parts:
+                self.whole(part)
+        if finish:
+            self.finish(finish)
+            self.end()
+        else:
+            self._complete(None, usage)

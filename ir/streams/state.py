@@ -1,0 +1,74 @@
+"""A stream's saved state. Renaming a field here, or in a reader or writer, needs a new version and a migration."""
+
+from typing import Literal, TypeAlias
+
+import msgspec
+
+from milena.ir.context import Context
+from milena.ir.model import Finish, Part, Response, Usage
+
+STATE_VERSION = 1
+
+Outcome: TypeAlias = Literal["complete", "error", "cut"]
+
+
+class Slot(msgspec.Struct, omit_defaults=True, gc=False):
+    """A part that the source has opened."""
+
+    key: str
+    part: Part
+    log: str
+    """The journal's name for its text."""
+    kept: bool = False
+    """The text is needed when the part closes."""
+    held: bool = False
+    """The writer hears nothing until the part closes."""
+    custom: bool = False
+    """The caller expects this call's input as free text."""
+    length: int = 0
+    shown: int = 0
+    """How much of the text went out in earlier parts, before another part cut in."""
+    earlier: str = ""
+    """The journal's name for those earlier parts, if they are reasoning."""
+    cited: bool = False
+    closed: bool = False
+
+
+class StreamState(msgspec.Struct, omit_defaults=True, gc=False):
+    version: int
+    source: str
+    target: str
+    context: Context | None = None
+    seed: str = ""
+    model: str | None = None
+    """The model that answers."""
+    buffered: bool = False
+    passing: bool = False
+    """The chunks are passed on untouched, and read only to learn how the stream ends."""
+
+    origin: str | None = None
+    """The format that a stream of IR events was read from."""
+    head: Response | None = None
+    chunks: int = 0
+    slots: dict[str, Slot] = msgspec.field(default_factory=dict)
+    current: str | None = None
+    """The part that the writer has open, or that is held for it."""
+    waiting: list[str] = msgspec.field(default_factory=list)
+    """Parts that began within a call's arguments."""
+    logs: int = 0
+    calls: int = 0
+    refused: bool = False
+    finish: Finish | None = None
+    usage: Usage | None = None
+    reported: list[int] = msgspec.field(default_factory=list)
+    """Checksums of the kinds of loss that were reported."""
+    outcome: Outcome | None = None
+    status: int = 200
+
+
+class SavedStream(msgspec.Struct, omit_defaults=True):
+    state: StreamState
+    reader: msgspec.Raw
+    writer: msgspec.Raw
+    kept: int = 0
+    journal: dict[str, str] = msgspec.field(default_factory=dict)

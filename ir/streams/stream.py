@@ -1,0 +1,248 @@
+"""One stream under translation."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+from zlib import crc32
+
+import msgspec
+
+from milena.ir.exceptions import TranslationError
+from milena.ir.format import Format
+from milena.ir.jsonio import Body, as_bytes, decode_as, dump, keep_digits, parse_json
+from milena.ir.losses.policy import LossPolicy
+from milena.ir.losses.report import Loss, Report
+from milena.ir.model import ApiError, ErrorClass, Json, Response, Usage
+from milena.ir.streams.folding import FoldingWriter
+from milena.ir.streams.grammar import DONE, Output, StreamReader, StreamWriter
+from milena.ir.streams.journal import Journal
+from milena.ir.streams.sequencer import Sequencer
+from milena.ir.streams.state import STATE_VERSION, Outcome, SavedStream, StreamState
+from milena.ir.wire.errors import is_error, read_error
+from milena.ir.wire.reading import wrong_shape
+
+_TERMINATORS = (DONE, b'"[DONE]"')
+_SHORT_PATH_BYTES = 1 << 16
+_REMEMBERED_LOSSES = 256
+_without_positions = re.compile(r"\.\d+").sub
+_SAVED = msgspec.json.Decoder(SavedStream, float_hook=keep_digits)
+
+
+class StreamResult(msgspec.Struct, gc=False):
+    data: list[bytes]
+    losses: list[Loss]
+    outcome: Outcome | None = None
+    """Set by the step that closed the target's stream, as are `usage` and `status`."""
+    usage: Usage | None = None
+    status: int = 200
+
+
+class Stream:
+    """Made by `Translator.stream` and `Translator.resume`."""
+
+    __slots__ = ("_journal", "_out", "_policy", "_reader", "_sequencer", "_state", "_target", "_writer")
+
+    def __init__(
+        self,
+        state: StreamState,
+        source: Format,
+        target: Format,
+        policy: LossPolicy,
+        journal: Journal,
+        saved: SavedStream | None = None,
+    ) -> None:
+        self._state, self._target, self._policy, self._journal = state, target, policy, journal
+        writer_type = FoldingWriter if state.buffered else StreamWriter if state.passing else target.stream_writer
+        self._reader: StreamReader
+        self._writer: StreamWriter
+        if saved:
+            self._reader, self._writer = _load(source.stream_reader, saved.reader), _load(writer_type, saved.writer)
+        else:
+            self._reader = source.stream_reader()
+            self._writer = FoldingWriter(target.name) if state.buffered else writer_type()  # type: ignore[call-arg]
+        self._out = Output([], journal, Report([], source.members), True)
+        self._sequencer = Sequencer(state, source, target, self._writer, self._out)
+
+    @classmethod
+    def load(
+        cls, head: bytes, segments: Iterable[bytes], source: Format, target: Format, policy: LossPolicy, journal: Journal
+    ) -> Self:
+        if not head.startswith(b'{"state":{"version":%d,' % STATE_VERSION):
+            raise TranslationError("invalid-state", "not a stream's state, or one from a newer release")
+        saved = decode_as(_SAVED, head, "invalid-state", "a stream's state")
+        if (saved.state.source, saved.state.target) != (source.name, target.name):
+            raise TranslationError("invalid-state", "the state is that of a stream between other formats")
+        journal.load(saved.journal, segments, saved.kept)
+        return cls(saved.state, source, target, policy, journal, saved)
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return self._state.outcome
+
+    @property
+    def usage(self) -> Usage | None:
+        return self._state.usage
+
+    @property
+    def status(self) -> int:
+        return self._state.status
+
+    @property
+    def model(self) -> str | None:
+        """The model that the output names, once the stream has started."""
+        return self._state.head.model if self._state.head else self._state.model
+
+    @property
+    def kept_bytes(self) -> int:
+        return self._journal.size
+
+    def feed(self, chunk: Body) -> StreamResult:
+        """Translate the data of one event. After a `TranslationError`, only `abort` is of use."""
+        state = self._state
+        data = chunk if type(chunk) is bytes else as_bytes(chunk, f"chunks.{state.chunks}")
+        slot = self._sequencer.flowing
+        if slot is not None and len(data) < _SHORT_PATH_BYTES and (text := self._reader.plain_delta(data, slot.key)):
+            state.chunks += 1
+            slot.length += len(text)
+            if slot.kept:
+                self._journal.add(slot.log, text)
+            return StreamResult([self._with_callers_model(data) if state.passing else self._writer.delta(text)], [])
+        state.chunks += 1
+        return self._step(self._read, data)
+
+    def end(self) -> StreamResult:
+        """The source has closed. If it had not finished, the target's stream ends in an error."""
+        return StreamResult([], []) if self._state.outcome else self._step(self._close, None)
+
+    def abort(self, message: str, error_class: ErrorClass = ErrorClass.SERVER) -> StreamResult:
+        """End the target's stream in an error of your own."""
+        if self._state.outcome:
+            return StreamResult([], [])
+        self._take_over()
+        self._sequencer.abort(ApiError(error_class, message))
+        return self._result([])
+
+    def replay(self, answer: Response | ApiError) -> StreamResult:
+        """Write a buffered answer as the whole stream."""
+        return self._step(self._sequencer.fail if isinstance(answer, ApiError) else self._sequencer.replay, answer)
+
+    def save(self) -> bytes:
+        """The whole state, for `Translator.resume`."""
+        return self._head(self._journal.whole())
+
+    def checkpoint(self) -> tuple[bytes, bytes | None]:
+        """A small head that replaces the last one, and a segment of the content kept since then, to append."""
+        return self._head({}), self._journal.segment()
+
+    def _head(self, journal: dict[str, str]) -> bytes:
+        reader, writer = msgspec.Raw(dump(self._reader)), msgspec.Raw(dump(self._writer))
+        return dump(SavedStream(self._state, reader, writer, self._journal.size, journal))
+
+    def _step(self, action: Callable[[Any], None], argument: Any) -> StreamResult:
+        state, report = self._state, self._out.report
+        outcome = state.outcome
+        writer_before = None if state.head else dump(self._writer)
+        try:
+            action(argument)
+            losses = self._new_losses(report.losses) if report.losses else []
+            if losses:
+                self._policy.check_answer(losses)
+        except TranslationError:
+            # Nothing of this step goes out, so an ending that it reached is still owed.
+            state.outcome, self._sequencer.flowing = outcome, None
+            self._out.chunks, report.losses = [], []
+            if writer_before:
+                self._sequencer.writer = self._writer = _load(type(self._writer), writer_before)
+            raise
+        return self._result(losses) if outcome is None else StreamResult([], losses)
+
+    def _result(self, losses: list[Loss]) -> StreamResult:
+        state, chunks = self._state, self._out.chunks
+        self._out.chunks = []
+        if state.outcome is None:
+            return StreamResult(chunks, losses)
+        self._journal.clear()
+        return StreamResult(chunks, losses, state.outcome, state.usage, state.status)
+
+    def _read(self, data: bytes) -> None:
+        state, sequencer = self._state, self._sequencer
+        path = f"chunks.{state.chunks - 1}"
+        if len(data) < 16 and data.strip() in _TERMINATORS:
+            if not state.outcome:
+                self._close(DONE if self._reader.ends_with_done else None)
+            return
+        chunk = parse_json(data, path, exact=True)
+        if state.outcome:
+            self._read_after_end(chunk, path)
+            return
+        if type(chunk) is dict:
+            self._reader.read(chunk, path, sequencer)
+        elif is_error(chunk):
+            sequencer.fail(read_error(chunk, None, path))
+        else:
+            raise wrong_shape(path, dict, chunk)
+        if state.passing:
+            self._out.chunks = [self._with_callers_model(data)]
+
+    def _close(self, terminator: bytes | None) -> None:
+        state = self._state
+        if terminator or (state.finish and self._reader.finish_is_enough):
+            self._sequencer.end()
+        if state.passing and state.outcome == "complete":
+            self._out.chunks = [terminator] if terminator else []
+        elif state.passing or not state.outcome:
+            self._take_over()
+            self._sequencer.cut()
+
+    def _read_after_end(self, chunk: Any, path: str) -> None:
+        if type(chunk) is dict and chunk.get("type") in ("ping", "keepalive"):
+            return
+        if self._state.outcome == "complete":
+            raise TranslationError("chunk-after-end", "a chunk came after the stream had ended", path)
+        # Responses follows its error with response.failed, which only says it again.
+        if not (type(chunk) is dict and is_error(chunk.get("response"))):
+            self._out.report.add("after-end", path)
+
+    def _take_over(self) -> None:
+        """A stream that was passed on needs a real writer for its error."""
+        state = self._state
+        if state.passing:
+            state.passing, self._out.chunks = False, []
+            self._sequencer.writer = self._writer = self._target.stream_writer()
+            state.current, state.waiting = None, []
+            if state.head:
+                self._writer.follow(state.head, state.chunks)
+
+    def _with_callers_model(self, data: bytes) -> bytes:
+        context, steps = self._state.context, self._target.chunk_model
+        if not (context and context.model and steps) or context.model == context.provider_model:
+            return data
+        holder: Json = parse_json(data, exact=True)
+        chunk = holder
+        for step in steps[:-1]:
+            holder = holder[step] if type(holder.get(step)) is dict else {}
+        if steps[-1] not in holder:
+            return data
+        holder[steps[-1]] = context.model
+        return dump(chunk)
+
+    def _new_losses(self, found: list[Loss]) -> list[Loss]:
+        """Each kind of loss is reported once: the same code at the same member, in whichever chunk."""
+        self._out.report.losses = []
+        if self._state.passing:
+            return []
+        reported, fresh = self._state.reported, []
+        for loss in found:
+            place = _without_positions("", loss.path) if len(reported) < _REMEMBERED_LOSSES else ""
+            checksum = crc32(f"{loss.code} {place}".encode())
+            if checksum not in reported:
+                reported.append(checksum)
+                fresh.append(loss)
+        return sorted(fresh)
+
+
+def _load(kind: type[Any], saved: bytes | msgspec.Raw) -> Any:
+    try:
+        return msgspec.json.decode(saved, type=kind)
+    except msgspec.DecodeError:
+        raise TranslationError("invalid-state", "not a stream's state") from None

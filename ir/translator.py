@@ -1,0 +1,265 @@
+"""The way in: one translator for each route."""
+
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from milena.ir.context import Context, as_context
+from milena.ir.exceptions import TranslationError
+from milena.ir.format import Format
+from milena.ir.formats import get_format
+from milena.ir.jsonio import Body, as_bytes, dump, parse_json
+from milena.ir.losses.policy import LossPolicy
+from milena.ir.losses.remainders import Remainders, strip
+from milena.ir.losses.report import Loss, Report
+from milena.ir.model import ApiError, Document, ErrorClass, Usage
+from milena.ir.passes.answer import AnswerFitter
+from milena.ir.passes.fitting import Fitting
+from milena.ir.passes.request import fit_own_request, fit_request
+from milena.ir.profiles import Profiles
+from milena.ir.profiles.rules import Rules
+from milena.ir.signatures import WRAPPED_PREFIX
+from milena.ir.streams.journal import MAX_KEPT_BYTES, Journal
+from milena.ir.streams.state import STATE_VERSION, StreamState
+from milena.ir.streams.stream import Stream, StreamResult
+from milena.ir.wire.errors import ERROR_REMAINDERS, is_error, read_error, rewrite_error, status_for
+from milena.ir.wire.reading import wrong_shape
+
+_WRAPPED = WRAPPED_PREFIX.encode()
+
+
+class Result(msgspec.Struct, gc=False):
+    data: bytes
+    losses: list[Loss]
+    context: Context | None = None
+    """Of a request: what the way back needs."""
+    model: str | None = None
+    stream: bool = False
+    """Of a request: whether to stream. Gemini and Bedrock want this, and the model, in the URL."""
+    signatures: dict[str, int] = msgspec.field(default_factory=dict)
+    """Of a request: how many were `restored`, `dropped`, or stood in for by a `placeholder`."""
+    usage: Usage | None = None
+    status: int = 200
+    retry_after: float | None = None
+
+
+class Translator:
+    """Translates from one format to another. It holds no state of any call, so threads can share it."""
+
+    def __init__(
+        self,
+        source: str,
+        target: str,
+        *,
+        model: str | Mapping[str, str] | None = None,
+        allow_loss: str | Iterable[str] = (),
+        deny_loss: str | Iterable[str] = (),
+        profile: str | None = None,
+        profiles: Profiles | None = None,
+        strip: bool = False,
+        auto_cache: bool = False,
+        training: bool = False,
+        max_kept_bytes: int = MAX_KEPT_BYTES,
+    ) -> None:
+        self.source, self.target = source, target
+        self._source, self._target = get_format(source), get_format(target)
+        self._models = {"*": model} if isinstance(model, str) else dict(model or {})
+        self._policy = LossPolicy(allow_loss, deny_loss)
+        self._profile, self._profiles = profile, profiles or Profiles.built_in()
+        if profile:
+            self._profiles.check_name(profile)
+        self._strip, self._auto_cache, self._training = strip, auto_cache, training
+        self._max_kept_bytes = max_kept_bytes
+        self._choose = lru_cache(maxsize=256)(self._choose_model)
+
+    def request(self, body: Body, *, model: str | None = None, stream: bool | None = None) -> Result:
+        """`model` and `stream` are for what HTTP keeps outside the body."""
+        data = as_bytes(body, "request")
+        request = self._source.read_request(_parse_object(data, "request"), model)
+        source, target = self._origin(request), self._target
+        report = Report([], source.members, request.respelled)
+        stripped = self._stripped(request, source.request_remainders, report) if self._strip else None
+
+        changed = stream is not None and stream != bool(request.stream)
+        if changed:
+            request.stream = stream
+        asked = request.model or model
+        new_model, rules = self._choose(asked)
+        request.model = new_model or asked
+        wants_usage = request.settings.get("stream_usage", not source.optional_stream_usage)
+        context = Context(self.source, asked, bool(request.stream), wants_usage, new_model or asked)
+        context.turn = len(request.messages)
+
+        own = source is target and not request.stripped
+        fit = Fitting(request, source, target, rules, report, context, own, self._training)
+        if own:
+            changed |= self._fit_own(fit, data, new_model is not None) or request.model != asked
+        elif not target.neutral:
+            fit_request(fit, self._auto_cache)
+        if changed or not own or self._source is not target:
+            data = dump(target.write_request(request, own, rules, report))
+
+        losses = report.losses
+        if losses:
+            self._policy.check_request(losses)
+        if stripped:
+            losses += stripped
+        losses.sort()
+        return Result(data, losses, context, context.provider_model, context.stream, fit.signatures)
+
+    def response(
+        self, body: Body, *, context: Context | str | bytes | None = None, model: str | None = None, key: str = ""
+    ) -> Result:
+        """`key`, the exchange's id, seeds any id that must be made up. An error in place of the answer stays one."""
+        data = as_bytes(body, "response")
+        parsed = parse_json(data, "response", exact=True)
+        if is_error(parsed):
+            return self._error(data, parsed, None, None)
+        if type(parsed) is not dict:
+            raise wrong_shape("response", dict, parsed)
+        context = as_context(context)
+        model = model or (context.provider_model if context else None)
+        response = self._source.read_response(parsed, model)
+        source, target = self._origin(response), self._target
+        report = Report([], source.members, response.respelled)
+        stripped = self._stripped(response, source.answer_remainders, report) if self._strip else None
+
+        own = source is target and not response.stripped
+        forward = context is not None and context.format == self.source != self.target
+        fitter = AnswerFitter(source, target, report, context, forward, key, model)
+        usage, changed = response.usage, self._source is not target or not own
+        if own:
+            changed |= not forward and fitter.restore_own_response(response)
+        elif not target.neutral:
+            fitter.fit_response(response)
+        if changed:
+            data = dump(target.write_response(response, own, report))
+        return Result(data, self._checked(report.losses, stripped), None, response.model or model, usage=usage)
+
+    def error(
+        self,
+        body: Body,
+        *,
+        status: int = 500,
+        retry_after: float | None = None,
+        context: Context | str | bytes | None = None,
+    ) -> Result:
+        """The body need not be JSON: proxies answer in HTML. `retry_after` is the header's value, in seconds."""
+        data = as_bytes(body, "response")
+        try:
+            parsed = parse_json(data, "response", exact=True)
+        except TranslationError as refusal:
+            if refusal.code != "invalid-json":
+                raise
+            parsed = data.decode(errors="replace")
+        return self._error(data, parsed, status, retry_after)
+
+    def stream(
+        self, *, context: Context | str | bytes | None = None, model: str | None = None, key: str = "", buffered: bool = False
+    ) -> Stream:
+        """With `buffered`, nothing comes out until the end, and then one response or one error body."""
+        context = as_context(context)
+        passing = self._source is self._target and not (buffered or self._strip or (context and context.tools))
+        return self._open_stream(context, model, key, buffered, passing)
+
+    def resume(self, state: bytes, journal: Iterable[bytes] = ()) -> Stream:
+        """Go on from `Stream.save`, or from the last head and every segment of `Stream.checkpoint`."""
+        return Stream.load(state, journal, self._source, self._target, self._policy, Journal(self._max_kept_bytes))
+
+    def response_as_stream(
+        self, body: Body, *, context: Context | str | bytes | None = None, model: str | None = None, key: str = ""
+    ) -> StreamResult:
+        """Every chunk of a stream that delivers a buffered answer."""
+        stream = self._open_stream(as_context(context), model, key, buffered=False, passing=False)
+        parsed = parse_json(as_bytes(body, "response"), "response", exact=True)
+        if is_error(parsed):
+            return stream.replay(self._read_error(parsed, None))
+        if type(parsed) is not dict:
+            raise wrong_shape("response", dict, parsed)
+        return stream.replay(self._source.read_response(parsed, stream.model))
+
+    def _open_stream(self, context: Context | None, model: str | None, key: str, buffered: bool, passing: bool) -> Stream:
+        model = model or (context.provider_model if context else None)
+        state = StreamState(STATE_VERSION, self.source, self.target, context, key, model, buffered, passing)
+        return Stream(state, self._source, self._target, self._policy, Journal(self._max_kept_bytes))
+
+    def _choose_model(self, asked: str | None) -> tuple[str | None, Rules]:
+        """The model that the user's map gives, if any, and the rules of the model that will answer."""
+        mapped = self._models.get(asked or "") or next(
+            (name for glob, name in self._models.items() if fnmatchcase(asked or "", glob)), None
+        )
+        return mapped, self._profiles.rules(self.target, self._target.rules, mapped or asked, self._profile)
+
+    def _origin(self, document: Document) -> Format:
+        """The format that a document was first read from, which for the IR is not the source."""
+        if not self._source.neutral:
+            document.format = self.source
+        elif document.format:
+            return get_format(document.format)
+        return self._source
+
+    def _fit_own(self, fit: Fitting, data: bytes, new_model: bool) -> bool:
+        """True if anything changed. The IR's own round trip changes only what another provider left in it."""
+        if self._target.neutral:
+            return False
+        new_model = new_model or self._profile is not None
+        wrapped = _WRAPPED in data
+        if new_model or wrapped or self._source is self._target:
+            fit_own_request(fit, new_model)
+        return wrapped or self._profile is not None or bool(fit.report.losses)
+
+    @staticmethod
+    def _stripped(document: Document, remainders: Remainders, report: Report) -> list[Loss]:
+        """What is dropped on purpose is reported, but rejects nothing."""
+        strip(document, remainders, report)
+        losses, report.losses = report.losses, []
+        return losses
+
+    def _checked(self, losses: list[Loss], stripped: list[Loss] | None) -> list[Loss]:
+        if losses:
+            self._policy.check_answer(losses)
+        if stripped:
+            losses += stripped
+        losses.sort()
+        return losses
+
+    def _read_error(self, parsed: Any, status: int | None) -> ApiError:
+        if self._source.read_error:
+            return self._source.read_error(parsed)
+        error = read_error(parsed, status, "response")
+        error.format = self.source
+        return error
+
+    def _error(self, data: bytes, parsed: Any, status: int | None, retry_after: float | None) -> Result:
+        """An error is never refused for its losses: its caller is waiting."""
+        error, target = self._read_error(parsed, status), self._target
+        if retry_after is not None:
+            error.retry_after = retry_after
+        report = Report([], {})
+        own = rewrite_error(error) if error.format == target.name and not self._strip else None
+        if own is not None or (target.neutral and not self._strip):
+            status = error.status or status_for(error, target.overloaded_status)
+        else:
+            ERROR_REMAINDERS.sweep(error.rest or {}, error.path, report)
+            error.rest, error.spelling = None, None
+            status = error.status = status_for(error, target.overloaded_status)
+        if own is None or self._source is not target:
+            data = dump(target.write_error(error) if own is None else own)
+        return Result(data, sorted(report.losses), status=status, retry_after=error.retry_after)
+
+
+def error_result(format_name: str, message: str, error_class: ErrorClass = ErrorClass.INVALID_REQUEST) -> Result:
+    """An error of your own, as a caller of that format expects it."""
+    target, error = get_format(format_name), ApiError(error_class, message)
+    error.status = status_for(error, target.overloaded_status)
+    return Result(dump(target.write_error(error)), [], status=error.status)
+
+
+def _parse_object(data: bytes, path: str) -> dict[str, Any]:
+    parsed = parse_json(data, path, exact=True)
+    if type(parsed) is not dict:
+        raise wrong_shape(path, dict, parsed)
+    return parsed

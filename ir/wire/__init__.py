@@ -1,0 +1,1 @@
+"""What the formats share for reading and writing JSON. No format imports another."""

@@ -1,0 +1,81 @@
+"""Media types, file extensions and data URLs."""
+
+import re
+
+from milena.ir.model import Media, MediaKind
+from milena.ir.wire.reading import spell
+from milena.ir.wire.writing import spelled
+
+# Not the mimetypes module: that reads the machine's own files, so two workers could disagree.
+TYPE_OF_EXTENSION = {
+    "png": "image/png",
+    "jpeg": "image/jpeg",
+    "jpg": "image/jpeg",
+    "gif": "image/gif",
+    "webp": "image/webp",
+    "mp3": "audio/mpeg",
+    "wav": "audio/wav",
+    "flac": "audio/flac",
+    "ogg": "audio/ogg",
+    "aac": "audio/aac",
+    "mp4": "video/mp4",
+    "mov": "video/quicktime",
+    "webm": "video/webm",
+    "mkv": "video/x-matroska",
+    "mpeg": "video/mpeg",
+    "pdf": "application/pdf",
+    "txt": "text/plain",
+    "md": "text/markdown",
+    "csv": "text/csv",
+    "html": "text/html",
+    "json": "application/json",
+    "doc": "application/msword",
+    "docx": "application/vnd.openxmlformats-officedocument.wordprocessingml.document",
+    "xls": "application/vnd.ms-excel",
+    "xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
+}
+EXTENSION_OF_TYPE = {media_type: extension for extension, media_type in reversed(TYPE_OF_EXTENSION.items())}
+_KINDS: dict[str, MediaKind] = {"image": "image", "audio": "audio", "video": "video"}
+_DATA_URL = re.compile(r"data:([^;,]*)(?:;[^;,]*)*?;base64,")
+
+
+def kind_of(media_type: str | None) -> MediaKind:
+    return _KINDS.get((media_type or "").partition("/")[0], "file")
+
+
+def guess_type(name: str | None) -> str | None:
+    """From the extension of a file's name or URL."""
+    return TYPE_OF_EXTENSION.get((name or "").partition("?")[0].rpartition(".")[2].lower())
+
+
+def read_url(media: Media, url: str) -> None:
+    """A link, or base64 in a data URL."""
+    if match := _DATA_URL.match(url, 0, 512):
+        media.media_type, media.data = match[1], url[match.end() :]
+        if match[0] != f"data:{match[1]};base64,":
+            spell(media, "prefix", match[0])
+    else:
+        media.url = url
+
+
+def read_file_data(media: Media, value: str) -> None:
+    """OpenAI's `file_data`: a data URL, though some send bare base64 and others a link."""
+    if ":" in value[:16]:
+        read_url(media, value)
+    else:
+        media.media_type, media.data = guess_type(media.filename), value
+        spell(media, "prefix", "")
+
+
+def write_url(media: Media, own: bool) -> str | None:
+    if media.data is None:
+        return media.url
+    prefix = spelled(media, "prefix", own)
+    return (f"data:{media.media_type};base64," if prefix is None else prefix) + media.data
+
+
+def file_name(media: Media, own: bool) -> str | None:
+    """OpenAI refuses inline file data that has no name."""
+    if own or media.data is None:
+        return media.filename
+    return media.filename or f"document.{EXTENSION_OF_TYPE.get(media.media_type or '', 'bin')}"

@@ -1,0 +1,148 @@
+"""Taking members out of parsed JSON. Nulls and empty containers stay behind, so they return on a round trip."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from milena.ir.exceptions import TranslationError
+from milena.ir.jsonio import dump
+from milena.ir.model import Json, Message, Node
+
+T = TypeVar("T")
+
+_TYPE_NAMES: dict[type, str] = {
+    str: "a string",
+    int: "an integer",
+    float: "a number",
+    msgspec.Raw: "a number",
+    bool: "true or false",
+    dict: "an object",
+    list: "a list",
+    type(None): "nothing",
+}
+
+
+def wrong_shape(path: str, expected: type | str, found: object) -> TranslationError:
+    wanted = expected if isinstance(expected, str) else _TYPE_NAMES[expected]
+    return TranslationError("invalid-shape", f"expected {wanted}, found {_TYPE_NAMES[type(found)]}", path)
+
+
+def take(source: Json, key: str, kind: type[T], path: str) -> T | None:
+    """Remove and return an optional member. `path` is that of `source`."""
+    value = source.get(key)
+    if value is None:
+        return None
+    if type(value) is not kind:
+        raise wrong_shape(f"{path}.{key}", kind, value)
+    del source[key]
+    return value
+
+
+def need(source: Json, key: str, kind: type[T], path: str) -> T:
+    """Remove and return a required member."""
+    value = source.pop(key, None)
+    if type(value) is not kind:
+        raise wrong_shape(f"{path}.{key}", kind, value)
+    return value
+
+
+def peek(source: Json, key: str, kind: type[T], path: str) -> T | None:
+    """Return an optional member, and leave it in the remainder."""
+    value = source.get(key)
+    if value is None or type(value) is kind:
+        return value
+    raise wrong_shape(f"{path}.{key}", kind, value)
+
+
+def take_filled(source: Json, key: str, kind: type[T], path: str) -> T | None:
+    """Like `take`, but an empty value counts as none."""
+    return take(source, key, kind, path) if source.get(key) else None
+
+
+def take_number(source: Json, key: str, path: str) -> int | float | None:
+    value = source.get(key)
+    if value is None:
+        return None
+    if type(value) is msgspec.Raw:
+        value = float(bytes(value))
+    elif type(value) is not int and type(value) is not float:
+        raise wrong_shape(f"{path}.{key}", float, value)
+    del source[key]
+    return value
+
+
+def take_strings(source: Json, key: str, path: str) -> list[str] | None:
+    values = take_filled(source, key, list, path)
+    for index, value in enumerate(values or ()):
+        if type(value) is not str:
+            raise wrong_shape(f"{path}.{key}.{index}", str, value)
+    return values
+
+
+def objects(items: list[Any], path: str) -> list[tuple[Json, str]]:
+    """Each object of a list, with its path."""
+    found: list[tuple[Json, str]] = []
+    for item in items:
+        place = f"{path}.{len(found)}"
+        if type(item) is not dict:
+            raise wrong_shape(place, dict, item)
+        found.append((item, place))
+    return found
+
+
+def take_objects(source: Json, key: str, path: str) -> list[tuple[Json, str]]:
+    items = source.get(key)
+    if not items:
+        return []
+    if type(items) is not list:
+        raise wrong_shape(f"{path}.{key}", list, items)
+    del source[key]
+    return objects(items, f"{path}.{key}")
+
+
+def need_objects(source: Json, key: str, path: str) -> list[tuple[Json, str]]:
+    return objects(need(source, key, list, path), f"{path}.{key}")
+
+
+def leave(source: Json, key: str, inner: Json) -> None:
+    """Put what is left of a member that was taken back into the remainder."""
+    if inner:
+        source[key] = inner
+
+
+def one_of(word: str, choices: dict[str, T], path: str) -> T:
+    if word not in choices:
+        raise TranslationError("invalid-shape", f"expected one of {', '.join(choices)}", path)
+    return choices[word]
+
+
+def spell(node: Node, key: str, form: str) -> None:
+    if node.spelling is None:
+        node.spelling = {key: form}
+    else:
+        node.spelling[key] = form
+
+
+def json_text(value: Any) -> str:
+    return dump(value).decode()
+
+
+def split_system(messages: list[Message]) -> list[Message]:
+    """Remove and return the system and developer messages that open a conversation."""
+    count = 0
+    for message in messages:
+        if message.role != "system" and message.role != "developer":
+            break
+        count += 1
+    system = messages[:count]
+    del messages[:count]
+    return system
+
+
+def take_joined(source: Json, key: str, path: str, separator: str) -> tuple[str, dict[str, str]]:
+    """A list of `{"text": ...}` objects as one text, and the spelling with which `split_joined` undoes that."""
+    entries = take_objects(source, key, path)
+    texts = [need(entry, "text", str, place) for entry, place in entries]
+    if any(entry for entry, _ in entries):
+        source[key] = [entry for entry, _ in entries]
+    return separator.join(texts), {"lengths": " ".join([str(len(text)) for text in texts])}

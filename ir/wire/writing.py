@@ -1,0 +1,90 @@
+"""Putting remainders back, and other steps that every writer takes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from milena.ir.exceptions import TranslationError
+from milena.ir.jsonio import parse_json
+from milena.ir.losses.report import Report
+from milena.ir.model import Finish, FinishReason, Json, Node, ToolCall
+
+
+def restore(out: Json, node: Node, own: bool) -> Json:
+    """Give `out` back the node's remainder, if it is this format's. What the writer wrote wins, so edits show."""
+    if own:
+        for key in node.absent or ():
+            out.pop(key, None)
+        if node.rest:
+            merge(out, node.rest)
+    return out
+
+
+def merge(out: Json, rest: Json) -> None:
+    for key, value in rest.items():
+        written = out.setdefault(key, value)
+        if written is value:
+            continue
+        if type(written) is dict and type(value) is dict:
+            merge(written, value)
+        elif type(written) is list and type(value) is list:
+            for item, leftover in zip(written, value, strict=False):
+                if type(item) is dict and type(leftover) is dict:
+                    merge(item, leftover)
+
+
+def spelled(node: Node, key: str, own: bool) -> str | None:
+    return node.spelling.get(key) if own and node.spelling else None
+
+
+def present(**members: Any) -> Json:
+    """An object of the members that are not None."""
+    return {key: value for key, value in members.items() if value is not None}
+
+
+def put(out: Json, path: str, value: Any) -> None:
+    *parents, key = path.split(".")
+    for parent in parents:
+        out = out.setdefault(parent, {})
+    out[key] = value
+
+
+def split_joined(text: str, lengths: str | None, separator: str) -> list[str]:
+    """The texts that `take_joined` joined, or the one text if it was made or edited since."""
+    pieces, start = [], 0
+    for length in (lengths or "").split():
+        end = start + (int(length) if length.isdecimal() else 0)
+        pieces.append(text[start:end])
+        start = end + len(separator)
+    if separator.join(pieces) == text:
+        return pieces
+    return [text]
+
+
+def is_json_object(text: str) -> bool:
+    try:
+        return type(parse_json(text, exact=True)) is dict
+    except TranslationError:
+        return False
+
+
+def arguments_object(call: ToolCall, report: Report) -> Json | msgspec.Raw:
+    """A call's arguments for formats that hold them as an object, in the bytes that they came in."""
+    text = call.arguments
+    if not text or text.isspace():
+        return {}
+    if is_json_object(text):
+        # In valid JSON a line break is only white space, and it would break JSON Lines and SSE.
+        return msgspec.Raw(text.replace("\n", " ").replace("\r", " "))
+    report.add("tool-arguments", call.path, "The arguments are not a JSON object, so they arrive as a string in one.")
+    return {"arguments": text}
+
+
+def finish_word(
+    finish: Finish, own: bool, reasons: Mapping[str, FinishReason], words: Mapping[FinishReason, str]
+) -> str:
+    """The provider's own word, unless the reason was edited since."""
+    if own and finish.word is not None and reasons.get(finish.word, "other") == finish.reason:
+        return finish.word
+    return words.get(finish.reason) or words["stop"]
