@@ -109,20 +109,20 @@ tests:
   - name: a loss code is new for one provider, and a worker's replacement forgets nothing
     interval: 1m
     input_series:
-      - series: 'milena_loss_last_seen_timestamp_seconds{instance="old",source="anthropic",target="openai-chat",code="unknown-field"}'
+      - series: 'milena_loss_last_seen_timestamp_seconds{instance="old",source="anthropic",target="openai-chat",code="unknown-member"}'
         values: 0+60x100 stale
-      - series: 'milena_loss_last_seen_timestamp_seconds{instance="new",source="anthropic",target="openai-chat",code="unknown-field"}'
+      - series: 'milena_loss_last_seen_timestamp_seconds{instance="new",source="anthropic",target="openai-chat",code="unknown-member"}'
         values: _x180 10800+60x100
-      - series: 'milena_loss_last_seen_timestamp_seconds{instance="new",source="gemini",target="openai-chat",code="unknown-field"}'
+      - series: 'milena_loss_last_seen_timestamp_seconds{instance="new",source="gemini",target="openai-chat",code="unknown-member"}'
         values: _x180 10800x100
     alert_rule_test:
       - {eval_time: 170m, alertname: MilenaNewLossCode}
       - eval_time: 182m
         alertname: MilenaNewLossCode
         exp_alerts:
-          - exp_labels: {severity: ticket, source: gemini, target: openai-chat, code: unknown-field}
+          - exp_labels: {severity: ticket, source: gemini, target: openai-chat, code: unknown-member}
             exp_annotations:
-              summary: Loss code unknown-field is new from gemini to openai-chat.
+              summary: Loss code unknown-member is new from gemini to openai-chat.
               runbook: docs/runbook.md#milenanewlosscode
       - {eval_time: 250m, alertname: MilenaNewLossCode}
 

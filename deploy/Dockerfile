@@ -1,0 +1,20 @@
+# From the repository's root: docker build -f deploy/Dockerfile -t milena .
+FROM python:3.13-slim AS build
+WORKDIR /source
+COPY pyproject.toml constraints.txt README.md ./
+COPY ir ir
+COPY topics topics
+COPY workers workers
+RUN python -m venv /opt/milena && /opt/milena/bin/pip install --no-cache-dir --constraint constraints.txt .
+
+FROM python:3.13-slim
+RUN useradd --uid 10001 --no-create-home --home-dir /tmp --shell /usr/sbin/nologin milena
+COPY --from=build /opt/milena /opt/milena
+ENV PATH=/opt/milena/bin:$PATH PYTHONUNBUFFERED=1
+# By number, so that Kubernetes can verify runAsNonRoot.
+USER 10001
+WORKDIR /tmp
+EXPOSE 9464
+ENTRYPOINT ["milena"]
+# Every address of the container, not of its host: the port is reachable only where it is published.
+CMD ["worker", "--metrics-host", "0.0.0.0", "--metrics-port", "9464"]
