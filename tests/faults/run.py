@@ -1,0 +1,181 @@
+"""Injects faults into workers and a three-node Kafka cluster under traffic, and compares the output with `milena translate`.
+
+The long form:  python -m tests.faults.run --records 100000 --faults 24 --seed 1
+"""
+
+import argparse
+import contextlib
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
+
+from milena.topics.broker import LocalKafka
+from tests.faults.workload import TARGETS, Feeder, exchanges, expected_output, verdict
+from tests.support.kafka import PATIENCE, consume, wait_for
+from tests.worker.process import Worker, make_topics, set_topic
+from tests.worker.traffic import interleave
+
+PREFIX = "milena"
+PARTITIONS = 4
+
+
+class Fleet:
+    """The workers and brokers. Each fault returns once it is over; no worker is restarted except by its own fault."""
+
+    def __init__(self, kafka, folder, chance, arguments=()):
+        self.kafka, self.folder, self.chance, self.arguments = kafka, folder, chance, arguments
+        self.workers, self.started = [], 0
+
+    def close(self):
+        for worker in self.workers:
+            worker.kill()
+
+    def join(self):
+        self.started += 1
+        log = self.folder / f"worker-{self.started}.log"
+        self.workers.append(Worker(self.kafka.bootstrap_servers, PREFIX, log, *self.arguments))
+
+    def settle(self, workers=None):
+        """Waits until these workers are ready and share all the partitions."""
+        workers = workers or self.workers
+
+        def shared():
+            ready = all(worker.get("/readyz")[0] == 200 for worker in workers)
+            owned = [len(worker.samples("milena_consumer_lag_records")) for worker in workers]
+            return ready and all(owned) and sum(owned) == 2 * PARTITIONS
+
+        wait_for(shared, f"the workers that log to {self.folder} to settle", 3 * PATIENCE)
+
+    def _take_one(self):
+        return self.workers.pop(self.chance.randrange(len(self.workers)))
+
+    def sigkill(self):
+        self._take_one().kill()
+        self.join()
+
+    def sigterm(self):
+        with self._take_one() as worker:
+            worker.process.terminate()
+            assert worker.process.wait(PATIENCE) == 0
+        self.join()
+
+    def freeze(self):
+        """The worker wakes with its old state and a transaction half done, after its partitions have moved."""
+        frozen = self.chance.choice(self.workers)
+        frozen.process.send_signal(signal.SIGSTOP)
+        self.settle([worker for worker in self.workers if worker is not frozen])
+        frozen.process.send_signal(signal.SIGCONT)
+
+    def join_and_leave(self):
+        self.join()
+        self.settle()
+        with self._take_one() as worker:
+            worker.process.terminate()
+            assert worker.process.wait(PATIENCE) == 0
+
+    def restart_broker(self):
+        node = self.chance.choice(self.kafka.nodes)
+        node.stop()
+        node.start()
+
+    def lose_broker(self):
+        node = self.chance.choice(self.kafka.nodes)
+        node.kill()
+        time.sleep(8)  # past the point at which the cluster gives up on it, and elects other leaders
+        self.settle()
+        node.start()
+
+    def outage(self):
+        self.kafka.kill()
+        self.kafka.start()
+
+    def recover_from_compacted_changelog(self):
+        wait_for(self._changelog_is_compacted, "the changelog to be compacted", 3 * PATIENCE)
+        self.close()
+        self.workers = []
+        self.join()
+        self.join()
+
+    def _changelog_is_compacted(self):
+        """In some partition, the first offsets no longer hold records."""
+        settings = {"bootstrap.servers": self.kafka.bootstrap_servers, "group.id": "looking", "log_level": 0}
+        with contextlib.closing(Consumer(settings | {"enable.auto.commit": False})) as consumer:
+            consumer.assign([TopicPartition(f"{PREFIX}.changelog", 0, OFFSET_BEGINNING)])
+            first = consumer.poll(5)
+            return first is not None and not first.error() and first.offset() > 0
+
+
+FAULTS = (
+    Fleet.sigkill,
+    Fleet.sigterm,
+    Fleet.freeze,
+    Fleet.join_and_leave,
+    Fleet.restart_broker,
+    Fleet.lose_broker,
+    Fleet.outage,
+    Fleet.recover_from_compacted_changelog,
+)
+
+
+def run(folder, seed, records, faults, worker_arguments=(), say=print):
+    """Gives the verdict's counts, and `dead letters`. All are 0 when the guarantees held."""
+    chance, traffic = random.Random(seed), exchanges(seed, records)
+    mixed = list(interleave((exchange.records for exchange in traffic), seed, width=200))
+    rounds = -(-faults // len(FAULTS))
+    plan = [fault for _ in range(rounds) for fault in chance.sample(FAULTS, len(FAULTS))][:faults]
+    expected = expected_output(traffic, folder)
+    outputs = [f"{PREFIX}.{target}.{side}" for target in TARGETS for side in ("requests", "responses")]
+
+    with (
+        LocalKafka(folder / "kafka", nodes=3, properties={"log.cleaner.backoff.ms": 500}) as kafka,
+        contextlib.closing(Fleet(kafka, folder, chance, worker_arguments)) as fleet,
+    ):
+        servers = kafka.bootstrap_servers
+        make_topics(servers, PREFIX, PARTITIONS)
+        set_topic(servers, f"{PREFIX}.changelog", segment_ms=1000, min_cleanable_dirty_ratio=0.01)
+        fleet.join()
+        fleet.join()
+        feeder = Feeder(servers, PREFIX)
+        share = len(mixed) // (faults + 2) + 1
+        for number, fault in enumerate([None, *plan, None]):
+            fleet.settle()
+            started = time.monotonic()
+            feeder.start(mixed[number * share : (number + 1) * share], seconds=2)
+            if fault:
+                time.sleep(chance.uniform(0.2, 1.2))
+                fault(fleet)
+            feeder.finish()
+            say(f"{fault.__name__ if fault else 'no fault':<34} {time.monotonic() - started:5.1f} s")
+
+        total = sum(map(len, expected.values()))
+        with contextlib.suppress(AssertionError):  # too few records: the verdict says which
+            consume(servers, *outputs, count=total, log_level=0)
+        wait_for(lambda: not any(worker.metric("milena_consumer_lag_records") for worker in fleet.workers), "no lag")
+        found = verdict(expected, consume(servers, *outputs, log_level=0))
+        found["dead letters"] = len(consume(servers, f"{PREFIX}.dead-letters", log_level=0))
+    say(f"{len(mixed)} records in and {total} out, {len(traffic)} exchanges, {faults} faults:")
+    say(f"  {dict(Counter(fault.__name__ for fault in plan))}\n  {found}")
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--records", type=int, default=100_000)
+    parser.add_argument("--faults", type=int, default=24)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the logs and the brokers' data here")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.keep or Path(scratch)
+        folder.mkdir(exist_ok=True)
+        sys.exit(any(run(folder, options.seed, options.records, options.faults).values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,163 @@
+"""Seeded traffic for a fault run, its producers, and the verdict on what came out."""
+
+import json
+import random
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from confluent_kafka import KafkaException, Producer
+
+from tests.support.kafka import PATIENCE, milena
+from tests.worker.outputs import by_key
+from tests.worker.traffic import DONE, STREAMS, anthropic_message, chat_request, encode, stream_records, words
+
+TARGETS = ("openai-chat", "anthropic", "openai-responses", "gemini")
+
+
+@dataclass
+class Exchange:
+    key: str
+    source: str
+    target: str
+    member: str  # its name in an exchange log: request, response or chunks
+    content: object
+    numbered: bool = False
+
+    @property
+    def records(self):
+        """(side, key, value, headers)"""
+        headers = {"llm-format": self.source, "llm-to": self.target}
+        if self.member == "chunks":
+            return [("responses", *record) for record in stream_records(self.key, self.content, headers, self.numbered)]
+        return [(f"{self.member}s", self.key, encode(self.content), headers)]
+
+
+def exchanges(seed, records):
+    """Half the streams have no llm-seq, so the worker cannot hide a record that it reads twice."""
+    chance, made = random.Random(seed), []
+    while records > 0:
+        key, source, kind = f"x{len(made)}", chance.choice(list(STREAMS)), chance.random()
+        target = chance.choice([target for target in TARGETS if target != source])
+        if kind < 0.15:
+            made.append(Exchange(key, "openai-chat", "anthropic", "request", chat_request(key)))
+        elif kind < 0.3:
+            made.append(Exchange(key, "anthropic", "openai-chat", "response", anthropic_message(key)))
+        else:
+            pieces = words(key, chance.randint(1, 120))
+            tool = "take_note" if kind < 0.5 else None
+            chunks = STREAMS[source](key, ['{"note":"', *pieces, '"}'] if tool else pieces, tool)
+            cut = chance.randrange(1, len(chunks) - 3) if chance.random() < 0.05 else None
+            made.append(Exchange(key, source, target, "chunks", chunks[:cut], numbered=chance.random() < 0.5))
+        records -= len(made[-1].records)
+    return made
+
+
+class Feeder:
+    """Sends every other exchange in transactions, among aborted ones whose records would spoil any stream."""
+
+    def __init__(self, servers, prefix):
+        settings = {"bootstrap.servers": servers, "message.timeout.ms": 600_000, "log_level": 0}
+        settings |= {"reconnect.backoff.max.ms": 500, "error_cb": lambda error: None}
+        self._plain = Producer(settings | {"enable.idempotence": True})
+        self._transactional = Producer(settings | {"transactional.id": "feeder", "transaction.timeout.ms": 600_000})
+        self._transactional.init_transactions(PATIENCE)
+        self._prefix = prefix
+        self._failures = []
+        self._thread = None
+
+    def start(self, records, seconds):
+        self._thread = threading.Thread(target=self._guarded_feed, args=(records, seconds), daemon=True)
+        self._thread.start()
+
+    def finish(self):
+        self._thread.join(5 * PATIENCE)
+        assert not self._thread.is_alive() and not self._failures, self._failures
+
+    def _guarded_feed(self, records, seconds):
+        try:
+            self._feed(records, seconds)
+        except Exception as error:
+            self._failures.append(error)
+
+    def _feed(self, records, seconds, steps=40):
+        size = len(records) // steps + 1
+        for step in range(steps):
+            portion = records[step * size : (step + 1) * size]
+            self._produce(self._plain, [record for record in portion if int(record[1][1:]) % 2])
+            even = [record for record in portion if not int(record[1][1:]) % 2]
+            if step % 8 == 0:
+                self._transactional.begin_transaction()
+                self._produce(self._transactional, [(side, key, b"aborted", more) for side, key, _, more in even])
+                self._transactional.flush(PATIENCE)
+                _insist(self._transactional.abort_transaction)
+            self._commit(even)
+            time.sleep(seconds / steps)
+        assert self._plain.flush(5 * PATIENCE) == 0
+
+    def _commit(self, records):
+        while True:
+            self._transactional.begin_transaction()
+            try:
+                self._produce(self._transactional, records)
+                return _insist(self._transactional.commit_transaction)
+            except KafkaException as failure:
+                if not failure.args[0].txn_requires_abort():
+                    raise
+                _insist(self._transactional.abort_transaction)
+
+    def _produce(self, producer, records):
+        def note(error, message):
+            if error and producer is self._plain:
+                self._failures.append(error)
+
+        for side, key, value, headers in records:
+            producer.produce(f"{self._prefix}.{side}", value, key, headers=headers, on_delivery=note)
+        producer.poll(0)
+
+
+def _insist(call):
+    while True:
+        try:
+            return call(PATIENCE)
+        except KafkaException as failure:
+            if not failure.args[0].retriable():
+                raise
+
+
+def expected_output(traffic, folder):
+    """What `milena translate` makes of the same traffic: for each key, its values in order."""
+    expected = {}
+    for target in TARGETS:
+        log = folder / f"to-{target}.jsonl"
+        with log.open("w") as lines:
+            for exchange in (exchange for exchange in traffic if exchange.target == target):
+                content = list(map(_parsed, exchange.content)) if exchange.member == "chunks" else exchange.content
+                print(json.dumps({"id": exchange.key, "format": exchange.source, exchange.member: content}), file=lines)
+        for line in map(json.loads, milena("translate", "--to", target, log).stdout.splitlines()):
+            values = [*line["chunks"], "end"] if "chunks" in line else [line.get("request") or line["response"]]
+            expected[line["id"]] = values
+    return expected
+
+
+def verdict(expected, output):
+    """Counts of lost and repeated records, and of keys whose records are all there but out of order."""
+    found = Counter(lost=0, repeated=0, reordered=0)
+    written = by_key(output)
+    for key in expected.keys() | written.keys():
+        records = written.get(key, [])
+        wanted = [_canonical(seq, value) for seq, value in enumerate(expected.get(key, []))]
+        got = [_canonical(int(r.headers.get("llm-seq", 0)), _parsed(r.value) if r.value else "end") for r in records]
+        found["lost"] += (Counter(wanted) - Counter(got)).total()
+        found["repeated"] += (Counter(got) - Counter(wanted)).total()
+        found["reordered"] += got != wanted and Counter(got) == Counter(wanted)
+    return dict(found)
+
+
+def _parsed(chunk):
+    return "[DONE]" if chunk == DONE else json.loads(chunk)
+
+
+def _canonical(seq, value):
+    return seq, json.dumps(value, sort_keys=True)

@@ -1,0 +1,88 @@
+"""The parts of the driver whose corner cases a broker will not produce on demand."""
+
+import math
+import struct
+import time
+
+from aiokafka.record.default_records import DefaultRecordBatchBuilder
+from aiokafka.record.util import calc_crc32c
+
+from milena.workers.driver import Garbled, Partition
+from milena.workers.driver.outbox import RecordBatch
+from milena.workers.driver.reader import Cursor
+from milena.workers.driver.records import committed_records
+from milena.workers.driver.transactions import TransactionalWriter
+
+ATTRIBUTES, CONTROL = 22, 0x20  # the low byte's place in a batch, and its flag
+
+
+def batch(offset, *values, producer=-1, headers=(), edit=lambda raw: None):
+    builder = DefaultRecordBatchBuilder(2, 0, producer >= 0, producer, 0, 0, 1 << 20)
+    for index, value in enumerate(values):
+        builder.append(index, 5, b"key", value, list(headers))
+    raw = bytearray(builder.build())
+    edit(raw)
+    struct.pack_into(">q", raw, 0, offset)
+    struct.pack_into(">I", raw, 17, calc_crc32c(bytes(raw[21:])))
+    return bytes(raw)
+
+
+def emptied_marker(offset, producer):
+    """What compaction leaves of a transaction's marker: a batch with no record."""
+
+    def edit(raw):
+        raw[ATTRIBUTES] |= CONTROL
+
+    return batch(offset, producer=producer, edit=edit)
+
+
+def test_aborted_records_markers_and_a_partial_batch_are_left_out():
+    data = b"".join(
+        [
+            batch(0, b"read before", b"first"),
+            batch(2, b"aborted", producer=7),
+            batch(3, b"another's", producer=8),
+            emptied_marker(4, 7),
+            batch(5, b"the same producer again", producer=7),
+            batch(6, b"cut off")[:-3],
+        ]
+    )
+    records, position = committed_records(data, 1, [(7, 2)])
+    assert ([record.value for record in records], position) == ([b"first", b"another's", b"the same producer again"], 6)
+
+
+def test_a_header_name_that_is_not_utf8_marks_only_its_own_record():
+    def spoil_the_first(raw):
+        raw[raw.index(b"name")] = 0xFF
+
+    records, _ = committed_records(batch(4, b"a", None, headers=[("name", None)], edit=spoil_the_first), 0, ())
+    assert records == [(4, 5, b"key", b"a", [("\ufffdame", None)]), (5, 5, b"key", None, [("name", None)])]
+    assert [isinstance(record, Garbled) for record in records] == [True, False]
+
+
+def test_silence_counts_only_time_whose_records_have_all_been_read():
+    cursor, start = Cursor(0), time.monotonic()
+    cursor.advance(10, stable_end=100, end=100, asked_at=start + 50)
+    cursor.advance(99, stable_end=200, end=200, asked_at=start + 60)
+    assert cursor.silent_before(5) == -math.inf
+    cursor.advance(100, stable_end=300, end=300, asked_at=start + 70)
+    assert cursor.silent_before(5) == start + 50 - 5  # a worker that is always behind still times streams out
+
+
+def test_silence_does_not_count_behind_an_open_transaction_or_across_an_outage():
+    cursor, start = Cursor(0), time.monotonic()
+    cursor.advance(10, stable_end=10, end=12, asked_at=start + 50)
+    assert cursor.silent_before(5) == -math.inf
+    cursor.lost_contact()
+    cursor.advance(12, stable_end=12, end=12, asked_at=time.monotonic() + 4)
+    assert cursor.silent_before(5) == -math.inf
+
+
+def test_sequence_numbers_wrap_to_zero_as_the_broker_expects():
+    writer, partition = TransactionalWriter(None, "id", "group"), Partition("out", 0)
+
+    def base_sequence(records):
+        builder = DefaultRecordBatchBuilder(2, 0, True, -1, -1, 0, 100)
+        return struct.unpack_from(">i", writer._seal(partition, RecordBatch(builder, records)), 53)[0]
+
+    assert [base_sequence(2**31 - 1), base_sequence(3), base_sequence(1)] == [0, 2**31 - 1, 2]

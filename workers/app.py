@@ -1,0 +1,71 @@
+"""The worker: a Faust app with one agent and one table, on the transactional driver."""
+
+import asyncio
+import gc
+import logging
+import signal
+import time
+from collections.abc import AsyncIterable
+from functools import partial
+
+from milena.topics.config import Config
+from milena.workers.driver import Batch, TransactionalApp
+from milena.workers.endpoints import serve_endpoints
+from milena.workers.metrics import Metrics, PartitionStatus, Status
+from milena.workers.pipeline import REASONS, Load, PartitionPipeline, Translators
+
+log = logging.getLogger(__name__)
+
+
+def create_app(config: Config, metrics: Metrics) -> TransactionalApp:
+    app = TransactionalApp(config, metrics, restore=partial(PartitionPipeline, config, Translators(config)))
+    streams = app.table
+
+    async def translate(batches: AsyncIterable[Batch]) -> None:
+        async for batch in batches:
+            # No await in here: a commit sees all of a batch's outputs and state, or none.
+            with batch:
+                if not batch.handled.cancelled():
+                    pipeline: PartitionPipeline = streams[batch.source]
+                    pipeline.handle(batch.records, Load.of(streams.values()))
+                    pipeline.expire(batch.silent_before)
+
+    async def measure_loop_lag() -> None:
+        started = time.monotonic()
+        await asyncio.sleep(0.05)
+        metrics.loop_lag(time.monotonic() - started - 0.05)
+
+    def status() -> Status:
+        progress = app.driver.watchdog.partitions
+        partitions = {(topic, number): PartitionStatus(p.lag, p.moved_at) for (topic, number), p in progress.items()}
+        return Status(app.driver.ready, *Load.of(streams.values()), partitions)
+
+    app.agent(app.inputs, name="translate")(translate)
+    app.timer(1.0, name="loop lag")(measure_loop_lag)
+    metrics.status = status
+    return app
+
+
+async def run_worker(config: Config, host: str, port: int) -> None:
+    """Runs until SIGTERM or SIGINT, then commits what is under way and leaves the group."""
+    metrics = Metrics(list(config.all_routes), REASONS)
+    app = create_app(config, metrics)
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    # Records are freed by reference count. At its default threshold the collector would only rescan open streams.
+    gc.freeze()
+    gc.set_threshold(100_000, 10, 10)
+
+    async with serve_endpoints(host, port, metrics, lambda: app.driver.ready, lambda: app.driver.watchdog.trouble):
+        log.info("worker starting", extra={"group": config.group_id, "topics": list(config.inputs)})
+        signalled = asyncio.ensure_future(stopping.wait())
+        try:
+            await app.start()
+            await asyncio.wait([signalled, app.driver.failure], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            signalled.cancel()
+            await app.stop()
+    if app.driver.failure.done():
+        app.driver.failure.result()
+    log.info("worker stopped")

@@ -1,0 +1,31 @@
+"""What must be true of the cluster before a worker joins its group."""
+
+import asyncio
+import logging
+
+from milena.topics.admin import require_topics
+from milena.topics.config import Config
+from milena.topics.errors import SetupError, Unreachable
+
+log = logging.getLogger(__name__)
+
+
+async def await_cluster(config: Config) -> None:
+    """Waits for a cluster that is down, and raises SetupError for one that is wrongly set up."""
+    pause = 0.25
+    while True:
+        try:
+            topics = await require_topics(config)
+            break
+        except Unreachable as error:
+            log.warning("waiting for Kafka", extra={"cause": str(error)})
+        await asyncio.sleep(pause)
+        pause = min(pause * 2, 4)
+    for name in written_topics(config):
+        if name != config.changelog_topic and "compact" in topics[name].settings.get("cleanup.policy", ""):
+            raise SetupError(f"{name} is compacted, so it would keep only the last record of each stream.")
+
+
+def written_topics(config: Config) -> list[str]:
+    outputs = dict.fromkeys(config.outputs.values())
+    return [*outputs, config.losses_topic, config.dead_letters_topic, config.changelog_topic]

@@ -1,0 +1,64 @@
+"""Why a record cannot be translated."""
+
+import logging
+from collections.abc import Sequence
+
+from milena.ir import ErrorClass, Loss, LossError, TranslationError
+from milena.topics.contract import ContractError
+
+REASONS = (
+    "bad-header",
+    "missing-key",
+    "unknown-format",
+    "ambiguous-format",
+    "no-target",
+    "invalid-context",
+    "invalid-json",
+    "invalid-shape",
+    "invalid-option",
+    "too-large",
+    "too-deep",
+    "loss-denied",
+    "gap",
+    "chunk-after-end",
+    "key-in-use",
+    "too-many-streams",
+    "output-too-large",
+    "state-too-large",
+    "invalid-state",
+    "unknown-topic",
+    "internal-error",
+)
+
+_NOT_THE_CALLERS_FAULT = {"unknown-topic", "invalid-option", "internal-error"}
+
+log = logging.getLogger(__name__)
+
+
+class Problem(Exception):
+    """`code` is one of REASONS. The message goes to the dead letter and the caller, and never quotes a payload."""
+
+    def __init__(self, code: str, message: str, losses: Sequence[Loss] = ()) -> None:
+        super().__init__(message)
+        self.code = code
+        self.losses = losses
+
+    @classmethod
+    def of(cls, error: Exception) -> "Problem":
+        if isinstance(error, Problem):
+            return error
+        if isinstance(error, TranslationError | ContractError):
+            return cls(error.code, str(error), error.losses if isinstance(error, LossError) else ())
+        # A fault of Milena's own would strike again at every restart, so it too must only cost the one record.
+        log.error("translation failed unexpectedly", exc_info=error)
+        return cls("internal-error", f"Milena failed with {type(error).__name__}; the worker's log has the place")
+
+    @property
+    def class_for_request(self) -> ErrorClass:
+        if self.code in _NOT_THE_CALLERS_FAULT:
+            return ErrorClass.SERVER
+        return ErrorClass.TOO_LARGE if self.code.endswith("too-large") else ErrorClass.INVALID_REQUEST
+
+    @property
+    def class_for_answer(self) -> ErrorClass:
+        return ErrorClass.OVERLOADED if self.code == "too-many-streams" else ErrorClass.SERVER
