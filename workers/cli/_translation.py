@@ -1,6 +1,5 @@
 """Options and error handling shared by the commands that read files or translate."""
 
-import codecs
 import functools
 import os
 import signal
@@ -140,6 +139,7 @@ def _model_map(ctx: click.Context, option: click.Parameter, values: tuple[str, .
 
 def _encoding(ctx: click.Context, option: click.Parameter, name: str | None) -> str | None:
     try:
-        return name and codecs.lookup(name).name
+        "a".encode(name or "utf-8")
     except LookupError:
         raise click.BadParameter(f"no encoding is called {name!r}") from None
+    return name

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from milena.ir import Context, Loss, Profiles, Result, Translator
+from milena.ir.losses.policy import LossPolicy
 from milena.workers.files.containers.streams import DONE
 from milena.workers.files.exchange import Exchange
 
@@ -55,6 +56,11 @@ class Converter:
     @cached_property
     def _profiles(self) -> Profiles | None:
         return Profiles.load(self.policy.profiles) if self.policy.profiles else None
+
+    @cached_property
+    def loss_policy(self) -> LossPolicy:
+        """For losses that a layout causes, which no translator sees."""
+        return LossPolicy(self.policy.allow_loss, self.policy.deny_loss)
 
     @cached_property
     def unchanging(self) -> "Converter":

@@ -83,5 +83,9 @@ def as_object(value: Any) -> Json:
     return value if isinstance(value, dict) else {}
 
 
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
 def as_text(value: Any) -> str | None:
     return value if isinstance(value, str) and value else None

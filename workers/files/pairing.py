@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from milena.workers.files.containers import Records
+from milena.workers.files.containers.streams import parse
 from milena.workers.files.exchange import Exchange, Json
 from milena.workers.files.index import IdSet, Index
 from milena.workers.files.problems import JobError, Rejected, printable
@@ -56,7 +57,7 @@ def index_requests(inputs: Inputs, paths: tuple[str, ...], into: Path) -> None:
 def entry_for(index: Index, exchange: Exchange) -> Entry:
     if (found := index.get(exchange.key) if exchange.id is not None else None) is None:
         raise Rejected("unknown-id", "no request has this result's id")
-    return msgspec.json.decode(found, type=Entry)
+    return msgspec.convert(parse(found), Entry)
 
 
 def with_request(exchange: Exchange, entry: Entry) -> Exchange:

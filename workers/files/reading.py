@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Literal
 
-from milena.ir import TranslationError, detect_format, parse_json
+from milena.ir import TranslationError, detect_format
 from milena.workers.files import rejects
 from milena.workers.files.containers import Records
 from milena.workers.files.containers.sse import looks_like_sse, sse_chunks
-from milena.workers.files.containers.streams import DONE, parsed
+from milena.workers.files.containers.streams import DONE, parse, parsed
 from milena.workers.files.envelopes import unwrap
 from milena.workers.files.envelopes.bare import is_error
 from milena.workers.files.envelopes.fields import read_fields
@@ -60,7 +60,7 @@ def _parse(record: Record) -> Json:
     if record.fault:
         raise Rejected(*record.fault)
     try:
-        value = parse_json(record.text.encode())
+        value = parse(record.text.encode())
     except UnicodeEncodeError:
         cause = "the text is not UTF-8; name its encoding, as in --encoding cp1252"
         raise Rejected("invalid-encoding", cause) from None
@@ -77,7 +77,7 @@ def _parse(record: Record) -> Json:
 def _parse_bodies(exchange: Exchange) -> None:
     """Logs hold bodies as strings, and streams as SSE text or as an array in place of the response."""
     if isinstance(exchange.request, str):
-        exchange.request = parse_json(exchange.request, "request")
+        exchange.request = parse(exchange.request, "request")
     if isinstance(exchange.chunks, str):
         exchange.chunks = _parse_answer(exchange.chunks, "chunks")
     if isinstance(exchange.response, str):
@@ -91,7 +91,7 @@ def _parse_bodies(exchange: Exchange) -> None:
 
 
 def _parse_answer(text: str, path: str) -> Any:
-    return sse_chunks(text) if looks_like_sse(text.lstrip("\ufeff\r\n ")) else parse_json(text, path)
+    return sse_chunks(text) if looks_like_sse(text.lstrip("\ufeff\r\n ")) else parse(text, path)
 
 
 def _detect(exchange: Exchange) -> str:

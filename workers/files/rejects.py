@@ -10,15 +10,18 @@ import re
 import msgspec
 
 from milena.ir import TranslationError
-from milena.workers.files.containers.streams import parsed
+from milena.workers.files.containers import HAR_MARKS
+from milena.workers.files.containers.streams import parse, parsed
 from milena.workers.files.envelopes import har
-from milena.workers.files.exchange import Json, as_object
+from milena.workers.files.exchange import Json, as_object, json_line
 from milena.workers.files.problems import Problem, Record, Rejected, Skipped, printable
 
 MEMBER = "milena_rejected"
 VERSION = 1
 
-_HAR_PARTS = re.compile(r'"(headers|cookies|queryString)"\s*:\s*\[')
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
+# A record that was rejected for one of these may be anything, a piece of a broken HAR included.
+_NOT_UNDERSTOOD = ("invalid-", "unknown-envelope", "unknown-format", "too-deep", "internal-error")
 
 
 class Origin(msgspec.Struct):
@@ -51,23 +54,19 @@ def reject_line(problem: Problem) -> bytes:
     value = parsed(record.text) if record.text else {}
     if isinstance(value, dict) and har.matches(value):
         value = _without_http(value, record)
-    elif record.from_har or (_HAR_PARTS.search(record.text) and not _is_understood(problem)):
+    elif problem.code.startswith(_NOT_UNDERSTOOD) and (record.from_har or HAR_MARKS.search(record.text)):
         value = {}
     if not isinstance(value, dict):
         return record.text.encode(errors="surrogateescape") + b"\n"
     note = msgspec.to_builtins(Origin(printable(record.file), record.line, record.number))
     note |= as_object(value.pop(MEMBER, None)) | {"code": problem.code, "cause": problem.cause}
     # ASCII, so that this line reads the same under whatever --encoding the lines around it need.
-    return json.dumps(value | {MEMBER: note}, separators=(",", ":")).encode() + b"\n"
-
-
-def _is_understood(problem: Problem) -> bool:
-    """Otherwise the text may be a piece of a HAR."""
-    return problem.code not in ("invalid-json", "invalid-encoding", "unknown-envelope", "too-deep", "invalid-shape")
+    line = json_line(value | {MEMBER: note}).decode()
+    return _NOT_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], line).encode()
 
 
 def _without_http(entry: Json, record: Record) -> Json:
     try:
-        return as_object(msgspec.json.decode(har.read(entry, record.file).to_line()))
+        return as_object(parse(har.read(entry, record.file).to_line()))
     except (Rejected, Skipped, TranslationError):
         return {}

@@ -7,9 +7,10 @@ from typing import Any
 import msgspec
 
 from milena.ir import Loss
+from milena.workers.files.containers.streams import parse
 from milena.workers.files.convert import Answer, Converter, Translation, moved
 from milena.workers.files.envelopes.fine_tuning import BEDROCK_SCHEMA
-from milena.workers.files.exchange import Exchange, Json, as_object
+from milena.workers.files.exchange import Exchange, Json, as_list, as_object
 from milena.workers.files.problems import Rejected, Skipped
 
 TARGETS = ("openai-chat", "anthropic", "gemini", "bedrock")
@@ -98,6 +99,7 @@ def _translate_answered(converter: Converter, source: Exchange, target: str) -> 
     settings = [name for name, value in request.items() if name not in example and name not in ("model", "stream")]
     losses += [_left_out(f"request.{name}") for name in settings if request[name] not in (None, "", [], {})]
     answer_losses = [_left_out(f"response.{path}") for path in left_out]
+    answer_losses += [_other_answer(name) for name in ("choices", "candidates") if len(as_list(response.get(name))) > 1]
     for loss in translation.losses:
         for offset in range(len(ending)):
             loss = moved(loss, _turn_path(source.format, len(turns) + offset), _answer_path(source.format, offset))
@@ -105,7 +107,8 @@ def _translate_answered(converter: Converter, source: Exchange, target: str) -> 
     if source.response is None or source.response_format:  # the answer was rebuilt, so its paths are not the source's
         root = "chunks" if source.response is None else "response"
         answer_losses = [msgspec.structs.replace(loss, path=root) for loss in answer_losses]
-    translation.losses = losses + answer_losses
+    translation.losses = sorted({*losses, *answer_losses})
+    converter.loss_policy.check_answer(translation.losses)
     return translation
 
 
@@ -114,7 +117,7 @@ def _whole_answer(converter: Converter, source: Exchange, shape: _Shape) -> tupl
         raise Skipped("no answer to learn from")
     answer = msgspec.structs.replace(source, request=None, context=None)
     whole = converter.unchanging.translate(answer, source.format, Answer.WHOLE)
-    response = as_object(msgspec.json.decode(whole.exchange.response))
+    response = as_object(parse(bytes(whole.exchange.response)))
     if whole.exchange.failed or shape.stopped_short(response):
         raise Skipped("the answer failed or stopped short")
     return response, whole.losses
@@ -133,14 +136,13 @@ def _ending(response: Json, format_name: str, shape: _Shape) -> tuple[list[Any],
     answer = _at(response, shape.answer)
     if not answer or not isinstance(answer, dict | list):
         raise Skipped("the answer is empty")
-    others = [name + ".1" for name in ("choices", "candidates") if len(response.get(name) or ()) > 1]
     if isinstance(answer, list):
-        return ([{"role": "assistant", "content": answer}] if format_name == "anthropic" else answer), others
+        return ([{"role": "assistant", "content": answer}] if format_name == "anthropic" else answer), []
     if format_name != "openai-chat":
-        return [{"role": "model"} | answer if format_name == "gemini" else answer], others
+        return [{"role": "model"} | answer if format_name == "gemini" else answer], []
     # OpenAI's validator refuses members such as `annotations`, which its own answers have.
     turn = {name: value for name, value in answer.items() if name in _CHAT_TURN and value not in (None, [])}
-    return [turn], others + [f"{shape.answer}.{name}" for name, value in answer.items() if value and name not in turn]
+    return [turn], [f"{shape.answer}.{name}" for name, value in answer.items() if value and name not in turn]
 
 
 def _turn_path(format_name: str, position: int) -> str:
@@ -155,8 +157,12 @@ def _left_out(path: str) -> Loss:
     return Loss(path, "setting", "dropped", "advisory", "A fine-tuning line holds only the conversation and its tools.")
 
 
+def _other_answer(member: str) -> Loss:
+    return Loss(f"response.{member}.1", "extra-choices", "dropped", "material", "Only the first answer is learned.")
+
+
 def _line(body: msgspec.Raw, target: str, *, is_example: bool) -> Json:
-    line: Json = msgspec.json.decode(body)
+    line: Json = parse(bytes(body))
     if not is_example:
         line.pop("model", None)  # which --model would have set
     return {"schemaVersion": BEDROCK_SCHEMA} | line if target == "bedrock" else line

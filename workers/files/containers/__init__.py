@@ -1,5 +1,6 @@
 """Containers: how a file is cut into records. Content decides, not the file's name."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import BinaryIO
@@ -9,6 +10,11 @@ from milena.workers.files.containers.json_values import json_records
 from milena.workers.files.containers.sse import looks_like_sse, sse_records
 from milena.workers.files.problems import Record, Rejected
 from milena.workers.files.sources import STANDARD_INPUT, as_text_stream, open_stored
+
+# Enough to know a HAR by, even one that is too broken to be read as a HAR.
+HAR_MARKS = re.compile(
+    r'"(postData|startedDateTime|queryString)"\s*:|"(headers|cookies)"\s*:\s*\[|\A\{\s*"log"\s*:\s*\{\s*"(version|entries)"'
+)
 
 
 class Records:
@@ -53,7 +59,10 @@ def read_container(cursor: Cursor) -> Iterator[Record]:
     if "\0" in head and not head.startswith(("{", "[")):
         yield _unreadable(Rejected("unreadable-file", "this is not a text file"), 1)
         return
-    yield from sse_records(cursor) if looks_like_sse(head) else json_records(cursor)
+    from_har = bool(HAR_MARKS.search(cursor.peek(1 << 16)))
+    for record in sse_records(cursor) if looks_like_sse(head) else json_records(cursor):
+        record.from_har = from_har
+        yield record
     if cursor.damage:
         yield _unreadable(cursor.damage, cursor.line)
 

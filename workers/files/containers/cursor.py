@@ -10,7 +10,8 @@ _BLANK = re.compile(r"[ \t\n\ufeff]*")  # a byte-order mark turns up mid-file wh
 class Cursor:
     def __init__(self, stream: IO[str]) -> None:
         self.line = 1
-        self.indent = 0  # of the current line, as far as `skip_blank` has seen it
+        self.indent = 0  # of the current line
+        self._in_margin = True
         self.damage: Exception | None = None
         self._stream = stream
         self._buffer = ""
@@ -35,9 +36,13 @@ class Cursor:
     def skip(self, text: str) -> None:
         """Move past text that was just peeked."""
         self._position += len(text)
-        if lines := text.count("\n"):
-            self.line += lines
-            self.indent = 0
+        if (last_break := text.rfind("\n")) >= 0:
+            self.line += text.count("\n")
+            self.indent, self._in_margin, text = 0, True, text[last_break + 1 :]
+        if self._in_margin and text:
+            content = text.lstrip(" \t")
+            self.indent += len(text) - len(content)
+            self._in_margin = not content
 
     def skip_blank(self) -> str:
         """Move past white space, and return the next character, which is empty at the end."""
@@ -45,8 +50,6 @@ class Cursor:
             blank = _BLANK.match(self._buffer, self._position)
             assert blank is not None
             self.skip(blank[0])
-            if "\n" in blank[0] or self._buffer[self._position - len(blank[0]) - 1] == "\n":
-                self.indent = len(blank[0].rpartition("\n")[2])
         return character
 
     def _fill(self, size: int) -> None:

@@ -40,16 +40,15 @@ def json_records(cursor: Cursor) -> Iterator[Record]:
             yield from _rest_of_object(cursor)
         elif opening := _HAR.match(head):
             cursor.skip(opening[0])
-            for record in chain(_rest_of_object(cursor, "entries"), _rest_of_object(cursor), _rest_of_har(cursor)):
-                record.from_har = True
-                yield record
+            yield from _rest_of_object(cursor, "entries")
+            yield from _rest_of_object(cursor)
         elif one_per_line and first == "{" and (text := cursor.peek_line(MAX_BODY_BYTES)).endswith("}\n"):
             # The usual case is not parsed here at all, which leaves the work to the other processes.
             yield Record(text[:-1], cursor.line)
             cursor.skip(text)
         else:
             record = _value(cursor)
-            one_per_line = "\n" not in record.text and cursor.peek(2).rstrip(" ") in ("\n", " \n", "\n{", "\n\n")
+            one_per_line = "\n" not in record.text
             yield record
 
 
@@ -103,12 +102,6 @@ def _rest_of_object(cursor: Cursor, wanted: str | None = None) -> Iterator[Recor
             yield _broken_value(cursor)
     if cursor.peek(1) == "}":
         cursor.skip("}")
-
-
-def _rest_of_har(cursor: Cursor) -> Iterator[Record]:
-    """What follows a HAR is another HAR, or pieces of a broken one, which may hold its credentials."""
-    while cursor.skip_blank() and not _HAR.match(cursor.peek(_HEAD)):
-        yield _value(cursor)
 
 
 def _value(cursor: Cursor) -> Record:

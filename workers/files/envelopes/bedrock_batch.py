@@ -14,7 +14,7 @@ def body_format(request: Any) -> str | None:
     """Which format an InvokeModel body has: empty if detection must tell, None if it is no conversation."""
     request = as_object(request)
     if "messages" not in request:
-        return None
+        return "openai-responses" if isinstance(request.get("input"), list) else None
     return "anthropic" if "anthropic_version" in request else "bedrock" if _is_converse(request) else ""
 
 

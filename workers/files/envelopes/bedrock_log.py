@@ -5,7 +5,8 @@ from typing import Any
 
 from xopen import xopen
 
-from milena.ir import MAX_BODY_BYTES, parse_json
+from milena.ir import MAX_BODY_BYTES
+from milena.workers.files.containers.streams import parse
 from milena.workers.files.envelopes.base import Envelope
 from milena.workers.files.envelopes.bedrock_batch import body_format
 from milena.workers.files.exchange import Exchange, Json, as_object, as_text
@@ -57,14 +58,15 @@ def _read(record: Json, file: str) -> Exchange:
 def _body(record: Json, side: str, file: str) -> Any:
     """A body over 100 KB is stored apart. It is found if the log's `data` folder was downloaded with it."""
     holder = as_object(record.get(side))
-    if not (pointer := as_text(holder.get(f"{side}BodyS3Path"))):
-        return holder.get(f"{side}BodyJson")
+    inline, pointer = holder.get(f"{side}BodyJson"), as_text(holder.get(f"{side}BodyS3Path"))
+    if inline is not None or pointer is None:
+        return inline
     try:
         with xopen(Path(file).parent / "data" / PurePosixPath(pointer).name, "rb", threads=0) as stored:
             data = stored.read(MAX_BODY_BYTES + 1)
     except Exception:  # absent, or damaged in one of the decompressors' own ways
         return None
-    return parse_json(data, f"{side}.{side}BodyS3Path")
+    return parse(data, f"{side}.{side}BodyS3Path")
 
 
 ENVELOPE = Envelope("bedrock-log", _matches, _read)

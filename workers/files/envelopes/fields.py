@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from milena.ir import parse_json
-from milena.workers.files.containers.streams import parsed
+from milena.workers.files.containers.streams import parse, parsed
 from milena.workers.files.envelopes import log, unwrap
 from milena.workers.files.exchange import Exchange, Json
 from milena.workers.files.problems import Rejected
@@ -61,7 +60,7 @@ def _without(record: Json, path: str) -> Json:
 
 
 def _parsed_object(value: Any, name: str) -> Json:
-    value = parse_json(value, name) if isinstance(value, str) else value
+    value = parse(value, name) if isinstance(value, str) else value
     if not isinstance(value, dict):
         raise Rejected("invalid-shape", f"--field {name}: expected an object at that path")
     return value

@@ -1,9 +1,9 @@
-"""Fine-tuning files: OpenAI's supervised and preference lines, and Vertex's and Bedrock's conversations."""
+"""Fine-tuning files: OpenAI's and Vertex's supervised and preference lines, and Bedrock's conversations."""
 
 from typing import Any
 
 from milena.workers.files.envelopes.base import Envelope
-from milena.workers.files.exchange import Exchange, Json, as_object
+from milena.workers.files.exchange import Exchange, Json, as_list, as_object
 from milena.workers.files.problems import Rejected
 
 BEDROCK_SCHEMA = "bedrock-conversation-2024"
@@ -19,6 +19,8 @@ def _ending(record: Json, which: str) -> Any:
 def _matches(record: Json) -> bool:
     if _ending(record, "preferred") is not None or record.get("schemaVersion") == BEDROCK_SCHEMA:
         return True
+    if "contents" in record and "completions" in record:
+        return True
     turns = record.get("messages", record.get("contents"))
     if not isinstance(turns, list) or not turns or any(name in record for name in _REQUEST_ONLY):
         return False
@@ -28,6 +30,8 @@ def _matches(record: Json) -> bool:
 def _read(record: Json, file: str) -> Exchange:
     if _ending(record, "preferred") is not None:
         return _read_preference(record)
+    if "contents" in record and "completions" in record:
+        return _read_scored(record)
     if record.get("schemaVersion") == BEDROCK_SCHEMA:
         request = {name: value for name, value in record.items() if name != "schemaVersion"}
         return Exchange(format="bedrock", request=request, training=True)
@@ -45,6 +49,21 @@ def _read_preference(record: Json) -> Exchange:
         request=prompt | {"messages": prompt["messages"] + better},
         non_preferred=prompt | {"messages": prompt["messages"] + worse},
         members={name: value for name, value in record.items() if name != "input" and "preferred_" not in name},
+    )
+
+
+def _read_scored(record: Json) -> Exchange:
+    """Vertex's preference line."""
+    completions = [as_object(completion) for completion in as_list(record["completions"])]
+    better, worse = ([c.get("completion") for c in completions if c.get("score") == score] for score in (1, 0))
+    if (len(completions), len(better), len(worse)) != (2, 1, 1):
+        raise Rejected("invalid-shape", "completions: expected one with the score 1 and one with the score 0")
+    prompt = {name: value for name, value in record.items() if name != "completions"}
+    return Exchange(
+        format="gemini",
+        training=True,
+        request=prompt | {"contents": as_list(prompt["contents"]) + better},
+        non_preferred=prompt | {"contents": as_list(prompt["contents"]) + worse},
     )
 
 

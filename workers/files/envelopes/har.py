@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, unquote
 from milena.workers.files.containers.streams import parsed
 from milena.workers.files.envelopes.base import Envelope, http_status
 from milena.workers.files.envelopes.bedrock_batch import body_format
-from milena.workers.files.exchange import Exchange, Json, as_object, as_text
+from milena.workers.files.exchange import Exchange, Json, as_list, as_object, as_text
 from milena.workers.files.problems import Rejected, Skipped
 
 _INVOKE = "invoke"
@@ -30,14 +30,14 @@ _SHORTEST_CREDENTIAL = 8
 
 def matches(record: Json) -> bool:
     request = as_object(record.get("request"))
-    return "url" in request and "method" in request
+    return ("url" in request and "method" in request) or any(name in request for name in ("postData", "cookies"))
 
 
 def read(record: Json, file: str) -> Exchange:
     request = record["request"]
-    path, _, query = str(request["url"]).partition("#")[0].partition("?")
+    path, _, query = str(request.get("url")).partition("#")[0].partition("?")
     route, format_name = next(((m, name) for rule, name in _ROUTES if (m := rule.search(path.rstrip("/")))), (None, ""))
-    if route is None or str(request["method"]).upper() != "POST":
+    if route is None or str(request.get("method")).upper() != "POST":
         raise Skipped("not a call to a model")
     body = _text(as_object(request.get("postData")))
     if body is None:
@@ -97,8 +97,7 @@ def _without_credentials(error_text: str, request: Json, query: str) -> str:
 
 
 def _pairs(entries: Any) -> list[tuple[str, str]]:
-    entries = map(as_object, entries) if isinstance(entries, list) else ()
-    return [(str(entry.get("name")), str(entry.get("value"))) for entry in entries]
+    return [(str(entry.get("name")), str(entry.get("value"))) for entry in map(as_object, as_list(entries))]
 
 
 ENVELOPE = Envelope("har", matches, read)

@@ -1,0 +1,114 @@
+"""The file job at scale: peak memory, two cores against one, and the same bytes twice.
+
+python -m tests.benchmarks.files            # everything; writes 1 GB to the temporary folder
+python -m tests.benchmarks.files cores      # one of: memory, cores
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+MB = 1_000_000
+COMMAND = [sys.executable, "-m", "milena.workers", "translate", "--to", "anthropic", "--model", "claude-sonnet-4-5"]
+SENTENCE = "The night tram leaves the depot at a quarter past, crosses the river twice and waits at the square. "
+SCHEMA = {"type": "object", "properties": {"stop": {"type": "string"}, "limit": {"type": "integer"}}}
+
+
+def exchange(number):
+    """An agent's turn of 1 to 8 tool calls so far. Every fourth answer is a stream of 40 chunks."""
+    messages = [{"role": "system", "content": SENTENCE * 5}, {"role": "user", "content": f"{number}: {SENTENCE}"}]
+    for step in range(1 + number % 8):
+        call = {"id": f"call_{step}", "type": "function", "function": {"name": "f0", "arguments": '{"stop":"Anděl"}'}}
+        messages.append({"role": "assistant", "content": None, "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": SENTENCE * 3})
+    tools = [
+        {"type": "function", "function": {"name": f"f{n}", "description": SENTENCE, "parameters": SCHEMA}}
+        for n in range(4)
+    ]
+    request = {"model": "gpt-4.1", "max_tokens": 500, "seed": 7, "messages": messages, "tools": tools}
+    line = {"id": f"run/{number}", "format": "openai-chat", "request": request}
+    head = {"id": f"chatcmpl-{number}", "created": 1, "model": "gpt-4.1"}
+    if number % 4:
+        choice = {"index": 0, "message": {"role": "assistant", "content": SENTENCE * 2}, "finish_reason": "stop"}
+        usage = {"prompt_tokens": 900, "completion_tokens": 50, "total_tokens": 950}
+        return line | {"response": head | {"object": "chat.completion", "choices": [choice], "usage": usage}}
+    choices = [{"index": 0, "delta": {"content": f"{word} "}} for word in (SENTENCE * 2).split()[:39]]
+    choices.append({"index": 0, "delta": {}, "finish_reason": "stop"})
+    return line | {"chunks": [*(head | {"object": "chat.completion.chunk", "choices": [c]} for c in choices), "[DONE]"]}
+
+
+def write_log(path, size, as_array=False):
+    count = 0
+    with path.open("w") as file:
+        file.write("[" * as_array)
+        while size > 0:
+            size -= file.write("," * (as_array and count > 0) + json.dumps(exchange(count)) + "\n" * (not as_array))
+            count += 1
+        file.write("]" * as_array)
+    return count
+
+
+def run(*arguments):
+    """Seconds, CPU seconds, and the peak resident MB of the largest process. A parent's figures cover its children."""
+    started = time.perf_counter()
+    process = subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    assert process.returncode == 0, f"milena exited with {process.returncode}"
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / MB
+    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, peak
+
+
+def memory(folder):
+    log = folder / "log"
+    cases = {"JSON Lines to a log": (), "JSON Lines to a batch": ("--as", "batch", "-o", folder / "batch.json")}
+    peaks = {}
+    for size in (100 * MB, 1000 * MB):
+        write_log(log, size)
+        for name, options in cases.items():
+            peaks.setdefault(name, []).append(run("-j", 2, *options, log)[2])
+        write_log(log, size, as_array=True)
+        peaks.setdefault("one-line JSON array to a log", []).append(run("-j", 2, log)[2])
+    for name, (small, large) in peaks.items():
+        print(f"peak memory, {name}: {small:.0f} MB at 100 MB, {large:.0f} MB at 1 GB, ratio {large / small:.2f}")
+    return all(large < 300 and large / small < 1.2 for small, large in peaks.values())
+
+
+def cores(folder):
+    log, out = folder / "log", folder / "out.jsonl"
+    count = write_log(log, 200 * MB)
+    runs, digests = {1: [], 2: []}, set()
+    for jobs in (1, 2) * 3:
+        runs[jobs].append(run("-j", jobs, "-o", out, log))
+        with out.open("rb") as file:
+            digests.add(hashlib.file_digest(file, "sha256").digest())
+    seconds = {jobs: statistics.median(wall for wall, _, _ in runs[jobs]) for jobs in runs}
+    for jobs, wall in seconds.items():
+        cpu = statistics.median(cpu for _, cpu, _ in runs[jobs])
+        print(
+            f"--jobs {jobs}: {wall:.1f} s ({cpu:.1f} s of CPU), {200 / wall:.1f} MB/s, {count / wall:,.0f} exchanges/s"
+        )
+    print(f"two cores against one: {seconds[1] / seconds[2]:.2f} times as fast")
+    print(f"six runs gave {'the same' if len(digests) == 1 else 'DIFFERENT'} bytes")
+    return seconds[1] / seconds[2] >= 1.6 and len(digests) == 1
+
+
+def main():
+    parts = {"memory": memory, "cores": cores}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", nargs="?", choices=parts)
+    chosen = parser.parse_args().part
+    with tempfile.TemporaryDirectory() as folder:
+        met = [part(Path(folder)) for name, part in parts.items() if chosen in (None, name)]
+    return not all(met)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
