@@ -2,6 +2,7 @@
 
 python -m tests.benchmarks.files            # everything; writes 1 GB to the temporary folder
 python -m tests.benchmarks.files cores      # one of: memory, cores
+python -m tests.benchmarks.files cores --megabytes 200 --rounds 3
 """
 
 import argparse
@@ -66,14 +67,14 @@ def run(*arguments):
     return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, peak
 
 
-def memory(folder):
+def memory(folder, options):
     log = folder / "log"
     cases = {"JSON Lines to a log": (), "JSON Lines to a batch": ("--as", "batch", "-o", folder / "batch.json")}
     peaks = {}
     for size in (100 * MB, 1000 * MB):
         write_log(log, size)
-        for name, options in cases.items():
-            peaks.setdefault(name, []).append(run("-j", 2, *options, log)[2])
+        for name, layout in cases.items():
+            peaks.setdefault(name, []).append(run("-j", 2, *layout, log)[2])
         write_log(log, size, as_array=True)
         peaks.setdefault("one-line JSON array to a log", []).append(run("-j", 2, log)[2])
     for name, (small, large) in peaks.items():
@@ -81,22 +82,21 @@ def memory(folder):
     return all(large < 300 and large / small < 1.2 for small, large in peaks.values())
 
 
-def cores(folder):
+def cores(folder, options):
     log, out = folder / "log", folder / "out.jsonl"
-    count = write_log(log, 200 * MB)
+    count = write_log(log, options.megabytes * MB)
     runs, digests = {1: [], 2: []}, set()
-    for jobs in (1, 2) * 3:
+    for jobs in (1, 2) * options.rounds:
         runs[jobs].append(run("-j", jobs, "-o", out, log))
         with out.open("rb") as file:
             digests.add(hashlib.file_digest(file, "sha256").digest())
     seconds = {jobs: statistics.median(wall for wall, _, _ in runs[jobs]) for jobs in runs}
     for jobs, wall in seconds.items():
         cpu = statistics.median(cpu for _, cpu, _ in runs[jobs])
-        print(
-            f"--jobs {jobs}: {wall:.1f} s ({cpu:.1f} s of CPU), {200 / wall:.1f} MB/s, {count / wall:,.0f} exchanges/s"
-        )
+        speed = f"{options.megabytes / wall:.1f} MB/s, {count / wall:,.0f} exchanges/s"
+        print(f"--jobs {jobs}: {wall:.1f} s ({cpu:.1f} s of CPU), {speed}")
     print(f"two cores against one: {seconds[1] / seconds[2]:.2f} times as fast")
-    print(f"six runs gave {'the same' if len(digests) == 1 else 'DIFFERENT'} bytes")
+    print(f"{2 * options.rounds} runs gave {'the same' if len(digests) == 1 else 'DIFFERENT'} bytes")
     return seconds[1] / seconds[2] >= 1.6 and len(digests) == 1
 
 
@@ -104,9 +104,11 @@ def main():
     parts = {"memory": memory, "cores": cores}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", nargs="?", choices=parts)
-    chosen = parser.parse_args().part
+    parser.add_argument("--megabytes", type=int, default=200, help="size of the log for cores")
+    parser.add_argument("--rounds", type=int, default=3, help="runs with each number of cores; the median counts")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        met = [part(Path(folder)) for name, part in parts.items() if chosen in (None, name)]
+        met = [part(Path(folder), options) for name, part in parts.items() if options.part in (None, name)]
     return not all(met)
 
 

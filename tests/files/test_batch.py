@@ -15,6 +15,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsNon
 from openai.types.shared import ErrorObject
 from pydantic import TypeAdapter
 
+from milena.workers.files.envelopes import BATCHES
 from tests.files.support import (
     CLAUDE,
     batch_line,
@@ -58,6 +59,7 @@ def check_openai_files(run, output):
     assert [line["custom_id"] for line in output] == [IDS[3], IDS[0]]
     answered, called = (ChatCompletion.model_validate(line["response"]["body"]) for line in output)
     assert answered.choices[0].message.content == "Ici."
+    assert re.search("claude|gemini|nova", answered.model)  # the one that answered
     assert called.choices[0].message.tool_calls[0].function.name == TOOL
     assert (called.choices[0].finish_reason, called.usage.total_tokens) == ("tool_calls", 11)
     (failed,) = load("output.errors.jsonl")
@@ -128,7 +130,8 @@ def test_openai_to_vertex_and_back():
 
 
 def test_openai_to_bedrock_converse_and_back():
-    translate("bedrock", "--as", "batch", "--model", "amazon.nova-pro-v1:0", "-o", "batch.jsonl", openai_batch())
+    run = translate("bedrock", "--as", "batch", "--model", "amazon.nova-pro-v1:0", "-o", "batch.jsonl", openai_batch())
+    assert "modelInvocationType=Converse" in run.err
     lines = load("batch.jsonl")
     converse = botocore.session.get_session().get_service_model("bedrock-runtime").operation_model("Converse")
     validate_parameters(lines[0]["modelInput"] | {"modelId": "m"}, converse.input_shape)
@@ -268,6 +271,14 @@ def test_no_part_is_a_byte_over_the_limit(name):
     assert len(parts()) == 1
     translate("anthropic", *options, "--max-bytes", size - 1)
     assert len(parts()) == 2
+
+
+@pytest.mark.parametrize("layout", BATCHES)
+def test_a_request_that_fits_no_part_is_rejected(layout):
+    save("in.jsonl", *(batch_line(f"n/{size}", chat_request("x" * size)) for size in range(100, 500, 5)))
+    options = ("--as", layout, "--model", "m", "--max-bytes", 500, "-o", "batch.jsonl", "in.jsonl")
+    assert "rejected (too-large)" in translate(BATCHES[layout].formats[0], *options).err
+    assert 400 < max(map(len, parts().values())) <= 500
 
 
 def test_a_batch_is_split_by_model_where_a_job_takes_one():

@@ -34,6 +34,7 @@ SAVED = {
     "blank-lines": ("\n \n" + CLEAN.replace("\n", " \n\t\n")).encode(),
     "byte-order-mark": CLEAN.encode("utf-8-sig"),
     "concatenated-marks": b"".join(jsonl(record).encode("utf-8-sig") for record in RECORDS),
+    "concatenated-without-line-ends": CLEAN.replace("}\n{", "}\n\n{", 1).replace("}\n{", "}{").encode(),
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16-be-unmarked": CLEAN.encode("utf-16-be"),
     "utf-32": CLEAN.encode("utf-32"),
@@ -186,6 +187,11 @@ def test_a_gemini_array_is_one_stream_unless_each_element_is_finished():
     stream = [gemini_response(finish=None), gemini_response()]
     assert [item.chunks for item in read(json.dumps(stream, indent=2))] == [stream]
     assert [item.response for item in read(json.dumps([gemini_response()] * 2))] == [gemini_response()] * 2
+
+
+def test_a_timestamp_before_the_record_is_named():
+    (problem,) = read("2026-01-05T10:00:00.000Z " + jsonl(RECORDS[0]))
+    assert "text stands before the JSON" in problem.cause
 
 
 def test_a_markdown_fence_is_named():

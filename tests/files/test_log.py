@@ -109,6 +109,20 @@ def test_an_answer_calls_a_renamed_tool_by_the_requests_new_name():
     assert out["response"]["content"][0]["name"] == out["request"]["tools"][0]["name"] != "trams.next"
 
 
+@pytest.mark.parametrize("answer", [{"response": chat_response()}, {"chunks": chat_chunks()}])
+def test_within_one_format_an_answer_keeps_its_model(answer):
+    line = exchange(request=chat_request(model="alias"), **answer)
+    (out,) = translate("openai-chat", "--model", "gpt-4o", stdin=jsonl(line)).lines
+    assert out["request"]["model"] == "gpt-4o"
+    assert answer.items() <= out.items()
+
+
+def test_chunks_held_as_pretty_printed_text_stay_on_one_line():
+    chunks = [json.dumps(chunk, indent=1) for chunk in claude_chunks()]
+    (out,) = translate("anthropic", stdin=jsonl(exchange(format="anthropic", chunks=chunks))).lines
+    assert out["chunks"] == claude_chunks()
+
+
 def test_losses_of_an_earlier_run_are_kept_apart():
     (first,) = translate("anthropic", stdin=jsonl(exchange(request=chat_request(seed=7)))).lines
     (second,) = translate("openai-chat", stdin=jsonl(first)).lines
@@ -194,6 +208,7 @@ def test_names_from_the_data_cannot_drive_the_terminal():
         (("--to", "anthropic", "--allow-loss", "medai"), "did you mean media"),
         (("--to", "anthropic", "--as", "batch"), "add -o FILE"),
         (("--to", "anthropic", "--as", "gemini-batch", "-o", "b"), "needs --to gemini"),
+        (("--to", "bedrock", "--as", "batch", "-o", "b.json"), "ends in .jsonl"),
         (("--to", "anthropic", "-o", "absent/out.jsonl"), "cannot write absent/out.jsonl"),
         (("--to", "anthropic", "--encoding", "klingon"), "no encoding"),
         (("--to", "anthropic", "--encoding", "zlib"), "no encoding"),

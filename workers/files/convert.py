@@ -94,7 +94,7 @@ class Converter:
             self._request(source, translation)
         if source.non_preferred is not None:
             self._non_preferred(source, translation)
-        context = self._answer_context(source, translation.context)
+        context = _answer_context(source, target, translation.context)
         if source.response is not None:
             self._response(source, translation, context, answer)
         if source.chunks is not None and (source.response is None or answer is Answer.AS_LOGGED):
@@ -108,7 +108,7 @@ class Converter:
             stream = True
         translator = self.translator(source.format, exchange.format, source.training)
         result = translator.request(source.request, model=source.model, stream=stream)
-        exchange.request = msgspec.Raw(result.data)
+        exchange.request = _raw(result.data)
         translation.losses += result.losses
         translation.model, translation.context = result.model, result.context
         self._keep_model(exchange, result.model)
@@ -119,22 +119,12 @@ class Converter:
         """The two examples differ only in their endings, so the losses that they share are reported once."""
         translator = self.translator(source.format, translation.exchange.format, training=True)
         result = translator.request(source.non_preferred, model=source.model)
-        translation.exchange.non_preferred = msgspec.Raw(result.data)
+        translation.exchange.non_preferred = _raw(result.data)
         translation.losses += [
             moved(loss, "request", "non_preferred") for loss in result.losses if loss not in translation.losses
         ]
 
-    def _answer_context(self, source: Exchange, of_request: Context | None) -> Context | str | None:
-        if of_request is None:
-            return source.context
-        # The request's renames apply to its answer even if that was logged in another format.
-        return (
-            msgspec.structs.replace(of_request, format=source.response_format) if source.response_format else of_request
-        )
-
-    def _response(
-        self, source: Exchange, translation: Translation, context: Context | str | None, answer: Answer
-    ) -> None:
+    def _response(self, source: Exchange, translation: Translation, context: Context | None, answer: Answer) -> None:
         exchange = translation.exchange
         translator = self.translator(source.answer_format, exchange.format)
         if source.status is not None and source.failed:
@@ -154,16 +144,14 @@ class Converter:
 
     def _keep_response(self, source: Exchange, translation: Translation, result: Result) -> None:
         exchange = translation.exchange
-        exchange.response = msgspec.Raw(result.data)
+        exchange.response = _raw(result.data)
         translation.losses += result.losses
         if result.status >= 400:
             exchange.status, exchange.retry_after = result.status, result.retry_after
         if source.request is None:
             self._keep_model(exchange, result.model)
 
-    def _chunks(
-        self, source: Exchange, translation: Translation, context: Context | str | None, answer: Answer
-    ) -> None:
+    def _chunks(self, source: Exchange, translation: Translation, context: Context | None, answer: Answer) -> None:
         exchange = translation.exchange
         stream = self.translator(source.answer_format, exchange.format).stream(
             context=context, model=source.model, key=source.key, buffered=answer is Answer.WHOLE
@@ -188,6 +176,19 @@ class Converter:
         return target in _MODEL_IN_URL or self.policy.profile in _MODEL_IN_URL
 
 
+def _answer_context(source: Exchange, target: str, of_request: Context | None) -> Context | None:
+    same_format = source.answer_format == target
+    if of_request:
+        # The request's renames apply to its answer even if that was logged in another format. Within one format
+        # the translator would take the context for a way back, and undo them.
+        return None if same_format else msgspec.structs.replace(of_request, format=source.answer_format)
+    if source.context is None:
+        return None
+    way_back = Context.decode(source.context)
+    way_back.model = None  # a file is a record of what happened, so it names the model that answered
+    return way_back if way_back.tools or not same_format else None
+
+
 def moved(loss: Loss, old: str, new: str) -> Loss:
     """The same loss with its path's start replaced."""
     inside = loss.path == old or loss.path.startswith(old + ".")
@@ -207,4 +208,9 @@ def _model_of_stream(chunks: list[Any]) -> str | None:
 
 
 def _embedded(chunk: bytes) -> msgspec.Raw | str:
-    return DONE if chunk == _DONE_CHUNK else msgspec.Raw(chunk)
+    return DONE if chunk == _DONE_CHUNK else _raw(chunk)
+
+
+def _raw(data: bytes) -> msgspec.Raw:
+    """A body that was held as text and needed no change comes back as it was, with any line breaks."""
+    return msgspec.Raw(msgspec.json.format(data, indent=-1) if b"\n" in data or b"\r" in data else data)

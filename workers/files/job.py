@@ -141,6 +141,7 @@ def _plan(job: Job) -> Step:
         target,
         layout,
         back=bool(job.back),
+        max_bytes=job.max_bytes,
         keeps_output=not job.dry_run,
         keeps_rejects=bool(job.rejects),
     )

@@ -23,6 +23,7 @@ _HINTS = (
     (re.compile(r"```"), "a Markdown code fence is not JSON; remove it"),
     (re.compile(r"//|#|/\*"), "JSON has no comments; remove this one"),
     (re.compile(r"\{\s*['\u201c\u2018]"), "JSON needs straight double quotes around names and text"),
+    (re.compile(r'[^{"]{1,200}\{"'), "text stands before the JSON, as a logger's timestamp does; cut it off"),
 )
 
 
@@ -38,8 +39,7 @@ def read_exchanges(inputs: Inputs) -> Iterator[Exchange | Problem]:
 def problem_of(record: Record, error: Rejected | Skipped | TranslationError) -> Problem:
     if isinstance(error, Skipped):
         return Problem(record, "skipped", str(error), skipped=True)
-    hint = "; name it with --from" if error.code in ("unknown-format", "ambiguous-format") else ""
-    return Problem(record, error.code, f"{error}{hint}")
+    return Problem(record, error.code, str(error))
 
 
 def read_record(record: Record, inputs: Inputs) -> Exchange:
@@ -102,10 +102,10 @@ def _detect(exchange: Exchange) -> str:
         leading = (parsed(chunk) if isinstance(chunk, str) else chunk for chunk in (exchange.chunks or [])[:3])
         clues += [(chunk, "chunk") for chunk in leading if chunk != DONE]
         clues += [] if failed else [(exchange.response, "response")]
-    clues += [(exchange.request, "request")] + ([(exchange.response, "error")] if failed else [])
+    clues += [(exchange.request, "request"), (exchange.response if failed else None, "error")]
     clues = [(body, kind) for body, kind in clues if isinstance(body, dict | list)]
     if not clues:
-        raise Rejected("unknown-format", "nothing in this record shows its format")
+        raise Rejected("unknown-format", "nothing in this record shows its format; name it with --from")
     for body, kind in clues[:-1]:
         with suppress(TranslationError):
             return detect_format(body, kind)

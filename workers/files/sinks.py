@@ -87,10 +87,13 @@ class BatchSink:
             raise JobError("a batch may be split, and has a side file, so it needs a file name: add -o FILE")
         self._outputs, self._path, self._target = outputs, path, target
         self._batch = BATCHES[name]
+        suffixes = {suffix.lower() for suffix in path.suffixes}
+        if self._batch.needs_jsonl_name and ".jsonl" not in suffixes:
+            raise JobError(f"the provider takes only a batch whose name ends in .jsonl; rename -o {path}")
         self._max_requests = max_requests or self._batch.max_requests
         self._max_bytes = max_bytes or self._batch.max_bytes
         # A name that promises one record a line is kept to.
-        as_document = self._batch.wrapper and not {".jsonl", ".ndjson"} & {suffix.lower() for suffix in path.suffixes}
+        as_document = self._batch.wrapper and not {".jsonl", ".ndjson"} & suffixes
         self._opening, self._closing = self._batch.wrapper if self._batch.wrapper and as_document else (b"", b"\n")
         self._separator = b",\n" if as_document else b"\n"
         self._ids = IdSet()
@@ -127,6 +130,8 @@ class BatchSink:
             f"{part.output.path}: {counted(part.requests, 'request')}" + (f" for {part.model}" if part.model else "")
             for part in self._parts
         ]
+        if self._parts and (note := self._batch.job_notes.get(self._target)):
+            lines.append(note)
         renamed = f"{counted(self._renamed, 'id')} replaced; " if self._renamed else ""
         return [*lines, f"{self._side_path}: the side file; {renamed}keep it for --back"]
 

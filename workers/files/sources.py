@@ -83,7 +83,7 @@ def as_text_stream(stored: BinaryIO, path: str, encoding: str | None) -> IO[str]
     Bytes that do not decode survive as surrogates, so they cost one record and reach the rejects file intact.
     """
     unpacked = _Inflated(stored) if path.lower().endswith(".zhar") else xopen(stored, "rb", threads=0)
-    data = cast("io.BufferedReader[Any]", unpacked if hasattr(unpacked, "peek") else io.BufferedReader(unpacked))  # type: ignore[type-var]
+    data = cast("io.BufferedReader[Any]", unpacked if hasattr(unpacked, "peek") else io.BufferedReader(unpacked))
     head = data.peek(4)[:4]
     if head in _OTHER_FILES:
         raise Rejected("unreadable-file", f"this is {_OTHER_FILES[head]}")

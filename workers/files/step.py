@@ -12,13 +12,15 @@ from milena.ir import Loss, LossError
 from milena.workers.files import layouts, pairing
 from milena.workers.files.convert import Converter, Policy, model_named
 from milena.workers.files.envelopes import BATCHES
-from milena.workers.files.exchange import Exchange
+from milena.workers.files.exchange import Exchange, json_line
 from milena.workers.files.index import Index
 from milena.workers.files.problems import Problem, Record, Rejected, Skipped
 from milena.workers.files.reading import UNUSABLE, problem_of, read_record
 from milena.workers.files.rejects import reject_line
 from milena.workers.files.side_file import LossyEntry
 from milena.workers.files.sources import Inputs
+
+_AROUND_A_REQUEST = 100  # at most this many bytes of a batch file are its envelope's, a replaced id's digest included
 
 
 class Outcome(msgspec.Struct, gc=False):
@@ -48,6 +50,7 @@ class Step:
     layout: str  # a key of LAYOUTS or of BATCHES, or "results"
     index_path: Path | None = None
     back: bool = False
+    max_bytes: int | None = None  # of a part of a batch
     keeps_output: bool = True
     keeps_rejects: bool = False
 
@@ -77,6 +80,8 @@ class Step:
         outcome.id, outcome.envelope, outcome.format = exchange.id, exchange.envelope, exchange.format
         outcome.model = exchange.model or model_named(exchange.request) or model_named(exchange.response)
         rendered = self._render(exchange, outcome)
+        if self.max_bytes and len(rendered.data) + len(json_line(exchange.key)) + _AROUND_A_REQUEST > self.max_bytes:
+            raise Rejected("too-large", "this request alone is over --max-bytes")
         translation = rendered.translation
         outcome.id, outcome.losses, outcome.is_error = translation.exchange.id, translation.losses, rendered.is_error
         outcome.note = exchange.response_missing or _STREAM_NOTES.get(translation.stream_outcome)

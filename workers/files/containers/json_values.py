@@ -42,7 +42,7 @@ def json_records(cursor: Cursor) -> Iterator[Record]:
             cursor.skip(opening[0])
             yield from _rest_of_object(cursor, "entries")
             yield from _rest_of_object(cursor)
-        elif one_per_line and first == "{" and (text := cursor.peek_line(MAX_BODY_BYTES)).endswith("}\n"):
+        elif one_per_line and first == "{" and _is_one_object(text := cursor.peek_line(MAX_BODY_BYTES)):
             # The usual case is not parsed here at all, which leaves the work to the other processes.
             yield Record(text[:-1], cursor.line)
             cursor.skip(text)
@@ -50,6 +50,11 @@ def json_records(cursor: Cursor) -> Iterator[Record]:
             record = _value(cursor)
             one_per_line = "\n" not in record.text
             yield record
+
+
+def _is_one_object(line: str) -> bool:
+    """By its looks. Two share a line where files with no last line feed were joined."""
+    return line.endswith("}\n") and '}{"' not in line and "\ufeff" not in line
 
 
 def _array(cursor: Cursor) -> Iterator[Record]:

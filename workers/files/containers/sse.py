@@ -44,7 +44,8 @@ def sse_records(cursor: Cursor) -> Iterator[Record]:
         elif (chunks := _chunks(lines)) or "id" in head or (not head and "data:" in text):
             yield _record(head | {"chunks": chunks}, line)
         elif head.get("status", 0) >= 200 and not _STATUS_LINE.match(cursor.peek(32)):
-            yield _record(head | ({"response": ""} if head["status"] >= 400 else {"chunks": []}), line)
+            no_body: Json = {"response": ""} if head["status"] >= 400 else {"chunks": []}
+            yield _record(head | no_body, line)
 
 
 def _record(exchange: Json, line: int) -> Record:

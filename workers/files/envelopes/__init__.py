@@ -13,13 +13,13 @@ from milena.workers.files.envelopes import (
     openai_batch,
     vertex_batch,
 )
-from milena.workers.files.envelopes.base import Batch
+from milena.workers.files.envelopes.base import Batch, Envelope
 from milena.workers.files.exchange import Exchange, Json
 from milena.workers.files.problems import Rejected
 
 # The first match wins, so envelopes that share the log's `request` and `response` come before it.
 _MODULES = (har, litellm, openai_batch, anthropic_batch, vertex_batch, gemini_batch, bedrock_batch, bedrock_log)
-ENVELOPES = tuple(module.ENVELOPE for module in (*_MODULES, log, fine_tuning, bare))
+ENVELOPES: tuple[Envelope, ...] = tuple(module.ENVELOPE for module in (*_MODULES, log, fine_tuning, bare))
 BATCHES: dict[str, Batch] = {envelope.name: envelope.batch for envelope in ENVELOPES if envelope.batch}
 
 # The batch API of the provider that each format belongs to.

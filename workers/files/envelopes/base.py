@@ -1,8 +1,8 @@
 """What an envelope module provides."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -29,6 +29,8 @@ class Batch:
     claude_profile: str | None = None  # how this provider wraps a Messages body
     errors_apart: bool = False  # failed requests come back in a second file
     echoes_request: bool = False
+    needs_jsonl_name: bool = False
+    job_notes: Mapping[str, str] = field(default_factory=dict)  # by format: what the file cannot tell the provider
     wrapper: tuple[bytes, bytes] | None = None  # set where the submission is one JSON document
 
 

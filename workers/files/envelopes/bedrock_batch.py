@@ -67,5 +67,7 @@ ENVELOPE = Envelope(
         max_id_length=64,
         claude_profile="claude-bedrock",
         echoes_request=True,
+        needs_jsonl_name=True,
+        job_notes={"bedrock": "create the job with modelInvocationType=Converse"},
     ),
 )

@@ -72,5 +72,6 @@ ENVELOPE = Envelope(
         result_line=_result_line,
         own_models=re.compile(r"gpt|chatgpt|o\d|ft:"),
         errors_apart=True,
+        needs_jsonl_name=True,
     ),
 )
