@@ -1,0 +1,52 @@
+"""The core beside its peers, from bytes to bytes with losses computed, and how its cost grows.
+
+python -m tests.benchmarks.core [LOG...]
+"""
+
+import argparse
+import logging
+from pathlib import Path
+
+from tests.benchmarks.core.contenders import Milena, Orjson, installed_peers
+from tests.benchmarks.core.growth import print_growth
+from tests.benchmarks.core.speed import KINDS, measure, print_comparison, read_samples
+
+ROOT = Path(__file__).parents[3]
+
+
+def default_logs():
+    corpus = ROOT.parent / "shared" / "corpus"
+    return sorted((corpus if corpus.is_dir() else ROOT / "examples").glob("*.jsonl"))
+
+
+def print_speed(logs, kinds, seconds):
+    samples = [sample for sample in read_samples(logs) if sample.kind in kinds]
+    if not samples:
+        raise SystemExit("The logs hold no exchange in openai-chat, openai-responses or anthropic.")
+    peers = installed_peers()
+    if not peers:
+        raise SystemExit("No peer is installed. Install the `bench` extra.")
+    logging.disable()  # Peers log what they drop, and writing that out is not translation.
+    rounds, refusals = measure(samples, [Orjson(), Milena(), *peers], seconds)
+    print(f"{len(samples)} translations from {', '.join(log.name for log in logs)}; the least of {rounds} rounds each")
+    for name, count in refusals.items():
+        print(f"{name} failed on {count}, which are left out of its comparison")
+    for peer in peers:
+        print_comparison(samples, peer.name)
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.benchmarks.core", description=__doc__.partition("\n")[0])
+    parser.add_argument("logs", nargs="*", type=Path, metavar="LOG", help="default: ../shared/corpus, else examples/")
+    parser.add_argument("--only", action="append", choices=[*KINDS, "growth"], help="may be repeated")
+    parser.add_argument("--seconds", type=float, default=30, help="how long to go on with further rounds")
+    options = parser.parse_args()
+    parts = set(options.only or [*KINDS, "growth"])
+    if parts - {"growth"}:
+        print_speed(options.logs or default_logs(), parts, options.seconds)
+    if "growth" in parts:
+        print_growth()
+
+
+if __name__ == "__main__":
+    main()
