@@ -19,17 +19,14 @@ def bounded(value: str, known: Collection[str]) -> str:
 class Counts:
     """A counter whose labels each take a closed set of values. Any other value counts as `other`.
 
-    Series start at zero, because `increase()` cannot see the increment that creates one. By default that is every
-    combination; `start` names fewer where some cannot occur.
+    Series start at zero, because `increase()` cannot see the increment that creates one.
     """
 
-    def __init__(
-        self, name: str, meaning: str, labels: Mapping[str, Collection[str]], start: Iterable[Labels] | None = None
-    ) -> None:
+    def __init__(self, name: str, meaning: str, labels: Mapping[str, Collection[str]]) -> None:
         self._name = name
         self._meaning = meaning
         self._labels = labels
-        self._values: dict[Labels, int] = dict.fromkeys(product(*labels.values()) if start is None else start, 0)
+        self._values: dict[Labels, int] = dict.fromkeys(product(*labels.values()), 0)
 
     def add(self, labels: Labels, amount: int = 1) -> None:
         if amount <= 0:
@@ -73,7 +70,7 @@ class Distribution:
 
     def family(self) -> Metric:
         family = HistogramMetricFamily(self._name, self._meaning, labels=list(self._labels))
-        bounds = [floatToGoString(bound) for bound in self._bounds]
+        bounds = [floatToGoString(bound) for bound in self._bounds]  # type: ignore[no-untyped-call]
         for labels, (counts, total) in self._values.copy().items():
             family.add_metric(labels, list(zip(bounds, counts, strict=True)), total)
         return family

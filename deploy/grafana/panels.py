@@ -89,6 +89,8 @@ def listing(title: str, unit: str, description: str, column: str, expression: st
         described(table.Panel(), title, unit, description)
         .with_target(query(expression).ref_id("A").instant().format(PromQueryFormat.TABLE))
         .with_transformation(model.DataTransformerConfig(id_val="organize", options=tidy))
+        # The panel's unit applies to every column, and a date unit would turn the labels into "Invalid date".
+        .override_by_field_type("string", [model.DynamicConfigValue(id_val="unit", value="string")])
         .sort_by([common.TableSortByFieldState().display_name(column).desc(True)])
         .height(9)
     )

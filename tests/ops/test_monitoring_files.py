@@ -32,6 +32,12 @@ def test_every_panel_has_a_description_a_real_unit_and_the_templated_data_source
         assert {part["datasource"]["uid"] for part in (panel, *panel["targets"])} == {"${datasource}"}
 
 
+def test_a_table_keeps_its_unit_off_the_label_columns():
+    tables = [panel for panel in PANELS if panel["type"] == "table"]
+    as_text = {"matcher": {"id": "byType", "options": "string"}, "properties": [{"id": "unit", "value": "string"}]}
+    assert tables and all(as_text in table["fieldConfig"]["overrides"] for table in tables)
+
+
 def test_panels_have_their_own_id_and_place():
     for board in DASHBOARDS.values():
         assert len({panel["id"] for panel in board["panels"]}) == len(board["panels"])
