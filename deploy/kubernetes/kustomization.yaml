@@ -12,8 +12,17 @@ resources:
   - topics.yaml # the output of `milena topics --config milena.toml --as strimzi --partitions 12`
   - worker.yaml
   - scaling.yaml
+  - tools.yaml
 
-# The generated name holds a hash of the file, so a change of policy rolls the workers.
+# A generated name holds a hash of the content, so a change rolls the workers.
 configMapGenerator:
   - name: milena
     files: [milena.toml]
+  - name: milena-connection
+    literals:
+      - MILENA_CONFIG=/etc/milena/config/milena.toml
+      - MILENA_KAFKA_BOOTSTRAP_SERVERS=kafka-kafka-bootstrap.kafka.svc:9093
+      - MILENA_KAFKA_SECURITY_PROTOCOL=SASL_SSL
+      - MILENA_KAFKA_SSL_CA_LOCATION=/etc/milena/ca/ca.crt
+      - MILENA_KAFKA_SASL_MECHANISM=SCRAM-SHA-512
+      - MILENA_KAFKA_SASL_PASSWORD_FILE=/etc/milena/user/password

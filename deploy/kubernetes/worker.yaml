@@ -35,15 +35,8 @@ spec:
         - name: worker
           image: milena
           args: [worker, --metrics-host, 0.0.0.0, --metrics-port, "9464"]
-          # In the environment, so that `kubectl exec ... -- milena dead-letters list` needs no flags.
-          env:
-            - {name: MILENA_CONFIG, value: /etc/milena/config/milena.toml}
-            - {name: MILENA_KAFKA_BOOTSTRAP_SERVERS, value: "kafka-kafka-bootstrap.kafka.svc:9093"}
-            - {name: MILENA_KAFKA_SECURITY_PROTOCOL, value: SASL_SSL}
-            - {name: MILENA_KAFKA_SSL_CA_LOCATION, value: /etc/milena/ca/ca.crt}
-            - {name: MILENA_KAFKA_SASL_MECHANISM, value: SCRAM-SHA-512}
-            - {name: MILENA_KAFKA_SASL_USERNAME, value: milena}
-            - {name: MILENA_KAFKA_SASL_PASSWORD_FILE, value: /etc/milena/user/password}
+          envFrom: [{configMapRef: {name: milena-connection}}]
+          env: [{name: MILENA_KAFKA_SASL_USERNAME, value: milena}]
           ports:
             - {name: metrics, containerPort: 9464}
           startupProbe:

@@ -5,6 +5,9 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import yaml
+
+from tests.ops.support import KUBERNETES
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "milena/tools/bin"
 
@@ -33,3 +36,12 @@ def run(tool):
         return done.stdout
 
     return run_tool
+
+
+@pytest.fixture(scope="session")
+def manifests(run):
+    """What `kubectl apply -k` would send, by kind."""
+    by_kind = {}
+    for manifest in yaml.safe_load_all(run("kustomize", "build", KUBERNETES)):
+        by_kind.setdefault(manifest["kind"], []).append(manifest)
+    return by_kind

@@ -19,6 +19,10 @@ def get(port, path):
         return response.read()
 
 
+def metrics_port(worker):
+    return int(worker.args[worker.args.index("--metrics-port") + 1])
+
+
 class Prometheus:
     def __init__(self, port):
         self.port = port
@@ -31,17 +35,21 @@ class Prometheus:
         return [(row["metric"], float(row["value"][1])) for row in self.api("query", query=expression)["result"]]
 
     def totals(self, metric, *labels):
-        """The sums that are above zero, by a tuple of label values."""
-        rows = self.query(f"sum by ({','.join(labels)}) ({metric}) > 0")
+        """The sums that are above zero, by a tuple of label values. A scrape that timed out hides nothing."""
+        rows = self.query(f"sum by ({','.join(labels)}) (last_over_time({metric}[1h])) > 0")
         return {tuple(found[label] for label in labels): value for found, value in rows}
 
     def alerts(self, name):
         alerts = self.api("alerts")["alerts"]
-        return [alert["labels"] for alert in alerts if (alert["labels"]["alertname"], alert["state"]) == (name, "firing")]
+        return [
+            alert["labels"] for alert in alerts if (alert["labels"]["alertname"], alert["state"]) == (name, "firing")
+        ]
 
 
 @contextlib.contextmanager
-def running_prometheus(program, folder, worker_port):
+def running_prometheus(program, folder, worker):
+    """Scrapes a `running_worker` each second. It is ready once it has seen the counters at zero."""
+    worker_port = metrics_port(worker)
     rules = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())
     for group in rules["groups"]:
         group["interval"] = "1s"
@@ -53,7 +61,11 @@ def running_prometheus(program, folder, worker_port):
     (folder / "alerts.yml").write_text(yaml.safe_dump(rules))
     (folder / "prometheus.yml").write_text(yaml.safe_dump(settings))
     server, log = Prometheus(free_port()), folder / "prometheus.log"
-    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=tsdb", f"--web.listen-address=127.0.0.1:{server.port}"]
+    flags = [
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=tsdb",
+        f"--web.listen-address=127.0.0.1:{server.port}",
+    ]
     with log.open("wb") as output:
         process = subprocess.Popen([program, *flags], cwd=folder, stdout=output, stderr=output)
 

@@ -1,4 +1,4 @@
-"""What the tests of deploy/ share: its files, and readers for dashboards and scrapes."""
+"""What the tests of deploy/ share: its files, and readers for dashboards, manifests and scrapes."""
 
 import json
 import re
@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
+KUBERNETES = DEPLOY / "kubernetes"
 DASHBOARDS = {path.name: json.loads(path.read_text()) for path in sorted(DEPLOY.glob("grafana/dashboards/*.json"))}
 PANELS = [panel for board in DASHBOARDS.values() for panel in board["panels"] if panel["type"] != "row"]
 QUERIES = [(panel["title"], target["expr"]) for panel in PANELS for target in panel["targets"]]
@@ -25,6 +26,43 @@ def interpolate(expression):
     """Fills in Grafana's variables as it does with "All" chosen."""
     values = {"job": "milena", "instance": ".+", "__rate_interval": "1h", "__range": "3600s"}
     return re.sub(r"\$(\w+)", lambda match: values[match[1]], expression)
+
+
+def named(manifests, kind, name):
+    [manifest] = [manifest for manifest in manifests[kind] if manifest["metadata"]["name"] == name]
+    return manifest
+
+
+def pod_of(manifests, deployment):
+    return named(manifests, "Deployment", deployment)["spec"]["template"]["spec"]
+
+
+def mount_pod(manifests, deployment, root, secrets):
+    """Writes a pod's files under `root`, and gives its environment. `secrets` maps each name to its files."""
+    pod = pod_of(manifests, deployment)
+    [container] = pod["containers"]
+    volumes = {volume["name"]: volume for volume in pod["volumes"]}
+    for mount in container["volumeMounts"]:
+        match volumes[mount["name"]]:
+            case {"configMap": {"name": name}}:
+                files = named(manifests, "ConfigMap", name)["data"]
+            case {"secret": {"secretName": name}}:
+                files = secrets[name]
+            case _:
+                files = {}
+        folder = root / mount["mountPath"].lstrip("/")
+        folder.mkdir(parents=True)
+        for name, text in files.items():
+            (folder / name).write_text(text)
+    [shared] = container["envFrom"]
+    variables = named(manifests, "ConfigMap", shared["configMapRef"]["name"])["data"]
+    variables = variables | {variable["name"]: variable["value"] for variable in container["env"]}
+    return {name: f"{root}{value}" if value.startswith("/") else value for name, value in variables.items()}
+
+
+def log_lines(log, message, **facts):
+    lines = (json.loads(line) for line in log.read_text().splitlines(keepends=True) if line.endswith("\n"))
+    return [line for line in lines if line["message"] == message and facts.items() <= line.items()]
 
 
 def samples(scrape):

@@ -7,34 +7,19 @@ from pathlib import Path
 import click
 import kubernetes_validate
 import pytest
-import yaml
 from cloudcoil.models.keda import v1alpha1 as keda
 
 from milena.topics.config_file import load_config
 from milena.workers.cli import main
-from tests.ops.support import DEPLOY, ROOT, read_yaml
+from tests.ops.support import DEPLOY, KUBERNETES, ROOT, mount_pod, named, pod_of, read_yaml
 from tests.support.kafka import milena
 
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
-KUBERNETES = DEPLOY / "kubernetes"
 
 
 @pytest.fixture(scope="module")
 def services(run):
     return json.loads(run("docker-compose", "-f", DEPLOY / "compose.yaml", "config", "--format", "json"))["services"]
-
-
-@pytest.fixture(scope="module")
-def manifests(run):
-    by_kind = {}
-    for manifest in yaml.safe_load_all(run("kustomize", "build", KUBERNETES)):
-        by_kind.setdefault(manifest["kind"], []).append(manifest)
-    return by_kind
-
-
-@pytest.fixture(scope="module")
-def pod(manifests):
-    return manifests["Deployment"][0]["spec"]["template"]["spec"]
 
 
 def parsed(arguments):
@@ -85,8 +70,9 @@ def test_grafana_finds_its_dashboards_and_prometheus(services):
 
 @pytest.mark.parametrize("version", ["1.30", "1.37"])
 def test_the_built_in_kinds_match_the_strict_kubernetes_schemas(manifests, version):
-    for kind in ("ConfigMap", "Deployment", "PodDisruptionBudget", "Service"):
-        [manifest] = manifests[kind]
+    kinds = ("ConfigMap", "Deployment", "PodDisruptionBudget", "Service")
+    assert set(manifests) == {*kinds, "ScaledObject", "TriggerAuthentication", "KafkaTopic", "KafkaUser"}
+    for manifest in (manifest for kind in kinds for manifest in manifests[kind]):
         kubernetes_validate.validate(manifest, version, strict=True)
         with pytest.raises(kubernetes_validate.ValidationError):
             kubernetes_validate.validate(manifest | {"misspelt": 1}, version, strict=True)
@@ -101,12 +87,14 @@ def test_the_keda_kinds_match_its_schemas(manifests, kind):
 
 def test_the_topics_are_those_that_milena_prints(manifests):
     arguments = re.search(r"`milena (topics .*)`", (KUBERNETES / "kustomization.yaml").read_text())[1].split()
-    assert milena(*arguments, cwd=KUBERNETES).stdout == (KUBERNETES / "topics.yaml").read_text()
+    printed = milena(*arguments, cwd=KUBERNETES).stdout
+    assert printed == (KUBERNETES / "topics.yaml").read_text(), "print it again, as kustomization.yaml says"
     partitions = {topic["spec"]["partitions"] for topic in manifests["KafkaTopic"]}
     assert partitions == {manifests["ScaledObject"][0]["spec"]["maxReplicaCount"]}
 
 
-def test_the_probes_ask_the_port_that_the_worker_serves(pod):
+def test_the_probes_ask_the_port_that_the_worker_serves(manifests):
+    pod = pod_of(manifests, "milena")
     [worker] = pod["containers"]
     options = parsed(worker["args"])
     assert options["metrics_host"] == "0.0.0.0"
@@ -116,19 +104,17 @@ def test_the_probes_ask_the_port_that_the_worker_serves(pod):
     assert f"USER {pod['securityContext']['runAsUser']}\n" in DOCKERFILE
 
 
-def test_the_pod_gives_settings_that_load_and_that_keda_shares(manifests, pod, tmp_path, monkeypatch):
-    files = {"config/milena.toml": manifests["ConfigMap"][0]["data"]["milena.toml"], "user/password": "pw\n"}
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir()
-        (tmp_path / name).write_text(text)
-    for variable in pod["containers"][0]["env"]:
-        monkeypatch.setenv(variable["name"], variable["value"].replace("/etc/milena", str(tmp_path)))
-    config = load_config(parsed(["worker"])["config_file"])
+def test_the_pods_log_in_as_their_users_and_keda_watches_the_same_group(manifests, tmp_path):
+    users = ("milena-tools", "milena")
+    secrets = {"kafka-cluster-ca-cert": {"ca.crt": ""}} | {user: {"password": f"{user}'s"} for user in users}
+    for user in users:
+        environment = mount_pod(manifests, user, tmp_path / user, secrets)
+        config = load_config(environment["MILENA_CONFIG"], environment=environment)
+        assert config.kafka.security_protocol == "SASL_SSL"
+        assert (config.kafka.sasl_username, config.kafka.sasl_password) == (user, f"{user}'s")
+        authentication = named(manifests, "KafkaUser", user)["spec"]["authentication"]
+        assert authentication["type"] == config.kafka.sasl_mechanism.lower()
 
-    assert (config.kafka.security_protocol, config.kafka.sasl_password) == ("SASL_SSL", "pw")
-    [user] = manifests["KafkaUser"]
-    assert user["metadata"]["name"] == config.kafka.sasl_username
-    assert user["spec"]["authentication"]["type"] == config.kafka.sasl_mechanism.lower()
     triggers = [trigger["metadata"] for trigger in manifests["ScaledObject"][0]["spec"]["triggers"]]
     assert {(t["topic"], t["consumerGroup"], t["bootstrapServers"], t["offsetResetPolicy"]) for t in triggers} == {
         (topic, config.group_id, config.kafka.bootstrap_servers, config.kafka.auto_offset_reset)

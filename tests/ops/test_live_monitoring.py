@@ -1,9 +1,6 @@
 """Apache Kafka, a worker and Prometheus, all real, under traffic whose counts are known."""
 
-import contextlib
-import json
 import math
-import signal
 import subprocess
 import uuid
 from collections import Counter
@@ -12,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from milena.ir import Translator
-from tests.ops.prometheus import get, running_prometheus
-from tests.ops.support import ALERTS, QUERIES, interpolate, read_yaml, summed
+from tests.ops.prometheus import get, metrics_port, running_prometheus
+from tests.ops.support import ALERTS, QUERIES, interpolate, log_lines, read_yaml, summed
 from tests.support.kafka import MILENA, consume, milena, produce, running_worker, wait_for
 
 PROMPT = "a-very-private-prompt"
@@ -35,35 +32,20 @@ CHUNKS = [
 ]
 
 
-@contextlib.contextmanager
-def monitored_worker(kafka, tool, folder):
-    prefix = f"t{uuid.uuid4().hex[:10]}"
-    cluster = ["--bootstrap-servers", kafka.bootstrap_servers, "--prefix", prefix]
-    milena("topics", "create", *cluster, "--partitions", 2)
-    log = folder / "worker.log"
-    with running_worker(log, *cluster) as worker:
-        port = int(worker.args[worker.args.index("--metrics-port") + 1])
-        with running_prometheus(tool("prometheus"), folder, port) as prometheus:
-            yield SimpleNamespace(
-                prefix=prefix, cluster=cluster, worker=worker, port=port, prometheus=prometheus, log=log
-            )
-
-
-def log_lines(stack, message, **facts):
-    lines = map(json.loads, stack.log.read_text().splitlines())
-    return [line for line in lines if line["message"] == message and facts.items() <= line.items()]
-
-
-def known_traffic(prefix):
-    """21 requests, 4 answers, and streams: 3 whole, 1 cut and 1 left open, which repeats a chunk."""
-    bodies = [CLEAN] * 10 + [LOSSY] * 6 + [DENIED] * 3 + [f'{{"text": "{PROMPT}'.encode()] * 2
-    for number, body in enumerate(bodies):
+def bodies(prefix):
+    """21 requests and 4 answers."""
+    requests = [CLEAN] * 10 + [LOSSY] * 6 + [DENIED] * 3 + [f'{{"text": "{PROMPT}'.encode()] * 2
+    for number, body in enumerate(requests):
         yield f"{prefix}.requests", f"request-{number}", body, TO_CLAUDE | {"authorization": PROMPT}
-    context = Translator("openai-chat", "anthropic").request(CLEAN | {"stream": True}).context.encode()
     for number in range(4):
         yield f"{prefix}.responses", f"answer-{number}", ANSWER, TO_CHAT | {"llm-kind": "response"}
+
+
+def streams(prefix):
+    """3 whole, 1 cut and 1 left open, which repeats a chunk."""
+    context = Translator("openai-chat", "anthropic").request(CLEAN | {"stream": True}).context.encode()
+    headers = TO_CHAT | {"llm-context": context}
     for key, numbers in {"a": range(6), "b": range(6), "c": range(6), "cut": range(3), "open": (0, 1, 1)}.items():
-        headers = TO_CHAT | {"llm-context": context}
         for seq in numbers:
             yield f"{prefix}.responses", key, CHUNKS[seq], headers | {"llm-kind": "chunk", "llm-seq": str(seq)}
         if key != "open":
@@ -72,12 +54,21 @@ def known_traffic(prefix):
 
 @pytest.fixture(scope="module")
 def stack(kafka, tool, tmp_path_factory):
-    with monitored_worker(kafka, tool, tmp_path_factory.mktemp("monitoring")) as stack:
-        stack.first_scrape = get(stack.port, "/metrics")
-        records = list(known_traffic(stack.prefix))
-        produce(kafka.bootstrap_servers, records)
-        wait_for(lambda: stack.prometheus.totals("milena_records_total") == {(): len(records)}, "every record's count")
-        yield stack
+    folder, prefix = tmp_path_factory.mktemp("monitoring"), f"t{uuid.uuid4().hex[:10]}"
+    cluster, log = ["--bootstrap-servers", kafka.bootstrap_servers, "--prefix", prefix], folder / "worker.log"
+    milena("topics", "create", *cluster, "--partitions", 2)
+    with (
+        running_worker(log, *cluster, "--idle-timeout", 3600) as worker,
+        running_prometheus(tool("prometheus"), folder, worker) as prometheus,
+    ):
+        port, sent = metrics_port(worker), []
+        first_scrape = get(port, "/metrics")
+        # In two waves, because a model's tokens have a rate only from the scrape that first saw the model.
+        for wave in (list(streams(prefix)), list(bodies(prefix))):
+            produce(kafka.bootstrap_servers, wave)
+            sent.extend(wave)
+            wait_for(lambda: prometheus.totals("milena_records_total") == {(): len(sent)}, "every record's count")
+        yield SimpleNamespace(prefix=prefix, port=port, prometheus=prometheus, log=log, first_scrape=first_scrape)
 
 
 def test_promtool_accepts_the_metrics_before_and_under_traffic(stack, run):
@@ -128,7 +119,7 @@ def test_every_panel_gets_data(stack, title, expression):
         return [value for _, value in stack.prometheus.query(interpolate(query)) if math.isfinite(value)]
 
     assert wait_for(lambda: numbers(measured), title, timeout=60)
-    assert numbers(expression)
+    assert wait_for(lambda: numbers(expression), title, timeout=60)
 
 
 def test_the_alerts_evaluate_and_only_the_right_ones_fire(stack):
@@ -142,34 +133,8 @@ def test_the_alerts_evaluate_and_only_the_right_ones_fire(stack):
 
 
 def test_no_prompt_reaches_logs_or_metrics(stack):
-    assert len(log_lines(stack, "dead letter")) == 5
+    assert len(log_lines(stack.log, "dead letter")) == 5
     assert PROMPT not in stack.log.read_text() + get(stack.port, "/metrics").decode()
-
-
-def test_from_an_alert_to_the_record_and_its_replay(kafka, tool, tmp_path):
-    """The walk in docs/operations.md."""
-    with monitored_worker(kafka, tool, tmp_path) as stack:
-        bodies = [CLEAN, CLEAN, DENIED, CLEAN]
-        produce(kafka.bootstrap_servers, [(f"{stack.prefix}.requests", "key", body, TO_CLAUDE) for body in bodies])
-        [alert] = wait_for(lambda: stack.prometheus.alerts("MilenaNewLossCode"), "the alert")
-        [sample] = log_lines(stack, "loss sample", code=alert["code"], source=alert["source"])
-        place = ["--partition", sample["partition"], "--offset", sample["offset"], "-n", 1]
-        line = milena("tail", sample["topic"], *place, *stack.cluster).stdout
-        assert json.loads(line)["request"] == DENIED
-
-        refused = milena("translate", "--to", alert["target"], "-", input=line, check=False)
-        assert refused.returncode == 1 and alert["code"] in refused.stderr
-        allowed = milena("translate", "--to", alert["target"], "--allow-loss", alert["code"], "-", input=line)
-        stack.worker.send_signal(signal.SIGTERM)
-        assert stack.worker.wait(60) == 0
-
-    policy = tmp_path / "milena.toml"
-    policy.write_text(f'[routes.default]\nallow_loss = ["{alert["code"]}"]\n')
-    with running_worker(stack.log, *stack.cluster, "--config", policy):
-        assert alert["code"] in milena("dead-letters", "list", "--code", "loss-denied", *stack.cluster).stdout
-        milena("dead-letters", "replay", "--code", "loss-denied", *stack.cluster)
-        delivered = consume(kafka.bootstrap_servers, f"{stack.prefix}.anthropic.requests", count=len(bodies))
-    assert delivered[-1].json == json.loads(allowed.stdout)["request"]
 
 
 def test_the_commands_of_the_compose_file_work_together(kafka, prefix, tmp_path, monkeypatch):
