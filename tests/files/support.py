@@ -88,6 +88,12 @@ def chat_chunks(*texts):
     return [*(head | {"choices": [choice]} for choice in choices), "[DONE]"]
 
 
+def responses_answer():
+    content = [{"type": "output_text", "text": "Ici.", "annotations": []}]
+    message = {"type": "message", "id": "msg_1", "role": "assistant", "status": "completed", "content": content}
+    return {"id": "resp_1", "object": "response", "status": "completed", "model": "gpt-5", "output": [message]}
+
+
 def claude_request(**members):
     return {"model": CLAUDE, "max_tokens": 50, "messages": [user()]} | members
 

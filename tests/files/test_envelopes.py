@@ -26,6 +26,7 @@ from tests.files.support import (
     milena,
     read,
     read_one,
+    responses_answer,
     translate,
     user,
 )
@@ -187,6 +188,13 @@ def test_litellm_logs_a_messages_request_with_a_chat_answer():
     (out,) = translate("gemini", stdin=jsonl(record)).lines
     assert out["request"]["systemInstruction"]["parts"] == [{"text": "Be brief."}]
     assert out["response"]["candidates"][0]["content"]["parts"] == [{"text": "Ici."}]
+
+
+def test_litellm_logs_the_usage_of_a_responses_answer_under_chats_names():
+    usage = {"prompt_tokens": 9, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 4}}
+    record = litellm(call_type="aresponses", model_parameters={}, response=responses_answer() | {"usage": usage})
+    usage = translate("anthropic", stdin=jsonl(record)).lines[0]["response"]["usage"]
+    assert (usage["input_tokens"], usage["cache_read_input_tokens"], usage["output_tokens"]) == (5, 4, 2)
 
 
 def test_litellms_signature_in_a_call_id_goes_to_no_other_provider():

@@ -21,6 +21,7 @@ from tests.files.support import (
     jsonl,
     load,
     read,
+    responses_answer,
     save,
     translate,
     user,
@@ -83,23 +84,6 @@ def texts(message):
     return message["role"], content if isinstance(content, str) else "".join(part["text"] for part in content)
 
 
-RESPONSES_ANSWER = {
-    "id": "resp_1",
-    "object": "response",
-    "status": "completed",
-    "model": "gpt-5",
-    "output": [
-        {
-            "type": "message",
-            "id": "msg_1",
-            "role": "assistant",
-            "status": "completed",
-            "content": [{"type": "output_text", "text": "Ici.", "annotations": []}],
-        }
-    ],
-}
-
-
 @pytest.mark.parametrize(
     "line",
     [
@@ -110,7 +94,9 @@ RESPONSES_ANSWER = {
         exchange(format="gemini", model="gemini-2.5-pro", request=gemini_request(), response=gemini_response()),
         exchange(format="bedrock", request=converse_request(), response=converse_response()),
         exchange(
-            format="openai-responses", request={"model": "gpt-5", "input": user()["content"]}, response=RESPONSES_ANSWER
+            format="openai-responses",
+            request={"model": "gpt-5", "input": user()["content"]},
+            response=responses_answer(),
         ),
     ],
 )

@@ -16,6 +16,13 @@ _MISSING_CONTENT = {
     b"redacted-by-litellm": "LiteLLM redacted the content",
     b"litellm_truncated": "LiteLLM truncated the content",
 }
+# LiteLLM logs the usage of a Responses answer under Chat's names.
+_RESPONSES_USAGE = {
+    "prompt_tokens": "input_tokens",
+    "prompt_tokens_details": "input_tokens_details",
+    "completion_tokens": "output_tokens",
+    "completion_tokens_details": "output_tokens_details",
+}
 # Settings of LiteLLM itself, which were never in a body. Several hold credentials.
 _NOT_ON_THE_WIRE = re.compile(
     r"(litellm|aws|vertex|azure)_.*|api_(key|base|version)|(extra_|default_)?headers|extra_(body|query)|(max|num)_retries"
@@ -85,9 +92,12 @@ def _read_answer(record: Json, exchange: Exchange) -> None:
         exchange.response_missing = "LiteLLM did not log the answer"
     elif cause := _missing_content(response):
         exchange.response_missing = f"{cause} of the answer"
+    elif "choices" in response:
+        exchange.response, exchange.response_format = response, "openai-chat"
     else:
         exchange.response = response
-        exchange.response_format = "openai-chat" if "choices" in response else None
+        if response.get("object") == "response" and (usage := as_object(response.get("usage"))):
+            response["usage"] = {_RESPONSES_USAGE.get(name, name): count for name, count in usage.items()}
 
 
 def _value(value: Any) -> Any:
