@@ -30,6 +30,10 @@ class TopicState(Struct, frozen=True):
     settings: dict[str, str]  # Empty without the DescribeConfigs permission.
 
     @property
+    def compacted(self) -> bool:
+        return "compact" in self.settings.get("cleanup.policy", "")
+
+    @property
     def max_message_bytes(self) -> int | None:
         return int(self.settings["max.message.bytes"]) if "max.message.bytes" in self.settings else None
 
@@ -79,8 +83,11 @@ def access_problems(cluster: ClusterState) -> Iterator[str]:
         yield f"No ACL allows access to {', '.join(cluster.forbidden)}. `milena topics` prints the ACLs needed."
 
 
-def state_problems(config: Config, topics: Mapping[str, TopicState]) -> Iterator[str]:
-    """Faults of existing topics that would lose or misplace stream state."""
+def setting_problems(config: Config, topics: Mapping[str, TopicState]) -> Iterator[str]:
+    """Faults of existing topics that would lose records, or lose or misplace stream state."""
+    for plan in planned_topics(config):
+        if plan.role not in ("input", "changelog") and plan.name in topics and topics[plan.name].compacted:
+            yield f"{plan.name} is compacted, so it would keep only a stream's last record. Set cleanup.policy=delete."
     name = config.changelog_topic
     if name not in topics:
         return
@@ -113,7 +120,7 @@ async def require_existing(
 async def require_topics(config: Config) -> dict[str, TopicState]:
     """Every topic that a worker needs, or a SetupError that says what is wrong."""
     topics = await require_existing(config.kafka, (topic.name for topic in planned_topics(config)))
-    _raise_any(state_problems(config, topics))
+    _raise_any(setting_problems(config, topics))
     return topics
 
 

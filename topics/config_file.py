@@ -81,7 +81,9 @@ def _convert(value: object, section: type[_Section], place: str) -> _Section:
         return msgspec.convert(table, section)
     except msgspec.ValidationError as error:
         problem, _, key = str(error).partition(" - at `$.")
-        raise SetupError(f"{prefix}{key.rstrip('`')}: {problem}") from None
+        if key.endswith("[...]`") and problem.endswith("got `object`"):
+            problem = 'a name with a dot needs quotes, as in "gpt-4.1"'
+        raise SetupError(f"{prefix}{key.rstrip('`').removesuffix('[...]')}: {problem}") from None
 
 
 def _route(name: str, value: object) -> Route:

@@ -9,7 +9,7 @@ import os
 import socket
 import ssl
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from aiokafka import errors
@@ -61,15 +61,20 @@ async def _first_to_answer(
 async def _open(host: str, port: int, options: dict[str, Any]) -> AIOKafkaConnection:
     connection = await create_conn(host, port, **options)
     if options.get("sasl_mechanism") == "OAUTHBEARER":
-        # aiokafka takes the broker's refusal of a token for success. It shows when the next request is dropped.
         try:
-            await connection.send(DescribeTopics([]))
-        except BaseException as failure:
+            await _require_accepted_token(connection)
+        except BaseException:
             connection.close()
-            if isinstance(failure, errors.KafkaConnectionError):
-                raise errors.SaslAuthenticationFailed from None
             raise
     return connection
+
+
+async def _require_accepted_token(connection: AIOKafkaConnection) -> None:
+    """aiokafka takes the broker's refusal of a token for success. The next request is dropped, or answered blank."""
+    with suppress(errors.KafkaConnectionError):
+        if (await connection.send(DescribeTopics([]))).brokers:
+            return
+    raise errors.SaslAuthenticationFailed
 
 
 def _explain(failure: BaseException, broker: str, settings: KafkaSettings) -> SetupError:

@@ -8,7 +8,7 @@ from aiokafka import errors
 from aiokafka.protocol.coordination import FindCoordinatorRequest
 from msgspec import Struct
 
-from milena.topics.admin import ClusterState, access_problems, describe, state_problems
+from milena.topics.admin import ClusterState, access_problems, describe, setting_problems
 from milena.topics.config import Config
 from milena.topics.connection import connect
 from milena.topics.errors import SetupError
@@ -63,7 +63,8 @@ async def _reach(config: Config, node: int, address: tuple[str, int]) -> Finding
 
 
 def _topic_findings(config: Config, cluster: ClusterState) -> list[Finding]:
-    faults = [*access_problems(cluster), *state_problems(config, cluster.topics), *_permission_faults(config, cluster)]
+    faults = [*access_problems(cluster), *setting_problems(config, cluster.topics)]
+    faults += _permission_faults(config, cluster)
     if leaderless := [name for name, topic in cluster.topics.items() if topic.leaderless]:
         faults.append(f"Partitions of {', '.join(leaderless)} have no leader: a broker is down.")
     findings = [Finding("error", "topics", fault) for fault in faults]
@@ -93,8 +94,7 @@ def _risks(config: Config, cluster: ClusterState) -> Iterator[str]:
             f"max.message.bytes is below {needed} on {', '.join(names)}, so records within limits.record_bytes will be "
             "refused. Raise the one or lower the other."
         )
-    compacted = [name for name, topic in topics if "compact" in topic.settings.get("cleanup.policy", "")]
-    if names := [name for name in compacted if name != config.changelog_topic]:
+    if names := [name for name, topic in topics if topic.compacted and name in config.inputs]:
         yield f"Compaction is on for {', '.join(names)}. A stream's chunks share a key, so only the last is kept."
     fragile = [name for name, topic in topics if topic.replicas < 2 or topic.settings.get("min.insync.replicas") == "1"]
     if fragile and len(cluster.brokers) >= 3:
@@ -108,7 +108,7 @@ async def _group(config: Config) -> Finding:
     code, _, _, _, _, members, operations = response.groups[0]
     if not code and "Read" not in allowed_operations(operations):
         return Finding("error", "coordinators", f"This user lacks Read on the group {group}. {_SEE_ACLS}")
-    return Finding("ok", "coordinators", f"the group {group} is served, and has {len(members)} members")
+    return Finding("ok", "coordinators", f"the group {group} is served; workers in it now: {len(members)}")
 
 
 async def _coordinator(config: Config, key: str, kind: int) -> tuple[str, int]:

@@ -1,7 +1,7 @@
 """Turns Kafka settings into the keyword arguments that aiokafka's clients connect with."""
 
+import os
 import ssl
-from pathlib import Path
 from typing import Any
 
 from milena.topics.errors import SetupError
@@ -32,12 +32,12 @@ def connection_options(settings: KafkaSettings) -> dict[str, Any]:
 def ssl_context(settings: KafkaSettings) -> ssl.SSLContext:
     """Verifies the broker against `ssl.ca.location`, else the system's authorities. Nothing turns that off."""
     for name, file in settings.describe().items():
-        if name.startswith("ssl.") and name.endswith(".location") and not Path(str(file)).exists():
+        if name.startswith("ssl.") and name.endswith(".location") and not os.path.exists(str(file)):
             raise SetupError(f"{name}: {file} does not exist")
 
     authority = settings.ssl_ca_location
     try:
-        if authority and Path(authority).is_dir():
+        if authority and os.path.isdir(authority):
             context = ssl.create_default_context(capath=authority)
         else:
             context = ssl.create_default_context(cafile=authority)

@@ -175,12 +175,14 @@ def _resolve(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Anchors paths at `folder`, and reads each secret that is given as a file."""
     resolved = {}
     for name, value in values.items():
+        if name.endswith((".file", ".location")) and (not isinstance(value, str) or not value or "\0" in value):
+            raise SetupError(f"{name} must be the path of a file")
         if name.endswith(".file"):
             secret = name.removesuffix(".file")
             if secret in values:
                 raise SetupError(f"{secret} and {name} are both set; keep one")
-            resolved[secret] = read_secret(name, folder / os.path.expanduser(str(value)))
-        elif name.endswith(".location") and isinstance(value, str):
+            resolved[secret] = read_secret(name, folder / os.path.expanduser(value))
+        elif name.endswith(".location"):
             resolved[name] = str(folder / os.path.expanduser(value))
         else:
             resolved[name] = value

@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import signal
+import sys
 import threading
 import time
 import urllib.error
@@ -33,7 +34,7 @@ APIS = {
         "x-goog-api-key",
     ),
 }
-MAX_RECORD_BYTES = 33 * 1024 * 1024
+MAX_BODY_BYTES = 31 * 1024 * 1024  # With its headers, a record stays within Milena's default limit.
 
 Reply = tuple[bytes, dict[str, str]]  # A record's value, and the headers that differ from record to record.
 
@@ -65,6 +66,13 @@ def server_sent_data(lines: Iterable[bytes]) -> Iterator[bytes]:
             data = []
 
 
+def fitting(body: bytes) -> bytes:
+    """A record that Kafka refused would stop the executor, and its call would be paid for again at each restart."""
+    if len(body) > MAX_BODY_BYTES:
+        raise OverflowError
+    return body
+
+
 def replies(options: argparse.Namespace, body: bytes, headers: dict[str, bytes]) -> Iterator[Reply]:
     """One response, one error, or numbered chunks and an `end`. Whatever goes wrong, the caller hears of it."""
     chunks = 0
@@ -73,14 +81,14 @@ def replies(options: argparse.Namespace, body: bytes, headers: dict[str, bytes])
             failed = response.status >= 400
             if failed or response.headers.get_content_type() != "text/event-stream":
                 facts = {"llm-status": str(response.status), "llm-retry-after": response.headers["Retry-After"] or ""}
-                yield response.read(), {"llm-kind": "error" if failed else "response", **facts}
+                yield fitting(response.read()), {"llm-kind": "error" if failed else "response", **facts}
                 return
             for data in server_sent_data(response):
-                yield data, {"llm-kind": "chunk", "llm-seq": str(chunks)}
+                yield fitting(data), {"llm-kind": "chunk", "llm-seq": str(chunks)}
                 chunks += 1
-    except (OSError, HTTPException) as error:
+    except (OSError, HTTPException, OverflowError) as error:
         if not chunks:
-            message = f"The provider could not be reached ({type(error).__name__})."
+            message = f"The provider gave no usable answer ({type(error).__name__})."
             yield json.dumps({"error": {"message": message}}).encode(), {"llm-kind": "error", "llm-status": "502"}
             return
         yield b"", {"llm-kind": "end", "llm-seq": str(chunks), "llm-outcome": "cut"}
@@ -114,7 +122,7 @@ def execute(options: argparse.Namespace, producer: Producer, request: Message) -
 
 def serve(options: argparse.Namespace, stopping: threading.Event) -> None:
     kafka = {"bootstrap.servers": options.bootstrap_servers, **dict(pair.split("=", 1) for pair in options.settings)}
-    producer = Producer({"enable.idempotence": True, "linger.ms": 0, "message.max.bytes": MAX_RECORD_BYTES, **kafka})
+    producer = Producer({"enable.idempotence": True, "linger.ms": 0, "message.max.bytes": 2 * MAX_BODY_BYTES, **kafka})
     group = {"group.id": f"{options.requests_topic}.executor", "auto.offset.reset": "earliest"}
     consumer = Consumer({**group, "isolation.level": "read_committed", "enable.auto.offset.store": False, **kafka})
     consumer.subscribe([options.requests_topic])
@@ -133,8 +141,11 @@ def serve(options: argparse.Namespace, stopping: threading.Event) -> None:
                 (consumer.pause if busy else consumer.resume)(consumer.assignment())
                 if (message := consumer.poll(0.05)) is None:
                     continue
-                if message.error():
-                    raise KafkaException(message.error())
+                if error := message.error():
+                    if error.fatal():
+                        raise KafkaException(error)
+                    print(error.str(), file=sys.stderr)  # librdkafka recovers by itself.
+                    continue
                 calls.append((message, pool.submit(execute, options, producer, message)))
         finally:
             while not all(call.done() for _, call in calls):
@@ -153,12 +164,14 @@ def main() -> None:
     parser.add_argument("--base-url", required=True, help="the provider's address, without /v1")
     parser.add_argument("--bootstrap-servers", default="localhost:9092")
     parser.add_argument("--prefix", default="milena")
+    parser.add_argument("--requests-topic", help="default: PREFIX.FORMAT.requests")
+    parser.add_argument("--responses-topic", help="default: PREFIX.responses")
     parser.add_argument("--concurrency", type=int, default=16, help="calls at a time")
     parser.add_argument("--timeout", type=float, default=240, help="seconds of silence from the provider")
     parser.add_argument("-X", dest="settings", action="append", default=[], metavar="NAME=VALUE", help="for librdkafka")
     options = parser.parse_args()
-    options.requests_topic = f"{options.prefix}.{options.format}.requests"
-    options.responses_topic = f"{options.prefix}.responses"
+    options.requests_topic = options.requests_topic or f"{options.prefix}.{options.format}.requests"
+    options.responses_topic = options.responses_topic or f"{options.prefix}.responses"
 
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -63,6 +63,13 @@ def test_a_changelog_that_would_lose_state_is_refused(kafka, prefix):
         asyncio.run(create_topics(config, partitions=2))
 
 
+def test_check_fails_on_a_compacted_output_as_a_worker_would(kafka, prefix):
+    config = load_config(bootstrap_servers=kafka.bootstrap_servers, prefix=prefix)
+    make_topic(kafka, f"{prefix}.ir.responses", 1, cleanup_policy="compact")
+    run = milena("check", *flags(config), check=False)
+    assert f"error   topics         {prefix}.ir.responses is compacted" in run.stdout
+
+
 def test_the_brokers_own_refusal_is_passed_on(kafka, prefix):
     config = load_config(bootstrap_servers=kafka.bootstrap_servers, prefix=prefix)
     with pytest.raises(SetupError, match=r"would not create .*replication factor of 3"):

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,6 +37,13 @@ def plain_errors() -> Iterator[None]:
         yield
     except SetupError as error:
         raise click.ClickException(str(error)) from None
+
+
+def unwind_on_signals() -> None:
+    """Treats `kill` and a closed terminal as Ctrl-C, so that child processes and temporary files are cleared away."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, signal.default_int_handler)
 
 
 def kafka_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,13 +1,12 @@
 """`milena broker`"""
 
-import signal
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
 import click
 
-from milena.workers.cli._kafka import plain_errors
+from milena.workers.cli._kafka import plain_errors, unwind_on_signals
 
 
 @click.command(short_help="Run Apache Kafka on this machine.")
@@ -27,7 +26,7 @@ def command(port: int, directory: Path | None, heap_mb: int) -> None:
     """
     from milena.topics.broker import KAFKA_VERSION, LocalKafka
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    unwind_on_signals()
     with plain_errors(), ExitStack() as stack:
         directory = directory or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="milena-kafka-")))
         kafka = LocalKafka(directory, port=port, heap_mb=heap_mb)

@@ -1,13 +1,12 @@
 """`milena demo`"""
 
-import signal
 import sys
 from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
 
-from milena.workers.cli._kafka import kafka_options, plain_errors
+from milena.workers.cli._kafka import kafka_options, plain_errors, unwind_on_signals
 
 if TYPE_CHECKING:
     from milena.topics.config import Config
@@ -35,7 +34,7 @@ def command(context: click.Context, /, traffic_only: bool, **options: Any) -> No
 
     if not traffic_only and any(context.get_parameter_source(name) is ParameterSource.COMMANDLINE for name in options):
         raise click.UsageError("The tour starts its own cluster, so these options go only with --traffic-only.")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    unwind_on_signals()
     try:
         with plain_errors():
             if traffic_only:

@@ -18,10 +18,23 @@ _REPLICAS = click.IntRange(1, 100)
 
 @kafka_options
 @click.option(
-    "--as", "form", type=click.Choice(["table", "json", "shell", "strimzi"]), default="table", show_default=True
+    "--as",
+    "form",
+    type=click.Choice(["table", "json", "shell", "strimzi"]),
+    default="table",
+    show_default=True,
+    help="`shell` is a script for Kafka's own tools, and `strimzi` YAML for Kubernetes.",
 )
-@click.option("--partitions", type=_PARTITIONS, default=4, show_default=True)
-@click.option("--replication-factor", "replicas", type=_REPLICAS, default=3, show_default=True)
+@click.option("--partitions", type=_PARTITIONS, default=4, show_default=True, metavar="N", help="Of each topic.")
+@click.option(
+    "--replication-factor",
+    "replicas",
+    type=_REPLICAS,
+    default=3,
+    show_default=True,
+    metavar="N",
+    help="Copies of each.",
+)
 @click.option("--user", help="Whom the ACLs are for.  [default: sasl.username, else milena]")
 @click.option("--cluster", default="kafka", show_default=True, help="Name of Strimzi's Kafka resource.")
 def _print_plan(config: Config, form: str, partitions: int, replicas: int, user: str | None, cluster: str) -> None:
@@ -48,8 +61,10 @@ def command(context: click.Context, /, **options: Any) -> None:
 
 @command.command()
 @kafka_options
-@click.option("--partitions", type=_PARTITIONS, help="[default: as many as an existing input has, else 4]")
-@click.option("--replication-factor", type=_REPLICAS, help="[default: 3, or the number of brokers if fewer]")
+@click.option("--partitions", type=_PARTITIONS, metavar="N", help="[default: as many as an existing input has, else 4]")
+@click.option(
+    "--replication-factor", type=_REPLICAS, metavar="N", help="[default: 3, or the number of brokers if fewer]"
+)
 @click.option(
     "--wait", type=click.FloatRange(0), default=0, metavar="SECONDS", help="Wait this long for Kafka to come up."
 )

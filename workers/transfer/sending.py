@@ -2,6 +2,7 @@
 
 import os
 import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -92,7 +93,14 @@ class Delivery:
             "requests": msgspec.structs.replace(label, members=members).header(),
             "responses": msgspec.structs.replace(label, side="responses", members={} if paired else members).header(),
         }
-        key = exchange.key.encode()
+        key = _key(exchange, pieces)
         for side, envelope, value in pieces:
             headers = [*self._headers.items(), *envelope.headers(), labels[side]]  # Of two alike the last counts.
             yield Outgoing(self._maker.topics[side], key, value, headers)
+
+
+def _key(exchange: Exchange, pieces: list[Piece]) -> bytes:
+    """The line's id. Its position alone would not do for a line with none: two sends at once would mix their streams."""
+    if exchange.id not in (None, ""):
+        return exchange.key.encode()
+    return f"{exchange.key}-{zlib.crc32(b''.join(value for _, _, value in pieces)):08x}".encode()
