@@ -12,6 +12,8 @@ LOSSY = 'milena_records_total{kind="request",outcome="lossy"}'
 DURATION = "milena_translate_duration_seconds"
 AGE = "milena_record_age_seconds"
 TRANSACTION = "milena_transaction_duration_seconds"
+# Every program exports process_* metrics, and Kubernetes' usual scrape configuration puts all pods in one job.
+OF_WORKERS = " and on (instance) milena_build_info"
 
 OPERATIONS: Rows = {
     "Health": [
@@ -71,8 +73,9 @@ OPERATIONS: Rows = {
     ],
     "Process": [
         graph("CPU", "percentunit", "Share of one core. A worker uses one at most: near 100%, add workers.",
-              {"{{instance}}": rate("process_cpu_seconds_total", "instance")}),
-        graph("Memory", "bytes", "Resident memory of each worker.", {"{{instance}}": "process_resident_memory_bytes"}),
+              {"{{instance}}": rate("process_cpu_seconds_total", "instance") + OF_WORKERS}),
+        graph("Memory", "bytes", "Resident memory of each worker.",
+              {"{{instance}}": "process_resident_memory_bytes" + OF_WORKERS}),
         graph("Event loop lag, p99", "s", "How late timers fire. Seconds of it delay heartbeats and cause rebalances.",
               {"{{instance}}": quantile(0.99, "milena_event_loop_lag_seconds", "instance")}),
         graph("Releases", "short", "Workers on each release, to match a change in behaviour to a rollout.",

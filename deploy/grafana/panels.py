@@ -123,7 +123,6 @@ def build(name: str, description: str, rows: Rows) -> str:
         .tooltip(model.DashboardCursorSync.CROSSHAIR)
         .link(links.include_vars(True).keep_time(True))
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
-        # "All" jobs must mean Milena's jobs, not `.+`: every Prometheus target exports process_* metrics.
         .with_variable(label_variable("job", "milena_build_info"))
         .with_variable(label_variable("instance", 'milena_build_info{job=~"$job"}').all_value(".+"))
     )

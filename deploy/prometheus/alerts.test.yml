@@ -10,7 +10,7 @@ tests:
       - {series: 'milena_ready{job="eu",instance="b"}', values: 1x20 0x20}
       - {series: 'milena_ready{job="us",instance="c"}', values: 1x40}
       - {series: 'up{job="eu",instance="a"}', values: 1x10 0x30}
-      - {series: 'up{job="unrelated",instance="z"}', values: 0x40}
+      - {series: 'up{job="eu",instance="not-a-worker"}', values: 0x40}
     alert_rule_test:
       - {eval_time: 20m, alertname: MilenaNoWorker}
       - eval_time: 25m

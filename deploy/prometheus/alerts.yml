@@ -1,4 +1,5 @@
-# No rule names a job, so the file works under any scrape configuration. Each deployment needs a job of its own.
+# No rule names a job, so the file works under any scrape configuration. Deployments that share a job
+# are judged as one.
 groups:
   - name: milena-page
     rules:
@@ -56,7 +57,7 @@ groups:
     interval: 1m
     rules:
       # Seen in the last hour, and not in the week before. The gauge holds a time, so a day of samples tells about
-      # the week, and the samples of workers that have since been replaced still count.
+      # the week. What only a replaced worker saw is remembered for a day.
       - alert: MilenaNewLossCode
         expr: |
           max by (job, source, target, code) (max_over_time(milena_loss_last_seen_timestamp_seconds[1h])) > time() - 3600
@@ -115,7 +116,7 @@ groups:
           runbook: docs/runbook.md#milenarebalancing
 
       - alert: MilenaWorkerDown
-        expr: (up == 0 and on (job) max_over_time(milena_ready[6h])) or milena_ready == 0
+        expr: (up == 0 and on (job, instance) max_over_time(milena_ready[6h])) or milena_ready == 0
         for: 10m
         labels: {severity: ticket}
         annotations:

@@ -49,18 +49,19 @@ class Prometheus:
 @contextlib.contextmanager
 def running_prometheus(program, folder, worker):
     """Scrapes a `running_worker` each second. It is ready once it has seen the counters at zero."""
-    worker_port = metrics_port(worker)
+    server, log = Prometheus(free_port()), folder / "prometheus.log"
+    # Prometheus itself stands for the other pods that share a job in Kubernetes.
+    targets = [f"127.0.0.1:{port}" for port in (metrics_port(worker), server.port)]
     rules = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())
     for group in rules["groups"]:
         group["interval"] = "1s"
     settings = {
         "global": {"scrape_interval": "1s"},
         "rule_files": ["alerts.yml"],
-        "scrape_configs": [{"job_name": "milena", "static_configs": [{"targets": [f"127.0.0.1:{worker_port}"]}]}],
+        "scrape_configs": [{"job_name": "milena", "static_configs": [{"targets": targets}]}],
     }
     (folder / "alerts.yml").write_text(yaml.safe_dump(rules))
     (folder / "prometheus.yml").write_text(yaml.safe_dump(settings))
-    server, log = Prometheus(free_port()), folder / "prometheus.log"
     flags = [
         "--config.file=prometheus.yml",
         "--storage.tsdb.path=tsdb",

@@ -4,6 +4,7 @@ import math
 import subprocess
 import uuid
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -120,6 +121,13 @@ def test_every_panel_gets_data(stack, title, expression):
 
     assert wait_for(lambda: numbers(measured), title, timeout=60)
     assert wait_for(lambda: numbers(expression), title, timeout=60)
+
+
+def test_the_process_panels_show_workers_only(stack):
+    wait_for(lambda: len(stack.prometheus.query("rate(process_cpu_seconds_total[1h])")) == 2, "both targets")
+    for title in ("CPU", "Memory"):
+        rows = wait_for(partial(stack.prometheus.query, interpolate(dict(QUERIES)[title])), title)
+        assert [labels["instance"] for labels, _ in rows] == [f"127.0.0.1:{stack.port}"]
 
 
 def test_the_alerts_evaluate_and_only_the_right_ones_fire(stack):
