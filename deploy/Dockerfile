@@ -1,5 +1,6 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t milena .
-FROM python:3.13-slim AS build
+# The full image has a compiler, which faust-streaming needs on Arm, where it has no wheel.
+FROM python:3.13-bookworm AS build
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
 COPY ir ir
@@ -7,7 +8,7 @@ COPY topics topics
 COPY workers workers
 RUN python -m venv /opt/milena && /opt/milena/bin/pip install --no-cache-dir --constraint constraints.txt .
 
-FROM python:3.13-slim
+FROM python:3.13-slim-bookworm
 RUN useradd --uid 10001 --no-create-home --home-dir /tmp --shell /usr/sbin/nologin milena
 COPY --from=build /opt/milena /opt/milena
 ENV PATH=/opt/milena/bin:$PATH PYTHONUNBUFFERED=1
