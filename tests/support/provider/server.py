@@ -1,0 +1,82 @@
+"""The provider: it checks a request, then plays a model that calls every tool and reports the results."""
+
+import json
+from collections import defaultdict
+
+from tests.support.provider import WIRES, rules
+from tests.support.provider.http import Endpoint
+from tests.support.provider.talk import Answer, Call, Refusal, Text, Thought, Usage
+
+KEY = "loopback-key-7f3a9c51d2e8"
+GREETING = "Dobrý den from the loopback provider."
+USAGE = Usage(input=120, output=45, cached=30, reasoning=12)
+_BYTES_PER_TOKEN = 4
+
+
+class Provider(Endpoint):
+    """`with Provider("anthropic") as provider:` serves at `provider.url`.
+
+    `steps` is how many times in a row the model calls its tools before it answers. Set `breaks` to `cut` or `error`
+    for streams that stop half-way.
+    """
+
+    def __init__(self, format_name, *, key=KEY, steps=1, context_tokens=20_000, breaks=None):
+        super().__init__(format_name)
+        self.wire, self.key, self.steps = WIRES[format_name], key, steps
+        self.context_tokens, self.breaks = context_tokens, breaks
+        self.model = self.wire.MODEL
+        self.prompts, self.refusals = [], []
+        self._issued = defaultdict(set)
+
+    def serve(self, incoming):
+        try:
+            prompt = self._accept(incoming)
+        except Refusal as refusal:
+            self.refusals.append(refusal.message)
+            return self.wire.write_error(refusal)
+        self.prompts.append(prompt)
+        answer = self._answer(prompt)
+        if not prompt.stream:
+            return 200, self.wire.write_response(answer)
+        if not prompt.stream_usage:
+            answer.usage = None
+        chunks = self.wire.write_stream(answer)
+        if self.breaks:
+            del chunks[len(chunks) // 2 :]
+        if self.breaks == "error":
+            chunks.append(self.wire.write_stream_error(Refusal("", "overloaded"), len(chunks)))
+        return 200, chunks
+
+    def _accept(self, incoming):
+        if incoming.key != self.key:
+            raise Refusal(incoming.key, "key")
+        if (tokens := len(incoming.body) // _BYTES_PER_TOKEN) > self.context_tokens:
+            raise Refusal(f"{tokens} tokens > {self.context_tokens} maximum", "context")
+        try:
+            prompt = self.wire.read_request(json.loads(incoming.body), incoming.model, incoming.stream)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise Refusal(f"The request is malformed: {error!r}") from error
+        rules.check_names(self.wire, prompt)
+        rules.pair(prompt)
+        rules.check_signatures(self.wire.ISSUER, prompt, self._issued)
+        return prompt
+
+    def _answer(self, prompt):
+        step = f"{self.format}-{len(prompt.turns)}"
+        calls = []
+        if len(rules.open_steps(prompt)) < self.steps:
+            calls = [self._call(f"{step}-{n}", name, schema) for n, (name, schema) in enumerate(prompt.tools.items())]
+        report = "; ".join(f"{call.json} gave {result.text}" for call, result in rules.pair(prompt))
+        parts = [Text("Let me look."), *calls] if calls else [Text(report or GREETING)]
+        if self.wire.ISSUER:
+            thought = Thought(f"Thinking over {step}.", id=f"rs_{step}")
+            thought.signature = rules.sign(self.wire.ISSUER, thought, step)
+            parts.insert(0, thought)
+            for call in calls[:1]:
+                self._issued[call.name, call.json].add(thought.signature)
+        return Answer(f"answer-{step}", prompt.model, parts, "calls" if calls else "stop", USAGE)
+
+    def _call(self, mark, name, schema):
+        """Each argument is the call's own mark, so a result can be told to belong to it."""
+        call_id = None if self.format == "gemini" else f"call_{mark}"
+        return Call(call_id, name, dict.fromkeys(schema.get("required", []), mark))
