@@ -111,7 +111,8 @@ def label_variable(name: str, series: str) -> dashboard.QueryVariable:
 
 def build(name: str, description: str, rows: Rows) -> str:
     links = dashboard.DashboardLink("Milena").type(model.DashboardLinkType.DASHBOARDS).tags(["milena"])
-    links.build().placement = None  # the SDK's default hides the link in a menu
+    # The SDK's default hides the link in a menu.
+    links.build().placement = None  # type: ignore[assignment]
     board = (
         dashboard.Dashboard(f"Milena {name}")
         .uid(f"milena-{name}")
