@@ -32,10 +32,12 @@ def read_request(body, model, stream):
     for content in body["contents"]:
         role = {"user": "user", "model": "assistant"}[only(content, "role parts")["role"]]
         parts = [read for part in content["parts"] for read in _read_part(part)]
-        require(parts, "contents.parts must not be empty.")
-        results = sum(type(part) is Result for part in parts)
-        require(results == unanswered, "A function call turn needs one turn with as many function responses.")
-        unanswered = sum(type(part) is Call for part in parts)
+        require(content["parts"], "contents.parts must not be empty.")
+        if role == "user":
+            results = sum(type(part) is Result for part in parts)
+            require(results == unanswered, "Function calls need one turn with as many function responses.")
+        # The SDK's chat keeps a streamed answer as one turn for each chunk.
+        unanswered = 0 if role == "user" else unanswered + sum(type(part) is Call for part in parts)
         prompt.add(role, parts)
     return prompt
 
