@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import AsyncIterable
 from functools import partial
+from typing import Any
 
 from milena.topics.config import Config
 from milena.workers.driver import Batch, TransactionalApp
@@ -59,7 +60,7 @@ async def run_worker(config: Config, host: str, port: int) -> None:
 
     async with serve_endpoints(host, port, metrics, lambda: app.driver.ready, lambda: app.driver.watchdog.trouble):
         log.info("worker starting", extra={"group": config.group_id, "topics": list(config.inputs)})
-        signalled = asyncio.ensure_future(stopping.wait())
+        signalled: asyncio.Future[Any] = asyncio.ensure_future(stopping.wait())
         try:
             await app.start()
             await asyncio.wait([signalled, app.driver.failure], return_when=asyncio.FIRST_COMPLETED)

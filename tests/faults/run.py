@@ -1,4 +1,4 @@
-"""Injects faults into workers and a three-node Kafka cluster under traffic, and compares the output with `milena translate`.
+"""Injects faults into workers and three Kafka nodes under traffic, and compares the output with `milena translate`.
 
 The long form:  python -m tests.faults.run --records 100000 --faults 24 --seed 1
 """

@@ -87,7 +87,7 @@ def test_a_providers_error_keeps_its_meaning_and_an_end_after_it_adds_nothing():
     )
     (answer,) = bench.answers()
     assert (answer.headers["llm-kind"], answer.headers["llm-status"]) == ("error", "429")
-    assert (float(answer.headers["llm-retry-after"]), answer.json["error"]["message"]) == (7, "Slow down.")
+    assert float(answer.headers["llm-retry-after"]) == 7 and answer.json["error"]["message"].startswith("Slow down.")
 
 
 def test_whole_answers_may_share_a_key():

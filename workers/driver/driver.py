@@ -15,13 +15,15 @@ from milena.workers.driver.membership import Lanes, Membership
 from milena.workers.driver.outbox import Destinations
 from milena.workers.driver.preflight import await_cluster, written_topics
 from milena.workers.driver.progress import Watchdog
-from milena.workers.driver.table import PartitionTable
+from milena.workers.driver.table import FAUST_LOG, PartitionTable
 from milena.workers.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
 
-class Driver(Service):  # type: ignore[misc]
+class Driver(Service):
+    logger = FAUST_LOG
+
     def __init__(self, app: Any, config: Config, table: PartitionTable, metrics: Metrics) -> None:
         super().__init__(beacon=app.beacon)
         self.app = app
@@ -48,7 +50,9 @@ class Driver(Service):  # type: ignore[misc]
             task.cancel()
         await asyncio.gather(*self._background, return_exceptions=True)
 
-    # What Faust's conductor and table manager ask of a consumer.
+    # What Faust's conductor, streams and table manager ask of a consumer.
+
+    unacked = _unacked_messages = set[Message]()  # stays empty: offsets travel in the lanes' transactions
 
     async def subscribe(self, topics: Collection[str]) -> None:
         self._background.append(self._spawn(self._join(set(topics))))
@@ -94,7 +98,8 @@ class Driver(Service):  # type: ignore[misc]
 
     async def _deliver(self, batch: Batch) -> None:
         topic, number = batch.source
-        await self.app.topics.on_message(Message(topic, number, 0, 0.0, 0, None, None, batch, None, 0, 0))
+        value: Any = batch  # Faust expects bytes here, and the inputs' schema passes anything on
+        await self.app.topics.on_message(Message(topic, number, 0, 0.0, 0, None, None, value, None, 0, 0))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """These tasks mend what they can themselves, so one that fails ends the worker."""

@@ -1,16 +1,16 @@
 """A Faust app that runs on the driver. Agents, topics, the table, timers and the partition assignor are Faust's."""
 
-from typing import Any
+from typing import Any, cast
 
 import faust
 
 from milena.topics.config import Config
 from milena.workers.driver.driver import Driver
-from milena.workers.driver.table import PartitionTable, Restore, Tables
+from milena.workers.driver.table import FAUST_LOG, PartitionTable, Restore, Tables
 from milena.workers.metrics import Metrics
 
 
-class _Batches(faust.Schema):  # type: ignore[misc]
+class _Batches(faust.Schema[None, Any]):
     """An event's value is a whole Batch, which needs no decoding."""
 
     def loads_key(self, app: Any, message: Any, **options: Any) -> None:
@@ -20,8 +20,10 @@ class _Batches(faust.Schema):  # type: ignore[misc]
         return message.value
 
 
-class TransactionalApp(faust.App):  # type: ignore[misc]
+class TransactionalApp(faust.App):
     """Create it inside the running event loop. `table` maps each input partition to what `restore` made of it."""
+
+    logger = FAUST_LOG
 
     def __init__(self, config: Config, metrics: Metrics, restore: Restore) -> None:
         super().__init__(
@@ -35,10 +37,11 @@ class TransactionalApp(faust.App):  # type: ignore[misc]
             web_enabled=False,
         )
         changelog = self.topic(config.changelog_topic, acks=False)
-        self.table: PartitionTable = self.Table("streams", changelog_topic=changelog)
+        self.table = cast(PartitionTable, self.Table("streams", changelog_topic=changelog))
         self.table.restore = restore
         self.inputs = self.topic(*config.inputs, schema=_Batches(), acks=False)
-        self.driver = self.consumer = Driver(self, config, self.table, metrics)
+        self.driver = Driver(self, config, self.table, metrics)
+        self.consumer = cast(Any, self.driver)
 
     def on_init_dependencies(self) -> list[Any]:
         """They stop in reverse order, so the lanes finish while the agent still runs."""

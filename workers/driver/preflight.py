@@ -5,7 +5,7 @@ import logging
 
 from milena.topics.admin import require_topics
 from milena.topics.config import Config
-from milena.topics.errors import SetupError, Unreachable
+from milena.topics.errors import Unreachable
 
 log = logging.getLogger(__name__)
 
@@ -15,15 +15,12 @@ async def await_cluster(config: Config) -> None:
     pause = 0.25
     while True:
         try:
-            topics = await require_topics(config)
-            break
+            await require_topics(config)
+            return
         except Unreachable as error:
             log.warning("waiting for Kafka", extra={"cause": str(error)})
         await asyncio.sleep(pause)
         pause = min(pause * 2, 4)
-    for name in written_topics(config):
-        if name != config.changelog_topic and "compact" in topics[name].settings.get("cleanup.policy", ""):
-            raise SetupError(f"{name} is compacted, so it would keep only the last record of each stream.")
 
 
 def written_topics(config: Config) -> list[str]:

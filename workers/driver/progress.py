@@ -83,7 +83,7 @@ class Watchdog:
             if progress is None or progress.committed != committed[source]:
                 progress = Progress(committed[source], time.time())
             elif not progress.lag:
-                progress.stalled_seconds = 0.0
+                progress.moved_at, progress.stalled_seconds = time.time(), 0.0
             elif not lane.recovering:
                 progress.stalled_seconds += _INTERVAL_SECONDS
             progress.lag = max(ends[source] - committed[source], 0)

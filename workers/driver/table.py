@@ -1,5 +1,6 @@
 """A Faust table whose changelog is written inside the lanes' transactions, and recovered one partition at a time."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
@@ -9,6 +10,9 @@ from faust.tables import TableManager
 from milena.workers.driver.cluster import EARLIEST, LATEST, READ_UNCOMMITTED, Cluster, Partition
 from milena.workers.driver.outbox import Outbox
 from milena.workers.driver.reader import Reader
+
+# A service logs under its subclass's module by default, and Faust's words would then be trusted as Milena's own.
+FAUST_LOG = logging.getLogger("faust")
 
 _SEPARATOR = b"\0"  # between the input topic's name and the rest of a changelog key
 
@@ -23,9 +27,10 @@ class State(Protocol):
 Restore = Callable[[Partition, Mapping[bytes, bytes], Outbox], State]
 
 
-class PartitionTable(faust.Table):  # type: ignore[misc]
+class PartitionTable(faust.Table[Partition, Any]):
     """Maps each input partition that this worker owns to its `State`."""
 
+    logger = FAUST_LOG
     restore: Restore
 
     def on_key_set(self, key: Partition, value: State) -> None:
@@ -63,8 +68,10 @@ class PartitionTable(faust.Table):  # type: ignore[misc]
             add(prefix + key, value, [])
 
 
-class Tables(TableManager):  # type: ignore[misc]
+class Tables(TableManager):
     """Faust's table manager without its recovery service, which stops every partition to recover any."""
+
+    logger = FAUST_LOG
 
     async def on_start(self) -> None:
         await self._update_channels()

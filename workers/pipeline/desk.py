@@ -59,7 +59,9 @@ class Desk:
         self.outbox.tally.losses(self.route, source, target, losses, (*self.origin, offset))
 
     def warn(self, message: str, offset: int, **facts: object) -> None:
-        self.outbox.warnings.append((message, at(*self.origin, offset, route=self.route, **facts)))
+        self.outbox.warnings.append(
+            (message, at(self.origin.topic, self.origin.partition, offset, route=self.route, **facts))
+        )
 
     def report_losses(
         self, key: bytes | None, offset: int, kind: str, pair: tuple[str, str], losses: Sequence[Loss], rejected: bool

@@ -18,6 +18,7 @@ from milena.workers.pipeline.problems import Problem
 from milena.workers.pipeline.routing import Arrival, Translators, address, missing_context, receive
 from milena.workers.pipeline.state import Finished
 from milena.workers.pipeline.stream import Change, OpenStream
+from milena.workers.series import OTHER
 
 REMEMBER_SECONDS = 600  # past the idle timeout, for a finished stream
 
@@ -60,14 +61,17 @@ class PartitionPipeline:
         find, unsaved, max_bytes = self._open.get, self._unsaved, self._limits.record_bytes // 2
         for record in records:
             stream, chunk = find(record.key), record.value
-            if stream is not None and record.headers == stream.expected and chunk and len(chunk) < max_bytes:
-                stream.feed(record, chunk)
-                if stream.legs:
-                    unsaved[stream.key] = stream
+            try:
+                if stream is not None and record.headers == stream.expected and chunk and len(chunk) < max_bytes:
+                    stream.feed(record, chunk)
+                    if stream.legs:
+                        unsaved[stream.key] = stream
+                    else:
+                        self._settle(stream)
                 else:
-                    self._settle(stream)
-            else:
-                self._dispatch(receive(record, self._desk.topic, self._limits.record_bytes))
+                    self._dispatch(receive(record, self._desk.topic, self._limits.record_bytes))
+            except Exception as error:
+                self._give_up(record, Problem.of(error))
 
     def expire(self, silent_before: Callable[[float], float]) -> None:
         timeout = self._desk.config.idle_timeout
@@ -258,6 +262,15 @@ class PartitionPipeline:
     def _set_aside(self, arrival: Arrival, problem: Problem) -> None:
         self._desk.count(arrival.record, arrival.envelope.kind, arrival.envelope.format, None).rejected += 1
         self._desk.dead_letter(arrival.record, problem)
+
+    def _give_up(self, record: Record, problem: Problem) -> None:
+        """A failure that nothing foresaw would strike again at each retry, and so block the partition for good."""
+        if stream := self._open.get(record.key):
+            stream.reject(record, OTHER, problem)
+            self._settle(stream)
+        else:
+            self._desk.count(record, OTHER, None, None).rejected += 1
+            self._desk.dead_letter(record, problem)
 
     def _count_repeat(self, arrival: Arrival) -> None:
         self._desk.count(arrival.record, arrival.envelope.kind, arrival.envelope.format, None).duplicate += 1

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from milena.ir import Context, Loss, Translator, detect_format, parse_json
+from milena.ir import Context, Loss, Translator, detect_format, format_names, parse_json
 from milena.topics.config import Config, Input
 from milena.topics.contract import ContractError, Envelope, Header, read_envelope
 from milena.workers.driver import Garbled, Record, record_size
@@ -72,7 +72,7 @@ def address(arrival: Arrival, topic: Input) -> Address:
     context = None
     if envelope.context and envelope.kind != "request":
         try:
-            context = Context.decode(envelope.context)
+            context = _read_context(envelope.context)
         except Exception as error:
             problem = problem or Problem.of(error)
     # A context names a format, never a topic. An unreadable one must not send the answer to the route's default.
@@ -101,6 +101,13 @@ def missing_context(envelope: Envelope, path: Literal["response", "chunks"]) -> 
 def overlaid(below: list[Header], above: list[Header]) -> list[Header]:
     names = {name for name, _ in above}
     return [header for header in below if header[0] not in names] + above
+
+
+def _read_context(encoded: str) -> Context:
+    context = Context.decode(encoded)
+    if context.format not in format_names():
+        raise Problem("invalid-context", "the context names a format that this worker does not know")
+    return context
 
 
 def _is_legible(header: Header) -> bool:

@@ -8,6 +8,7 @@ the content that it keeps. Nothing large is written twice, so changelog traffic 
 """
 
 from collections.abc import Mapping
+from typing import cast
 
 import msgspec
 from msgspec import Struct
@@ -96,4 +97,4 @@ def read_journal(stored: Mapping[bytes, bytes], key: bytes, head: Head) -> tuple
     """The opening, the additions and their size in bytes."""
     data = b"".join(stored[piece_key(key, index)] for index in range(head.pieces))
     opening, *additions = _decode_journal(_ARRAY_32 + head.entries.to_bytes(4) + data)
-    return opening, additions, len(data)
+    return cast(Opening, opening), cast(list[Addition], additions), len(data)
