@@ -324,6 +324,16 @@ def test_a_har_gives_the_calls_to_models():
     assert broken.code == "invalid-json"
 
 
+@pytest.mark.parametrize(
+    ("key", "headers"),
+    [("0123456789abcdef", [{"name": "api-key", "value": "0123456789abcdef"}]), ("sk-proj-0123456789", [])],
+)
+def test_a_quoted_key_is_known_by_its_header_or_by_its_shape(key, headers):
+    refused = entry("/v1/chat/completions", chat_request(), {"error": {"message": f"Wrong key {key}."}}, 401)
+    refused["request"]["headers"] = headers
+    assert read_one(refused).response == {"error": {"message": "Wrong key [redacted]."}}
+
+
 HARS = {
     "whole": har(),
     "pretty": har(2),
@@ -332,15 +342,16 @@ HARS = {
     "broken-head": har(2).replace('"version"', "version"),
     "broken-entry": har(0).replace('"method": "GET"', '"method" "GET"'),
     "broken-unindented-head": har(0).replace('"log"', "log"),
+    "cut-before-any-entry": "{" + har()[: har().index('"entries"')],
     "wrapped": json.dumps({"exported": True, "log": {"entries": ENTRIES}}),
 }
 
 
 @pytest.mark.parametrize("name", HARS)
 def test_no_credential_of_a_har_reaches_any_output(name):
-    Path("capture.har").write_text(HARS[name])
-    run = translate("anthropic", "-v", "--rejects", "rejects.jsonl", "--losses", "losses.jsonl", "capture.har")
-    report = milena("inspect", "--to", "anthropic", "--json", "capture.har")
+    Path("capture.json").write_text(HARS[name])  # so that only its content shows what it is
+    run = translate("anthropic", "-v", "--rejects", "rejects.jsonl", "--losses", "losses.jsonl", "capture.json")
+    report = milena("inspect", "--to", "anthropic", "--json", "capture.json")
     everything = (
         (run.out + report.out).decode() + run.err + Path("rejects.jsonl").read_text() + Path("losses.jsonl").read_text()
     )

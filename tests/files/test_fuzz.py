@@ -104,8 +104,8 @@ STEPS.append(
 )
 
 
-def records_of(text):
-    return list(read_container(cursor.Cursor(io.StringIO(text, newline=None))))
+def records_of(text, file="in.log"):
+    return list(read_container(cursor.Cursor(io.StringIO(text, newline=None)), file))
 
 
 @st.composite
@@ -181,7 +181,7 @@ def test_any_text_is_read_to_its_end(text):
 @fuzz
 @given(damaged([har(), har(0), har(1), support.jsonl(*ENTRIES)]))
 def test_a_damaged_har_leaks_no_header_cookie_or_url(text):
-    for record in records_of(text):
+    for record in records_of(text, "capture.har"):
         outcome = check_outcome(STEPS[0], record)
         assert not any(secret in outcome.data.decode(errors="replace") + outcome.cause for secret in SECRETS)
 

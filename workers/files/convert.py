@@ -166,7 +166,7 @@ class Converter:
         else:
             exchange.chunks = [_embedded(chunk) for chunk in data]
         if source.request is None:
-            self._keep_model(exchange, source.model or _model_of_stream(source.chunks or []))
+            self._keep_model(exchange, source.model or model_named(source.chunks))
 
     def _keep_model(self, exchange: Exchange, model: str | None) -> None:
         if model and (exchange.model or exchange.format == "ir" or self._model_in_url(exchange.format)):
@@ -196,15 +196,13 @@ def moved(loss: Loss, old: str, new: str) -> Loss:
 
 
 def model_named(body: Any) -> str | None:
-    """The model that a body, or the event that opens a stream, names."""
+    """The model that a body, or the first chunks of a stream, name."""
+    if isinstance(body, list):
+        return next(filter(None, map(model_named, body[:3])), None)
     if not isinstance(body, dict):
         return None
     model = body.get("model") or body.get("modelVersion")
     return model if isinstance(model, str) else model_named(body.get("message") or body.get("response"))
-
-
-def _model_of_stream(chunks: list[Any]) -> str | None:
-    return next(filter(None, map(model_named, chunks[:3])), None)
 
 
 def _embedded(chunk: bytes) -> msgspec.Raw | str:

@@ -78,7 +78,7 @@ class Step:
     def _run(self, record: Record, outcome: Outcome) -> None:
         exchange = read_record(record, self.inputs)
         outcome.id, outcome.envelope, outcome.format = exchange.id, exchange.envelope, exchange.format
-        outcome.model = exchange.model or model_named(exchange.request) or model_named(exchange.response)
+        outcome.model = exchange.model or model_named([exchange.request, exchange.response, exchange.chunks])
         rendered = self._render(exchange, outcome)
         if self.max_bytes and len(rendered.data) + len(json_line(exchange.key)) + _AROUND_A_REQUEST > self.max_bytes:
             raise Rejected("too-large", "this request alone is over --max-bytes")

@@ -13,8 +13,10 @@ from milena.workers.files.sources import STANDARD_INPUT, as_text_stream, open_st
 
 # Enough to know a HAR by, even one that is too broken to be read as a HAR.
 HAR_MARKS = re.compile(
-    r'"(postData|startedDateTime|queryString)"\s*:|"(headers|cookies)"\s*:\s*\[|\A\{\s*"log"\s*:\s*\{\s*"(version|entries)"'
+    r'"(postData|startedDateTime|queryString)"\s*:|"(headers|cookies)"\s*:\s*\['
+    r'|"log"\s*:\s*\{\s*"(version|creator|pages|entries)"'
 )
+_HAR_NAME = re.compile(r"\.z?har(\.\w+)?$", re.IGNORECASE)
 
 
 class Records:
@@ -49,17 +51,17 @@ class Records:
             except Exception as error:  # each decompressor has an error class of its own
                 yield _unreadable(error, 1)
                 return
-            yield from read_container(cursor)
+            yield from read_container(cursor, file)
             self._finished_bytes, self._stored = self.bytes_read, None
 
 
-def read_container(cursor: Cursor) -> Iterator[Record]:
+def read_container(cursor: Cursor, file: str) -> Iterator[Record]:
     cursor.skip_blank()
     head = cursor.peek(32)
     if "\0" in head and not head.startswith(("{", "[")):
         yield _unreadable(Rejected("unreadable-file", "this is not a text file"), 1)
         return
-    from_har = bool(HAR_MARKS.search(cursor.peek(1 << 16)))
+    from_har = bool(_HAR_NAME.search(file) or HAR_MARKS.search(cursor.peek(1 << 16)))
     for record in sse_records(cursor) if looks_like_sse(head) else json_records(cursor):
         record.from_har = from_har
         yield record

@@ -26,6 +26,7 @@ _ROUTES = (
 )
 _CREDENTIAL_NAME = re.compile(r"auth|key|token|secret|cookie|session", re.IGNORECASE)
 _SHORTEST_CREDENTIAL = 8
+_SHAPED_LIKE_A_KEY = re.compile(r"\b(sk-|AIza|gsk_|xai-)[\w*-]{8,}")
 
 
 def matches(record: Json) -> bool:
@@ -86,14 +87,14 @@ def _text(content: Json) -> str | None:
 
 
 def _without_credentials(error_text: str, request: Json, query: str) -> str:
-    """Providers quote the key that they refuse."""
+    """Providers quote the key that they refuse, even in a HAR whose headers were removed."""
     named = (*_pairs(request.get("headers")), *parse_qsl(query))
     values = [value for name, value in named if _CREDENTIAL_NAME.search(name)]
     values += [value for _, value in _pairs(request.get("cookies"))]
     words = {word for value in values for word in re.split(r"[\s;=,]", value) if len(word) >= _SHORTEST_CREDENTIAL}
     for word in sorted(words, key=lambda word: (-len(word), word)):
         error_text = error_text.replace(word, "[redacted]")
-    return error_text
+    return _SHAPED_LIKE_A_KEY.sub("[redacted]", error_text)
 
 
 def _pairs(entries: Any) -> list[tuple[str, str]]:
