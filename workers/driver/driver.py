@@ -52,7 +52,7 @@ class Driver(Service):
 
     # What Faust's conductor, streams and table manager ask of a consumer.
 
-    unacked = _unacked_messages = set[Message]()  # stays empty: offsets travel in the lanes' transactions
+    unacked = _unacked_messages = set[Message]()  # noqa: RUF012 - never filled, since no input is acked
 
     async def subscribe(self, topics: Collection[str]) -> None:
         self._background.append(self._spawn(self._join(set(topics))))
@@ -99,7 +99,9 @@ class Driver(Service):
     async def _deliver(self, batch: Batch) -> None:
         topic, number = batch.source
         value: Any = batch  # Faust expects bytes here, and the inputs' schema passes anything on
-        await self.app.topics.on_message(Message(topic, number, 0, 0.0, 0, None, None, value, None, 0, 0))
+        message = Message(topic, number, 0, 0.0, 0, None, None, value, None, 0, 0)
+        message.generation_id = self.app.consumer_generation_id  # a stream skips a message of any other generation
+        await self.app.topics.on_message(message)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """These tasks mend what they can themselves, so one that fails ends the worker."""
