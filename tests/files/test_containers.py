@@ -189,9 +189,27 @@ def test_a_gemini_array_is_one_stream_unless_each_element_is_finished():
     assert [item.response for item in read(json.dumps([gemini_response()] * 2))] == [gemini_response()] * 2
 
 
-def test_a_timestamp_before_the_record_is_named():
-    (problem,) = read("2026-01-05T10:00:00.000Z " + jsonl(RECORDS[0]))
-    assert "text stands before the JSON" in problem.cause
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('2026-01-05T10:00:00.000Z {"id": 1}', "text stands before the JSON"),
+        ('{"é": NaN}', "at character 7 of the record (JSON has no NaN"),
+        ('{"a": -Infinity}', "JSON has no NaN or Infinity"),
+        ('\n{\n "a": 1,\n "b": True\n}', "at line 4, column 7 (this is Python's spelling"),
+        ("{'a': 1}", "straight double quotes"),
+        ('{\n // why\n "a": 1\n}', "at line 2, column 2 (JSON has no comments"),
+        ('{"a": "cut \\ud83d"}', "surrogate"),
+        ('{"a": "cut \\ud83d", "b": "more"}', "surrogate"),
+    ],
+)
+def test_text_that_is_nearly_json_gets_its_place_and_cause(text, cause):
+    (problem,) = read(text)
+    assert cause in problem.cause
+
+
+def test_an_empty_file_is_named():
+    run = translate("anthropic", save("full.jsonl", exchange()), save("empty.jsonl"))
+    assert (run.status, "empty: 1 file, first empty.jsonl" in run.err) == (0, True)
 
 
 def test_a_markdown_fence_is_named():

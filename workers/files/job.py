@@ -55,6 +55,7 @@ def run(job: Job, say: Callable[[str], None]) -> tuple[Tally, list[str]]:
         if job.back or job.requests:
             _build_index(job, step, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="milena-")), "index"))
         records = Records(listing.files, job.inputs.encoding)
+        state.tally.empty_files = records.empty_files
         results = stack.enter_context(closing(run_in_order(step, records, job.jobs or available_cores())))
         with progress_bar(records, listing.files, writes_to_stdout=not job.dry_run and not job.output) as advance:
             for record, outcome in results:

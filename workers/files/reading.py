@@ -1,6 +1,5 @@
 """From a record's text to an exchange whose bodies are parsed and whose format is known."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Literal
@@ -10,6 +9,7 @@ from milena.workers.files import rejects
 from milena.workers.files.containers import Records
 from milena.workers.files.containers.sse import looks_like_sse, sse_chunks
 from milena.workers.files.containers.streams import DONE, parse, parsed
+from milena.workers.files.diagnosis import explain
 from milena.workers.files.envelopes import unwrap
 from milena.workers.files.envelopes.bare import is_error
 from milena.workers.files.envelopes.fields import read_fields
@@ -18,13 +18,6 @@ from milena.workers.files.problems import Problem, Record, Rejected, Skipped
 from milena.workers.files.sources import Inputs, list_files
 
 UNUSABLE = (Rejected, Skipped, TranslationError)
-
-_HINTS = (
-    (re.compile(r"```"), "a Markdown code fence is not JSON; remove it"),
-    (re.compile(r"//|#|/\*"), "JSON has no comments; remove this one"),
-    (re.compile(r"\{\s*['\u201c\u2018]"), "JSON needs straight double quotes around names and text"),
-    (re.compile(r'[^{"]{1,200}\{"'), "text stands before the JSON, as a logger's timestamp does; cut it off"),
-)
 
 
 def read_exchanges(inputs: Inputs) -> Iterator[Exchange | Problem]:
@@ -65,8 +58,7 @@ def _parse(record: Record) -> Json:
         cause = "the text is not UTF-8; name its encoding, as in --encoding cp1252"
         raise Rejected("invalid-encoding", cause) from None
     except TranslationError as error:
-        hint = next((f" ({hint})" for start, hint in _HINTS if start.match(record.text)), "")
-        raise Rejected(error.code, f"{error}{hint}") from None
+        raise Rejected(error.code, explain(str(error), record)) from None
     if isinstance(value, str):  # a record that was encoded twice
         value = parsed(value)
     if not isinstance(value, dict):

@@ -78,8 +78,9 @@ def _totals(report: Json, written: str) -> str:
 
 
 def _advice(report: Json) -> Iterator[str]:
-    if ignored := report["ignored_files"]:
-        yield f"not read, as not named like a log: {counted(len(ignored), 'file')}, first {ignored[0]}"
+    for name, what in (("ignored_files", "not read, as not named like a log"), ("empty_files", "empty")):
+        if files := report[name]:
+            yield f"{what}: {counted(len(files), 'file')}, first {files[0]}"
     if report["allow_loss"]:
         yield f"to accept the losses that records were rejected for: --allow-loss {','.join(report['allow_loss'])}"
 

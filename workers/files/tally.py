@@ -43,6 +43,7 @@ class Tally:
         self.models: Counter[str] = Counter()
         self.denied: set[str] = set()
         self.ignored_files: list[str] = []
+        self.empty_files: list[str] = []
         self._losses: dict[tuple[str, str, str], Group] = {}
         self._rejections: dict[tuple[str, str], Group] = {}
         self._skips: dict[str, Group] = {}
@@ -119,6 +120,7 @@ class Tally:
             "skips": _by_size(list(self._skips.values())),
             "source_notes": _by_size(list(self._notes.values())),
             "ignored_files": [printable(file) for file in self.ignored_files],
+            "empty_files": [printable(file) for file in self.empty_files],
         }
 
 

@@ -23,6 +23,7 @@ class Records:
     """The records of several files, in order. A file that cannot be read gives one faulty record."""
 
     def __init__(self, files: list[str], encoding: str | None = None) -> None:
+        self.empty_files: list[str] = []
         self._files = files
         self._encoding = encoding
         self._stored: BinaryIO | None = None
@@ -32,10 +33,13 @@ class Records:
         number = 0
         for file in self._files:
             name = "<stdin>" if file == STANDARD_INPUT else file
+            before = number
             for record in self._read(file):
                 number += 1
                 record.file, record.number = name, number
                 yield record
+            if number == before:
+                self.empty_files.append(name)
 
     @property
     def bytes_read(self) -> int:
