@@ -3,7 +3,6 @@
 import base64
 import binascii
 
-
 import msgspec
 
 from milena.ir.exceptions import TranslationError
@@ -45,7 +44,9 @@ class Context(msgspec.Struct, omit_defaults=True, gc=False):
     def decode(cls, encoded: str | bytes) -> "Context":
         if len(encoded) > MAX_CONTEXT_BYTES:
             raise TranslationError("invalid-context", f"the context is over the limit of {MAX_CONTEXT_BYTES} bytes")
-        version, _, payload = (encoded.encode(errors="replace") if isinstance(encoded, str) else encoded).partition(b".")
+        version, _, payload = (encoded.encode(errors="replace") if isinstance(encoded, str) else encoded).partition(
+            b"."
+        )
         if version != _VERSION.encode():
             raise TranslationError("invalid-context", "not a context of Milena's, or one from a newer release")
         try:

@@ -26,7 +26,7 @@ from milena.ir.streams.journal import MAX_KEPT_BYTES, Journal
 from milena.ir.streams.state import STATE_VERSION, StreamState
 from milena.ir.streams.stream import Stream, StreamResult
 from milena.ir.wire.errors import ERROR_REMAINDERS, is_error, read_error, rewrite_error, status_for
-from milena.ir.wire.reading import wrong_shape
+from milena.ir.wire.reading import spell, wrong_shape
 
 _WRAPPED = WRAPPED_PREFIX.encode()
 
@@ -87,6 +87,8 @@ class Translator:
         if changed:
             request.stream = stream
         asked = request.model or model
+        if model and request.model is None:
+            spell(request, "model_in_url", model)
         new_model, rules = self._choose(asked)
         request.model = new_model or asked
         wants_usage = request.settings.get("stream_usage", not source.optional_stream_usage)
@@ -158,7 +160,12 @@ class Translator:
         return self._error(data, parsed, status, retry_after)
 
     def stream(
-        self, *, context: Context | str | bytes | None = None, model: str | None = None, key: str = "", buffered: bool = False
+        self,
+        *,
+        context: Context | str | bytes | None = None,
+        model: str | None = None,
+        key: str = "",
+        buffered: bool = False,
     ) -> Stream:
         """With `buffered`, nothing comes out until the end, and then one response or one error body."""
         context = as_context(context)
@@ -181,7 +188,9 @@ class Translator:
             raise wrong_shape("response", dict, parsed)
         return stream.replay(self._source.read_response(parsed, stream.model))
 
-    def _open_stream(self, context: Context | None, model: str | None, key: str, buffered: bool, passing: bool) -> Stream:
+    def _open_stream(
+        self, context: Context | None, model: str | None, key: str, buffered: bool, passing: bool
+    ) -> Stream:
         model = model or (context.provider_model if context else None)
         state = StreamState(STATE_VERSION, self.source, self.target, context, key, model, buffered, passing)
         return Stream(state, self._source, self._target, self._policy, Journal(self._max_kept_bytes))

@@ -38,5 +38,7 @@ def get_format(name: str) -> Format:
     elif name in _plug_ins():
         found = _plug_ins()[name].load()
     else:
-        raise TranslationError("unknown-format", f"unknown format {name[:40]!r}; use one of {', '.join(format_names())}")
+        raise TranslationError(
+            "unknown-format", f"unknown format {name[:40]!r}; use one of {', '.join(format_names())}"
+        )
     return found

@@ -35,7 +35,8 @@ def _glob_pattern(glob: str) -> str:
         hint = f"did you mean {near[0]}?" if near else f"the codes are {', '.join(sorted(LOSS_CODES))}"
         raise TranslationError(
             "invalid-option",
-            f"{glob!r} is not a loss code, `all`, or a path glob that starts with request, response, chunks or *; {hint}",
+            f"{glob!r} is not a loss code, `all`, or a path glob that starts with request, response, chunks or *; "
+            + hint,
         )
     pattern = re.escape(glob).replace(r"\*\*", ".*").replace(r"\*", "[^.]*")
     return rf"(?s:{pattern}(?:\..*)?)"

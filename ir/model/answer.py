@@ -27,6 +27,10 @@ class Usage(Node):
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
 
+    @property
+    def uncached_tokens(self) -> int:
+        return max(self.input_tokens - (self.cache_read_tokens or 0) - (self.cache_write_tokens or 0), 0)
+
 
 class Choice(Node):
     messages: list[Message]

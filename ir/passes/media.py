@@ -52,7 +52,9 @@ def _obstacle(fit: Fitting, media: Media, role: str) -> str | None:
     if role not in ("user", "tool") and not (role == "assistant" and rules.assistant_media):
         return "The target takes no media in a turn of this role."
     if media.data:
-        return None if _takes_type(rules.inline_media, media.media_type) else "The target does not take this media type."
+        return (
+            None if _takes_type(rules.inline_media, media.media_type) else "The target does not take this media type."
+        )
     if not media.url or media.url.startswith(_PRIVATE_LINK):
         return "Only the source's provider holds this file."
     if media.kind not in rules.linked_media or media.url.partition(":")[0].lower() not in rules.link_schemes:

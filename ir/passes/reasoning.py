@@ -106,11 +106,13 @@ def _fit_summary(fit: Fitting, settings: Json) -> None:
         return
     carried = "reasoning_summary" in fit.target.settings and fit.rules.reasoning != "none"
     if carried and (fit.reasoning_on or not fit.rules.manual_thinking):
-        settings["reasoning_summary"] = summary
         # A format either chooses a summary's length, or has a switch.
         exact = ("auto", "none") if "Request.summary_length" in fit.target.lacks else ("auto", "concise", "detailed")
         if fit.native or summary in exact:
+            settings["reasoning_summary"] = summary
             return
+        if summary != "none":
+            settings["reasoning_summary"] = "auto"
     fit.note_setting("reasoning_summary", "reasoning-setting", "Summaries of reasoning cannot be asked for like this.")
 
 

@@ -41,7 +41,7 @@ def fit_max_tokens(fit: Fitting) -> None:
 def fit_settings(fit: Fitting) -> None:
     settings, rules, placed = cast(Json, fit.request.settings), fit.rules, fit.target.settings
     refused = rules.refuses + rules.refuses_when_reasoning if fit.reasoning_on else rules.refuses
-    for name in [name for name in settings if name not in placed or name in refused]:
+    for name in [name for name in settings if name in refused or not (name in placed or fit.native)]:
         _drop(fit, settings, name)
     if not _LIMITED.isdisjoint(settings):
         _fit_sampling(fit, settings)

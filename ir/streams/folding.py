@@ -26,7 +26,7 @@ class FoldingWriter(StreamWriter):
 
     def finish(self, finish: Finish | None, usage: Usage | None, out: Output) -> None:
         response = self.head or Response([])
-        response.choices = [Choice([Message("assistant", _decode_parts(out.journal.read_items("parts")))], finish)]
+        response.choices = [Choice([Message("assistant", _decode_parts(out.journal.take_items("parts")))], finish)]
         response.usage = usage
         out.send(get_format(self.target).write_response(response, False, out.report))
 

@@ -39,9 +39,9 @@ class Journal:
     def read(self, name: str) -> str:
         return "".join(self._logs.get(name, ()))
 
-    def read_items(self, name: str) -> str:
+    def take_items(self, name: str) -> str:
         """What `add_item` added, as a JSON list."""
-        return f"[{self.read(name)[1:]}]"
+        return f"[{self.take(name)[1:]}]"
 
     def last(self, name: str) -> str:
         """The last character that is not white space."""

@@ -78,6 +78,12 @@ class PartSequencer:
         if slot is self.flowing:
             self.out.chunks.append(self.writer.delta(text))
 
+    def append(self, key: str, part: Part, text: str) -> None:
+        """A delta, for formats that do not announce their parts. `part` is opened if none is open under `key`."""
+        if key not in self.state.slots:
+            self.open(key, part)
+        self.delta(key, text)
+
     def cite(self, key: str, citation: Citation) -> None:
         slot = self.state.slots.get(key)
         if slot is None:
@@ -138,7 +144,9 @@ class PartSequencer:
         slot = self.state.slots.get(self.state.current or "")
         if slot is None or type(slot.part) is not ToolCall:
             return True
-        return not slot.part.custom and self.journal.last(slot.log) == "}" and is_json_object(self.journal.read(slot.log))
+        return (
+            not slot.part.custom and self.journal.last(slot.log) == "}" and is_json_object(self.journal.read(slot.log))
+        )
 
     def _new_log(self) -> str:
         self.state.logs += 1
@@ -210,8 +218,7 @@ class PartSequencer:
 
     def _take_citations(self, slot: Slot) -> list[Citation]:
         slot.cited = False
-        citations = _decode_citations(self.journal.read_items(f"{slot.log}.cited"))
-        self.journal.take(f"{slot.log}.cited")
+        citations = _decode_citations(self.journal.take_items(f"{slot.log}.cited"))
         for citation in citations:
             if citation.start is not None and citation.end is not None:
                 citation.start, citation.end = max(citation.start - slot.shown, 0), max(citation.end - slot.shown, 0)

@@ -65,7 +65,13 @@ class Stream:
 
     @classmethod
     def load(
-        cls, head: bytes, segments: Iterable[bytes], source: Format, target: Format, policy: LossPolicy, journal: Journal
+        cls,
+        head: bytes,
+        segments: Iterable[bytes],
+        source: Format,
+        target: Format,
+        policy: LossPolicy,
+        journal: Journal,
     ) -> Self:
         if not head.startswith(b'{"state":{"version":%d,' % STATE_VERSION):
             raise TranslationError("invalid-state", "not a stream's state, or one from a newer release")

@@ -1,7 +1,9 @@
 """Media types, file extensions and data URLs."""
 
+import base64
 import re
 
+from milena.ir.losses.report import Report
 from milena.ir.model import Media, MediaKind
 from milena.ir.wire.reading import spell
 from milena.ir.wire.writing import spelled
@@ -79,3 +81,17 @@ def file_name(media: Media, own: bool) -> str | None:
     if own or media.data is None:
         return media.filename
     return media.filename or f"document.{EXTENSION_OF_TYPE.get(media.media_type or '', 'bin')}"
+
+
+def read_plain_text(media: Media, text: str) -> None:
+    """A document that the source gives as text, where others give base64."""
+    media.data = base64.b64encode(text.encode()).decode()
+    spell(media, "form", "text")
+
+
+def plain_text(media: Media, report: Report) -> str:
+    try:
+        return base64.b64decode(media.data or "").decode()
+    except ValueError:
+        report.add("media", media.path, "The text file is not UTF-8 in base64, so it arrives empty.")
+        return ""

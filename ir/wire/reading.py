@@ -123,6 +123,41 @@ def spell(node: Node, key: str, form: str) -> None:
         node.spelling[key] = form
 
 
+def mark_absent(node: Node, key: str) -> None:
+    node.absent = [*(node.absent or ()), key]
+
+
+def take_usual(source: Json, key: str, usual: object, node: Node) -> None:
+    """Take a member that the writer will add again. Any other value, or the lack of one, is kept as it is."""
+    if source.get(key) == usual:
+        del source[key]
+    else:
+        mark_absent(node, key)
+
+
+def take_count(source: Json, key: str, node: Node) -> int:
+    """A count that the writer always adds, and some servers leave out."""
+    count = source.get(key)
+    if type(count) is int:
+        del source[key]
+        return count
+    if count is not None:
+        raise wrong_shape(f"{node.path}.{key}", int, count)
+    mark_absent(node, key)
+    return 0
+
+
+def take_inside(source: Json, holder: str, key: str, kind: type[T], path: str) -> T | None:
+    """Take an optional member of an optional object, and the object too if that empties it."""
+    inner = source.get(holder)
+    if type(inner) is not dict or inner.get(key) is None:
+        return None
+    value = take(inner, key, kind, f"{path}.{holder}")
+    if not inner:
+        del source[holder]
+    return value
+
+
 def json_text(value: Any) -> str:
     return dump(value).decode()
 

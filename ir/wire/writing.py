@@ -8,7 +8,7 @@ import msgspec
 from milena.ir.exceptions import TranslationError
 from milena.ir.jsonio import parse_json
 from milena.ir.losses.report import Report
-from milena.ir.model import Finish, FinishReason, Json, Node, ToolCall
+from milena.ir.model import Finish, FinishReason, Json, Node, Part, Raw, Request, Text, ToolCall
 
 
 def restore(out: Json, node: Node, own: bool) -> Json:
@@ -36,6 +36,30 @@ def merge(out: Json, rest: Json) -> None:
 
 def spelled(node: Node, key: str, own: bool) -> str | None:
     return node.spelling.get(key) if own and node.spelling else None
+
+
+def spelled_count(node: Node, key: str, own: bool) -> int:
+    digits = spelled(node, key, own)
+    return int(digits) if digits and digits.isdecimal() and len(digits) < 20 else 0
+
+
+def begin_request(request: Request, own: bool) -> Json:
+    """The model and the wish for a stream, for formats that keep them in the body."""
+    out: Json = {}
+    if request.model is not None and request.model != spelled(request, "model_in_url", own):
+        out["model"] = request.model
+    if request.stream or (own and request.stream is not None):
+        out["stream"] = request.stream
+    return out
+
+
+def lone_text(parts: list[Part], holder: Node, own: bool) -> str | None:
+    """Content as a string, where that says all and the source did not use a list."""
+    if len(parts) == 1:
+        only = parts[0]
+        if type(only) is Text and not only.cache and not (own and (only.rest or spelled(holder, "form", own))):
+            return only.text
+    return None
 
 
 def present(**members: Any) -> Json:
@@ -87,4 +111,15 @@ def finish_word(
     """The provider's own word, unless the reason was edited since."""
     if own and finish.word is not None and reasons.get(finish.word, "other") == finish.reason:
         return finish.word
-    return words.get(finish.reason) or words["stop"]
+    return words.get(finish.reason) or words["length"]  # An ending with no word here must not pass for a normal one.
+
+
+def raw_data(node: Node, format_name: str) -> Json:
+    """The last case of a writer. The passes leave no other node, so anything else was put into the IR by hand."""
+    if type(node) is Raw and node.format == format_name:
+        return node.data
+    raise TranslationError(
+        "invalid-shape",
+        f"{format_name} has no place for a {type(node).__name__} here; set the IR's `stripped` to have it fitted",
+        node.path,
+    )

@@ -1,0 +1,127 @@
+"""Anthropic Messages, also as Bedrock and Vertex wrap it."""
+
+from milena.ir.format import Format, Kind
+from milena.ir.formats.anthropic import answer, request
+from milena.ir.formats.anthropic.errors import write_error
+from milena.ir.formats.anthropic.stream_reader import MessagesReader
+from milena.ir.formats.anthropic.stream_writer import MessagesWriter
+from milena.ir.losses.remainders import Remainders
+from milena.ir.model import Json
+from milena.ir.profiles.rules import COMMON_IMAGES, Rules
+
+
+def _recognises(body: Json, kind: Kind) -> bool:
+    if kind == "request":
+        messages = body.get("messages")
+        first = messages[0] if type(messages) is list and messages else None
+        return type(first) is dict and first.get("role") in ("user", "assistant")
+    if kind == "chunk":
+        return str(body.get("type")).startswith(("message_", "content_block_"))
+    if kind == "error":
+        return body.get("type") == "error" and "error" in body
+    return type(body.get("content")) is list and ("stop_reason" in body or body.get("type") == "message")
+
+
+FORMAT = Format(
+    name="anthropic",
+    recognises=_recognises,
+    read_request=request.read_request,
+    write_request=request.write_request,
+    read_response=answer.read_response,
+    write_response=answer.write_response,
+    write_error=write_error,
+    stream_reader=MessagesReader,
+    stream_writer=MessagesWriter,
+    rules=Rules(
+        merge_turns=True,
+        opens_with_user=True,
+        last_turn="user",
+        blank_text=False,
+        inline_media=(*COMMON_IMAGES, "application/pdf", "text/plain"),
+        linked_media=("image", "file"),
+        result_media=("image", "file"),
+        web_search="yes",
+        strict_schemas="claude",
+        output_formats=("schema",),
+        reasoning="budget",
+        efforts=("none",),
+        manual_thinking=True,
+        refuses_when_reasoning=("temperature", "top_p", "top_k"),
+        signatures=("anthropic",),
+        max_temperature=1,
+        temperature_with_top_p=False,
+        default_max_tokens=4096,
+        cache="markers",
+        auto_cache=True,
+    ),
+    settings=request.SETTINGS.names | {"parallel_calls"},
+    lacks=frozenset(
+        {
+            "Message.name",
+            "Media.detail",
+            "ToolCall.custom",
+            "WebSearch.context_size",
+            "OutputFormat.strict",
+            "OutputFormat.name",
+            "OutputFormat.description",
+            "Request.summary_length",
+            "Response.choices",
+            "Refusal",
+            "Citation.end",
+        }
+    ),
+    members={
+        "ToolCall.id": "id",
+        "ToolCall.name": "name",
+        "ToolResult.is_error": "is_error",
+        "FunctionTool.name": "name",
+        "FunctionTool.schema": "input_schema",
+        "FunctionTool.strict": "strict",
+        "Media.filename": "title",
+        "WebSearch.allowed_domains": "allowed_domains",
+        "WebSearch.blocked_domains": "blocked_domains",
+        "WebSearch.max_uses": "max_uses",
+        "WebSearch.location": "user_location",
+        "OutputFormat.schema": "schema",
+        "Response.id": "id",
+        "Response.model": "model",
+        "Finish.reason": "stop_reason",
+        "Finish.sequence": "stop_sequence",
+        "Usage.cache_write_tokens": "cache_creation_input_tokens",
+        "Usage.reasoning_tokens": "output_tokens_details.thinking_tokens",
+    },
+    request_remainders=Remainders(
+        silent="type",
+        containers="source thinking output_config metadata user_location",
+        codes={
+            "citation": "citations",
+            "hosted-tool": "mcp_servers",
+            "media-detail": "context",
+            "metadata": "caller anthropic_version anthropic_beta betas",
+            "output-constraint": "format output_format",
+            "provider-state": "container thread",
+            "setting": "context_management compaction task_budget inference_geo speed fallbacks",
+            "tool-choice": "tool_choice",
+            "tool-shape": "defer_loading eager_input_streaming input_examples allowed_callers name",
+        },
+    ),
+    answer_remainders=Remainders(
+        silent="type role index",
+        containers="message delta content_block output_tokens_details",
+        codes={
+            "citation": "encrypted_index",
+            "finish-detail": "stop_details stop_sequence",
+            "metadata": """caller container context_management service_tier inference_geo speed
+                amazon-bedrock-invocationMetrics""",
+            "usage-detail": "cache_creation server_tool_use iterations",
+        },
+        defaults={"service_tier": ("standard",)},
+    ),
+    finish_reasons=frozenset({"stop", "stop_sequence", "tool_calls", "length", "context_window", "filter", "pause"}),
+    issuer=lambda model: "anthropic",
+    needs_signature=True,
+    needs_usage=True,
+    continues_last_turn=True,
+    chunk_model=("message", "model"),
+    overloaded_status=529,
+)

@@ -1,0 +1,86 @@
+"""Buffered answers, with the usage and stop reasons that streams share."""
+
+from milena.ir.formats.anthropic.content import read_block, write_block
+from milena.ir.losses.report import Report
+from milena.ir.model import Choice, Finish, FinishReason, Json, Message, Response, Usage
+from milena.ir.wire.reading import need_objects, take, take_count, take_filled, take_inside, take_usual
+from milena.ir.wire.writing import finish_word, present, restore
+
+_WORDS: dict[FinishReason, str] = {
+    "stop": "end_turn",
+    "stop_sequence": "stop_sequence",
+    "tool_calls": "tool_use",
+    "length": "max_tokens",
+    "context_window": "model_context_window_exceeded",
+    "filter": "refusal",
+    "pause": "pause_turn",
+}
+_REASONS: dict[str, FinishReason] = {word: reason for reason, word in _WORDS.items()}
+_REASONS |= {"compaction": "pause", "schema_enforcement_failed": "malformed"}
+
+
+def read_response(body: Json, model: str | None) -> Response:
+    parts = [read_block(item, path) for item, path in need_objects(body, "content", "response")]
+    response = take_head(body, "response")
+    response.choices = [Choice([Message("assistant", parts)], take_finish(body, "response"), path="response")]
+    if usage := take_filled(body, "usage", dict, "response"):
+        response.usage = read_usage(usage, "response.usage")
+    response.rest = body or None
+    return response
+
+
+def take_head(body: Json, path: str) -> Response:
+    head = Response([], take(body, "id", str, path), take(body, "model", str, path), path=path)
+    take_usual(body, "type", "message", head)
+    take_usual(body, "role", "assistant", head)
+    return head
+
+
+def take_finish(source: Json, path: str) -> Finish | None:
+    word = take_filled(source, "stop_reason", str, path)
+    return (
+        Finish(_REASONS.get(word, "other"), word, take(source, "stop_sequence", str, path), path=path) if word else None
+    )
+
+
+def read_usage(source: Json, path: str) -> Usage:
+    """Anthropic's three input counts stand side by side."""
+    usage = Usage(path=path)
+    read = usage.cache_read_tokens = take(source, "cache_read_input_tokens", int, path)
+    written = usage.cache_write_tokens = take(source, "cache_creation_input_tokens", int, path)
+    usage.input_tokens = take_count(source, "input_tokens", usage) + (read or 0) + (written or 0)
+    usage.output_tokens = take_count(source, "output_tokens", usage)
+    usage.reasoning_tokens = take_inside(source, "output_tokens_details", "thinking_tokens", int, path)
+    usage.rest = source or None
+    return usage
+
+
+def write_usage(usage: Usage, own: bool) -> Json:
+    out: Json = {"input_tokens": usage.uncached_tokens, "output_tokens": usage.output_tokens}
+    if usage.cache_read_tokens is not None or not own:
+        out["cache_read_input_tokens"] = usage.cache_read_tokens or 0
+    if usage.cache_write_tokens is not None or not own:
+        out["cache_creation_input_tokens"] = usage.cache_write_tokens or 0
+    if usage.reasoning_tokens or (own and usage.reasoning_tokens is not None):
+        out["output_tokens_details"] = {"thinking_tokens": usage.reasoning_tokens}
+    return restore(out, usage, own)
+
+
+def write_finish(finish: Finish, own: bool) -> Json:
+    return {"stop_reason": finish_word(finish, own, _REASONS, _WORDS), "stop_sequence": finish.sequence}
+
+
+def write_response(response: Response, own: bool, report: Report) -> Json:
+    choice = response.choices[0] if response.choices else Choice([])
+    out: Json = {
+        "id": response.id,
+        "type": "message",
+        "role": "assistant",
+        "model": response.model,
+        "content": [write_block(part, own, report) for part in choice.parts],
+    }
+    if choice.finish:
+        out |= write_finish(choice.finish, own)
+    if response.usage:
+        out["usage"] = write_usage(response.usage, own)
+    return restore(present(**out), response, own) if own else out

@@ -1,0 +1,152 @@
+"""Content blocks."""
+
+from milena.ir.losses.report import Report
+from milena.ir.model import Citation, Json, Media, Node, Part, Raw, Reasoning, Signature, Text, ToolCall, ToolResult
+from milena.ir.signatures import UNSIGNED
+from milena.ir.wire.claude import take_cache_control, write_cache_control
+from milena.ir.wire.media import plain_text, read_plain_text
+from milena.ir.wire.reading import (
+    json_text,
+    leave,
+    need,
+    objects,
+    take,
+    take_filled,
+    take_objects,
+    wrong_shape,
+)
+from milena.ir.wire.writing import arguments_object, lone_text, present, raw_data, restore, spelled
+
+_SOURCES = ("base64", "url", "file", "text")
+
+
+def take_content(source: Json, key: str, holder: Node, path: str) -> list[Part]:
+    """`path` is that of the content itself."""
+    content = source.get(key)
+    if not content:
+        return []
+    del source[key]
+    if type(content) is str:
+        return [Text(content, path=path)]
+    if type(content) is not list:
+        raise wrong_shape(path, "a string or a list", content)
+    holder.spelling = {"form": "list"}
+    return [read_block(item, place) for item, place in objects(content, path)]
+
+
+def read_block(item: Json, path: str) -> Part:
+    kind = need(item, "type", str, path)
+    part: Part
+    if kind == "text":
+        part = Text(need(item, "text", str, path), path=path)
+        if not item:
+            return part
+        part.citations = [read_citation(*entry) for entry in take_objects(item, "citations", path)] or None
+    elif kind == "tool_use":
+        arguments = json_text(need(item, "input", dict, path))
+        part = ToolCall(need(item, "id", str, path), need(item, "name", str, path), arguments, path=path)
+    elif kind == "tool_result":
+        part = ToolResult(need(item, "tool_use_id", str, path), [], None, take(item, "is_error", bool, path), path=path)
+        part.parts = take_content(item, "content", part, f"{path}.content")
+    elif kind == "thinking":
+        part = Reasoning(need(item, "thinking", str, path), path=path)
+        if value := take_filled(item, "signature", str, path):
+            part.signature = Signature("anthropic", value, path=f"{path}.signature")
+    elif kind == "redacted_thinking":
+        signature = Signature("anthropic", need(item, "data", str, path), redacted=True, path=f"{path}.data")
+        part = Reasoning("", signature, path=path)
+    elif kind in ("image", "document") and type(item.get("source")) is dict and item["source"].get("type") in _SOURCES:
+        part = _read_media(item, kind, path)
+    else:
+        return Raw("anthropic", {"type": kind, **item}, path=path)
+    if item:
+        part.cache = take_cache_control(item, path)
+        part.rest = item or None
+    return part
+
+
+def _read_media(item: Json, kind: str, path: str) -> Media:
+    source, place = item.pop("source"), f"{path}.source"
+    form = source.pop("type")
+    media = Media("image" if kind == "image" else "file", path=path)
+    if form == "url":
+        media.url = need(source, "url", str, place)
+    elif form == "file":
+        media.file_id = need(source, "file_id", str, place)
+    else:
+        media.media_type, media.data = need(source, "media_type", str, place), need(source, "data", str, place)
+        if form == "text":
+            read_plain_text(media, media.data)
+    if kind == "document":
+        media.filename = take(item, "title", str, path)
+    leave(item, "source", source)
+    return media
+
+
+def read_citation(item: Json, path: str) -> Citation:
+    citation = Citation(path=path)
+    if item.get("type") == "web_search_result_location" and item.get("url"):
+        del item["type"]
+        citation.url, citation.title = need(item, "url", str, path), take(item, "title", str, path)
+        citation.quote = take(item, "cited_text", str, path)
+    citation.rest = item or None
+    return citation
+
+
+def write_citation(citation: Citation, own: bool) -> Json:
+    out: Json = {}
+    if citation.url:
+        out = present(
+            type="web_search_result_location", url=citation.url, title=citation.title, cited_text=citation.quote
+        )
+    if not own:
+        out = {"title": None, "cited_text": "", **out, "encrypted_index": UNSIGNED}
+    return restore(out, citation, own)
+
+
+def write_content(parts: list[Part], holder: Node, own: bool, report: Report) -> str | list[Json]:
+    text = lone_text(parts, holder, own)
+    return [write_block(part, own, report) for part in parts] if text is None else text
+
+
+def write_block(part: Part, own: bool, report: Report) -> Json:
+    out: Json
+    if type(part) is Text:
+        out = {"type": "text", "text": part.text}
+        if part.citations:
+            out["citations"] = [write_citation(citation, own) for citation in part.citations]
+    elif type(part) is ToolCall:
+        out = {"type": "tool_use", "id": part.id, "name": part.name, "input": arguments_object(part, report)}
+    elif type(part) is ToolResult:
+        out = {"type": "tool_result", "tool_use_id": part.call_id}
+        if part.parts:
+            out["content"] = write_content(part.parts, part, own, report)
+        if part.is_error is not None:
+            out["is_error"] = part.is_error
+    elif type(part) is Reasoning:
+        out = _write_reasoning(part)
+    elif type(part) is Media:
+        out = {"type": "image" if part.kind == "image" else "document", "source": _write_source(part, own, report)}
+        if part.filename is not None:
+            out["title"] = part.filename
+    else:
+        out = raw_data(part, "anthropic")
+    if part.cache:
+        out["cache_control"] = write_cache_control(part.cache, own)
+    return restore(out, part, own) if own else out
+
+
+def _write_reasoning(part: Reasoning) -> Json:
+    if part.signature is None:
+        return {"type": "thinking", "thinking": part.text}
+    if part.signature.redacted:
+        return {"type": "redacted_thinking", "data": part.signature.value}
+    return {"type": "thinking", "thinking": part.text, "signature": part.signature.value}
+
+
+def _write_source(media: Media, own: bool, report: Report) -> Json:
+    if media.data is None:
+        return {"type": "file", "file_id": media.file_id} if media.url is None else {"type": "url", "url": media.url}
+    if spelled(media, "form", own) or (media.media_type == "text/plain" and not own):
+        return {"type": "text", "media_type": media.media_type, "data": plain_text(media, report)}
+    return {"type": "base64", "media_type": media.media_type, "data": media.data}

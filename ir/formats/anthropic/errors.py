@@ -1,0 +1,27 @@
+"""Anthropic's error envelope."""
+
+from milena.ir.model import ApiError, ErrorClass, Json
+from milena.ir.wire.errors import message_with_delay
+
+_TYPES = {
+    ErrorClass.INVALID_REQUEST: "invalid_request_error",
+    ErrorClass.CONTEXT_OVERFLOW: "invalid_request_error",
+    ErrorClass.TOO_LARGE: "request_too_large",
+    ErrorClass.AUTHENTICATION: "authentication_error",
+    ErrorClass.PERMISSION: "permission_error",
+    ErrorClass.NOT_FOUND: "not_found_error",
+    ErrorClass.QUOTA: "billing_error",
+    ErrorClass.RATE_LIMIT: "rate_limit_error",
+    ErrorClass.OVERLOADED: "overloaded_error",
+    ErrorClass.TIMEOUT: "timeout_error",
+    ErrorClass.SERVER: "api_error",
+}
+# An overflow has no type of its own. Clients shorten their history when they read these words.
+_OVERFLOW = "prompt is too long"
+
+
+def write_error(error: ApiError) -> Json:
+    message = message_with_delay(error)
+    if error.error_class is ErrorClass.CONTEXT_OVERFLOW and _OVERFLOW not in message.lower():
+        message = f"{_OVERFLOW}: {message}"
+    return {"type": "error", "error": {"type": _TYPES[error.error_class], "message": message}}

@@ -1,0 +1,126 @@
+"""A request's top level: its turns, settings and output format."""
+
+from milena.ir.formats.anthropic import tools
+from milena.ir.formats.anthropic.content import take_content, write_block, write_content
+from milena.ir.losses.report import Report
+from milena.ir.model import Json, Message, OutputFormat, Raw, Request, Role, Text
+from milena.ir.profiles.rules import Rules
+from milena.ir.wire.claude import (
+    read_display,
+    take_cache_control,
+    thinking_members,
+    write_cache_control,
+    write_display,
+)
+from milena.ir.wire.reading import leave, need, need_objects, one_of, take
+from milena.ir.wire.settings import SettingsTable
+from milena.ir.wire.writing import begin_request, put, restore, spelled
+
+SETTINGS = SettingsTable(
+    {
+        "max_tokens": "max_tokens",
+        "temperature": "temperature",
+        "top_p": "top_p",
+        "top_k": "top_k",
+        "stop_sequences": "stop",
+        **thinking_members(""),
+        "output_config.effort": "effort",
+        "metadata.user_id": "user",
+        "service_tier": "service_tier",
+    }
+)
+_ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system"}
+_BILLING_LINE = "x-anthropic-billing-header:"
+
+
+def read_request(body: Json, model: str | None) -> Request:
+    request = Request(
+        _take_system(body) if body.get("system") else [],
+        [_read_message(item, path) for item, path in need_objects(body, "messages", "request")],
+        take(body, "model", str, "request"),
+        take(body, "stream", bool, "request"),
+        path="request",
+    )
+    if "tools" in body or "tool_choice" in body:
+        tools.take_tools(body, request)
+    SETTINGS.read(body, request)
+    read_display(request.settings)
+    if body:
+        request.auto_cache = take_cache_control(body, "request")
+        request.output_format = _take_output_format(body)
+    request.rest = body or None
+    return request
+
+
+def _take_system(body: Json) -> list[Message]:
+    system = Message("system", [], path="request.system")
+    system.parts = take_content(body, "system", system, system.path)
+    first = system.parts[0]
+    if (
+        system.spelling
+        and type(first) is Text
+        and first.text.startswith(_BILLING_LINE)
+        and "\n" not in first.text.strip()
+    ):
+        system.parts[0] = Raw("anthropic", write_block(first, True, Report([], {})), "billing-line", path=first.path)
+    return [system]
+
+
+def _read_message(item: Json, path: str) -> Message:
+    message = Message(one_of(need(item, "role", str, path), _ROLES, f"{path}.role"), [], path=path)
+    message.parts = take_content(item, "content", message, f"{path}.content")
+    message.rest = item or None
+    return message
+
+
+def _take_output_format(body: Json) -> OutputFormat | None:
+    config = body.get("output_config")
+    holder, key = (config, "format") if type(config) is dict and config.get("format") else (body, "output_format")
+    given = holder.get(key)
+    if type(given) is not dict or given.get("type") != "json_schema":
+        return None
+    del holder[key], given["type"]
+    if holder is not body:
+        leave(body, "output_config", body.pop("output_config"))
+    path = "request.output_format" if holder is body else "request.output_config.format"
+    output = OutputFormat("schema", need(given, "schema", dict, path), strict=True, path=path)
+    output.rest, output.spelling = given or None, {"form": "beta"} if holder is body else None
+    return output
+
+
+def write_request(request: Request, own: bool, rules: Rules, report: Report) -> Json:
+    out = begin_request(request, own)
+    if system := request.system:
+        parts = system[0].parts if len(system) == 1 else [part for message in system for part in message.parts]
+        out["system"] = write_content(parts, system[0], own, report)
+    out["messages"] = [_write_message(message, own, report) for message in request.messages]
+    if request.tools or request.tool_choice:
+        tools.add_tools(out, request, own)
+    write_display(request.settings)
+    SETTINGS.write(request, own, out)
+    if output := request.output_format:
+        member = "output_format" if spelled(output, "form", own) else "output_config.format"
+        put(out, member, restore({"type": "json_schema", "schema": output.schema}, output, own))
+    if request.auto_cache:
+        out["cache_control"] = write_cache_control(request.auto_cache, own)
+    if rules.anthropic_version:
+        out["anthropic_version"] = rules.anthropic_version
+    restore(out, request, own)
+    if "anthropic_version" in out:
+        _leave_to_url(out, request, rules)
+    return out
+
+
+def _leave_to_url(out: Json, request: Request, rules: Rules) -> None:
+    """A cloud takes the model in the URL, and Bedrock the wish for a stream too."""
+    if rules.anthropic_version or spelled(request, "model_in_url", True):
+        out.pop("model", None)
+    if rules.anthropic_version.startswith("bedrock"):
+        out.pop("stream", None)
+
+
+def _write_message(message: Message, own: bool, report: Report) -> Json:
+    out: Json = {"role": message.role}
+    if message.parts:
+        out["content"] = write_content(message.parts, message, own, report)
+    return restore(out, message, own) if own else out

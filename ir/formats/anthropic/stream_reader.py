@@ -1,0 +1,159 @@
+"""Reading a stream."""
+
+from typing import Literal
+
+import msgspec
+
+from milena.ir.formats.anthropic.answer import read_usage, take_finish, take_head
+from milena.ir.formats.anthropic.content import read_block, read_citation
+from milena.ir.jsonio import parse_json
+from milena.ir.model import Json, Raw, Reasoning, Signature, Text, ToolCall
+from milena.ir.streams.grammar import NOT_PLAIN, PlainChunk, Sink, StreamReader
+from milena.ir.wire.errors import read_error
+from milena.ir.wire.reading import leave, need, take_filled, take_objects
+from milena.ir.wire.writing import is_json_object
+
+_TEXT_MEMBERS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
+_COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+
+
+class _Delta(PlainChunk):
+    type: Literal["text_delta", "thinking_delta", "input_json_delta"]
+    text: str = ""
+    thinking: str = ""
+    partial_json: str = ""
+
+
+class _Event(PlainChunk):
+    type: Literal["content_block_delta"]
+    index: int
+    delta: _Delta
+
+
+_decode_plain = msgspec.json.Decoder(_Event).decode
+
+
+class MessagesReader(StreamReader):
+    counts: dict[str, int] = msgspec.field(default_factory=dict)
+    """Usage comes as running totals, and an event may repeat only some."""
+    raw_blocks: dict[str, str] = msgspec.field(default_factory=dict)
+    """Open blocks that only this format understands: the path of each, under which the journal holds it."""
+
+    def plain_delta(self, chunk: bytes, key: str) -> str | None:
+        try:
+            event = _decode_plain(chunk)
+        except NOT_PLAIN:
+            return None
+        delta = event.delta
+        return delta.text + delta.thinking + delta.partial_json if str(event.index) == key else None
+
+    def read(self, chunk: Json, path: str, sink: Sink) -> None:
+        if chunk.get("type") == "error" or chunk.get("error"):
+            sink.fail(read_error(chunk, None, path))
+            return
+        kind = need(chunk, "type", str, path)
+        if kind == "content_block_delta":
+            key, delta = str(need(chunk, "index", int, path)), need(chunk, "delta", dict, path)
+            self._read_delta(key, delta, f"{path}.delta", sink)
+        elif kind == "content_block_start":
+            key, block = str(need(chunk, "index", int, path)), need(chunk, "content_block", dict, path)
+            self._open(key, block, f"{path}.content_block", sink)
+        elif kind == "content_block_stop":
+            self._close(str(need(chunk, "index", int, path)), sink)
+        elif kind == "message_start":
+            self._start(need(chunk, "message", dict, path), f"{path}.message", sink)
+        elif kind == "message_delta":
+            self._read_ending(chunk, path, sink)
+        elif kind not in ("message_stop", "ping"):
+            sink.lose("unknown-member", path)
+            return
+        if chunk:
+            sink.leftover(chunk, path)
+        if kind == "message_stop":
+            for key in list(self.raw_blocks):
+                self._close(key, sink)
+            sink.end()
+
+    def _start(self, message: Json, path: str, sink: Sink) -> None:
+        head, blocks = take_head(message, path), take_objects(message, "content", path)
+        if usage := take_filled(message, "usage", dict, path):
+            self._note_counts(usage)
+            head.usage = read_usage(usage, f"{path}.usage")
+        finish = take_finish(message, path)
+        head.rest = message
+        sink.start(head)
+        for block, place in blocks:
+            sink.whole(read_block(block, place))
+        if finish:
+            sink.finish(finish)
+
+    def _open(self, key: str, block: Json, path: str, sink: Sink) -> None:
+        if block.get("type") == "tool_use":
+            block.setdefault("input", {})
+        part, text, citations = read_block(block, path), "", None
+        if type(part) is Raw:
+            self.raw_blocks[key] = path
+            sink.journal.add_item(path, part.data)
+            return
+        if type(part) is ToolCall:
+            text, part.arguments = "" if part.arguments == "{}" else part.arguments, ""
+        elif type(part) is Text:
+            text, part.text, citations, part.citations = part.text, "", part.citations, None
+        elif type(part) is Reasoning:
+            text, part.text = part.text, ""
+        sink.open(key, part)
+        sink.delta(key, text)
+        for citation in citations or ():
+            sink.cite(key, citation)
+
+    def _read_delta(self, key: str, delta: Json, path: str, sink: Sink) -> None:
+        kind = need(delta, "type", str, path)
+        if key in self.raw_blocks:
+            sink.journal.add_item(self.raw_blocks[key], delta)
+            return
+        if kind in _TEXT_MEMBERS:
+            sink.delta(key, need(delta, _TEXT_MEMBERS[kind], str, path))
+        elif kind == "signature_delta":
+            if value := need(delta, "signature", str, path):
+                sink.sign(key, Signature("anthropic", value, path=f"{path}.signature"))
+        elif kind == "citations_delta":
+            sink.cite(key, read_citation(need(delta, "citation", dict, path), f"{path}.citation"))
+        sink.leftover(delta, path)
+
+    def _close(self, key: str, sink: Sink) -> None:
+        path = self.raw_blocks.pop(key, None)
+        if path is None:
+            sink.close(key)
+        else:
+            block, *deltas = parse_json(sink.journal.take_items(path), path, exact=True)
+            sink.whole(Raw("anthropic", _fold(block, deltas), path=path))
+
+    def _read_ending(self, chunk: Json, path: str, sink: Sink) -> None:
+        if delta := take_filled(chunk, "delta", dict, path):
+            if finish := take_finish(delta, f"{path}.delta"):
+                sink.finish(finish)
+            leave(chunk, "delta", delta)
+        if given := take_filled(chunk, "usage", dict, path):
+            self._note_counts(given)
+            stated = read_usage(given, f"{path}.usage")
+            totals = read_usage(dict(self.counts), stated.path)
+            totals.reasoning_tokens = stated.reasoning_tokens
+            sink.usage(totals, stated)
+
+    def _note_counts(self, usage: Json) -> None:
+        self.counts |= {name: usage[name] for name in _COUNTS if type(usage.get(name)) is int}
+
+
+def _fold(block: Json, deltas: list[Json]) -> Json:
+    pieces: dict[str, list[str]] = {}
+    for delta in deltas:
+        for member, value in delta.items():
+            if type(value) is str:
+                pieces.setdefault(member, []).append(value)
+            elif value is not None:
+                block[member] = value
+    block |= {member: "".join(texts) for member, texts in pieces.items()}
+    arguments = block.pop("partial_json", "")
+    if type(arguments) is str and is_json_object(arguments):
+        block["input"] = parse_json(arguments, exact=True)
+    return block

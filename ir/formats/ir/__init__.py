@@ -1,0 +1,22 @@
+"""The IR itself, as versioned JSON."""
+
+from milena.ir.format import Format
+from milena.ir.formats.ir import documents
+from milena.ir.formats.ir.events import EventReader, EventWriter
+from milena.ir.model import Settings
+
+FORMAT = Format(
+    name="ir",
+    recognises=lambda body, kind: documents.VERSION_MEMBER in body,
+    read_request=lambda body, model: documents.read_request(body),
+    write_request=lambda request, own, rules, report: documents.envelope("request", request),
+    read_response=lambda body, model: documents.read_response(body),
+    write_response=lambda response, own, report: documents.envelope("response", response),
+    write_error=lambda error: documents.envelope("error", error),
+    read_error=documents.read_error,
+    stream_reader=EventReader,
+    stream_writer=EventWriter,
+    settings=Settings.__optional_keys__,
+    needs_model=False,
+    neutral=True,
+)

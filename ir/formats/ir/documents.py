@@ -1,0 +1,65 @@
+"""Requests, responses and errors: `{"milena_ir": 1, "request": {...}}` and the like."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from milena.ir.exceptions import TranslationError
+from milena.ir.jsonio import decode_as, dump, keep_digits
+from milena.ir.losses.codes import LOSS_CODES
+from milena.ir.losses.remainders import nodes_of
+from milena.ir.model import ApiError, Document, Json, Node, Raw, Request, Response
+from milena.ir.wire.reading import need, wrong_shape
+
+VERSION_MEMBER = "milena_ir"
+VERSION = 1
+
+D = TypeVar("D", bound=Document)
+
+_REQUEST = msgspec.json.Decoder(Request, float_hook=keep_digits)
+_RESPONSE = msgspec.json.Decoder(Response, float_hook=keep_digits)
+_ERROR = msgspec.json.Decoder(ApiError, float_hook=keep_digits)
+
+
+def envelope(kind: str, document: Document) -> Json:
+    return {VERSION_MEMBER: VERSION, kind: document}
+
+
+def check_version(body: Json, path: str) -> None:
+    if need(body, VERSION_MEMBER, int, path) != VERSION:
+        raise TranslationError("invalid-shape", f"this release reads version {VERSION}", f"{path}.{VERSION_MEMBER}")
+
+
+def check_codes(root: Node, path: str) -> None:
+    if any(type(node) is Raw and node.code not in LOSS_CODES for node in nodes_of(root)):
+        raise TranslationError("invalid-shape", "raw content has a code that is not a loss code", path)
+
+
+def read_request(body: Json) -> Request:
+    request = _read(body, "request", _REQUEST, "request")
+    # The decoder passes over a TypedDict's unknown members.
+    if unknown := body["request"].get("settings", {}).keys() - request.settings.keys():
+        raise TranslationError(
+            "invalid-shape", "the IR has no such setting", f"request.request.settings.{min(unknown)}"
+        )
+    return request
+
+
+def read_response(body: Json) -> Response:
+    return _read(body, "response", _RESPONSE, "response")
+
+
+def read_error(body: Any, path: str = "response") -> ApiError:
+    if type(body) is not dict:
+        raise wrong_shape(path, dict, body)
+    return _read(body, "error", _ERROR, path)
+
+
+def _read(body: Json, kind: str, decoder: msgspec.json.Decoder[D], path: str) -> D:
+    check_version(body, path)
+    if unknown := body.keys() - {kind}:
+        raise TranslationError("invalid-shape", f"an IR {kind} has no such member", f"{path}.{min(unknown)}")
+    document = decode_as(decoder, dump(body.get(kind)), "invalid-shape", f"an IR {kind}", f"{path}.{kind}")
+    check_codes(document, f"{path}.{kind}")
+    document.path = document.path or path
+    return document

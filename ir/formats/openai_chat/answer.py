@@ -1,0 +1,115 @@
+"""Buffered answers."""
+
+from milena.ir.formats.openai_chat.messages import fill_message, sort_parts, write_annotation, write_assistant
+from milena.ir.formats.openai_chat.reasoning import add_reasoning
+from milena.ir.losses.report import Report
+from milena.ir.model import Choice, Finish, FinishReason, Json, Message, Response, Text
+from milena.ir.profiles.rules import Rules
+from milena.ir.wire.openai.usage import UsageNames
+from milena.ir.wire.reading import need_objects, take, take_filled, take_number, take_usual
+from milena.ir.wire.writing import finish_word, present, restore
+
+USAGE = UsageNames("prompt", "completion")
+_REASONS: dict[str, FinishReason] = {
+    "stop": "stop",
+    "eos": "stop",
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "tool_calls": "tool_calls",
+    "function_call": "tool_calls",
+    "length": "length",
+    "max_tokens": "length",
+    "model_length": "context_window",
+    "content_filter": "filter",
+    "error": "malformed",
+    "insufficient_system_resource": "malformed",
+}
+_WORDS: dict[FinishReason, str] = {
+    "stop": "stop",
+    "tool_calls": "tool_calls",
+    "length": "length",
+    "filter": "content_filter",
+}
+_NO_RULES = Rules()
+
+
+def read_response(body: Json, model: str | None) -> Response:
+    entries = need_objects(body, "choices", "response")
+    response = take_head(body, "response")
+    response.choices = [_read_choice(item, path, index) for index, (item, path) in enumerate(entries)]
+    take_usual(body, "object", "chat.completion", response)
+    if usage := take_filled(body, "usage", dict, "response"):
+        response.usage = USAGE.read(usage, "response.usage")
+    response.rest = body or None
+    return response
+
+
+def take_head(body: Json, path: str) -> Response:
+    return Response(
+        [], take(body, "id", str, path), take(body, "model", str, path), take_number(body, "created", path), path=path
+    )
+
+
+def _read_choice(item: Json, path: str, index: int) -> Choice:
+    choice = Choice([], take_finish(item, path), path=path)
+    if (given := take(item, "message", dict, path)) is not None:
+        message = Message("assistant", [], path=f"{path}.message")
+        take_usual(given, "role", "assistant", message)
+        fill_message(given, message)
+        choice.messages.append(message)
+    take_usual(item, "index", index, choice)
+    choice.rest = item or None
+    return choice
+
+
+def take_finish(choice: Json, path: str) -> Finish | None:
+    word = take_filled(choice, "finish_reason", str, path)
+    return Finish(_REASONS.get(word, "other"), word, path=path) if word else None
+
+
+def write_finish(finish: Finish, own: bool) -> str:
+    return finish_word(finish, own, _REASONS, _WORDS)
+
+
+def write_response(response: Response, own: bool, report: Report) -> Json:
+    if own:
+        out = present(id=response.id, object="chat.completion", created=response.created, model=response.model)
+    else:
+        created = int(response.created or 0)
+        out = {"id": response.id, "object": "chat.completion", "created": created, "model": response.model}
+    out["choices"] = [_write_choice(choice, index, own, report) for index, choice in enumerate(response.choices)]
+    if response.usage:
+        out["usage"] = USAGE.write(response.usage, own)
+    return restore(out, response, own)
+
+
+def _write_choice(choice: Choice, index: int, own: bool, report: Report) -> Json:
+    out: Json = {"index": index}
+    if not own:
+        out["message"], out["logprobs"] = _write_foreign_message(choice, report), None
+    elif choice.messages:
+        choice.messages[0].parts = choice.parts
+        out["message"] = write_assistant(choice.messages[0], own, _NO_RULES, report)
+    if choice.finish:
+        out["finish_reason"] = write_finish(choice.finish, own)
+    return restore(out, choice, own)
+
+
+def _write_foreign_message(choice: Choice, report: Report) -> Json:
+    out: Json = {"role": "assistant", "content": None}
+    content, thoughts = sort_parts(choice.parts, False, out, report)
+    texts, offset = [], 0
+    for part in content:
+        if type(part) is not Text:
+            report.add("provider-content", part.path)
+            continue
+        for citation in part.citations or ():
+            out.setdefault("annotations", []).append(write_annotation(citation, False, offset, len(part.text)))
+        texts.append(part.text)
+        offset += len(part.text)
+    if texts:
+        out["content"] = "".join(texts)
+    if thoughts:
+        add_reasoning(out, thoughts, "reasoning_content")
+    out.setdefault("refusal", None)
+    return out

@@ -1,0 +1,218 @@
+"""Messages, as requests and answers both hold them."""
+
+from milena.ir.formats.openai_chat import reasoning
+from milena.ir.formats.openai_chat.content import take_content, write_content
+from milena.ir.losses.report import Report
+from milena.ir.model import Citation, Json, Message, Part, Reasoning, Refusal, Role, Text, ToolCall, ToolResult
+from milena.ir.profiles.rules import Rules
+from milena.ir.wire.openai.members import read_citation, write_citation
+from milena.ir.wire.reading import (
+    json_text,
+    leave,
+    need,
+    one_of,
+    spell,
+    take,
+    take_filled,
+    take_objects,
+    take_usual,
+)
+from milena.ir.wire.writing import arguments_object, restore, spelled
+
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "developer",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "user",
+    "function": "user",
+}
+
+
+def read_message(item: Json, path: str) -> Message:
+    role = need(item, "role", str, path)
+    message = Message(one_of(role, _ROLES, f"{path}.role"), [], path=path)
+    if role == "tool" or role == "function":
+        message.parts.append(_read_result(item, role, path))
+        return message
+    fill_message(item, message)
+    return message
+
+
+def fill_message(item: Json, message: Message) -> None:
+    parts = message.parts = take_content(item, message)
+    if not item:
+        return
+    path = message.path
+    message.name = take(item, "name", str, path)
+    if message.role == "assistant":
+        if item.get("annotations") and len(parts) == 1 and type(parts[0]) is Text:
+            parts[0].citations = take_annotations(item, path)
+        if not reasoning.MEMBERS.isdisjoint(item):
+            parts[:0] = reasoning.take_reasoning(item, message)
+        if refusal := take_filled(item, "refusal", str, path):
+            parts.append(Refusal(refusal, path=f"{path}.refusal"))
+        if "extra_content" in item and (signed := reasoning.take_google_signature(item, path, "tool_calls" in item)):
+            signed.spelling = {"place": "message"}
+            parts.append(signed)
+        _take_calls(item, path, parts)
+    message.rest = item or None
+
+
+def take_annotations(item: Json, path: str) -> list[Citation]:
+    citations = []
+    for entry, place in take_objects(item, "annotations", path):
+        inner = entry.get("url_citation")
+        citation = Citation()
+        if type(inner) is dict and inner.get("url"):
+            citation = read_citation(inner, f"{place}.url_citation")
+            leave(entry, "url_citation", entry.pop("url_citation"))
+            take_usual(entry, "type", "url_citation", citation)
+        citation.path, citation.rest = place, entry or None
+        citations.append(citation)
+    return citations
+
+
+def _take_calls(item: Json, path: str, parts: list[Part]) -> None:
+    for entry, place in take_objects(item, "tool_calls", path):
+        if "extra_content" in entry and (signed := reasoning.take_google_signature(entry, place, True)):
+            parts.append(signed)
+        parts.append(_read_call(entry, place))
+    legacy = item.get("function_call")
+    if type(legacy) is dict and legacy.get("name"):
+        place = f"{path}.function_call"
+        call = ToolCall("", need(item.pop("function_call"), "name", str, place), "", path=place)
+        call.arguments = take_filled(legacy, "arguments", str, place) or ""
+        call.rest, call.spelling = legacy or None, {"form": "legacy", "name": "name"}
+        parts.append(call)
+
+
+def _read_call(entry: Json, path: str) -> ToolCall:
+    custom = entry.get("type") == "custom" or ("custom" in entry and "function" not in entry)
+    kind = "custom" if custom else "function"
+    inner, place = need(entry, kind, dict, path), f"{path}.{kind}"
+    call = ToolCall(take_filled(entry, "id", str, path) or "", need(inner, "name", str, place), "", custom, path=path)
+    if custom:
+        spell(call, "name", "custom.name")
+    if type(inner.get("arguments")) is dict:  # Ollama and Mistral take an object.
+        call.arguments = json_text(inner.pop("arguments"))
+        spell(call, "form", "object")
+    else:
+        call.arguments = take_filled(inner, "input" if custom else "arguments", str, place) or ""
+    take_usual(entry, "type", kind, call)
+    leave(entry, kind, inner)
+    call.rest = entry or None
+    return call
+
+
+def _read_result(item: Json, role: str, path: str) -> ToolResult:
+    result = ToolResult(take_filled(item, "tool_call_id", str, path) or "", [], path=path)
+    result.parts = take_content(item, result)
+    if role == "function":
+        spell(result, "role", role)
+    if not result.call_id:
+        result.name = take(item, "name", str, path)
+    result.rest = item or None
+    return result
+
+
+def write_messages(messages: list[Message], own: bool, rules: Rules, report: Report) -> list[Json]:
+    """A user's turn becomes one message for each result, then one for the rest."""
+    written = []
+    markers = rules.cache == "markers"
+    for message in messages:
+        parts = message.parts
+        if message.role == "assistant":
+            written.append(write_assistant(message, own, rules, report))
+            continue
+        if len(parts) != 1 or type(parts[0]) is ToolResult:
+            written += [_write_result(part, own, markers) for part in parts if type(part) is ToolResult]
+            parts = [part for part in parts if type(part) is not ToolResult]
+            if message.parts and not parts:
+                continue
+        out: Json = {"role": message.role}
+        if parts:
+            out["content"] = write_content(parts, message, own, markers)
+        if message.name is not None:
+            out["name"] = message.name
+        written.append(restore(out, message, own) if own else out)
+    return written
+
+
+def _write_result(result: ToolResult, own: bool, markers: bool) -> Json:
+    out: Json = {"role": spelled(result, "role", own) or "tool"}
+    if result.call_id:
+        out["tool_call_id"] = result.call_id
+    elif result.name is not None:
+        out["name"] = result.name
+    if result.parts:
+        out["content"] = write_content(result.parts, result, own, markers)
+    elif not own:
+        out["content"] = ""
+    return restore(out, result, own)
+
+
+def write_assistant(message: Message, own: bool, rules: Rules, report: Report) -> Json:
+    """A turn of the history, or this format's own answer."""
+    out: Json = {"role": "assistant"}
+    content, thoughts = sort_parts(message.parts, own, out, report)
+    if content:
+        out["content"] = write_content(content, message, own, rules.cache == "markers")
+    if message.name is not None:
+        out["name"] = message.name
+    if not own:
+        out.setdefault("content", None if "tool_calls" in out else "")
+        reasoning.add_reasoning(out, thoughts, rules.reasoning_member)
+        if rules.reasoning_member == "reasoning_content" and "tool_calls" in out:
+            out.setdefault("reasoning_content", "")  # DeepSeek and Kimi refuse a turn of calls without it.
+        return out
+    reasoning.add_own_reasoning(out, thoughts, message, rules.reasoning_member)
+    if citations := [citation for part in content if type(part) is Text for citation in part.citations or ()]:
+        out["annotations"] = [write_annotation(citation, own, 0, 0) for citation in citations]
+    return restore(out, message, own)
+
+
+def sort_parts(parts: list[Part], own: bool, out: Json, report: Report) -> tuple[list[Part], list[Reasoning]]:
+    """Put an assistant's calls and refusal into `out`, and return its content and its reasoning."""
+    content: list[Part] = []
+    thoughts: list[Reasoning] = []
+    for index, part in enumerate(parts):
+        if type(part) is Text or spelled(part, "place", own) == "content":
+            content.append(part)
+        elif type(part) is ToolCall:
+            call = _write_call(part, own, report)
+            if spelled(part, "form", own) == "legacy":
+                out["function_call"] = call
+                continue
+            before = parts[index - 1] if index else None
+            if (signature := reasoning.signs_call(before)) and before and spelled(before, "place", own) != "message":
+                call["extra_content"] = reasoning.google_signature(signature)
+                thoughts.pop()
+            out.setdefault("tool_calls", []).append(restore(call, part, own))
+        elif type(part) is Reasoning:
+            thoughts.append(part)
+        elif type(part) is Refusal:
+            out["refusal"] = out.get("refusal", "") + part.text
+        else:
+            content.append(part)
+    return content, thoughts
+
+
+def _write_call(call: ToolCall, own: bool, report: Report) -> Json:
+    kind, form = "custom" if call.custom else "function", spelled(call, "form", own)
+    inner: Json = {"name": call.name}
+    if form == "object":
+        inner["arguments"] = arguments_object(call, report)
+    elif call.arguments or not own:
+        inner["input" if call.custom else "arguments"] = call.arguments
+    if form == "legacy":
+        return restore(inner, call, own)
+    return {"id": call.id, "type": kind, kind: inner} if call.id else {"type": kind, kind: inner}
+
+
+def write_annotation(citation: Citation, own: bool, offset: int, length: int) -> Json:
+    if not citation.url:
+        return restore({}, citation, own)
+    return restore(
+        {"type": "url_citation", "url_citation": write_citation(citation, own, offset, length)}, citation, own
+    )

@@ -1,0 +1,107 @@
+"""A request's top level: its settings and output format."""
+
+from milena.ir.formats.openai_chat import tools
+from milena.ir.formats.openai_chat.messages import read_message, write_messages
+from milena.ir.losses.report import Report
+from milena.ir.model import Json, OutputFormat, Request
+from milena.ir.profiles.rules import Rules
+from milena.ir.wire.openai.members import SHARED_SETTINGS, read_schema_format, write_schema_format
+from milena.ir.wire.reading import leave, need, need_objects, spell, split_system, take, take_inside
+from milena.ir.wire.settings import SettingsTable
+from milena.ir.wire.writing import begin_request, put, restore, spelled
+
+SETTINGS = SettingsTable(
+    {
+        "max_completion_tokens": "max_tokens",
+        "max_tokens": "max_tokens",
+        **SHARED_SETTINGS,
+        "top_k": "top_k",
+        "stop": "stop",
+        "seed": "seed",
+        "frequency_penalty": "frequency_penalty",
+        "presence_penalty": "presence_penalty",
+        "n": "choices",
+        "verbosity": "verbosity",
+        "reasoning_effort": "effort",
+        "reasoning.effort": "effort",
+        "reasoning.max_tokens": "reasoning_budget",
+        "thinking.type": "reasoning",
+        "thinking.budget_tokens": "reasoning_budget",
+        "stream_options.include_usage": "stream_usage",
+        "user": "user",
+        "safety_identifier": "user",
+    }
+)
+_SWITCH = "reasoning.enabled"
+
+
+def read_request(body: Json, model: str | None) -> Request:
+    messages = [read_message(item, path) for item, path in need_objects(body, "messages", "request")]
+    request = Request(
+        split_system(messages),
+        messages,
+        take(body, "model", str, "request"),
+        take(body, "stream", bool, "request"),
+        path="request",
+    )
+    if not tools.MEMBERS.isdisjoint(body):
+        tools.take_tools(body, request)
+    if body:
+        _take_settings(body, request)
+    request.rest = body or None
+    return request
+
+
+def _take_settings(body: Json, request: Request) -> None:
+    if type(body.get("stop")) is str and body["stop"]:
+        body["stop"] = [body["stop"]]
+        spell(request, "stop_form", "string")
+    SETTINGS.read(body, request)
+    if "reasoning" in body and "reasoning" not in request.settings:
+        enabled = take_inside(body, "reasoning", "enabled", bool, "request")
+        if enabled is not None:
+            request.settings["reasoning"] = "enabled" if enabled else "disabled"
+            spell(request, "reasoning", _SWITCH)
+    given = body.get("response_format")
+    if type(given) is dict and given.get("type") in ("json_object", "json_schema"):
+        request.output_format = _read_output_format(body.pop("response_format"), "request.response_format")
+
+
+def _read_output_format(given: Json, path: str) -> OutputFormat:
+    output = OutputFormat("json")
+    if given.pop("type") == "json_schema":
+        inner = need(given, "json_schema", dict, path)
+        output = read_schema_format(inner, f"{path}.json_schema")
+        leave(given, "json_schema", inner)
+    output.path, output.rest = path, given or None
+    return output
+
+
+def write_request(request: Request, own: bool, rules: Rules, report: Report) -> Json:
+    out = begin_request(request, own)
+    out["messages"] = write_messages(request.system + request.messages, own, rules, report)
+    if request.tools or request.tool_choice:
+        tools.add_tools(out, request, own, rules.cache == "markers")
+    if output := request.output_format:
+        written: Json = {"type": "json_object"}
+        if output.kind == "schema":
+            written = {"type": "json_schema", "json_schema": write_schema_format(output, own)}
+        out["response_format"] = restore(written, output, own)
+    if request.settings:
+        _add_settings(out, request, own, rules)
+    if request.stream and not own and "stream_usage" not in rules.refuses:
+        out["stream_options"] = {"include_usage": True}
+    return restore(out, request, own)
+
+
+def _add_settings(out: Json, request: Request, own: bool, rules: Rules) -> None:
+    settings = request.settings
+    if spelled(request, "reasoning", own) == _SWITCH and "reasoning" in settings:
+        put(out, _SWITCH, settings.pop("reasoning") != "disabled")
+    if not (own or request.stream):
+        settings.pop("stream_usage", None)
+    if "max_tokens" in settings and not spelled(request, "max_tokens", own):
+        out[rules.max_tokens_member] = settings.pop("max_tokens")
+    SETTINGS.write(request, own, out)
+    if spelled(request, "stop_form", own) and len(out.get("stop", ())) == 1:
+        out["stop"] = out["stop"][0]

@@ -1,0 +1,193 @@
+"""Reading a stream. Chat marks no part's start or end, so each kind of content is one part that stays open."""
+
+from typing import ClassVar, Literal
+
+import msgspec
+
+from milena.ir.formats.openai_chat import reasoning
+from milena.ir.formats.openai_chat.answer import USAGE, take_finish, take_head
+from milena.ir.formats.openai_chat.content import take_content
+from milena.ir.formats.openai_chat.messages import take_annotations
+from milena.ir.model import ApiError, ErrorClass, Json, Node, Reasoning, Refusal, Text, ToolCall
+from milena.ir.streams.grammar import NOT_PLAIN, PlainChunk, Sink, StreamReader
+from milena.ir.wire.errors import read_error
+from milena.ir.wire.reading import json_text, leave, peek, take, take_filled, take_inside, take_objects
+
+
+class _Function(PlainChunk):
+    arguments: str
+
+
+class _Call(PlainChunk):
+    index: int
+    function: _Function
+
+
+class _Delta(PlainChunk):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: tuple[_Call] | None = None
+    role: str | None = None
+    refusal: None = None
+
+
+class _Choice(PlainChunk):
+    delta: _Delta
+    index: Literal[0] = 0
+    finish_reason: None = None
+    native_finish_reason: None = None
+    logprobs: None = None
+    token_ids: None = None
+
+
+class _Chunk(PlainChunk):
+    choices: tuple[_Choice]
+    id: str = ""
+    object: str = ""
+    created: int = 0
+    model: str = ""
+    obfuscation: str = ""
+    usage: None = None
+    service_tier: str | None = None
+    system_fingerprint: str | None = None
+    provider: str | None = None
+
+
+_decode_plain = msgspec.json.Decoder(_Chunk).decode
+_LABELS = ("service_tier", "system_fingerprint", "provider")
+
+
+class ChatReader(StreamReader):
+    finish_is_enough: ClassVar[bool] = True
+    ends_with_done: ClassVar[bool] = True
+
+    labels: tuple[str | None, ...] = ()
+    """What the last chunk said of the server. Each chunk says it again, and only a change needs reporting."""
+    calls: dict[str, str] = msgspec.field(default_factory=dict)
+    """The id of the call at each key."""
+    last_call: str = ""
+
+    def plain_delta(self, chunk: bytes, key: str) -> str | None:
+        try:
+            plain = _decode_plain(chunk)
+        except NOT_PLAIN:
+            return None
+        if (plain.service_tier, plain.system_fingerprint, plain.provider) != self.labels:
+            return None
+        delta = plain.choices[0].delta
+        if delta.tool_calls:
+            call = delta.tool_calls[0]
+            alone = not (delta.content or delta.reasoning or delta.reasoning_content)
+            return call.function.arguments if alone and key == self.last_call == f"call {call.index}" else None
+        if not (delta.reasoning or delta.reasoning_content):
+            return delta.content if key == "text" else None
+        if key != "reasoning" or delta.content or (delta.reasoning and delta.reasoning_content):
+            return None
+        return delta.reasoning or delta.reasoning_content
+
+    def read(self, chunk: Json, path: str, sink: Sink) -> None:
+        if chunk.get("object") == "error":
+            sink.fail(read_error(chunk, None, path))
+            return
+        error = chunk.pop("error", None)
+        self.labels = tuple([label if type(label := chunk.get(name)) is str else None for name in _LABELS])
+        head, choices = take_head(chunk, path), take_objects(chunk, "choices", path)
+        if choices:  # Azure's first chunk has none, and no id or model either.
+            sink.start(head)
+        failed = False
+        for choice, place in choices:
+            failed |= self._read_choice(choice, place, sink)
+        if usage := take_filled(chunk, "usage", dict, path):
+            sink.usage(USAGE.read(usage, f"{path}.usage"))
+        elif "x_groq" in chunk and (usage := take_inside(chunk, "x_groq", "usage", dict, path)):
+            sink.usage(USAGE.read(usage, f"{path}.x_groq.usage"))
+        sink.leftover(chunk, path)
+        if error:
+            sink.fail(read_error({"error": error}, None, path))
+        elif failed:
+            sink.fail(ApiError(ErrorClass.SERVER, "The provider ended the answer with an error."))
+
+    def _read_choice(self, choice: Json, path: str, sink: Sink) -> bool:
+        """True if the choice says that the answer failed."""
+        if take(choice, "index", int, path):
+            sink.lose("extra-choices", path)
+            return False
+        if delta := take_filled(choice, "delta", dict, path):
+            self._read_delta(delta, f"{path}.delta", sink)
+            leave(choice, "delta", delta)
+        finish = take_finish(choice, path)
+        sink.leftover(choice, path)
+        if finish:
+            sink.finish(finish)
+        return finish is not None and finish.reason == "malformed"
+
+    def _read_delta(self, delta: Json, path: str, sink: Sink) -> None:
+        holder = Node(path=path)
+        if not reasoning.MEMBERS.isdisjoint(delta):
+            for thought in reasoning.take_reasoning(delta, holder):
+                _add_reasoning(thought, sink)
+        for part in take_content(delta, holder):
+            if type(part) is Reasoning:
+                _add_reasoning(part, sink)
+            elif type(part) is Text:
+                sink.leftover(part.rest or {}, part.path)
+                sink.append("text", Text("", path=part.path), part.text)
+            else:
+                sink.whole(part)
+        if refusal := take_filled(delta, "refusal", str, path):
+            sink.append("refusal", Refusal("", path=f"{path}.refusal"), refusal)
+        for citation in take_annotations(delta, path):
+            sink.append("text", Text("", path=path), "")
+            sink.cite("text", citation)
+        if signed := reasoning.take_google_signature(delta, path, bool(delta.get("tool_calls"))):
+            sink.whole(signed)
+        for entry, place in take_objects(delta, "tool_calls", path):
+            self._read_call(entry, place, sink)
+        legacy = take_filled(delta, "function_call", dict, path)
+        if legacy and any(legacy.values()):
+            self._add_to_call("call", "", legacy, ToolCall("", "", "", path=f"{path}.function_call"), sink)
+            leave(delta, "function_call", legacy)
+
+    def _read_call(self, entry: Json, path: str, sink: Sink) -> None:
+        index, call_id = take(entry, "index", int, path), take_filled(entry, "id", str, path) or ""
+        custom = bool(entry.get("custom")) and not entry.get("function")
+        kind = "custom" if custom else "function"
+        inner = take(entry, kind, dict, path) or {}
+        if index is not None:
+            key = f"call {index}"
+        elif call_id:
+            key = f"id {call_id}"
+        else:
+            key = "call" if peek(inner, "name", str, f"{path}.{kind}") else self.last_call
+            self.calls.pop("call" if inner.get("name") else "", None)
+        if signed := reasoning.take_google_signature(entry, path, True):
+            sink.whole(signed)
+        self._add_to_call(key, call_id, inner, ToolCall(call_id, "", "", custom, path=path), sink)
+        leave(entry, kind, inner)
+        sink.leftover(entry, path)
+
+    def _add_to_call(self, key: str, call_id: str, inner: Json, call: ToolCall, sink: Sink) -> None:
+        """A new id under an old index is a new call, if it has a name: some servers number every call 0."""
+        call.name = take(inner, "name", str, call.path) or ""
+        member = "input" if call.custom else "arguments"
+        if type(inner.get(member)) is dict:
+            inner[member] = json_text(inner[member])
+        text = take(inner, member, str, call.path) or ""
+        if call.name and (key not in self.calls or call_id not in ("", self.calls[key])):
+            self.calls[key] = call_id
+            sink.open(key, call)
+        self.last_call = key
+        sink.delta(key, text)
+
+
+def _add_reasoning(part: Reasoning, sink: Sink) -> None:
+    sink.leftover(part.rest or {}, part.path)
+    part.rest = None
+    if part.signature and part.signature.redacted:
+        sink.whole(part)
+    elif part.text or part.signature:
+        sink.append("reasoning", Reasoning("", None, part.summary, path=part.path), part.text)
+        if part.signature:
+            sink.sign("reasoning", part.signature)
+            sink.close("reasoning")

@@ -1,0 +1,100 @@
+"""Writing a stream."""
+
+import msgspec
+
+from milena.ir.formats.openai_chat.answer import USAGE, write_finish
+from milena.ir.formats.openai_chat.messages import write_annotation
+from milena.ir.formats.openai_chat.reasoning import google_signature, signs_call, write_detail
+from milena.ir.jsonio import dump
+from milena.ir.model import ApiError, Finish, Json, Part, Reasoning, Refusal, Response, Signature, Text, ToolCall, Usage
+from milena.ir.streams.grammar import DONE, Output, StreamWriter
+from milena.ir.wire.openai.errors import write_error
+
+_CHOICE = b'"choices":[{"index":0,"delta":'
+_UNFINISHED = b',"finish_reason":null}]}'
+_MEMBERS: dict[type, bytes] = {Text: b"content", Reasoning: b"reasoning_content", Refusal: b"refusal"}
+
+
+class ChatWriter(StreamWriter):
+    head: bytes = b""
+    """What every chunk begins with."""
+    before: bytes = b""
+    after: bytes = b""
+    length: int = 0
+    """Of the open part."""
+    offset: int = 0
+    """How much content came before it."""
+    calls: int = 0
+    details: int = 0
+    call_signature: Signature | None = None
+
+    def start(self, head: Response, out: Output) -> None:
+        created = int(head.created or 0)
+        fields = {"id": head.id, "object": "chat.completion.chunk", "created": created, "model": head.model}
+        self.head = dump(fields)[:-1] + b","
+        self._send({"role": "assistant", "content": ""}, out)
+
+    def open(self, part: Part, out: Output) -> None:
+        self.length = 0
+        if type(part) is ToolCall:
+            self._open_call(part, out)
+        elif type(part) in _MEMBERS:
+            self.before, self.after = b'%b{"%b":' % (_CHOICE, _MEMBERS[type(part)]), b"}" + _UNFINISHED
+        else:
+            out.report.add("provider-content", part.path)
+
+    def _open_call(self, call: ToolCall, out: Output) -> None:
+        kind, member = ("custom", "input") if call.custom else ("function", "arguments")
+        entry: Json = {"index": self.calls, "id": call.id, "type": kind, kind: {"name": call.name, member: ""}}
+        if self.call_signature:
+            entry["extra_content"], self.call_signature = google_signature(self.call_signature), None
+        self._send({"tool_calls": [entry]}, out)
+        self.before = _CHOICE + f'{{"tool_calls":[{{"index":{self.calls},"{kind}":{{"{member}":'.encode()
+        self.after = b"}}]}" + _UNFINISHED
+        self.calls += 1
+
+    def delta(self, text: str) -> bytes:
+        self.length += len(text)
+        return b"".join((self.head, self.before, dump(text), self.after))
+
+    def close(self, part: Part, out: Output) -> None:
+        if type(part) is Text:
+            for citation in part.citations or ():
+                own = out.own and not citation.url
+                out.journal.add_item("annotations", write_annotation(citation, own, self.offset, self.length))
+            self.offset += self.length
+        elif type(part) is Reasoning and part.signature:
+            self._send_call_signature(out)
+            if signs_call(part):
+                self.call_signature = part.signature
+            else:
+                if part.signature.issuer == "anthropic":
+                    part.text = ""  # The deltas gave it.
+                self._send_detail(part, part.signature, out)
+
+    def finish(self, finish: Finish | None, usage: Usage | None, out: Output) -> None:
+        self._send_call_signature(out)
+        # In one chunk, since the SDK cannot join lists whose entries have no index.
+        if (annotations := out.journal.take_items("annotations")) != "[]":
+            self._send({"annotations": msgspec.Raw(annotations)}, out)
+        word = write_finish(finish or Finish("stop"), out.own)
+        out.chunks.append(b'%b%b{},"finish_reason":%b}]}' % (self.head, _CHOICE, dump(word)))
+        if usage and out.wants_usage:
+            out.chunks.append(b'%b"choices":[],"usage":%b}' % (self.head, dump(USAGE.write(usage, False))))
+        out.chunks.append(DONE)
+
+    def fail(self, error: ApiError, out: Output) -> None:
+        out.send(write_error(error))
+
+    def _send_call_signature(self, out: Output) -> None:
+        """One that no call followed."""
+        if signature := self.call_signature:
+            self.call_signature = None
+            self._send_detail(Reasoning(""), signature, out)
+
+    def _send_detail(self, part: Reasoning, signature: Signature, out: Output) -> None:
+        self._send({"reasoning_details": [write_detail(part, signature, self.details)]}, out)
+        self.details += 1
+
+    def _send(self, delta: Json, out: Output) -> None:
+        out.chunks.append(b"".join((self.head, _CHOICE, dump(delta), _UNFINISHED)))

@@ -1,0 +1,41 @@
+"""Claude's own members, which also turn up in Bedrock's requests and in those of Chat-compatible servers."""
+
+from milena.ir.model import Cache, Json, Settings
+from milena.ir.wire.reading import need, take, take_usual
+from milena.ir.wire.writing import restore
+
+_SUMMARY_OF_DISPLAY = {"summarized": "auto", "omitted": "none"}
+_DISPLAY_OF_SUMMARY = {summary: display for display, summary in _SUMMARY_OF_DISPLAY.items()}
+
+
+def take_cache_control(source: Json, path: str) -> Cache | None:
+    if not source.get("cache_control"):
+        return None
+    marker, path = need(source, "cache_control", dict, path), f"{path}.cache_control"
+    cache = Cache(take(marker, "ttl", str, path), path=path)
+    take_usual(marker, "type", "ephemeral", cache)
+    cache.rest = marker or None
+    return cache
+
+
+def write_cache_control(cache: Cache, own: bool) -> Json:
+    return restore({"type": "ephemeral", "ttl": cache.ttl} if cache.ttl else {"type": "ephemeral"}, cache, own)
+
+
+def thinking_members(prefix: str) -> dict[str, str]:
+    """For a settings table."""
+    return {
+        f"{prefix}thinking.type": "reasoning",
+        f"{prefix}thinking.budget_tokens": "reasoning_budget",
+        f"{prefix}thinking.display": "reasoning_summary",
+    }
+
+
+def read_display(settings: Settings) -> None:
+    if display := settings.get("reasoning_summary"):
+        settings["reasoning_summary"] = _SUMMARY_OF_DISPLAY.get(display, display)
+
+
+def write_display(settings: Settings) -> None:
+    if summary := settings.get("reasoning_summary"):
+        settings["reasoning_summary"] = _DISPLAY_OF_SUMMARY.get(summary, summary)

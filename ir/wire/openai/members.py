@@ -1,0 +1,99 @@
+"""Objects that Chat nests under their type's name and Responses holds flat, and the settings of both."""
+
+from milena.ir.model import Block, Cache, Citation, CustomTool, Json, Media, OutputFormat, Request
+from milena.ir.wire.claude import take_cache_control, write_cache_control
+from milena.ir.wire.media import read_file_data
+from milena.ir.wire.reading import need, spell, take, take_usual
+from milena.ir.wire.writing import present, restore, spelled
+
+SHARED_SETTINGS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "parallel_tool_calls": "parallel_calls",
+    "metadata": "metadata",
+    "store": "store",
+    "service_tier": "service_tier",
+    "prompt_cache_key": "cache_key",
+    "prompt_cache_retention": "cache_retention",
+    "prompt_cache_options.mode": "cache_mode",
+    "prompt_cache_options.ttl": "cache_ttl",
+}
+OPENAI_MEDIA = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
+
+
+def take_marker(source: Json, path: str) -> Cache | None:
+    """OpenAI's breakpoint, or Claude's marker as OpenRouter takes it."""
+    if source.get("prompt_cache_breakpoint"):
+        marker = need(source, "prompt_cache_breakpoint", dict, path)
+        cache = Cache(path=f"{path}.prompt_cache_breakpoint")
+        take_usual(marker, "mode", "explicit", cache)
+        cache.rest = marker or None
+        return cache
+    if claudes := take_cache_control(source, path):
+        spell(claudes, "form", "claude")
+    return claudes
+
+
+def add_marker(out: Json, block: Block, own: bool, claudes: bool) -> Json:
+    """Finish a part or a tool: its marker, in Claude's form if the server wants that, and its remainder."""
+    if cache := block.cache:
+        if spelled(cache, "form", own) or (claudes and not own):
+            out["cache_control"] = write_cache_control(cache, own)
+        else:
+            out["prompt_cache_breakpoint"] = restore({"mode": "explicit"}, cache, own)
+    return restore(out, block, own) if own else out
+
+
+def read_file(source: Json, path: str) -> Media:
+    media = Media("file", file_id=take(source, "file_id", str, path), filename=take(source, "filename", str, path))
+    if (data := take(source, "file_data", str, path)) is not None:
+        read_file_data(media, data)
+    return media
+
+
+def read_citation(source: Json, path: str) -> Citation:
+    return Citation(
+        take(source, "url", str, path),
+        take(source, "title", str, path),
+        take(source, "content", str, path),
+        take(source, "start_index", int, path),
+        take(source, "end_index", int, path),
+    )
+
+
+def write_citation(citation: Citation, own: bool, offset: int, length: int) -> Json:
+    """`offset` and `length` are those of the cited part within the text that the indexes count."""
+    if own:
+        span = present(start_index=citation.start, end_index=citation.end)
+        return present(url=citation.url, title=citation.title, content=citation.quote) | span
+    return {
+        "url": citation.url,
+        "title": citation.title or "",
+        "start_index": offset + (citation.start or 0),
+        "end_index": offset + (length if citation.end is None else citation.end),
+    }
+
+
+def read_schema_format(source: Json, path: str) -> OutputFormat:
+    return OutputFormat(
+        "schema",
+        take(source, "schema", dict, path),
+        take(source, "name", str, path),
+        take(source, "description", str, path),
+        take(source, "strict", bool, path),
+    )
+
+
+def write_schema_format(output: OutputFormat, own: bool) -> Json:
+    name = output.name if own else output.name or "response"
+    return present(name=name, description=output.description, schema=output.schema, strict=output.strict)
+
+
+def take_grammar(holder: object, tool: CustomTool) -> None:
+    if type(holder) is dict and type(holder.get("syntax")) is str and type(holder.get("definition")) is str:
+        tool.syntax, tool.grammar = holder.pop("syntax"), holder.pop("definition")
+
+
+def kind_of_tool(request: Request, name: str) -> str:
+    """A tool choice says whether it names a function or a custom tool."""
+    return "custom" if any(type(tool) is CustomTool and tool.name == name for tool in request.tools) else "function"
