@@ -93,14 +93,18 @@ def is_json_object(text: str) -> bool:
         return False
 
 
+def on_one_line(valid_json: str) -> msgspec.Raw:
+    """In valid JSON a line break is only white space, and it would break JSON Lines and SSE."""
+    return msgspec.Raw(valid_json.replace("\n", " ").replace("\r", " "))
+
+
 def arguments_object(call: ToolCall, report: Report) -> Json | msgspec.Raw:
     """A call's arguments for formats that hold them as an object, in the bytes that they came in."""
     text = call.arguments
     if not text or text.isspace():
         return {}
     if is_json_object(text):
-        # In valid JSON a line break is only white space, and it would break JSON Lines and SSE.
-        return msgspec.Raw(text.replace("\n", " ").replace("\r", " "))
+        return on_one_line(text)
     report.add("tool-arguments", call.path, "The arguments are not a JSON object, so they arrive as a string in one.")
     return {"arguments": text}
 

@@ -1,0 +1,115 @@
+"""Bedrock's Converse and ConverseStream."""
+
+from milena.ir.format import Format, Kind
+from milena.ir.formats.bedrock import answer, request
+from milena.ir.formats.bedrock.content import issuer_of
+from milena.ir.formats.bedrock.errors import write_error
+from milena.ir.formats.bedrock.stream_reader import EVENTS, ConverseReader
+from milena.ir.formats.bedrock.stream_writer import ConverseWriter
+from milena.ir.losses.remainders import Remainders
+from milena.ir.model import Json
+from milena.ir.profiles.rules import COMMON_IMAGES, Rules
+
+_IN_BLOCKS = """toolUse toolResult reasoningContent reasoningText image document video audio source s3Location
+    cachePoint citationsContent"""
+
+
+def _recognises(body: Json, kind: Kind) -> bool:
+    if kind == "request":
+        return "messages" in body or "promptVariables" in body
+    if kind == "chunk":
+        return not body.keys().isdisjoint(EVENTS)
+    if kind == "error":
+        return not body.keys().isdisjoint(("message", "Message")) and "error" not in body
+    return type(body.get("output")) is dict and "stopReason" in body
+
+
+FORMAT = Format(
+    name="bedrock",
+    recognises=_recognises,
+    read_request=request.read_request,
+    write_request=request.write_request,
+    read_response=answer.read_response,
+    write_response=answer.write_response,
+    write_error=write_error,
+    stream_reader=ConverseReader,
+    stream_writer=ConverseWriter,
+    rules=Rules(
+        merge_turns=True,
+        opens_with_user=True,
+        last_turn="user",
+        blank_text=False,
+        inline_media=(*COMMON_IMAGES, *request.DOCUMENT_TYPES),
+        link_schemes=("s3",),
+        call_id=r"[A-Za-z0-9_-]{1,64}",
+        tool_choices=("required", "named"),
+        tools_for_history=True,
+        output_formats=("schema",),
+        strict_schemas="claude",
+        signatures=("bedrock",),
+        refuses=("top_k",),
+        max_temperature=1,
+        service_tiers=("priority", "flex"),
+    ),
+    settings=request.SETTINGS.names,
+    lacks=frozenset(
+        {
+            "Message.name",
+            "Media.detail",
+            "ToolCall.custom",
+            "OutputFormat.strict",
+            "Request.summary_length",
+            "Response.id",
+            "Response.choices",
+            "Refusal",
+            "Citation.end",
+            "Usage.reasoning_tokens",
+            "Finish.sequence",
+        }
+    ),
+    members={
+        "ToolCall.id": "toolUse.toolUseId",
+        "ToolCall.name": "toolUse.name",
+        "ToolResult.is_error": "toolResult.status",
+        "FunctionTool.name": "toolSpec.name",
+        "FunctionTool.schema": "toolSpec.inputSchema",
+        "FunctionTool.strict": "toolSpec.strict",
+        "Media.filename": "document.name",
+        **{f"OutputFormat.{field}": f"structure.jsonSchema.{field}" for field in ("schema", "name", "description")},
+        "Finish.reason": "stopReason",
+        "Usage.cache_write_tokens": "cacheWriteInputTokens",
+    },
+    request_remainders=Remainders(
+        silent="type",
+        containers=f"""{_IN_BLOCKS} toolConfig toolSpec inputSchema tool auto any inferenceConfig outputConfig structure
+            jsonSchema additionalModelRequestFields thinking serviceTier""",
+        codes={
+            "citation": "citations",
+            "guardrail": "guardrailConfig",
+            "media-detail": "context bucketOwner",
+            "metadata": "requestMetadata additionalModelResponseFieldPaths anthropic_beta",
+            "output-constraint": "textFormat",
+            "provider-state": "promptVariables",
+            "reasoning-setting": "reasoning_config reasoningConfig",
+            "setting": "performanceConfig topK",
+            "tool-choice": "toolChoice",
+        },
+    ),
+    answer_remainders=Remainders(
+        silent="type role p latencyMs totalTokens cacheReadInputTokenCount cacheWriteInputTokenCount",
+        containers=f"{_IN_BLOCKS} output message metrics delta start location web",
+        codes={
+            "citation": "domain",
+            "metadata": "additionalModelResponseFields trace performanceConfig serviceTier ResponseMetadata",
+            "usage-detail": "cacheDetails serverToolUsage",
+        },
+    ),
+    finish_reasons=frozenset(
+        {"stop", "stop_sequence", "tool_calls", "length", "context_window", "filter", "malformed"}
+    ),
+    issuer=issuer_of,
+    needs_signature=True,
+    needs_usage=True,
+    needs_model=False,
+    continues_last_turn=True,
+)

@@ -1,0 +1,79 @@
+"""Buffered answers, with the usage and stop reasons that streams share."""
+
+from milena.ir.formats.bedrock.content import issuer_of
+from milena.ir.formats.bedrock.request import read_message, write_message
+from milena.ir.losses.report import Report
+from milena.ir.model import Choice, Finish, FinishReason, Json, Message, Response, Usage
+from milena.ir.wire.reading import leave, need, take, take_count, take_filled, take_usual
+from milena.ir.wire.writing import finish_word, present, restore
+
+NO_METRICS = {"latencyMs": 0}
+"""The SDKs require a latency, and no other format's answer has one."""
+_WORDS: dict[FinishReason, str] = {
+    "stop": "end_turn",
+    "stop_sequence": "stop_sequence",
+    "tool_calls": "tool_use",
+    "length": "max_tokens",
+    "context_window": "model_context_window_exceeded",
+    "filter": "content_filtered",
+    "malformed": "malformed_model_output",
+}
+_REASONS: dict[str, FinishReason] = {word: reason for reason, word in _WORDS.items()}
+_REASONS |= {"guardrail_intervened": "filter", "refusal": "filter", "malformed_tool_use": "malformed"}
+
+
+def read_response(body: Json, model: str | None) -> Response:
+    output = need(body, "output", dict, "response")
+    given = need(output, "message", dict, "response.output")
+    message = read_message(given, "response.output.message", issuer_of(model))
+    leave(body, "output", output)
+    response = Response([Choice([message], take_finish(body, "response"), path="response")], path="response")
+    if usage := take_filled(body, "usage", dict, "response"):
+        response.usage = read_usage(usage, "response.usage")
+    response.rest = body or None
+    return response
+
+
+def take_finish(source: Json, path: str) -> Finish | None:
+    word = take_filled(source, "stopReason", str, path)
+    return Finish(_REASONS.get(word, "other"), word, path=path) if word else None
+
+
+def write_finish(finish: Finish, own: bool) -> str:
+    return finish_word(finish, own, _REASONS, _WORDS)
+
+
+def read_usage(source: Json, path: str) -> Usage:
+    """As with Anthropic, the three input counts stand side by side."""
+    usage = Usage(path=path)
+    read = usage.cache_read_tokens = take(source, "cacheReadInputTokens", int, path)
+    written = usage.cache_write_tokens = take(source, "cacheWriteInputTokens", int, path)
+    usage.input_tokens = take_count(source, "inputTokens", usage) + (read or 0) + (written or 0)
+    usage.output_tokens = take_count(source, "outputTokens", usage)
+    take_usual(source, "totalTokens", usage.input_tokens + usage.output_tokens, usage)
+    usage.rest = source or None
+    return usage
+
+
+def write_usage(usage: Usage, own: bool) -> Json:
+    out = present(
+        inputTokens=usage.uncached_tokens,
+        outputTokens=usage.output_tokens,
+        totalTokens=usage.input_tokens + usage.output_tokens,
+        cacheReadInputTokens=usage.cache_read_tokens,
+        cacheWriteInputTokens=usage.cache_write_tokens,
+    )
+    return restore(out, usage, own)
+
+
+def write_response(response: Response, own: bool, report: Report) -> Json:
+    choice = response.choices[0] if response.choices else Choice([])
+    message = choice.messages[0] if own and choice.messages else Message("assistant", [])
+    message.parts = choice.parts
+    out = present(
+        output={"message": write_message(message, own, report)},
+        stopReason=choice.finish and write_finish(choice.finish, own),
+        usage=response.usage and write_usage(response.usage, own),
+        metrics=None if own else NO_METRICS,
+    )
+    return restore(out, response, own)

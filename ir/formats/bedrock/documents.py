@@ -1,0 +1,33 @@
+"""Bedrock's conditions on documents: a plain name that no other has, and some text in the same turn."""
+
+import re
+
+from milena.ir.losses.report import Report
+from milena.ir.model import Media, Message, Text, ToolResult
+
+_NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9()\[\]-]+")
+_MAX_NAME_LENGTH = 180
+_SEE_DOCUMENT = "See the attached document."
+
+
+def fit_documents(turns: list[Message], report: Report) -> None:
+    taken: set[str] = set()
+    for turn in turns:
+        for part in turn.parts:
+            for media in part.parts if type(part) is ToolResult else (part,):
+                if type(media) is Media and media.kind == "file":
+                    _give_name(media, taken, report)
+        first = next((part for part in turn.parts if type(part) is Media and part.kind == "file"), None)
+        if first and not any(type(part) is Text for part in turn.parts):
+            report.add("media-reshaped", first.path, "A document needs text beside it.", "synthesized")
+            turn.parts.append(Text(_SEE_DOCUMENT))
+
+
+def _give_name(document: Media, taken: set[str], report: Report) -> None:
+    name = _NOT_IN_NAMES.sub(" ", (document.filename or "")[:_MAX_NAME_LENGTH]).strip() or "document"
+    while name in taken:
+        name = f"{name} ({len(taken) + 1})"
+    taken.add(name)
+    if document.filename and name != document.filename:
+        report.add("media-detail", report.place(document, "filename"), "The name was made legal and unique.", "renamed")
+    document.filename = name

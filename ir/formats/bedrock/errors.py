@@ -1,0 +1,42 @@
+"""Bedrock's exceptions. A body has the name in `__type`, where botocore looks when no header gives it."""
+
+from milena.ir.model import ApiError, ErrorClass, Json
+from milena.ir.wire.errors import message_with_delay
+
+_NAMES = {
+    ErrorClass.INVALID_REQUEST: "ValidationException",
+    ErrorClass.CONTEXT_OVERFLOW: "ValidationException",
+    ErrorClass.TOO_LARGE: "ValidationException",
+    ErrorClass.AUTHENTICATION: "UnrecognizedClientException",
+    ErrorClass.PERMISSION: "AccessDeniedException",
+    ErrorClass.NOT_FOUND: "ResourceNotFoundException",
+    ErrorClass.QUOTA: "ServiceQuotaExceededException",
+    ErrorClass.RATE_LIMIT: "ThrottlingException",
+    ErrorClass.OVERLOADED: "ServiceUnavailableException",
+    ErrorClass.TIMEOUT: "ModelTimeoutException",
+    ErrorClass.SERVER: "InternalServerException",
+}
+# A stream has only five.
+_EVENTS = {
+    ErrorClass.QUOTA: "throttlingException",
+    ErrorClass.RATE_LIMIT: "throttlingException",
+    ErrorClass.OVERLOADED: "serviceUnavailableException",
+    ErrorClass.TIMEOUT: "modelStreamErrorException",
+    ErrorClass.SERVER: "internalServerException",
+}
+_OVERFLOW = "Input is too long"
+
+
+def _message(error: ApiError) -> str:
+    message = message_with_delay(error)
+    if error.error_class is ErrorClass.CONTEXT_OVERFLOW and _OVERFLOW.lower() not in message.lower():
+        return f"{_OVERFLOW}: {message}"
+    return message
+
+
+def write_error(error: ApiError) -> Json:
+    return {"__type": _NAMES[error.error_class], "message": _message(error)}
+
+
+def write_error_event(error: ApiError) -> Json:
+    return {_EVENTS.get(error.error_class, "validationException"): {"message": _message(error)}}

@@ -1,0 +1,122 @@
+"""Gemini's generateContent, on the Gemini API and on Vertex."""
+
+from milena.ir.format import Format, Kind
+from milena.ir.formats.gemini import answer, request
+from milena.ir.formats.gemini.errors import write_error
+from milena.ir.formats.gemini.stream import GeminiReader, GeminiWriter
+from milena.ir.losses.remainders import Remainders
+from milena.ir.model import Json
+from milena.ir.profiles.rules import Rules
+
+_ANSWER_MEMBERS = ("candidates", "promptFeedback", "prompt_feedback", "usageMetadata", "usage_metadata")
+_IN_PARTS = "functionCall functionResponse inlineData fileData"
+
+
+def _recognises(body: Json, kind: Kind) -> bool:
+    if kind == "request":
+        return "contents" in body
+    if kind == "error":
+        return type(body.get("error")) is dict and "status" in body["error"] and "type" not in body["error"]
+    return not body.keys().isdisjoint(_ANSWER_MEMBERS)
+
+
+FORMAT = Format(
+    name="gemini",
+    recognises=_recognises,
+    read_request=request.read_request,
+    write_request=request.write_request,
+    read_response=answer.read_response,
+    write_response=answer.write_response,
+    write_error=write_error,
+    stream_reader=GeminiReader,
+    stream_writer=GeminiWriter,
+    rules=Rules(
+        opens_with_user=True,
+        inline_media=("image/*", "audio/*", "video/*", "text/*", "application/pdf"),
+        linked_media=("image", "audio", "video", "file"),
+        link_schemes=("https", "gs"),
+        assistant_media=True,
+        tool_name=r"[A-Za-z_][A-Za-z0-9_.:-]{0,63}",
+        call_id=r"[^\s]{1,128}",
+        tool_choices=("none", "required", "named", "subset"),
+        web_search="alone",
+        output_with_tools=False,
+        reasoning="budget",
+        efforts=(),
+        min_budget=512,
+        max_budget=24576,
+        signatures=("gemini",),
+        placeholder_signature="skip_thought_signature_validator",
+        max_stop_sequences=5,
+    ),
+    settings=request.SETTINGS.names | {"reasoning_summary"},
+    lacks=frozenset(
+        {
+            "Message.name",
+            "Media.detail",
+            "Media.filename",
+            "ToolCall.custom",
+            "WebSearch.allowed_domains",
+            "WebSearch.blocked_domains",
+            "WebSearch.max_uses",
+            "WebSearch.context_size",
+            "WebSearch.location",
+            "OutputFormat.strict",
+            "OutputFormat.name",
+            "OutputFormat.description",
+            "Request.summary_length",
+            "Refusal",
+            "Citation.quote",
+            "Citation.end",
+            "Usage.cache_write_tokens",
+            "Finish.sequence",
+        }
+    ),
+    members={
+        "ToolCall.id": "functionCall.id",
+        "ToolCall.name": "functionCall.name",
+        "ToolResult.is_error": "functionResponse.response",
+        "FunctionTool.name": "name",
+        "FunctionTool.schema": "parametersJsonSchema",
+        "ToolChoice.names": "allowedFunctionNames",
+        "Response.id": "responseId",
+        "Response.model": "modelVersion",
+        "Finish.reason": "finishReason",
+        "Usage.reasoning_tokens": "thoughtsTokenCount",
+    },
+    request_remainders=Remainders(
+        silent="role",
+        containers=f"{_IN_PARTS} generationConfig thinkingConfig toolConfig",
+        codes={
+            "hosted-tool": "timeRangeFilter excludeDomains",
+            "logprobs": "logprobs responseLogprobs",
+            "media-detail": "videoMetadata mediaResolution displayName",
+            "metadata": "labels thought",
+            "output-constraint": """responseModalities responseMimeType responseSchema responseJsonSchema speechConfig
+                imageConfig""",
+            "provider-state": "cachedContent",
+            "setting": "safetySettings serviceTier store mode includeServerSideToolInvocations retrievalConfig",
+            "tool-choice": "functionCallingConfig",
+            "tool-shape": "behavior response",
+        },
+        defaults={"responseModalities": (["TEXT"], ["text"]), "responseMimeType": ("text/plain",)},
+    ),
+    answer_remainders=Remainders(
+        silent="role index createTime totalTokenCount",
+        containers=f"{_IN_PARTS} content usageMetadata promptFeedback",
+        codes={
+            "citation": "groundingMetadata citationMetadata urlContextMetadata",
+            "finish-detail": "finishMessage blockReasonMessage",
+            "logprobs": "avgLogprobs logprobsResult",
+            "metadata": "safetyRatings serviceTier trafficType modelStatus thought sdkHttpResponse",
+            "usage-detail": """promptTokensDetails candidatesTokensDetails cacheTokensDetails toolUsePromptTokenCount
+                toolUsePromptTokensDetails""",
+        },
+        defaults={"serviceTier": ("standard",)},
+    ),
+    finish_reasons=frozenset({"stop", "tool_calls", "length", "filter", "malformed"}),
+    issuer=lambda model: "gemini",
+    needs_model=False,
+    splits_text=True,
+    chunk_model=("modelVersion",),
+)

@@ -1,0 +1,138 @@
+"""Answers. A stream's chunks have the same shape."""
+
+from milena.ir.formats.gemini import grounding
+from milena.ir.formats.gemini.content import read_parts, write_parts
+from milena.ir.formats.gemini.spelling import to_camel_case, to_source_case
+from milena.ir.losses.report import Report
+from milena.ir.model import Choice, Finish, FinishReason, Json, Message, Response, Text, Usage
+from milena.ir.wire.reading import (
+    spell,
+    take,
+    take_count,
+    take_filled,
+    take_inside,
+    take_objects,
+    take_usual,
+    wrong_shape,
+)
+from milena.ir.wire.writing import finish_word, present, restore, spelled, spelled_count
+
+_FILTERED = """SAFETY RECITATION LANGUAGE BLOCKLIST PROHIBITED_CONTENT SPII IMAGE_SAFETY IMAGE_PROHIBITED_CONTENT
+    IMAGE_RECITATION MODEL_ARMOR"""
+_MALFORMED = """MALFORMED_FUNCTION_CALL MALFORMED_RESPONSE UNEXPECTED_TOOL_CALL TOO_MANY_TOOL_CALLS
+    MISSING_THOUGHT_SIGNATURE"""
+_REASONS: dict[str, FinishReason] = {
+    "STOP": "stop",
+    "MAX_TOKENS": "length",
+    **dict.fromkeys(_FILTERED.split(), "filter"),
+    **dict.fromkeys(_MALFORMED.split(), "malformed"),
+}
+_WORDS: dict[FinishReason, str] = {
+    "stop": "STOP",
+    "tool_calls": "STOP",
+    "length": "MAX_TOKENS",
+    "filter": "SAFETY",
+    "malformed": "MALFORMED_FUNCTION_CALL",
+    "pause": "OTHER",
+    "other": "OTHER",
+}
+_BLOCKED = "promptFeedback.blockReason"
+
+
+def read_response(body: Json, model: str | None) -> Response:
+    response = read_chunk(body, "response")
+    if not (response.choices or response.usage or "candidates" in body or "promptFeedback" in body):
+        raise wrong_shape("response.candidates", list, None)
+    for choice in response.choices:
+        if choice.rest and "groundingMetadata" in choice.rest:
+            grounding.attach(grounding.read_grounding(choice.rest, choice.path), choice.parts)
+    return response
+
+
+def read_chunk(body: Json, path: str) -> Response:
+    response = Response([], path=path, respelled=to_camel_case(body, path))
+    response.id, response.model = take(body, "responseId", str, path), take(body, "modelVersion", str, path)
+    response.choices = [_read_candidate(*entry) for entry in take_objects(body, "candidates", path)]
+    if not response.choices and (word := take_inside(body, "promptFeedback", "blockReason", str, path)) is not None:
+        response.choices = [Choice([], Finish("filter", word, path=path, spelling={"reason": _BLOCKED}), path=path)]
+    counts = body.get("usageMetadata")
+    if type(counts) is dict and counts.get("promptTokenCount") is not None:
+        response.usage = _read_usage(body.pop("usageMetadata"), f"{path}.usageMetadata")
+    response.rest = body or None
+    return response
+
+
+def _read_candidate(item: Json, path: str) -> Choice:
+    choice = Choice([], path=path)
+    if content := take_filled(item, "content", dict, path):
+        place = f"{path}.content"
+        message = Message("assistant", read_parts(take_objects(content, "parts", place)), path=place)
+        take_usual(content, "role", "model", message)
+        message.rest = content or None
+        choice.messages.append(message)
+    if item.get("finishReason") != "FINISH_REASON_UNSPECIFIED" and (
+        word := take_filled(item, "finishReason", str, path)
+    ):
+        choice.finish = Finish(_REASONS.get(word, "other"), word, path=path)
+    choice.rest = item or None
+    return choice
+
+
+def _read_usage(counts: Json, path: str) -> Usage:
+    """Thoughts stand beside the answer's tokens, and what hosted tools read beside the prompt's."""
+    usage = Usage(path=path)
+    usage.input_tokens = take_count(counts, "promptTokenCount", usage)
+    if type(read_by_tools := counts.get("toolUsePromptTokenCount")) is int and read_by_tools > 0:
+        usage.input_tokens += read_by_tools
+        spell(usage, "read_by_tools", str(read_by_tools))
+    usage.cache_read_tokens = take(counts, "cachedContentTokenCount", int, path)
+    usage.reasoning_tokens = take(counts, "thoughtsTokenCount", int, path)
+    usage.output_tokens = take_count(counts, "candidatesTokenCount", usage) + (usage.reasoning_tokens or 0)
+    take_usual(counts, "totalTokenCount", usage.input_tokens + usage.output_tokens, usage)
+    usage.rest = counts or None
+    return usage
+
+
+def write_usage(usage: Usage, own: bool) -> Json:
+    thoughts, cached = usage.reasoning_tokens, usage.cache_read_tokens
+    if not own:
+        thoughts, cached = min(thoughts or 0, usage.output_tokens) or None, cached or None
+    out = present(
+        promptTokenCount=usage.input_tokens - spelled_count(usage, "read_by_tools", own),
+        cachedContentTokenCount=cached,
+        candidatesTokenCount=usage.output_tokens - (thoughts or 0),
+        thoughtsTokenCount=thoughts,
+        totalTokenCount=usage.input_tokens + usage.output_tokens,
+    )
+    return restore(out, usage, own)
+
+
+def write_finish(finish: Finish, own: bool) -> str:
+    return finish_word(finish, own, _REASONS, _WORDS)
+
+
+def write_response(response: Response, own: bool, report: Report) -> Json:
+    out: Json = {}
+    first = response.choices[0].finish if response.choices else None
+    if first and first.reason == "filter" and spelled(first, "reason", own):
+        out["promptFeedback"] = {"blockReason": first.word}
+    elif response.choices:
+        out["candidates"] = [_write_candidate(choice, n, own, report) for n, choice in enumerate(response.choices)]
+    if response.usage:
+        out["usageMetadata"] = write_usage(response.usage, own)
+    out = restore(out | present(modelVersion=response.model, responseId=response.id), response, own)
+    return to_source_case(out, "response", response.respelled) if own and response.respelled else out
+
+
+def _write_candidate(choice: Choice, index: int, own: bool, report: Report) -> Json:
+    out: Json = {} if own else {"index": index}
+    parts = write_parts(choice.parts, own, report)
+    if not own:
+        out["content"] = {"role": "model", "parts": parts or [{"text": ""}]}
+        if citations := [cited for part in choice.parts if type(part) is Text for cited in part.citations or ()]:
+            out["groundingMetadata"] = grounding.write_sources(citations)
+    elif choice.messages:
+        out["content"] = restore(present(role="model", parts=parts or None), choice.messages[0], own)
+    if choice.finish:
+        out["finishReason"] = write_finish(choice.finish, own)
+    return restore(out, choice, own)

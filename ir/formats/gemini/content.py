@@ -1,0 +1,148 @@
+"""Parts. Any of them can be signed, and only `thought` marks reasoning."""
+
+from milena.ir.exceptions import TranslationError
+from milena.ir.losses.report import Report
+from milena.ir.model import Json, Media, Part, Raw, Reasoning, Signature, Text, ToolCall, ToolResult
+from milena.ir.wire.media import kind_of
+from milena.ir.wire.reading import json_text, leave, need, spell, take, take_filled, take_objects
+from milena.ir.wire.writing import arguments_object, is_json_object, on_one_line, present, raw_data, restore, spelled
+
+_RESULT_KEYS = ("output", "result", "error")
+
+
+def read_parts(items: list[tuple[Json, str]]) -> list[Part]:
+    parts: list[Part] = []
+    for item, path in items:
+        value = take_filled(item, "thoughtSignature", str, path)
+        part = _read_part(item, path)
+        if not value:
+            parts.append(part)
+            continue
+        signature = Signature("gemini", value, path=f"{path}.thoughtSignature")
+        if type(part) is Reasoning:
+            part.signature = signature
+            parts.append(part)
+        else:
+            signature.signs = "next" if type(part) is ToolCall else "previous"
+            carrier = Reasoning("", signature, path=signature.path)
+            parts += (carrier, part) if type(part) is ToolCall else (part, carrier)
+    return parts
+
+
+def _read_part(item: Json, path: str) -> Part:
+    part: Part
+    if item.get("functionCall") is not None:
+        part = _read_call(item, path)
+    elif item.get("functionResponse") is not None:
+        part = _read_result(item, path)
+    elif item.get("inlineData") is not None or item.get("fileData") is not None:
+        part = _read_media(item, path)
+    elif (text := take(item, "text", str, path)) is None:
+        return Raw("gemini", item, path=path)
+    elif item.get("thought") is True:
+        del item["thought"]
+        part = Reasoning(text, None, True)
+    else:
+        part = Text(text)
+    part.path, part.rest = path, item or None
+    return part
+
+
+def _read_call(item: Json, path: str) -> ToolCall:
+    inner, place = need(item, "functionCall", dict, path), f"{path}.functionCall"
+    if inner.get("willContinue") or inner.get("partialArgs"):
+        raise TranslationError("invalid-shape", "partial arguments; turn streamFunctionCallArguments off", place)
+    arguments = take(inner, "args", dict, place)
+    call = ToolCall(take_filled(inner, "id", str, place) or "", need(inner, "name", str, place), "")
+    if arguments is not None:
+        call.arguments = json_text(arguments)
+    leave(item, "functionCall", inner)
+    return call
+
+
+def _read_result(item: Json, path: str) -> ToolResult:
+    inner, place = need(item, "functionResponse", dict, path), f"{path}.functionResponse"
+    result = ToolResult(take_filled(inner, "id", str, place) or "", [], take(inner, "name", str, place))
+    if (response := take(inner, "response", dict, place)) is not None:
+        key = next(iter(response)) if len(response) == 1 else None
+        if key in _RESULT_KEYS and type(response[key]) is str:
+            text = response[key]
+            spell(result, "key", key)
+        else:
+            text = json_text(response)
+            spell(result, "form", "object")
+        result.parts.append(Text(text, path=f"{place}.response"))
+        result.is_error = True if key == "error" and response[key] else None
+    result.parts += [_read_part(*entry) for entry in take_objects(inner, "parts", place)]
+    leave(item, "functionResponse", inner)
+    return result
+
+
+def _read_media(item: Json, path: str) -> Media:
+    member = "fileData" if item.get("inlineData") is None else "inlineData"
+    inner, place = need(item, member, dict, path), f"{path}.{member}"
+    media_type = take(inner, "mimeType", str, place)
+    media = Media(kind_of(media_type), media_type)
+    if member == "inlineData":
+        media.data = need(inner, "data", str, place)
+    else:
+        media.url = need(inner, "fileUri", str, place)
+    leave(item, member, inner)
+    return media
+
+
+def write_parts(parts: list[Part], own: bool, report: Report) -> list[Json]:
+    """A signature goes back onto the part that it signs."""
+    written: list[Json] = []
+    waiting: list[Signature] = []
+    for part in parts:
+        signature = part.signature if type(part) is Reasoning and not part.text else None
+        if signature is None or signature.signs == "self":
+            out = write_part(part, own, report)
+            if waiting and "thoughtSignature" not in out:
+                wanted = "next" if type(part) is ToolCall else "previous" if type(part) is Text else None
+                if found := next((each for each in waiting if each.signs == wanted), None):
+                    waiting.remove(found)
+                    out["thoughtSignature"] = found.value
+            written.append(out)
+        elif signature.signs == "previous" and written and "thoughtSignature" not in written[-1]:
+            written[-1]["thoughtSignature"] = signature.value
+        else:
+            waiting.append(signature)
+    return written + [{"text": "", "thoughtSignature": signature.value} for signature in waiting]
+
+
+def write_part(part: Part, own: bool, report: Report) -> Json:
+    out: Json
+    if type(part) is Text:
+        out = {"text": part.text}
+    elif type(part) is ToolCall:
+        arguments = arguments_object(part, report) if part.arguments or not own else None
+        out = {"functionCall": present(id=part.id or None, name=part.name, args=arguments)}
+    elif type(part) is ToolResult:
+        out = {"functionResponse": _write_result(part, own, report)}
+    elif type(part) is Reasoning:
+        out = {"text": part.text, "thought": True}
+        if part.signature:
+            out["thoughtSignature"] = part.signature.value
+    elif type(part) is Media and part.data is not None:
+        out = {"inlineData": present(mimeType=part.media_type, data=part.data)}
+    elif type(part) is Media:
+        out = {"fileData": present(mimeType=part.media_type, fileUri=part.url)}
+    else:
+        out = raw_data(part, "gemini")
+    return restore(out, part, own) if own else out
+
+
+def _write_result(result: ToolResult, own: bool, report: Report) -> Json:
+    """Another format's result stays a string, even if it holds JSON: Gemini would take a `$ref` in it for a pointer."""
+    out = present(id=result.call_id or None, name=result.name)
+    texts = [part.text for part in result.parts if type(part) is Text]
+    if len(texts) == 1 and spelled(result, "form", own) and is_json_object(texts[0]):
+        out["response"] = on_one_line(texts[0])
+    elif texts or not own:
+        key = "error" if result.is_error else spelled(result, "key", own) or "output"
+        out["response"] = {key: texts if len(texts) > 1 else "".join(texts)}
+    if others := [part for part in result.parts if type(part) is not Text]:
+        out["parts"] = [write_part(part, own, report) for part in others]
+    return out

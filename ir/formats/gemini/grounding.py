@@ -1,0 +1,53 @@
+"""Citations. Gemini lists an answer's sources beside its text, and counts their spans in bytes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from milena.ir.model import Citation, Json, Part, Text
+from milena.ir.wire.writing import present
+
+
+def read_grounding(candidate: Json, path: str) -> list[tuple[int, Citation]]:
+    """Each web citation, with the number of its part. The metadata says much more, so it stays in the remainder."""
+    metadata, path = candidate.get("groundingMetadata"), f"{path}.groundingMetadata"
+    sources = [_member(chunk, "web", dict) for chunk in _member(metadata, "groundingChunks", list)]
+    spans = [
+        (number, _member(support, "segment", dict))
+        for support in _member(metadata, "groundingSupports", list)
+        for number in _member(support, "groundingChunkIndices", list)
+    ] or [(number, {}) for number in range(len(sources))]
+    found = []
+    for number, segment in spans:
+        if type(number) is int and 0 <= number < len(sources) and (url := _member(sources[number], "uri", str)):
+            citation = Citation(url, _member(sources[number], "title", str) or None, path=path)
+            if end := _member(segment, "endIndex", int):
+                citation.start, citation.end = _member(segment, "startIndex", int), end
+            found.append((_member(segment, "partIndex", int), citation))
+    return found
+
+
+def _member(holder: Any, key: str, kind: type[Any]) -> Any:
+    """The member, or its type's empty value."""
+    return holder[key] if type(holder) is dict and type(holder.get(key)) is kind else kind()
+
+
+def attach(citations: list[tuple[int, Citation]], parts: list[Part]) -> None:
+    texts = {part.path.rpartition(".")[2]: part for part in parts if type(part) is Text and part.text}
+    encoded = {number: text.text.encode() for number, text in texts.items() if not text.text.isascii()}
+    first = next(iter(texts), None)
+    for index, citation in citations if first is not None else ():
+        number = str(index) if str(index) in texts else str(first)
+        text = texts[number]
+        if citation.end and (data := encoded.get(number)):
+            citation.start = len(data[: citation.start].decode(errors="ignore"))
+            citation.end = len(data[: citation.end].decode(errors="ignore"))
+        if (citation.end or 0) > len(text.text):
+            citation.start = citation.end = None
+        if text.citations is None:
+            text.citations = []
+        text.citations.append(citation)
+
+
+def write_sources(citations: Iterable[Citation]) -> Json:
+    sources = {citation.url: present(uri=citation.url, title=citation.title) for citation in citations}
+    return {"groundingChunks": [{"web": source} for source in sources.values()]}

@@ -1,0 +1,126 @@
+"""A request's top level: its turns and its generation settings. The model and the wish to stream are in the URL."""
+
+from milena.ir.formats.gemini import tools
+from milena.ir.formats.gemini.content import read_parts, write_parts
+from milena.ir.formats.gemini.spelling import put_listed, take_listed, to_camel_case, to_source_case
+from milena.ir.losses.report import Report
+from milena.ir.model import Json, Message, OutputFormat, Request, Role, Text
+from milena.ir.profiles.rules import Rules
+from milena.ir.wire.reading import leave, one_of, spell, take, take_filled, take_inside, take_usual, wrong_shape
+from milena.ir.wire.settings import SettingsTable
+from milena.ir.wire.writing import lone_text, put, restore, spelled
+
+_THINKING = "generationConfig.thinkingConfig"
+SETTINGS = SettingsTable(
+    {
+        "generationConfig.maxOutputTokens": "max_tokens",
+        "generationConfig.temperature": "temperature",
+        "generationConfig.topP": "top_p",
+        "generationConfig.topK": "top_k",
+        "generationConfig.stopSequences": "stop",
+        "generationConfig.seed": "seed",
+        "generationConfig.frequencyPenalty": "frequency_penalty",
+        "generationConfig.presencePenalty": "presence_penalty",
+        "generationConfig.candidateCount": "choices",
+        f"{_THINKING}.thinkingBudget": "reasoning_budget",
+        f"{_THINKING}.thinkingLevel": "effort",
+    }
+)
+_ROLES: dict[str, Role] = {"user": "user", "model": "assistant", "function": "user", "tool": "user", "system": "system"}
+_SYSTEM, _CONFIG = "request.systemInstruction", "request.generationConfig"
+
+
+def read_request(body: Json, model: str | None) -> Request:
+    request = Request([], [], path="request", respelled=to_camel_case(body, "request"))
+    if body.get("contents") is None:
+        raise wrong_shape("request.contents", list, None)
+    request.messages = [_read_turn(item, path) for item, path in take_listed(body, "contents", "request", request)]
+    if type(body.get("systemInstruction")) is str:
+        text = Text(body.pop("systemInstruction"), path=_SYSTEM)
+        request.system = [Message("system", [text], path=_SYSTEM, spelling={"parts_form": "string"})]
+    elif instruction := take_filled(body, "systemInstruction", dict, "request"):
+        request.system = [_fill(Message("system", [], path=_SYSTEM), instruction)]
+    if type(body.get("model")) is str:  # In batch files.
+        request.model = body["model"].removeprefix("models/")
+        spell(request, "model_in_body", body.pop("model").removesuffix(request.model))
+    tools.take_tools(body, request)
+    request.tool_choice = tools.take_choice(body)
+    if type(body.get("generationConfig")) is dict and body["generationConfig"]:
+        _take_config(body, request)
+    request.rest = body or None
+    return request
+
+
+def _read_turn(item: Json, path: str) -> Message:
+    message = Message(one_of(str(item.get("role") or "user").lower(), _ROLES, f"{path}.role"), [], path=path)
+    take_usual(item, "role", _write_role(message), message)
+    return _fill(message, item)
+
+
+def _fill(message: Message, content: Json) -> Message:
+    message.parts = read_parts(take_listed(content, "parts", message.path, message))
+    message.rest = content or None
+    return message
+
+
+def _write_role(message: Message) -> str:
+    return "model" if message.role == "assistant" else "user"
+
+
+def _take_config(body: Json, request: Request) -> None:
+    config, settings = body["generationConfig"], request.settings
+    if config.get("responseMimeType") == "application/json":
+        request.output_format = _take_output_format(config)
+    if (shown := take_inside(config, "thinkingConfig", "includeThoughts", bool, _CONFIG)) is not None:
+        settings["reasoning_summary"] = "auto" if shown else "none"
+        spell(request, "reasoning_summary", f"{_THINKING}.includeThoughts")
+    leave(body, "generationConfig", body.pop("generationConfig"))
+    SETTINGS.read(body, request)
+    if (level := settings.get("effort")) is not None:
+        settings["effort"] = level.lower()
+        spell(request, "level", level)
+
+
+def _take_output_format(config: Json) -> OutputFormat:
+    del config["responseMimeType"]
+    for member in ("responseJsonSchema", "responseSchema"):
+        if (schema := take(config, member, dict, _CONFIG)) is not None:
+            openapi = member == "responseSchema"
+            return OutputFormat("schema", schema, strict=True, openapi=openapi, path=f"{_CONFIG}.{member}")
+    return OutputFormat("json", path=f"{_CONFIG}.responseMimeType")
+
+
+def write_request(request: Request, own: bool, rules: Rules, report: Report) -> Json:
+    out: Json = {}
+    if (prefix := spelled(request, "model_in_body", own)) is not None:
+        out["model"] = f"{prefix}{request.model}"
+    if system := request.system:
+        parts = [part for message in system for part in message.parts]
+        text = lone_text(parts, system[0], own) if spelled(system[0], "parts_form", own) == "string" else None
+        whole = Message("system", parts, rest=system[0].rest, spelling=system[0].spelling)
+        out["systemInstruction"] = _write_content({}, whole, own, report) if text is None else text
+    turns = [_write_content({"role": _write_role(turn)}, turn, own, report) for turn in request.messages]
+    put_listed(out, "contents", turns, request, own)
+    tools.add_tools(out, request, own)
+    _add_config(out, request, own)
+    restore(out, request, own)
+    return to_source_case(out, "request", request.respelled) if own and request.respelled else out
+
+
+def _write_content(out: Json, message: Message, own: bool, report: Report) -> Json:
+    put_listed(out, "parts", write_parts(message.parts, own, report), message, own)
+    return restore(out, message, own)
+
+
+def _add_config(out: Json, request: Request, own: bool) -> None:
+    settings = request.settings
+    if (effort := settings.get("effort")) is not None:
+        level = spelled(request, "level", own)
+        settings["effort"] = level if level is not None and level.lower() == effort else effort.upper()
+    SETTINGS.write(request, own, out)
+    if summary := settings.get("reasoning_summary"):
+        put(out, f"{_THINKING}.includeThoughts", summary != "none")
+    if output := request.output_format:
+        put(out, "generationConfig.responseMimeType", "application/json")
+        if output.schema is not None:
+            put(out, f"generationConfig.{'responseSchema' if output.openapi else 'responseJsonSchema'}", output.schema)

@@ -1,0 +1,66 @@
+"""Gemini takes every name in camel case and in snake case, and one object in place of a list of one."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from milena.ir.model import Json, Node
+from milena.ir.wire.reading import spell, take_objects
+from milena.ir.wire.writing import spelled
+
+_USERS_OWN = frozenset(
+    {"args", "response", "parameters", "parametersJsonSchema", "responseSchema", "responseJsonSchema", "labels"}
+)
+_is_snake_case = re.compile(r"[a-z]{1,40}(_[a-z]{1,40}){1,8}").fullmatch
+
+
+@lru_cache(maxsize=256)
+def _camel_case(name: str) -> str:
+    first, *others = name.split("_")
+    return first + "".join(map(str.capitalize, others))
+
+
+def to_camel_case(body: Json, path: str) -> dict[str, str] | None:
+    """Rename in place, and return what `to_source_case` needs to undo it."""
+    respelled: dict[str, str] = {}
+    _rename(body, path, respelled)
+    return respelled or None
+
+
+def _rename(value: Any, path: str, respelled: dict[str, str]) -> None:
+    if type(value) is list:
+        for index, item in enumerate(value):
+            _rename(item, f"{path}.{index}", respelled)
+    elif type(value) is dict:
+        for given, member in list(value.items()):
+            name = given
+            if "_" in given and _is_snake_case(given) and _camel_case(given) not in value:
+                name = _camel_case(given)
+                value[name], respelled[f"{path}.{name}"] = value.pop(given), given
+            if type(member) is not str and name not in _USERS_OWN:
+                _rename(member, f"{path}.{name}", respelled)
+
+
+def to_source_case(value: Any, path: str, respelled: dict[str, str]) -> Any:
+    if type(value) is list:
+        return [to_source_case(item, f"{path}.{index}", respelled) for index, item in enumerate(value)]
+    if type(value) is not dict:
+        return value
+    return {
+        respelled.get(f"{path}.{name}", name): (
+            member if name in _USERS_OWN else to_source_case(member, f"{path}.{name}", respelled)
+        )
+        for name, member in value.items()
+    }
+
+
+def take_listed(source: Json, key: str, path: str, holder: Node) -> list[tuple[Json, str]]:
+    if type(source.get(key)) is dict and source[key]:
+        spell(holder, f"{key}_form", "one")
+        return [(source.pop(key), f"{path}.{key}")]
+    return take_objects(source, key, path)
+
+
+def put_listed(out: Json, key: str, items: list[Json], holder: Node, own: bool) -> None:
+    if items:
+        out[key] = items[0] if len(items) == 1 and spelled(holder, f"{key}_form", own) else items

@@ -1,0 +1,140 @@
+"""Streams. Each chunk is a small answer, and a call always comes whole."""
+
+from typing import ClassVar
+
+import msgspec
+
+from milena.ir.formats.gemini.answer import read_chunk, write_finish, write_usage
+from milena.ir.formats.gemini.content import write_part
+from milena.ir.formats.gemini.errors import write_error
+from milena.ir.formats.gemini.grounding import read_grounding, write_sources
+from milena.ir.jsonio import dump
+from milena.ir.model import (
+    ApiError,
+    Choice,
+    Citation,
+    Finish,
+    Json,
+    Media,
+    Part,
+    Raw,
+    Reasoning,
+    Response,
+    Text,
+    ToolCall,
+    Usage,
+)
+from milena.ir.streams.grammar import Output, Sink, StreamReader, StreamWriter
+from milena.ir.wire.errors import read_error
+from milena.ir.wire.writing import present
+
+_BEFORE_PART = b'{"candidates":[{"index":0,"content":{"role":"model","parts":['
+_decode_citations = msgspec.json.Decoder(list[Citation]).decode
+
+
+class GeminiReader(StreamReader):
+    finish_is_enough: ClassVar[bool] = True
+
+    multibyte: bool = False
+    """Spans count bytes, so they no longer tell a character's place."""
+
+    def read(self, chunk: Json, path: str, sink: Sink) -> None:
+        if chunk.get("error"):
+            sink.fail(read_error(chunk, None, path))
+            return
+        head = read_chunk(chunk, path)
+        choices, usage, head.choices, head.usage = head.choices, head.usage, [], None
+        sink.respell(head.respelled)
+        sink.start(head)
+        for choice in choices:
+            if choice.rest and choice.rest.get("index"):
+                sink.lose("extra-choices", choice.path)
+            else:
+                self._read_candidate(choice, sink)
+        if usage:
+            sink.usage(usage)
+
+    def _read_candidate(self, choice: Choice, sink: Sink) -> None:
+        for node in (choice, *choice.messages):
+            sink.leftover(node.rest or {}, node.path)
+        citations = read_grounding(choice.rest, choice.path) if choice.rest else []
+        for part in choice.parts:
+            if type(part) is Text:
+                sink.leftover(part.rest or {}, part.path)
+                sink.append("text", Text("", path=part.path), part.text)
+                self.multibyte = self.multibyte or not part.text.isascii()
+                continue
+            if type(part) is Reasoning and not (part.signature and part.signature.signs != "self"):
+                _add_thought(part, sink)
+                continue
+            self._cite(citations, sink)  # While the text is still under way.
+            sink.whole(part)
+        self._cite(citations, sink)
+        if choice.finish:
+            sink.finish(choice.finish)
+
+    def _cite(self, citations: list[tuple[int, Citation]], sink: Sink) -> None:
+        if not sink.is_open("text"):
+            return
+        for _, citation in citations:
+            if self.multibyte or (citation.end or 0) > sink.length("text"):
+                citation.start = citation.end = None
+            sink.cite("text", citation)
+        citations.clear()
+
+
+def _add_thought(part: Reasoning, sink: Sink) -> None:
+    sink.leftover(part.rest or {}, part.path)
+    sink.append("thought", Reasoning("", None, True, path=part.path), part.text)
+    if part.signature:
+        sink.sign("thought", part.signature)
+        sink.close("thought")
+
+
+class GeminiWriter(StreamWriter):
+    whole_parts: ClassVar[tuple[type, ...]] = (ToolCall, Media, Raw)
+
+    labels: bytes = b""
+    """What every chunk ends with."""
+    thinking: bool = False
+    call_signature: str = ""
+
+    def start(self, head: Response, out: Output) -> None:
+        self.labels = b"," + dump({"modelVersion": head.model, "responseId": head.id})[1:]
+
+    def open(self, part: Part, out: Output) -> None:
+        self.thinking = type(part) is Reasoning
+
+    def delta(self, text: str) -> bytes:
+        thought = b',"thought":true' if self.thinking else b""
+        return b'%b{"text":%b%b}]}}]%b' % (_BEFORE_PART, dump(text), thought, self.labels)
+
+    def close(self, part: Part, out: Output) -> None:
+        if type(part) is Text:
+            for citation in part.citations or ():
+                out.journal.add_item("sources", Citation(citation.url, citation.title))
+        elif type(part) is not Reasoning:
+            written = write_part(part, False, out.report)
+            if self.call_signature and type(part) is ToolCall:
+                written["thoughtSignature"], self.call_signature = self.call_signature, ""
+            self._send_part(written, out)
+        elif part.signature and part.signature.signs == "next" and not self.call_signature:
+            self.call_signature = part.signature.value
+        elif part.signature:
+            thought = part.signature.signs == "self" or None
+            self._send_part(present(text="", thought=thought, thoughtSignature=part.signature.value), out)
+
+    def finish(self, finish: Finish | None, usage: Usage | None, out: Output) -> None:
+        last = present(text="", thoughtSignature=self.call_signature or None)
+        candidate: Json = {"index": 0, "content": {"role": "model", "parts": [last]}}
+        candidate["finishReason"] = write_finish(finish or Finish("stop"), out.own)
+        if citations := _decode_citations(out.journal.take_items("sources")):
+            candidate["groundingMetadata"] = write_sources(citations)
+        chunk = present(candidates=[candidate], usageMetadata=usage and write_usage(usage, False))
+        out.chunks.append(dump(chunk)[:-1] + self.labels)
+
+    def fail(self, error: ApiError, out: Output) -> None:
+        out.send(write_error(error))
+
+    def _send_part(self, part: Json, out: Output) -> None:
+        out.chunks.append(b"%b%b]}}]%b" % (_BEFORE_PART, dump(part), self.labels))

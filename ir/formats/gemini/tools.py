@@ -1,0 +1,76 @@
+"""Tools and tool choice. One entry of `tools` can hold many tools, so each remembers its entry."""
+
+from typing import Literal
+
+from milena.ir.formats.gemini.spelling import put_listed, take_listed
+from milena.ir.model import FunctionTool, Json, Raw, Request, Tool, ToolChoice, WebSearch
+from milena.ir.wire.reading import leave, need, spell, take, take_objects, take_strings, take_usual
+from milena.ir.wire.writing import present, put, raw_data, restore, spelled
+
+_MODES: dict[str, Literal["auto", "none", "required"]] = {
+    "AUTO": "auto",
+    "VALIDATED": "auto",
+    "MODE_UNSPECIFIED": "auto",
+    "NONE": "none",
+    "ANY": "required",
+}
+
+
+def take_tools(body: Json, request: Request) -> None:
+    for index, (entry, path) in enumerate(take_listed(body, "tools", "request", request)):
+        tools: list[Tool] = [_read_function(*each) for each in take_objects(entry, "functionDeclarations", path)]
+        if (search := take(entry, "googleSearch", dict, path)) is not None:
+            tools.append(WebSearch(path=f"{path}.googleSearch", rest=search or None))
+        tools += [Raw("gemini", {key: value}, "hosted-tool", path=f"{path}.{key}") for key, value in entry.items()]
+        for tool in tools or [Raw("gemini", {}, path=path)]:
+            spell(tool, "entry", str(index))
+            request.tools.append(tool)
+
+
+def _read_function(item: Json, path: str) -> FunctionTool:
+    tool = FunctionTool(need(item, "name", str, path), take(item, "description", str, path), path=path)
+    tool.schema = take(item, "parametersJsonSchema", dict, path)
+    if tool.schema is None and item.get("parameters") is not None:
+        tool.schema, tool.openapi = take(item, "parameters", dict, path), True
+        spell(tool, "schema", "parameters")
+    tool.rest = item or None
+    return tool
+
+
+def take_choice(body: Json) -> ToolChoice | None:
+    config, path = body.get("toolConfig"), "request.toolConfig.functionCallingConfig"
+    given = config.get("functionCallingConfig") if type(config) is dict else None
+    mode = _MODES.get(str(given.get("mode") or "AUTO").upper()) if type(given) is dict else None
+    if not given or mode is None:
+        return None
+    del body["toolConfig"]["functionCallingConfig"]
+    leave(body, "toolConfig", body.pop("toolConfig"))
+    choice = ToolChoice(mode, take_strings(given, "allowedFunctionNames", path), path=path)
+    take_usual(given, "mode", _write_mode(choice), choice)
+    choice.rest = given or None
+    return choice
+
+
+def _write_mode(choice: ToolChoice) -> str:
+    if choice.mode == "auto":
+        return "VALIDATED" if choice.names else "AUTO"
+    return "ANY" if choice.mode == "required" else "NONE"
+
+
+def add_tools(out: Json, request: Request, own: bool) -> None:
+    entries: dict[str, Json] = {}
+    for tool in request.tools:
+        entry = entries.setdefault(spelled(tool, "entry", own) or type(tool).__name__, {})
+        if type(tool) is FunctionTool:
+            written = present(name=tool.name, description=tool.description)
+            if tool.schema is not None:
+                written["parameters" if tool.openapi else "parametersJsonSchema"] = tool.schema
+            entry.setdefault("functionDeclarations", []).append(restore(written, tool, own))
+        elif type(tool) is WebSearch:
+            entry["googleSearch"] = restore({}, tool, own)
+        else:
+            entry |= raw_data(tool, "gemini")
+    put_listed(out, "tools", list(entries.values()), request, own)
+    if choice := request.tool_choice:
+        written = present(mode=_write_mode(choice), allowedFunctionNames=choice.names)
+        put(out, "toolConfig.functionCallingConfig", restore(written, choice, own))

@@ -1,0 +1,86 @@
+"""OpenAI Responses."""
+
+from milena.ir.format import Format, Kind
+from milena.ir.formats.openai_responses import answer, request
+from milena.ir.formats.openai_responses.remainders import ANSWER_REMAINDERS, REQUEST_REMAINDERS
+from milena.ir.formats.openai_responses.stream_reader import ResponsesReader
+from milena.ir.formats.openai_responses.stream_writer import ResponsesWriter
+from milena.ir.model import Json
+from milena.ir.profiles.rules import Rules
+from milena.ir.wire.openai.errors import write_error
+from milena.ir.wire.openai.members import OPENAI_MEDIA
+
+
+def _recognises(body: Json, kind: Kind) -> bool:
+    if kind == "request":
+        return "input" in body or "previous_response_id" in body or type(body.get("prompt")) is dict
+    if kind == "chunk":
+        return str(body.get("type")).startswith("response.")
+    return kind == "response" and (body.get("object") == "response" or type(body.get("output")) is list)
+
+
+FORMAT = Format(
+    name="openai-responses",
+    recognises=_recognises,
+    read_request=request.read_request,
+    write_request=request.write_request,
+    read_response=answer.read_response,
+    write_response=answer.write_response,
+    write_error=write_error,
+    stream_reader=ResponsesReader,
+    stream_writer=ResponsesWriter,
+    rules=Rules(
+        late_system="keep",
+        developer_role=True,
+        inline_media=OPENAI_MEDIA,
+        linked_media=("image", "file"),
+        link_schemes=("https", "http"),
+        result_media=("image", "file"),
+        call_id=r"[A-Za-z0-9_.:-]{1,64}",
+        tool_choices=("none", "required", "named", "subset"),
+        web_search="yes",
+        strict_schemas="openai",
+        reasoning="effort",
+        signatures=("openai",),
+        refuses=("verbosity", "cache_retention", "cache_mode", "cache_ttl"),
+        min_max_tokens=16,
+        service_tiers=("flex", "priority", "scale", "fast"),
+    ),
+    settings=request.SETTINGS.names,
+    lacks=frozenset(
+        {
+            "Message.name",
+            "ToolResult.is_error",
+            "ToolResult.cache",
+            "ToolCall.cache",
+            "WebSearch.blocked_domains",
+            "WebSearch.max_uses",
+            "Response.choices",
+            "Citation.quote",
+            "Finish.sequence",
+        }
+    ),
+    members={
+        "ToolCall.id": "call_id",
+        "ToolCall.name": "name",
+        "ToolCall.namespace": "namespace",
+        "FunctionTool.name": "name",
+        "FunctionTool.schema": "parameters",
+        "FunctionTool.strict": "strict",
+        "CustomTool.name": "name",
+        **{f"Media.{field}": field for field in ("detail", "filename", "file_id")},
+        "WebSearch.allowed_domains": "filters.allowed_domains",
+        "WebSearch.context_size": "search_context_size",
+        "WebSearch.location": "user_location",
+        **{f"OutputFormat.{field}": field for field in ("schema", "name", "description", "strict")},
+        "Response.id": "id",
+        "Response.model": "model",
+        "Finish.reason": "status",
+        **answer.USAGE.members,
+    },
+    request_remainders=REQUEST_REMAINDERS,
+    answer_remainders=ANSWER_REMAINDERS,
+    issuer=lambda model: "openai",
+    needs_signature=True,
+    chunk_model=("response", "model"),
+)

@@ -1,0 +1,154 @@
+"""Buffered answers, and the snapshots of one that a stream carries."""
+
+from milena.ir.formats.openai_responses.content import write_annotation
+from milena.ir.formats.openai_responses.items import (
+    read_item,
+    write_call,
+    write_items,
+    write_other_item,
+    write_reasoning,
+)
+from milena.ir.jsonio import digest
+from milena.ir.losses.report import Report
+from milena.ir.model import (
+    Choice,
+    Finish,
+    FinishReason,
+    Json,
+    Message,
+    Part,
+    Raw,
+    Reasoning,
+    Refusal,
+    Response,
+    Text,
+    ToolCall,
+)
+from milena.ir.wire.openai.usage import UsageNames
+from milena.ir.wire.reading import (
+    need_objects,
+    take,
+    take_filled,
+    take_inside,
+    take_number,
+    take_usual,
+)
+from milena.ir.wire.writing import present, restore
+
+USAGE = UsageNames("input", "output")
+_INCOMPLETE: dict[str, FinishReason] = {"max_output_tokens": "length", "content_filter": "filter"}
+_WORD_OF_REASON = {reason: word for word, reason in _INCOMPLETE.items()}
+_COMPLETE = ("completed", "complete")
+_READ_IN_ANSWERS = ("message", "reasoning", "function_call", "custom_tool_call")
+
+
+def read_response(body: Json, model: str | None) -> Response:
+    messages = [read_output_item(item, path) for item, path in need_objects(body, "output", "response")]
+    response = take_head(body, "response")
+    response.choices = [Choice(messages, take_finish(body, "response"), path="response")]
+    if usage := take_filled(body, "usage", dict, "response"):
+        response.usage = USAGE.read(usage, "response.usage")
+    response.rest = body or None
+    return response
+
+
+def read_output_item(item: Json, path: str) -> Message:
+    if item.get("type", "message") in _READ_IN_ANSWERS:
+        return read_item(item, path)
+    return Message("assistant", [Raw("openai-responses", item, path=path)], path=path)
+
+
+def take_head(body: Json, path: str) -> Response:
+    created = take_number(body, "created_at", path)
+    head = Response([], take(body, "id", str, path), take(body, "model", str, path), created, path=path)
+    take_usual(body, "object", "response", head)
+    return head
+
+
+def take_finish(body: Json, path: str) -> Finish | None:
+    status = take_filled(body, "status", str, path)
+    if status == "incomplete" and (word := take_inside(body, "incomplete_details", "reason", str, path)) is not None:
+        spelling = {"reason": "incomplete_details.reason"}
+        return Finish(_INCOMPLETE.get(word, "other"), word, path=path, spelling=spelling)
+    return Finish("stop" if status in _COMPLETE else "other", status, path=path) if status else None
+
+
+def write_finish(finish: Finish, own: bool) -> Json:
+    if finish.reason == "stop" or finish.reason == "tool_calls":
+        return {"status": finish.word if own and finish.word in _COMPLETE else "completed"}
+    if own and finish.reason == "other" and finish.word and not finish.spelling:
+        return {"status": finish.word}
+    word = _WORD_OF_REASON.get(finish.reason) or (finish.word if own else None)
+    return {"status": "incomplete", "incomplete_details": {"reason": word}}
+
+
+def write_response(response: Response, own: bool, report: Report) -> Json:
+    choice = response.choices[0] if response.choices else Choice([])
+    if own:
+        out = present(id=response.id, object="response", created_at=response.created, model=response.model)
+        out["output"] = write_items(choice.messages, own)
+    else:
+        out = snapshot(response)
+        out["output"] = _write_output(choice.parts, id_stem(response))
+    if choice.finish:
+        out |= write_finish(choice.finish, own)
+    if response.usage:
+        out["usage"] = USAGE.write(response.usage, own)
+    return restore(out, response, own)
+
+
+def snapshot(head: Response) -> Json:
+    """The SDK requires the request's tool settings, which no other format's answer repeats. These are the defaults."""
+    return {
+        "id": head.id,
+        "object": "response",
+        "created_at": head.created or 0,
+        "model": head.model,
+        "status": "in_progress",
+        "error": None,
+        "incomplete_details": None,
+        "output": [],
+        "parallel_tool_calls": True,
+        "tool_choice": "auto",
+        "tools": [],
+        "usage": None,
+    }
+
+
+def id_stem(head: Response) -> str:
+    """An item's id is its kind's prefix, this, and its position."""
+    return digest(head.id or "", 24)
+
+
+def _write_output(parts: list[Part], stem: str) -> list[Json]:
+    items: list[Json] = []
+    content = None
+    for part in parts:
+        if type(part) is Text or type(part) is Refusal:
+            if content is None:
+                items.append(message_item(f"msg_{stem}{len(items)}", "completed", content := []))
+            content.append(output_part(part, False))
+        else:
+            items.append(output_item(part, f"{stem}{len(items)}", False))
+            content = None
+    return items
+
+
+def message_item(item_id: str, status: str, content: object) -> Json:
+    return {"id": item_id, "type": "message", "role": "assistant", "status": status, "content": content}
+
+
+def output_part(part: Text | Refusal, native: bool) -> Json:
+    if isinstance(part, Refusal):
+        return {"type": "refusal", "refusal": part.text}
+    annotations = [write_annotation(cited, native and not cited.url, len(part.text)) for cited in part.citations or ()]
+    return {"type": "output_text", "text": part.text, "annotations": annotations}
+
+
+def output_item(part: Part, number: str, native: bool) -> Json:
+    if type(part) is ToolCall:
+        return {"id": f"{'ctc' if part.custom else 'fc'}_{number}", **write_call(part, False), "status": "completed"}
+    if type(part) is not Reasoning:
+        return write_other_item(part, False)
+    item = {"summary": [], **write_reasoning([part], native)}
+    return item | {"id": (part.signature and part.signature.id) or f"rs_{number}"}

@@ -1,0 +1,170 @@
+"""Items. Each is one message of the IR, so its remainder has a home."""
+
+from milena.ir.formats.openai_responses.content import take_content, write_content
+from milena.ir.formats.openai_responses.tools import read_tool, write_tool
+from milena.ir.jsonio import digest
+from milena.ir.model import (
+    Json,
+    Media,
+    Message,
+    Part,
+    Raw,
+    Reasoning,
+    Refusal,
+    Role,
+    Signature,
+    Text,
+    ToolCall,
+    ToolList,
+    ToolResult,
+)
+from milena.ir.wire.reading import need, one_of, take, take_filled, take_joined, take_objects
+from milena.ir.wire.writing import present, raw_data, restore, spelled, split_joined
+
+SEPARATOR = "\n\n"
+"""Between the paragraphs of a reasoning item."""
+_ROLES: dict[str, Role] = {"system": "system", "developer": "developer", "user": "user", "assistant": "assistant"}
+_HELD_BY_PROVIDER = ("item_reference", "compaction", "compaction_trigger")
+_CONTENT = (Text, Media, Refusal)
+
+
+def read_item(item: Json, path: str) -> Message:
+    kind = item.get("type")
+    if kind == "message" or (kind is None and ("role" in item or "id" not in item)):
+        message = Message(one_of(need(item, "role", str, path), _ROLES, f"{path}.role"), [], path=path)
+        message.parts = take_content(item, "content", message, _text_type(message))
+        message.rest = item or None
+        return message
+    if kind == "function_call" or kind == "custom_tool_call":
+        return Message("assistant", [read_call(item, path)], path=path)
+    if kind == "function_call_output" or kind == "custom_tool_call_output":
+        result = ToolResult(need(item, "call_id", str, path), [], path=path)
+        result.custom = item.pop("type") == "custom_tool_call_output"
+        result.parts = take_content(item, "output", result, "input_text")
+        result.rest = item or None
+        return Message("user", [result], path=path)
+    if kind == "reasoning":
+        return Message("assistant", [*read_reasoning(item, path)], path=path)
+    if kind in ("additional_tools", "tool_search_output") and item.get("tools"):
+        tools = ToolList([read_tool(*entry) for entry in take_objects(item, "tools", path)], path=path)
+        tools.rest = item
+        return Message("developer", [tools], path=path)
+    code = "provider-state" if kind is None or kind in _HELD_BY_PROVIDER else "provider-content"
+    return Message("assistant", [Raw("openai-responses", item, code, path=path)], path=path)
+
+
+def _text_type(message: Message) -> str:
+    return "output_text" if message.role == "assistant" else "input_text"
+
+
+def read_call(item: Json, path: str) -> ToolCall:
+    custom = item.pop("type") == "custom_tool_call"
+    call = ToolCall(
+        take_filled(item, "call_id", str, path) or "",
+        need(item, "name", str, path),
+        take_filled(item, "input" if custom else "arguments", str, path) or "",
+        custom,
+        take(item, "namespace", str, path),
+        path=path,
+    )
+    call.rest = item or None
+    return call
+
+
+def read_reasoning(item: Json, path: str) -> list[Reasoning]:
+    """The summary, the raw text, or both. The last part holds the signature and the remainder."""
+    del item["type"]
+    parts = []
+    for member in ("summary", "content"):
+        if item.get(member):
+            text, spelling = take_joined(item, member, path, SEPARATOR)
+            parts.append(Reasoning(text, None, member == "summary", path=path, spelling=spelling))
+    parts = parts or [Reasoning("", None, True, path=path)]
+    if value := take_filled(item, "encrypted_content", str, path):
+        parts[-1].signature = Signature("openai", value, take(item, "id", str, path), path=f"{path}.encrypted_content")
+    parts[-1].rest = item or None
+    return parts
+
+
+def write_items(messages: list[Message], own: bool) -> list[Json]:
+    """A request's input, or this format's own output."""
+    items: list[Json] = []
+    for message in messages:
+        parts = message.parts
+        if not parts or (len(parts) == 1 and type(parts[0]) is Text):
+            items.append(_write_message(parts, message, own))
+        elif own and len(parts) == 2 and all(part.path == message.path for part in parts):
+            items.append(write_reasoning([part for part in parts if type(part) is Reasoning], own))
+        else:
+            _add_mixed_turn(items, message, own)
+    return items
+
+
+def _add_mixed_turn(items: list[Json], message: Message, own: bool) -> None:
+    content: list[Part] = []
+    for part in message.parts:
+        if isinstance(part, _CONTENT) or spelled(part, "place", own):
+            content.append(part)
+            if own or message.role != "assistant":
+                continue
+        if content:
+            # Another format's assistant text goes as a string: as a list it would need an item's id.
+            items.append(_write_message(content, message, own))
+        if not content or content[-1] is not part:
+            items.append(write_other_item(part, own))
+        content = []
+    if content:
+        items.append(_write_message(content, message, own))
+
+
+def _write_message(parts: list[Part], message: Message, own: bool) -> Json:
+    out: Json = {"role": message.role}
+    if parts:
+        out["content"] = write_content(parts, message, own, _text_type(message))
+    return restore(out, message, own) if own else out
+
+
+def write_other_item(part: Part, own: bool) -> Json:
+    out: Json
+    if type(part) is ToolCall:
+        out = write_call(part, own)
+    elif type(part) is ToolResult:
+        out = {"type": "custom_tool_call_output" if part.custom else "function_call_output", "call_id": part.call_id}
+        if part.parts or not own:
+            out["output"] = write_content(part.parts, part, own, "input_text") if part.parts else ""
+    elif type(part) is Reasoning:
+        return write_reasoning([part], own)
+    elif type(part) is ToolList:
+        out = {} if own and part.rest else {"type": "additional_tools", "role": "developer"}
+        out["tools"] = [write_tool(tool, own) for tool in part.tools]
+    else:
+        return raw_data(part, "openai-responses")
+    return restore(out, part, own)
+
+
+def write_call(call: ToolCall, own: bool) -> Json:
+    out: Json = {"type": "custom_tool_call" if call.custom else "function_call", "name": call.name}
+    if call.id:
+        out["call_id"] = call.id
+    if call.namespace is not None:
+        out["namespace"] = call.namespace
+    if call.arguments or not own:
+        out["input" if call.custom else "arguments"] = call.arguments
+    return out
+
+
+def write_reasoning(parts: list[Reasoning], own: bool) -> Json:
+    out: Json = {"type": "reasoning"}
+    for part in parts:
+        if part.text or spelled(part, "lengths", own):
+            # Clients show only summaries, so that is where another provider's reasoning goes.
+            member, kind = ("content", "reasoning_text") if own and not part.summary else ("summary", "summary_text")
+            texts = split_joined(part.text, spelled(part, "lengths", own), SEPARATOR)
+            out[member] = [{"type": kind, "text": text} for text in texts]
+        if signature := part.signature:
+            out |= present(encrypted_content=signature.value, id=signature.id)
+            if not own:
+                out.setdefault("id", f"rs_{digest(signature.value, 32)}")
+    if not own:
+        out.setdefault("summary", [])
+    return restore(out, parts[-1], own) if parts else out

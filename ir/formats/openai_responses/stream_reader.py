@@ -1,0 +1,194 @@
+"""Reading a stream. Closing events repeat what the deltas said, so only what was not yet said is taken from them."""
+
+import msgspec
+
+from milena.ir.formats.openai_responses.answer import USAGE, read_output_item, take_finish, take_head
+from milena.ir.formats.openai_responses.content import read_annotation, read_part
+from milena.ir.formats.openai_responses.items import SEPARATOR, read_call
+from milena.ir.model import Finish, Json, Part, Reasoning, Refusal, Text, ToolCall
+from milena.ir.streams.grammar import NOT_PLAIN, PlainChunk, Sink, StreamReader
+from milena.ir.wire.errors import read_error
+from milena.ir.wire.reading import need, peek, take, take_filled, take_objects
+
+_TEXT, _REFUSAL = "response.output_text.delta", "response.refusal.delta"
+_SUMMARY, _THOUGHT = "response.reasoning_summary_text.delta", "response.reasoning_text.delta"
+_ARGUMENTS = ("response.function_call_arguments.delta", "response.custom_tool_call_input.delta")
+_DELTAS = (_TEXT, _REFUSAL, _SUMMARY, _THOUGHT, *_ARGUMENTS)
+_BEGINNINGS = ("response.created", "response.in_progress", "response.queued")
+_ENDINGS = ("response.completed", "response.incomplete", "response.done")
+_REPEATED = ("part", "text", "refusal", "arguments", "input", "name")
+_MAX_SKIPPED_PARAGRAPHS = 64
+
+
+class _Delta(PlainChunk):
+    type: str
+    delta: str
+    output_index: int
+    content_index: int = 0
+    summary_index: int = 0
+    item_id: str = ""
+    sequence_number: int = 0
+    obfuscation: str = ""
+    logprobs: tuple[()] = ()
+
+
+_decode_plain = msgspec.json.Decoder(_Delta).decode
+
+
+class ResponsesReader(StreamReader):
+    flow: tuple[str, int, int, str] | None = None
+    """The last delta's event type, item, piece of the item, and key."""
+    counts: dict[str, int] = msgspec.field(default_factory=dict)
+    """For each open part, the citations that were passed on or the number of the paragraph under way."""
+    closed_parts: dict[str, list[int]] = msgspec.field(default_factory=dict)
+    done_below: int = 0
+    done: list[str] = msgspec.field(default_factory=list)
+    """With `done_below`, the items that are finished."""
+    by_id: bool = False
+    """The server names items by id alone."""
+
+    def plain_delta(self, chunk: bytes, key: str) -> str | None:
+        try:
+            event = _decode_plain(chunk)
+        except NOT_PLAIN:
+            return None
+        same = (event.type, event.output_index, event.content_index + event.summary_index, key) == self.flow
+        return event.delta if same else None
+
+    def read(self, chunk: Json, path: str, sink: Sink) -> None:
+        if chunk.get("type") == "error" or chunk.get("error"):
+            chunk.pop("sequence_number", None)
+            sink.fail(read_error(chunk, None, path))
+            return
+        kind = need(chunk, "type", str, path)
+        if kind in _DELTAS:
+            self._read_delta(kind, chunk, path, sink)
+        elif kind in _BEGINNINGS or kind in _ENDINGS or kind == "response.failed":
+            body = need(chunk, "response", dict, path)
+            sink.leftover(chunk, path)
+            self._read_snapshot(kind, body, f"{path}.response", sink)
+            return
+        elif "output_index" in chunk or "item_id" in chunk or "item" in chunk:
+            if not self._read_item_event(kind, chunk, path, sink):
+                return
+        elif kind not in ("keepalive", "ping"):
+            sink.lose("unknown-member", path)
+            return
+        sink.leftover(chunk, path)
+
+    def _item_of(self, chunk: Json, path: str) -> str:
+        index = peek(chunk, "output_index", int, path)
+        if index is not None:
+            return str(index)
+        self.by_id = True
+        item = peek(chunk, "item", dict, path)
+        return str(item.get("id") if item else chunk.get("item_id"))
+
+    def _read_delta(self, kind: str, chunk: Json, path: str, sink: Sink) -> None:
+        key, text = self._item_of(chunk, path), need(chunk, "delta", str, path)
+        piece = take(chunk, "summary_index" if kind == _SUMMARY else "content_index", int, path) or 0
+        if kind == _TEXT or kind == _REFUSAL:
+            key = f"{key}.{piece}"
+            sink.append(key, Text("", path=path) if kind == _TEXT else Refusal("", path=path), text)
+        elif kind == _SUMMARY or kind == _THOUGHT:
+            key = f"{key}.{'summary' if kind == _SUMMARY else 'content'}"
+            skipped = min(piece - self.counts.get(key, 0), _MAX_SKIPPED_PARAGRAPHS)
+            self.counts[key] = piece
+            sink.append(key, Reasoning("", None, kind == _SUMMARY, path=path), SEPARATOR * skipped + text)
+        elif sink.is_open(key):  # If not, the item's closing event will bring the whole call.
+            sink.delta(key, text)
+        self.flow = (kind, chunk.get("output_index") or 0, piece, key)
+
+    def _read_item_event(self, kind: str, chunk: Json, path: str, sink: Sink) -> bool:
+        """False for the progress of a hosted tool, whose item is taken whole when it is done."""
+        item = self._item_of(chunk, path)
+        piece = peek(chunk, "content_index", int, path) or 0
+        if kind == "response.output_item.added":
+            added = need(chunk, "item", dict, path)
+            if added.get("type") in ("function_call", "custom_tool_call"):
+                self._catch_up(item, read_call(added, f"{path}.item"), sink)
+        elif kind == "response.output_item.done":
+            self._finish_item(item, need(chunk, "item", dict, path), f"{path}.item", sink)
+        elif kind == "response.output_text.annotation.added":
+            key = f"{item}.{piece}"
+            sink.append(key, Text("", path=path), "")
+            sink.cite(key, read_annotation(need(chunk, "annotation", dict, path), f"{path}.annotation"))
+            self.counts[key] = self.counts.get(key, 0) + 1
+        elif kind == "response.content_part.done":
+            given = need(chunk, "part", dict, path)
+            if given.get("type") in ("output_text", "refusal"):
+                self._finish_part(f"{item}.{piece}", read_part(given, f"{path}.part", "output_text"), sink)
+                self.closed_parts.setdefault(item, []).append(piece)
+        elif "_call." in kind or kind.startswith(("response.mcp_", "response.code_interpreter", "response.shell")):
+            return False
+        else:
+            for member in _REPEATED:
+                chunk.pop(member, None)
+        return True
+
+    def _is_done(self, item: str) -> bool:
+        return item in self.done or (item.isdecimal() and int(item) < self.done_below)
+
+    def _finish_item(self, item: str, given: Json, path: str, sink: Sink) -> None:
+        if self._is_done(item):
+            return
+        message, closed = read_output_item(given, path), self.closed_parts.pop(item, [])
+        sink.leftover(message.rest or {}, path)
+        for piece, part in enumerate(message.parts):
+            if type(part) is ToolCall:
+                self._finish_part(item, part, sink)
+            elif type(part) is Reasoning:
+                self._finish_reasoning(item, part, piece + 1 == len(message.parts), sink)
+            elif piece not in closed:
+                self._finish_part(f"{item}.{piece}", part, sink)
+        self.done.append(item)
+        while str(self.done_below) in self.done:
+            self.done.remove(str(self.done_below))
+            self.done_below += 1
+
+    def _finish_reasoning(self, item: str, part: Reasoning, last: bool, sink: Sink) -> None:
+        key, other = (f"{item}.summary", f"{item}.content")[:: 1 if part.summary else -1]
+        if last and sink.is_open(other) and not sink.is_open(key):
+            key = other  # The deltas and the item disagree on whether this is a summary.
+        self._finish_part(key, part, sink)
+        self.counts.pop(other, None)
+
+    def _finish_part(self, key: str, part: Part, sink: Sink) -> None:
+        cited = self.counts.pop(key, 0)
+        if not sink.is_open(key):
+            sink.whole(part)
+            return
+        self._catch_up(key, part, sink)
+        if type(part) is Text:
+            for citation in (part.citations or [])[cited:]:
+                sink.cite(key, citation)
+        elif type(part) is Reasoning and part.signature:
+            sink.sign(key, part.signature)
+        sink.close(key)
+
+    def _catch_up(self, key: str, part: Part, sink: Sink) -> None:
+        text = ""
+        if type(part) is ToolCall:
+            text, part.arguments = part.arguments, ""
+        elif isinstance(part, Text | Reasoning | Refusal):
+            text = part.text
+        if sink.is_open(key):
+            sink.leftover(part.rest or {}, part.path)
+        sink.append(key, part, text[sink.length(key) :])
+
+    def _read_snapshot(self, kind: str, body: Json, path: str, sink: Sink) -> None:
+        head, items, finish = take_head(body, path), take_objects(body, "output", path), take_finish(body, path)
+        usage, error = take_filled(body, "usage", dict, path), body.pop("error", None)
+        head.rest = body
+        sink.start(head)
+        if kind in _BEGINNINGS:
+            return
+        if usage:
+            sink.usage(USAGE.read(usage, f"{path}.usage"))
+        if error or kind == "response.failed" or (finish and finish.word == "failed"):
+            sink.fail(read_error({"error": error or {"message": "The response failed."}}, None, path))
+            return
+        for index, (item, place) in enumerate(items):
+            self._finish_item(str(item.get("id") if self.by_id else index), item, place, sink)
+        sink.finish(finish or Finish("length" if kind == "response.incomplete" else "stop", path=path))
+        sink.end()

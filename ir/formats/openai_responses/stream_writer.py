@@ -1,0 +1,171 @@
+"""Writing a stream. Each item and part is announced and closed, and the last event holds the whole answer."""
+
+from typing import ClassVar
+
+import msgspec
+
+from milena.ir.formats.openai_responses.answer import (
+    USAGE,
+    id_stem,
+    message_item,
+    output_item,
+    output_part,
+    snapshot,
+    write_finish,
+)
+from milena.ir.jsonio import dump
+from milena.ir.model import (
+    ApiError,
+    ErrorClass,
+    Finish,
+    Json,
+    Part,
+    Reasoning,
+    Refusal,
+    Response,
+    Text,
+    ToolCall,
+    Usage,
+)
+from milena.ir.streams.grammar import Output, StreamWriter
+from milena.ir.wire.openai.errors import write_error
+
+_CALLERS_FAULTS = (ErrorClass.INVALID_REQUEST, ErrorClass.CONTEXT_OVERFLOW, ErrorClass.TOO_LARGE)
+
+
+class ResponsesWriter(StreamWriter):
+    needs_text: ClassVar[bool] = True
+
+    head: Response | None = None
+    stem: str = ""
+    sequence: int = 0
+    index: int = 0
+    """Of the open item, or of the next."""
+    item_id: str = ""
+    pieces: int = 0
+    """How many parts the open message has finished. It stays open until something else begins."""
+    before: bytes = b""
+
+    def start(self, head: Response, out: Output) -> None:
+        self.follow(head, 0)
+        for kind in ("response.created", "response.in_progress"):
+            self._send(kind, {"response": snapshot(head)}, out)
+
+    def follow(self, head: Response, chunks: int) -> None:
+        self.head, self.stem, self.sequence = Response([], head.id, head.model, head.created), id_stem(head), chunks
+
+    def open(self, part: Part, out: Output) -> None:
+        if type(part) is Text or type(part) is Refusal:
+            self._open_content(part, out)
+            return
+        self._close_message(out)
+        item = output_item(part, f"{self.stem}{self.index}", out.own)
+        self.item_id = str(item.get("id", ""))
+        if type(part) is ToolCall:
+            item |= {"input" if part.custom else "arguments": "", "status": "in_progress"}
+        elif type(part) is Reasoning:
+            item = {"id": self.item_id, "type": "reasoning", "summary": []}
+        self._send("response.output_item.added", {"output_index": self.index, "item": item}, out)
+        if type(part) is ToolCall:
+            self._expect(f"{_call_event(part)}.delta", {})
+        elif type(part) is Reasoning:
+            self._open_reasoning(part, out)
+
+    def _open_content(self, part: Text | Refusal, out: Output) -> None:
+        if not self.pieces:
+            self.item_id = f"msg_{self.stem}{self.index}"
+            item = message_item(self.item_id, "in_progress", [])
+            self._send("response.output_item.added", {"output_index": self.index, "item": item}, out)
+        place = {"content_index": self.pieces}
+        self._send_in_item("response.content_part.added", place | {"part": output_part(type(part)(""), False)}, out)
+        if type(part) is Text:
+            self._expect("response.output_text.delta", place | {"logprobs": []})
+        else:
+            self._expect("response.refusal.delta", place)
+
+    def _open_reasoning(self, part: Reasoning, out: Output) -> None:
+        if out.own and not part.summary:
+            self._expect("response.reasoning_text.delta", {"content_index": 0})
+            return
+        if not part.signature or part.signature.signs == "self":  # The others only carry a signature.
+            summary = {"summary_index": 0, "part": {"type": "summary_text", "text": ""}}
+            self._send_in_item("response.reasoning_summary_part.added", summary, out)
+        self._expect("response.reasoning_summary_text.delta", {"summary_index": 0})
+
+    def _expect(self, kind: str, members: Json) -> None:
+        event = {"type": kind, "item_id": self.item_id, "output_index": self.index, **members}
+        self.before = dump(event)[:-1] + b',"delta":'
+
+    def delta(self, text: str) -> bytes:
+        self.sequence += 1
+        return b'%b%b,"sequence_number":%d}' % (self.before, dump(text), self.sequence - 1)
+
+    def close(self, part: Part, out: Output) -> None:
+        if type(part) is Text or type(part) is Refusal:
+            self._close_content(part, out)
+            return
+        if type(part) is ToolCall:
+            whole = {"input": part.arguments} if part.custom else {"arguments": part.arguments, "name": part.name}
+            self._send_in_item(f"{_call_event(part)}.done", whole, out)
+        elif type(part) is Reasoning and part.text and out.own and not part.summary:
+            self._send_in_item("response.reasoning_text.done", {"content_index": 0, "text": part.text}, out)
+        elif type(part) is Reasoning and part.text:
+            self._send_in_item("response.reasoning_summary_text.done", {"summary_index": 0, "text": part.text}, out)
+            summary = {"summary_index": 0, "part": {"type": "summary_text", "text": part.text}}
+            self._send_in_item("response.reasoning_summary_part.done", summary, out)
+        self._close_item(output_item(part, f"{self.stem}{self.index}", out.own), out)
+
+    def _close_content(self, part: Text | Refusal, out: Output) -> None:
+        place, written = {"content_index": self.pieces}, output_part(part, out.own)
+        for number, annotation in enumerate(written.get("annotations", ())):
+            added = {"annotation_index": number, "annotation": annotation}
+            self._send_in_item("response.output_text.annotation.added", place | added, out)
+        if type(part) is Text:
+            self._send_in_item("response.output_text.done", place | {"text": part.text, "logprobs": []}, out)
+        else:
+            self._send_in_item("response.refusal.done", place | {"refusal": part.text}, out)
+        self._send_in_item("response.content_part.done", place | {"part": written}, out)
+        out.journal.add_item(f"content {self.index}", written)
+        self.pieces += 1
+
+    def _close_message(self, out: Output) -> None:
+        if self.pieces:
+            self.pieces = 0
+            content = msgspec.Raw(out.journal.take_items(f"content {self.index}"))
+            self._close_item(message_item(self.item_id, "completed", content), out)
+
+    def _close_item(self, item: Json, out: Output) -> None:
+        self._send("response.output_item.done", {"output_index": self.index, "item": item}, out)
+        out.journal.add_item("output", item)
+        self.index += 1
+
+    def finish(self, finish: Finish | None, usage: Usage | None, out: Output) -> None:
+        self._close_message(out)
+        response = snapshot(self.head or Response([])) | write_finish(finish or Finish("stop"), False)
+        response["output"] = msgspec.Raw(out.journal.take_items("output"))
+        response["usage"] = usage and USAGE.write(usage, False)
+        self._send(f"response.{response['status']}", {"response": response}, out)
+
+    def fail(self, error: ApiError, out: Output) -> None:
+        """Clients differ in which of the two events, and which form of the first, they act on."""
+        if self.head is None:
+            self.start(Response([], "resp_failed", "unknown"), out)
+        envelope = write_error(error)
+        message = envelope["error"]["message"]
+        self._send("error", {"code": envelope["error"]["code"], "message": message, "param": None, **envelope}, out)
+        code = "invalid_prompt" if error.error_class in _CALLERS_FAULTS else "server_error"
+        if error.error_class is ErrorClass.RATE_LIMIT:
+            code = "rate_limit_exceeded"
+        failed = snapshot(self.head or Response([])) | {"status": "failed", "error": {"code": code, "message": message}}
+        self._send("response.failed", {"response": failed}, out)
+
+    def _send_in_item(self, kind: str, members: Json, out: Output) -> None:
+        self._send(kind, {"item_id": self.item_id, "output_index": self.index, **members}, out)
+
+    def _send(self, kind: str, members: Json, out: Output) -> None:
+        out.chunks.append(dump({"type": kind, **members, "sequence_number": self.sequence}))
+        self.sequence += 1
+
+
+def _call_event(call: ToolCall) -> str:
+    return "response.custom_tool_call_input" if call.custom else "response.function_call_arguments"
