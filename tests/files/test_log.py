@@ -185,7 +185,8 @@ def test_a_rejects_file_is_read_by_its_version(version, status):
 
 
 def test_identical_rejections_and_losses_do_not_flood_the_terminal():
-    save("log.jsonl", *[exchange(request=MATERIAL), exchange(request=chat_request(seed=7))] * 300)
+    refused = (chat_request(messages=[user([IMAGE_BY_ID] * (1 + number % 6))]) for number in range(300))
+    save("log.jsonl", *(exchange(request=body) for body in (*refused, *[chat_request(seed=7)] * 300)))
     run = translate("anthropic", "--rejects", "rejects.jsonl", "log.jsonl")
     assert len(run.err.splitlines()) < 20
     assert "290 more records rejected" in run.err

@@ -42,25 +42,25 @@ def print_tables(tally: Tally, target: str | None) -> None:
         for name in columns:
             drawn.add_column(name, justify="right" if name == "Records" else "left", overflow="fold")
         for row in rows:
-            drawn.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else printable(str(cell))) for cell in row))
+            drawn.add_row(*(Text(_cell(cell)) for cell in row))
         if drawn.row_count:
-            console.print(drawn)
+            for line in console.render_lines(drawn, pad=False):
+                text = Text.assemble(*((piece.text, piece.style or "") for piece in line))
+                text.rstrip()
+                console.print(text)
 
     report = tally.to_dict()
     contents = ((kind[:-1], *item) for kind in ("envelopes", "formats", "models") for item in report[kind].items())
     table("Contents", ("Kind", "Name", "Records"), contents)
     table(
         f"Losses on the way to {target}",
-        ("Code", "Class", "Severity", "Records", "First path", "Lines"),
-        (
-            (g["code"], g["class"], g["severity"], g["records"], g["samples"][0]["path"], _places(g))
-            for g in report["losses"]
-        ),
+        ("Loss", "Records", "What and where"),
+        map(_loss_row, report["losses"]),
     )
     table(
         "Would be rejected",
-        ("Code", "Records", "Cause", "Lines"),
-        ((g["code"], g["records"], g["cause"], _places(g)) for g in report["rejections"]),
+        ("Code", "Records", "Cause and place"),
+        ((g["code"], g["records"], [g["cause"], _places(g)]) for g in report["rejections"]),
     )
     for title, name, column in (
         ("Already missing in the source", "source_notes", "note"),
@@ -69,6 +69,18 @@ def print_tables(tally: Tally, target: str | None) -> None:
         table(title, ("What", "Records", "Lines"), ((g[column], g["records"], _places(g)) for g in report[name]))
     for line in (_totals(report, "would be written" if target else "usable"), *_advice(report)):
         console.print(printable(line), soft_wrap=True)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, list):
+        return "\n".join(map(_cell, value))
+    return f"{value:,}" if isinstance(value, int) else printable(str(value))
+
+
+def _loss_row(group: Json) -> tuple[object, ...]:
+    first = group["samples"][0]
+    name = [group["code"], f"  {group['severity']}, {group['class']}"]
+    return name, group["records"], [first["detail"], f"{first['path']} in {_places(group)}"]
 
 
 def _totals(report: Json, written: str) -> str:

@@ -77,7 +77,7 @@ class Tally:
             self.skipped += 1
             self._skips.setdefault(outcome.cause, Group({"reason": outcome.cause})).add(record)
             return 0
-        return self._add_rejection(record, outcome.code, outcome.cause)
+        return self._add_rejection(record, outcome.code, outcome.cause, outcome.denied)
 
     def _add_losses(self, record: Record, outcome: Outcome) -> None:
         self.denied.update(outcome.denied)
@@ -90,9 +90,10 @@ class Tally:
                     self._losses[key] = Group(about | {"meaning": LOSS_CODES[loss.code].meaning})
                 self._losses[key].add(record, loss)
 
-    def _add_rejection(self, record: Record, code: str, cause: str) -> int:
+    def _add_rejection(self, record: Record, code: str, cause: str, denied: list[str]) -> int:
         self.rejected += 1
-        key = (code, _NUMBER.sub("N", cause))
+        # Losses can be at any number of paths, and it is their codes that the user decides on.
+        key = (code, ",".join(sorted(set(denied))) or _NUMBER.sub("N", cause))
         if key not in self._rejections and len(self._rejections) >= _MOST_NAMES:
             key, cause = (_OTHERS, _OTHERS), "other causes"
         group = self._rejections.setdefault(key, Group({"code": key[0], "cause": cause}))
