@@ -32,7 +32,6 @@ def format_names() -> list[str]:
 
 @cache
 def get_format(name: str) -> Format:
-    found: Format
     if name in _folders():
         found = importlib.import_module(f"{__name__}.{_folders()[name]}").FORMAT
     elif name in _plug_ins():
@@ -41,4 +40,6 @@ def get_format(name: str) -> Format:
         raise TranslationError(
             "unknown-format", f"unknown format {name[:40]!r}; use one of {', '.join(format_names())}"
         )
+    if not isinstance(found, Format) or found.name != name:
+        raise TranslationError("unknown-format", f"the entry point {name} must name a Format called {name}")
     return found

@@ -75,7 +75,7 @@ def _allow_null(schema: Json) -> None:
 
 def to_plain_object(root: Json) -> bool:
     """Give a tool's schema the root that providers demand: an object with properties. True if that weakened it."""
-    weakened = root.setdefault("type", "object") != "object"
+    weakened: bool = root.setdefault("type", "object") != "object"
     root["type"] = "object"
     if type(root.get("properties")) is not dict:
         root["properties"] = {}

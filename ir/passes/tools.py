@@ -109,6 +109,7 @@ def _fit_search(fit: Fitting, search: WebSearch, beside_functions: bool) -> bool
     if fit.rules.web_search == "none" or (fit.rules.web_search == "alone" and beside_functions):
         fit.drop(search, "hosted-tool", "This model has no hosted web search, or none beside function tools.")
         return False
+    fit.report.add("tool-shape", search.path, "The target's own web search stands in.")
     for field, code in _SEARCH_LOSSES.items():
         if getattr(search, field) and f"WebSearch.{field}" in fit.target.lacks:
             fit.drop_field(search, field, code, "The target's web search has no such option.")
@@ -144,6 +145,12 @@ def _fit_choice(fit: Fitting, choice: ToolChoice, named: dict[str, Tool]) -> Too
         return None
     if choice.names:
         _fit_chosen_names(fit, choice, choice.names, named)
+    if choice.mode == "none" and "none" not in accepted and not (fit.calls and fit.rules.tools_for_history):
+        fit.report.add("setting", choice.path, "The target cannot forbid calls, so no tool is offered.", "approximated")
+        for tool in fit.request.tools:
+            fit.drop(tool, "tool-shape", "It is left out, since it may not be called.")
+        fit.request.tools = []
+        return None
     if choice.mode != "auto" and choice.mode not in accepted:
         fit.report.add("tool-choice", choice.path)
         return None

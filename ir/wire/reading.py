@@ -33,9 +33,16 @@ def take(source: Json, key: str, kind: type[T], path: str) -> T | None:
     if value is None:
         return None
     if type(value) is not kind:
-        raise wrong_shape(f"{path}.{key}", kind, value)
+        value = _whole_number(value, kind, f"{path}.{key}")
     del source[key]
     return value
+
+
+def _whole_number(value: object, kind: type[T], path: str) -> Any:
+    """Data frames and protobuf's JSON write an integer as 300.0."""
+    if kind is int and type(value) is float and value.is_integer():
+        return int(value)
+    raise wrong_shape(path, kind, value)
 
 
 def need(source: Json, key: str, kind: type[T], path: str) -> T:
@@ -141,10 +148,9 @@ def take_count(source: Json, key: str, node: Node) -> int:
     if type(count) is int:
         del source[key]
         return count
-    if count is not None:
-        raise wrong_shape(f"{node.path}.{key}", int, count)
-    mark_absent(node, key)
-    return 0
+    if count is None:
+        mark_absent(node, key)
+    return take(source, key, int, node.path) or 0
 
 
 def take_inside(source: Json, holder: str, key: str, kind: type[T], path: str) -> T | None:

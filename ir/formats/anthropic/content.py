@@ -148,5 +148,7 @@ def _write_source(media: Media, own: bool, report: Report) -> Json:
     if media.data is None:
         return {"type": "file", "file_id": media.file_id} if media.url is None else {"type": "url", "url": media.url}
     if spelled(media, "form", own) or (media.media_type == "text/plain" and not own):
+        if not own:
+            report.add("media-reshaped", media.path, "A text file arrives decoded, as a document of text.")
         return {"type": "text", "media_type": media.media_type, "data": plain_text(media, report)}
     return {"type": "base64", "media_type": media.media_type, "data": media.data}

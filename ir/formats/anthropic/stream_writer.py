@@ -15,7 +15,7 @@ class MessagesWriter(StreamWriter):
     before: bytes = b""
 
     def start(self, head: Response, out: Output) -> None:
-        message = {
+        message: Json = {
             "id": head.id,
             "type": "message",
             "role": "assistant",

@@ -98,7 +98,7 @@ def _name_in(entry: object) -> str | None:
 def add_tools(out: Json, request: Request, own: bool, claudes_markers: bool) -> None:
     for tool in request.tools:
         if type(tool) is WebSearch:
-            location = tool.location and {"type": "approximate", "approximate": tool.location}
+            location = {"type": "approximate", "approximate": tool.location} if tool.location else None
             options = present(search_context_size=tool.context_size, user_location=location)
             out["web_search_options"] = restore(options, tool, own)
         elif type(tool) is FunctionTool and spelled(tool, "form", own):

@@ -122,15 +122,15 @@ def id_stem(head: Response) -> str:
 
 def _write_output(parts: list[Part], stem: str) -> list[Json]:
     items: list[Json] = []
-    content = None
+    content: list[Json] = []
     for part in parts:
         if type(part) is Text or type(part) is Refusal:
-            if content is None:
-                items.append(message_item(f"msg_{stem}{len(items)}", "completed", content := []))
+            if not content:
+                items.append(message_item(f"msg_{stem}{len(items)}", "completed", content))
             content.append(output_part(part, False))
         else:
             items.append(output_item(part, f"{stem}{len(items)}", False))
-            content = None
+            content = []
     return items
 
 

@@ -87,10 +87,10 @@ class ResponsesReader(StreamReader):
     def _read_delta(self, kind: str, chunk: Json, path: str, sink: Sink) -> None:
         key, text = self._item_of(chunk, path), need(chunk, "delta", str, path)
         piece = take(chunk, "summary_index" if kind == _SUMMARY else "content_index", int, path) or 0
-        if kind == _TEXT or kind == _REFUSAL:
+        if kind in (_TEXT, _REFUSAL):
             key = f"{key}.{piece}"
             sink.append(key, Text("", path=path) if kind == _TEXT else Refusal("", path=path), text)
-        elif kind == _SUMMARY or kind == _THOUGHT:
+        elif kind in (_SUMMARY, _THOUGHT):
             key = f"{key}.{'summary' if kind == _SUMMARY else 'content'}"
             skipped = min(piece - self.counts.get(key, 0), _MAX_SKIPPED_PARAGRAPHS)
             self.counts[key] = piece
