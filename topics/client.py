@@ -10,7 +10,7 @@ import msgspec
 
 from milena import ir
 from milena.topics.config import DEFAULT_ROUTE, Config, as_names
-from milena.topics.contract import Envelope, read_envelope
+from milena.topics.contract import Envelope, encode_value, read_envelope
 from milena.topics.errors import SetupError
 from milena.topics.reader import Reader, Record
 from milena.topics.sender import Outgoing, Sender
@@ -121,13 +121,10 @@ class Client:
 
     async def _exchange(self, body: Body, request: Envelope, timeout: float) -> AsyncGenerator[Answer, None]:
         self._require_running()
-        value = (
-            body if isinstance(body, bytes) else body.encode() if isinstance(body, str) else msgspec.json.encode(body)
-        )
         key = uuid.uuid4().hex.encode()
         replies = self._calls[key] = asyncio.Queue()
         try:
-            await self._sender.deliver(Outgoing(self._input.topic, key, value, request.headers()))
+            await self._sender.deliver(Outgoing(self._input.topic, key, encode_value(body), request.headers()))
             answer = Answer(b"")
             while True:
                 async with asyncio.timeout(timeout):

@@ -133,6 +133,13 @@ def read_envelope(
     return envelope
 
 
+def encode_value(body: object) -> bytes:
+    """Bytes and text, such as Chat's terminator or a proxy's error page, travel bare as they did over HTTP."""
+    if isinstance(body, bytes):
+        return body
+    return body.encode() if isinstance(body, str) else msgspec.json.encode(body)
+
+
 def require_key(key: bytes | None, kind: Kind) -> bytes:
     """A stream's records need a key: without one they spread over the partitions and have no order."""
     if not key:

@@ -1,8 +1,9 @@
 """Reads committed records from existing topics. It joins no consumer group and commits nothing."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any, Literal, Protocol, Self
 
 from aiokafka import AIOKafkaConsumer, TopicPartition, errors
@@ -41,6 +42,7 @@ class Reader:
         self._topics = list(topics)
         self._partition = partition
         self._start = start
+        self._resources = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
         partitions = []
@@ -55,19 +57,14 @@ class Reader:
             async with self._new_consumer("read_uncommitted") as probe:
                 self._ends = await probe.end_offsets(partitions)
                 starts = self._starts(await probe.beginning_offsets(partitions))
-            self._consumer = self._new_consumer("read_committed")
-            try:
-                await self._consumer.start()
-                self._consumer.assign(partitions)
-                for partition, offset in starts.items():
-                    self._consumer.seek(partition, offset)
-            except BaseException:
-                await self._consumer.stop()
-                raise
+            self._consumer = await self._resources.enter_async_context(self._new_consumer("read_committed"))
+        self._consumer.assign(partitions)
+        for partition, offset in starts.items():
+            self._consumer.seek(partition, offset)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._consumer.stop()
+        await self._resources.aclose()
 
     async def follow(self) -> AsyncIterator[list[Record]]:
         """Batches of records, for ever. A batch is empty when nothing has come for a moment."""
@@ -114,14 +111,22 @@ class Reader:
                 )
         return dict.fromkeys(beginnings, self._start)
 
-    def _new_consumer(self, isolation: str) -> Any:
-        return AIOKafkaConsumer(
+    @asynccontextmanager
+    async def _new_consumer(self, isolation: str) -> AsyncIterator[Any]:
+        consumer = AIOKafkaConsumer(
             **connection_options(self._kafka),
             isolation_level=isolation,
             enable_auto_commit=False,
             auto_offset_reset="none",  # Records that expire while being read must not be skipped in silence.
             fetch_max_wait_ms=_POLL_MS,
         )
+        try:
+            await consumer.start()
+            yield consumer
+        finally:
+            # `stop` cancels aiokafka's own tasks, and breaks off with the CancelledError of any that had not begun.
+            await asyncio.gather(consumer.stop(), return_exceptions=True)
+            await consumer._client.close()
 
 
 @contextmanager

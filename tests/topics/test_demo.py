@@ -32,17 +32,19 @@ def test_the_demo_shows_each_scene_and_cleans_up(tmp_path):
     assert demo.returncode == 0, output
     assert_nothing_is_left(demo, tmp_path)
 
-    _, request, way_back, streams, cut, lossy, rejected, bad, metrics = re.split(r"(?m)^\d\. ", output)
+    _, request, way_back, fan_out, streams, cut, lossy, rejected, bad, metrics, crash = re.split(r"(?m)^\d+\. ", output)
     assert "input_schema" in request
     assert "claude-sonnet-4-5" in request
     assert '"timetable.search"' in way_back
     assert "1040" in way_back
+    assert all(word in fan_out for word in ("instructions", "functionDeclarations", "toolSpec"))
     assert streams.count("llm-outcome: complete") == 2
     assert "llm-outcome: cut" in cut
-    assert "at request.seed" in lossy
-    assert re.search(r"material \S+ at request.messages.0.content.1", rejected)
+    assert "request.seed (setting, advisory)" in lossy
+    assert "request.messages.0.content.1 (media, material)" in rejected
     assert "invalid-json, from milena.requests" in bad
     assert 'reason="invalid-json"' in metrics
+    assert (crash.count("Change"), crash.count("Brno"), crash.count("llm-outcome: complete")) == (2, 2, 1)
 
 
 @pytest.mark.parametrize(

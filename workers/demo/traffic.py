@@ -7,11 +7,12 @@ from typing import Any
 import msgspec
 
 from milena.topics.config import Config, as_names
-from milena.topics.contract import Envelope
+from milena.topics.contract import Envelope, encode_value
 from milena.topics.errors import SetupError
 from milena.topics.sender import Outgoing
 
 CHAT, ANTHROPIC = "openai-chat", "anthropic"
+OTHER_FORMATS = ("openai-responses", "gemini", "bedrock")
 BROKEN_JSON = b'{"model": "gpt-4.1", "messages": [{"role": "us'
 CHUNKS_BEFORE_THE_CUT = 3
 
@@ -30,6 +31,9 @@ class Traffic:
     def tool_request(self) -> Outgoing:
         return self._request("tool-call", self._bodies["tool_request"])
 
+    def fanned_out_request(self) -> Outgoing:
+        return self._request("fan-out", self._bodies["tool_request"], OTHER_FORMATS)
+
     def tool_answer(self, translated_request: Any = None, context: str | None = None) -> Outgoing:
         """What a provider and an executor would make of the translated request, if there is one."""
         answer = self._bodies["tool_answer"]
@@ -46,6 +50,9 @@ class Traffic:
     def cut_stream(self) -> list[Outgoing]:
         return self._stream("cut", ANTHROPIC, CHAT, self._bodies["anthropic_stream"][:CHUNKS_BEFORE_THE_CUT])
 
+    def gemini_stream(self) -> list[Outgoing]:
+        return self._stream("from-gemini", "gemini", CHAT, self._bodies["gemini_stream"])
+
     def lossy_request(self) -> Outgoing:
         return self._request("lossy", self._bodies["lossy_request"])
 
@@ -57,10 +64,11 @@ class Traffic:
 
     def everything(self) -> list[Outgoing]:
         requests = [self.tool_request(), self.lossy_request(), self.audio_request(), self.bad_record()]
-        return [*requests, self.tool_answer(), *self.interleaved_streams(), *self.cut_stream()]
+        streams = [*self.interleaved_streams(), *self.cut_stream(), *self.gemini_stream()]
+        return [*requests, self.fanned_out_request(), self.tool_answer(), *streams]
 
-    def _request(self, key: str, body: Any) -> Outgoing:
-        return self._record(self._requests, key, body, Envelope("request", CHAT, (ANTHROPIC,)))
+    def _request(self, key: str, body: Any, to: tuple[str, ...] = (ANTHROPIC,)) -> Outgoing:
+        return self._record(self._requests, key, body, Envelope("request", CHAT, to))
 
     def _stream(self, key: str, source: str, target: str, chunks: list[Any]) -> list[Outgoing]:
         return [
@@ -69,7 +77,4 @@ class Traffic:
         ]
 
     def _record(self, topic: str, key: str, body: Any, envelope: Envelope) -> Outgoing:
-        value = (
-            body if isinstance(body, bytes) else body.encode() if isinstance(body, str) else msgspec.json.encode(body)
-        )
-        return Outgoing(topic, (key + self._suffix).encode(), value, envelope.headers())
+        return Outgoing(topic, (key + self._suffix).encode(), encode_value(body), envelope.headers())

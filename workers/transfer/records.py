@@ -9,7 +9,7 @@ import msgspec
 
 from milena.ir import Context, TranslationError
 from milena.topics.config import Config, as_names
-from milena.topics.contract import Envelope, Side, read_envelope
+from milena.topics.contract import Envelope, Side, encode_value, read_envelope
 from milena.topics.errors import SetupError
 from milena.workers.files import Exchange
 from milena.workers.files.problems import Rejected
@@ -59,7 +59,7 @@ class RecordMaker:
         request = Envelope("request", exchange.format, targets, model=exchange.model, stream=exchange.stream)
         if request.stream is None and exchange.chunks is not None and exchange.format in _STREAM_FLAG_IN_URL:
             request.stream = True
-        body = _encode(exchange.request)
+        body = encode_value(exchange.request)
         yield "requests", request, body
         for target in targets if exchange.answered else ():
             context = self._context(exchange, request, body, target)
@@ -78,11 +78,11 @@ class RecordMaker:
             whole = self._envelope(exchange, to, context, streamed=False)
             whole.kind = "error" if exchange.failed else "response"
             whole.status, whole.retry_after = exchange.status, exchange.retry_after
-            yield "responses", whole, _encode(exchange.response)
+            yield "responses", whole, encode_value(exchange.response)
         if exchange.chunks is not None:
             shared = self._envelope(exchange, to, context, streamed=True)
             for seq, chunk in enumerate(exchange.chunks):
-                yield "responses", msgspec.structs.replace(shared, seq=seq), _encode(chunk)
+                yield "responses", msgspec.structs.replace(shared, seq=seq), encode_value(chunk)
             yield "responses", msgspec.structs.replace(shared, kind="end", seq=len(exchange.chunks)), b""
 
     def _envelope(
@@ -102,8 +102,3 @@ def other_members(exchange: Exchange) -> dict[str, Any]:
     notes = {"id": exchange.id, "not_run": exchange.not_run, "response_missing": exchange.response_missing}
     others = {name: value for name, value in exchange.members.items() if name not in _CARRIED}
     return others | {name: value for name, value in notes.items() if value is not None}
-
-
-def _encode(body: Any) -> bytes:
-    """Text, such as Chat's terminator or a proxy's error page, travels bare as it did over HTTP."""
-    return body.encode() if isinstance(body, str) else msgspec.json.encode(body)

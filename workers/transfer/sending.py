@@ -100,7 +100,7 @@ class Delivery:
 
 
 def _key(exchange: Exchange, pieces: list[Piece]) -> bytes:
-    """The line's id. Its position alone would not do for a line with none: two sends at once would mix their streams."""
+    """The line's id. For a line with none its position is not enough: two sends at once would mix their streams."""
     if exchange.id not in (None, ""):
         return exchange.key.encode()
     return f"{exchange.key}-{zlib.crc32(b''.join(value for _, _, value in pieces)):08x}".encode()
