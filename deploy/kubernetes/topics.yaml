@@ -1,0 +1,386 @@
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.requests
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.requests
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.responses
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.responses
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.anthropic.requests
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.anthropic.requests
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.anthropic.responses
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.anthropic.responses
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.bedrock.requests
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.bedrock.requests
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.bedrock.responses
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.bedrock.responses
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.gemini.requests
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.gemini.requests
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.gemini.responses
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.gemini.responses
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.ir.requests
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.ir.requests
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.ir.responses
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.ir.responses
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.openai-chat.requests
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.openai-chat.requests
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.openai-chat.responses
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.openai-chat.responses
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.openai-responses.requests
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.openai-responses.requests
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.openai-responses.responses
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.openai-responses.responses
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.losses
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.losses
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.dead-letters
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.dead-letters
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    retention.ms: '2592000000'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.changelog
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.changelog
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    cleanup.policy: compact
+    segment.bytes: '134217728'
+    segment.ms: '600000'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaUser
+metadata:
+  name: milena
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  authentication:
+    type: scram-sha-512
+  authorization:
+    type: simple
+    acls:
+    - resource:
+        type: topic
+        name: milena.requests
+        patternType: literal
+      operations:
+      - Read
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.responses
+        patternType: literal
+      operations:
+      - Read
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.anthropic.requests
+        patternType: literal
+      operations:
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.anthropic.responses
+        patternType: literal
+      operations:
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.bedrock.requests
+        patternType: literal
+      operations:
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.bedrock.responses
+        patternType: literal
+      operations:
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.gemini.requests
+        patternType: literal
+      operations:
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.gemini.responses
+        patternType: literal
+      operations:
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.ir.requests
+        patternType: literal
+      operations:
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.ir.responses
+        patternType: literal
+      operations:
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.openai-chat.requests
+        patternType: literal
+      operations:
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.openai-chat.responses
+        patternType: literal
+      operations:
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.openai-responses.requests
+        patternType: literal
+      operations:
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.openai-responses.responses
+        patternType: literal
+      operations:
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.losses
+        patternType: literal
+      operations:
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.dead-letters
+        patternType: literal
+      operations:
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.changelog
+        patternType: literal
+      operations:
+      - Read
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: group
+        name: milena
+        patternType: literal
+      operations:
+      - Read
+    - resource:
+        type: transactionalId
+        name: milena-
+        patternType: prefix
+      operations:
+      - Write
