@@ -1,8 +1,8 @@
 """The file job at scale: peak memory, two cores against one, and the same bytes twice.
 
-python -m tests.benchmarks.files            # everything; writes 1 GB to the temporary folder
-python -m tests.benchmarks.files cores      # one of: memory, cores
-python -m tests.benchmarks.files cores --megabytes 200 --rounds 3
+python -m tests.benchmarks.files          # everything; writes 2 GB to the temporary folder
+python -m tests.benchmarks.files cores    # about two minutes, and needs a quiet machine
+python -m tests.benchmarks.files memory-log memory-batch memory-array
 """
 
 import argparse
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 MB = 1_000_000
@@ -67,19 +68,16 @@ def run(*arguments):
     return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, peak
 
 
-def memory(folder, options):
-    log = folder / "log"
-    cases = {"JSON Lines to a log": (), "JSON Lines to a batch": ("--as", "batch", "-o", folder / "batch.json")}
-    peaks = {}
+def memory(folder, options, *, as_batch=False, as_array=False):
+    log, peaks = folder / "log", []
+    layout = ("--as", "batch", "-o", folder / "batch.json") if as_batch else ()
     for size in (100 * MB, 1000 * MB):
-        write_log(log, size)
-        for name, layout in cases.items():
-            peaks.setdefault(name, []).append(run("-j", 2, *layout, log)[2])
-        write_log(log, size, as_array=True)
-        peaks.setdefault("one-line JSON array to a log", []).append(run("-j", 2, log)[2])
-    for name, (small, large) in peaks.items():
-        print(f"peak memory, {name}: {small:.0f} MB at 100 MB, {large:.0f} MB at 1 GB, ratio {large / small:.2f}")
-    return all(large < 300 and large / small < 1.2 for small, large in peaks.values())
+        write_log(log, size, as_array)
+        peaks.append(run("-j", 2, *layout, log)[2])
+    small, large = peaks
+    route = f"{'one-line JSON array' if as_array else 'JSON Lines'} to a {'batch' if as_batch else 'log'}"
+    print(f"peak memory, {route}: {small:.0f} MB at 100 MB, {large:.0f} MB at 1 GB, ratio {large / small:.2f}")
+    return large < 300 and large / small < 1.2
 
 
 def cores(folder, options):
@@ -101,14 +99,23 @@ def cores(folder, options):
 
 
 def main():
-    parts = {"memory": memory, "cores": cores}
+    parts = {
+        "memory-log": memory,
+        "memory-batch": partial(memory, as_batch=True),
+        "memory-array": partial(memory, as_array=True),
+        "cores": cores,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", nargs="?", choices=parts)
+    parser.add_argument("parts", nargs="*", choices=[*parts, "all"], default="all")
     parser.add_argument("--megabytes", type=int, default=200, help="size of the log for cores")
     parser.add_argument("--rounds", type=int, default=3, help="runs with each number of cores; the median counts")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        met = [part(Path(folder), options) for name, part in parts.items() if options.part in (None, name)]
+        met = [
+            part(Path(folder), options)
+            for name, part in parts.items()
+            if name in options.parts or "all" in options.parts
+        ]
     return not all(met)
 
 

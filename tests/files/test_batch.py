@@ -18,6 +18,7 @@ from pydantic import TypeAdapter
 from milena.workers.files.envelopes import BATCHES
 from tests.files.support import (
     CLAUDE,
+    SCHEMA,
     batch_line,
     chat_request,
     chat_response,
@@ -28,6 +29,7 @@ from tests.files.support import (
     exchange,
     gemini_request,
     gemini_response,
+    jsonl,
     load,
     milena,
     save,
@@ -219,6 +221,25 @@ def test_results_come_back_in_the_envelope_that_the_requests_had(line, status):
     assert echoed.items() <= result.items()
     (again,) = translate("openai-chat", "--model", "gpt-4.1", "output.jsonl").lines
     assert (again["id"], again.get("status", 200)) == ("a", status)
+
+
+def test_results_of_requests_in_several_formats_can_come_back_in_one():
+    lines = (
+        batch_line("chat", chat_request(tools=[chat_tool(TOOL)])),
+        batch_line(
+            "responses", {"model": "o3", "input": "x", "tools": [{"type": "custom", "name": TOOL}]}, "/v1/responses"
+        ),
+        {"custom_id": "claude", "params": claude_request(tools=[{"name": TOOL, "input_schema": SCHEMA}])},
+    )
+    translate("anthropic", "--as", "batch", "--model", CLAUDE, "-o", "batch.jsonl", save("in.jsonl", *lines))
+    results = []
+    for sent in load("batch.jsonl"):
+        call = {"type": "tool_use", "id": "toolu_1", "name": sent["params"]["tools"][0]["name"], "input": {}}
+        message = claude_response(call, stop="tool_use")
+        results.append({"custom_id": sent["custom_id"], "result": {"type": "succeeded", "message": message}})
+    run = translate("openai-chat", "--back", "batch.side.jsonl", stdin=jsonl(*results))
+    answers = [ChatCompletion.model_validate(line["response"]["body"]) for line in run.lines]
+    assert [answer.choices[0].message.tool_calls[0].function.name for answer in answers] == [TOOL] * 3
 
 
 def test_a_request_that_was_never_run_comes_back_as_openais_own_error():

@@ -107,6 +107,17 @@ def test_a_request_and_its_answer_become_a_fine_tuning_line(line):
     assert all(set(message) == {"role", "content"} for message in example["messages"])
 
 
+def test_members_that_openai_refuses_in_an_example_are_left_out_of_every_turn():
+    echoed = ASSISTANT | {"refusal": None, "annotations": [], "reasoning_content": "Hm."}
+    line = exchange(request={"messages": [user(), echoed, user()]}, response=chat_response(**echoed))
+    (example,) = fine_tune("openai-chat", line, options=("--losses", "losses.jsonl")).lines
+    assert example == {"messages": [user(), ASSISTANT] * 2}
+    assert [loss["path"] for loss in load("losses.jsonl")[0]["losses"]] == [
+        "request.messages.1.reasoning_content",
+        "response.choices.0.message.reasoning_content",
+    ]
+
+
 def test_an_example_may_end_in_a_call_and_nothing_is_invented():
     call = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": '{"stop":"x"}'}}
     line = {"messages": [user(), {"role": "assistant", "tool_calls": [call]}], "tools": [chat_tool("f")]}

@@ -189,7 +189,8 @@ def test_identical_rejections_and_losses_do_not_flood_the_terminal():
     save("log.jsonl", *(exchange(request=body) for body in (*refused, *[chat_request(seed=7)] * 300)))
     run = translate("anthropic", "--rejects", "rejects.jsonl", "log.jsonl")
     assert len(run.err.splitlines()) < 20
-    assert "290 more records rejected" in run.err
+    assert "295 more records rejected" in run.err
+    assert "rejects.jsonl: 300 rejected records" in run.err
     assert len(load("rejects.jsonl")) == 300
     assert translate("anthropic", "--verbose", "log.jsonl").err.count("rejected (loss-denied)") == 300
 

@@ -32,7 +32,7 @@ from milena.workers.cli._translation import (
     multiple=True,
     type=click.Path(exists=True, dir_okay=False),
     metavar="SIDE_FILE",
-    help="Turn a batch's results into the original provider's result files.",
+    help="Turn a batch's results into the original provider's result files, or those of --to.",
 )
 @click.option(
     "--requests",
@@ -62,7 +62,7 @@ def command(**options: Any) -> None:
     job = Job(**options)
     with shown_errors():
         tally, files = run(job, _say)
-    for line in (*summary(tally, all_shown=job.verbose), *files):
+    for line in (*summary(tally, job), *files):
         _say(printable(line))
     if tally.rejected or tally.missing:
         sys.exit(1)

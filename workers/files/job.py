@@ -22,7 +22,7 @@ from milena.workers.files.sources import Inputs, list_files
 from milena.workers.files.step import Outcome, Step
 from milena.workers.files.tally import Tally
 
-SHOWN_ALIKE = 10  # rejections with one cause, and missing ids, that are printed before the rest are only counted
+SHOWN_ALIKE = 5  # rejections with one cause, and missing ids, that are printed before the rest are only counted
 
 
 @dataclass(frozen=True)
@@ -121,8 +121,10 @@ def _plan(job: Job) -> Step:
     """Settle what the options mean together, and refuse what they cannot mean before any file is touched."""
     policy, target = job.policy, job.target or "ir"
     if job.back:
-        if job.target or job.requests or job.layout not in (None, "log"):
-            raise JobError("--back takes the format from the side file; leave out --to, --requests and --as (but log)")
+        if job.requests or job.layout not in (None, "log"):
+            raise JobError(
+                "--back writes result files, or a log with --as log; leave out --requests and any other --as"
+            )
         layout = job.layout or "results"
     else:
         layout = _batch_for(target, policy.profile) if job.layout == "batch" else job.layout or "log"
@@ -142,6 +144,7 @@ def _plan(job: Job) -> Step:
         target,
         layout,
         back=bool(job.back),
+        back_to=job.target,
         max_bytes=job.max_bytes,
         keeps_output=not job.dry_run,
         keeps_rejects=bool(job.rejects),

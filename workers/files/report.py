@@ -3,18 +3,18 @@
 from collections.abc import Iterable, Iterator
 
 from milena.workers.files.exchange import Json
-from milena.workers.files.job import SHOWN_ALIKE
+from milena.workers.files.job import SHOWN_ALIKE, Job
 from milena.workers.files.problems import printable
 from milena.workers.files.sinks import counted
 from milena.workers.files.tally import Tally
 
 
-def summary(tally: Tally, *, all_shown: bool) -> Iterator[str]:
+def summary(tally: Tally, job: Job) -> Iterator[str]:
     report = tally.to_dict()
-    for group in report["rejections"]:
-        if group["records"] > SHOWN_ALIKE and not all_shown:
-            more = counted(group["records"] - SHOWN_ALIKE, "more record")
-            yield f"{more} rejected like {_places(group, 1)}; --rejects FILE keeps them all, --verbose prints them all"
+    abridged = [group for group in report["rejections"] if group["records"] > SHOWN_ALIKE and not job.verbose]
+    for group in abridged:
+        more = counted(group["records"] - SHOWN_ALIKE, "more record")
+        yield f"{more} rejected ({group['code']}) like {_places(group, 1)}"
     yield _totals(report, "written") + (f"; {counted(tally.missing, 'id')} missing" if tally.missing else "")
     for group in report["losses"]:
         sample = group["samples"][0]
@@ -25,6 +25,10 @@ def summary(tally: Tally, *, all_shown: bool) -> Iterator[str]:
     for group in report["skips"]:
         yield f"  skipped, {group['reason']}: {counted(group['records'], 'record')}, first at {_places(group, 1)}"
     yield from (f"  {line}" for line in _advice(report))
+    if job.rejects and tally.rejected:
+        yield f"{job.rejects}: {counted(tally.rejected, 'rejected record')}, ready to be run again"
+    elif abridged:
+        yield "  --rejects FILE keeps the rejected records, and --verbose prints every cause"
 
 
 def print_tables(tally: Tally, target: str | None) -> None:

@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-from milena.ir import Loss
+from milena.ir import Context, Loss
+from milena.ir.context import CallerTool
 from milena.workers.files.containers import Records
 from milena.workers.files.containers.streams import parsed
 from milena.workers.files.exchange import as_object
@@ -32,6 +33,15 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
     model: str | None = None  # the target's
     context: str | None = None
     request: Any = None  # only where the source's own result files echo it
+
+    def in_format(self, format_name: str) -> "Entry":
+        """As if the request had been a log's line in that format. Of its tools only the names carry over."""
+        if format_name == self.format:
+            return self
+        context = Context.decode(self.context) if self.context else Context(format_name)
+        context.format = format_name
+        context.tools = {sent: CallerTool(tool.name) for sent, tool in context.tools.items()}
+        return msgspec.structs.replace(self, format=format_name, envelope="log", context=context.encode(), request=None)
 
 
 class LossyEntry(Entry, kw_only=True, omit_defaults=True):

@@ -50,6 +50,7 @@ class Step:
     layout: str  # a key of LAYOUTS or of BATCHES, or "results"
     index_path: Path | None = None
     back: bool = False
+    back_to: str | None = None  # one format for every result, in place of each request's own
     max_bytes: int | None = None  # of a part of a batch
     keeps_output: bool = True
     keeps_rejects: bool = False
@@ -106,6 +107,7 @@ class Step:
             entry = pairing.entry_for(self._index, exchange)
             outcome.paired_key = exchange.key
             if self.back:
+                entry = entry.in_format(self.back_to) if self.back_to else entry
                 return layouts.batch_result(entry, self._converter, exchange, as_log=self.layout == "log")
             exchange = pairing.with_request(exchange, entry)
         elif self.back:

@@ -91,16 +91,16 @@ def _translate_answered(converter: Converter, source: Exchange, target: str) -> 
         raise Rejected("not-replayable", f"request.{held}: part of this conversation is held by the provider")
     response, losses = _whole_answer(converter, source, shape)
     turns = _turns(request.get(shape.turns))
-    ending, left_out = _ending(response, source.format, shape)
-    example = {name: request[name] for name in shape.others if name in request} | {shape.turns: turns + ending}
+    ending = _ending(response, source.format, shape)
+    conversation, left_out = _trimmed(turns + ending) if source.format == "openai-chat" else (turns + ending, [])
+    example = {name: request[name] for name in shape.others if name in request} | {shape.turns: conversation}
 
     alone = Exchange(format=source.format, request=example, training=True, key=source.key)
     translation = converter.translate(alone, target)
     settings = [name for name, value in request.items() if name not in example and name not in ("model", "stream")]
     losses += [_left_out(f"request.{name}") for name in settings if request[name] not in (None, "", [], {})]
-    answer_losses = [_left_out(f"response.{path}") for path in left_out]
-    answer_losses += [_other_answer(name) for name in ("choices", "candidates") if len(as_list(response.get(name))) > 1]
-    for loss in translation.losses:
+    answer_losses = [_other_answer(name) for name in ("choices", "candidates") if len(as_list(response.get(name))) > 1]
+    for loss in (*translation.losses, *left_out):
         for offset in range(len(ending)):
             loss = moved(loss, _turn_path(source.format, len(turns) + offset), _answer_path(source.format, offset))
         (answer_losses if loss.path.startswith("response") else losses).append(loss)
@@ -131,18 +131,25 @@ def _turns(turns: Any) -> list[Any]:
     return turns if isinstance(turns, list) else [turns]
 
 
-def _ending(response: Json, format_name: str, shape: _Shape) -> tuple[list[Any], list[str]]:
-    """The answer as the conversation's last turns, and the paths of what a turn cannot hold."""
+def _ending(response: Json, format_name: str, shape: _Shape) -> list[Any]:
+    """The answer as the conversation's last turns."""
     answer = _at(response, shape.answer)
     if not answer or not isinstance(answer, dict | list):
         raise Skipped("the answer is empty")
     if isinstance(answer, list):
-        return ([{"role": "assistant", "content": answer}] if format_name == "anthropic" else answer), []
-    if format_name != "openai-chat":
-        return [{"role": "model"} | answer if format_name == "gemini" else answer], []
-    # OpenAI's validator refuses members such as `annotations`, which its own answers have.
-    turn = {name: value for name, value in answer.items() if name in _CHAT_TURN and value not in (None, [])}
-    return [turn], [f"{shape.answer}.{name}" for name, value in answer.items() if value and name not in turn]
+        return [{"role": "assistant", "content": answer}] if format_name == "anthropic" else answer
+    return [{"role": "model"} | answer if format_name == "gemini" else answer]
+
+
+def _trimmed(messages: list[Any]) -> tuple[list[Any], list[Loss]]:
+    """OpenAI's validator refuses members such as `annotations`, which its own answers have and clients echo."""
+    trimmed, losses = list(messages), []
+    for position, message in enumerate(messages):
+        if as_object(message).get("role") == "assistant":
+            held = {name: value for name, value in message.items() if value not in (None, [], {})}
+            trimmed[position] = {name: value for name, value in held.items() if name in _CHAT_TURN}
+            losses += [_left_out(f"request.messages.{position}.{name}") for name in held if name not in _CHAT_TURN]
+    return trimmed, losses
 
 
 def _turn_path(format_name: str, position: int) -> str:

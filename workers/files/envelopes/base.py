@@ -50,7 +50,7 @@ def http_status(value: Any, default: int) -> int:
 
 def not_run(exchange_id: Any, format_name: str, why: str, message: str | None = None) -> Exchange:
     """A request that its batch never reached. It gets an error body, so that no format can take it for a success."""
-    message = message or f"The request was not run: its batch was {why}."
+    message = message or f"The request was not run: its batch {'expired' if why == 'expired' else 'was canceled'}."
     error = error_result(format_name, message, ErrorClass.TIMEOUT)
     return Exchange(
         id=exchange_id, format=format_name, status=error.status, response=parse_json(error.data), not_run=why
