@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import uuid
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import pytest
 
 from milena.topics import CallFailed, Client
 from tests.support.kafka import PATIENCE, consume, milena, produce
+from tests.support.provider.server import GREETING, KEY, Provider
 from tests.topics.samples import (
     AUDIO,
     TO_ANTHROPIC,
@@ -28,7 +30,6 @@ from tests.topics.samples import (
 
 ROOT = Path(__file__).parents[2]
 EXECUTOR = ROOT / "deploy" / "executor" / "executor.py"
-KEY = "test-key"
 
 
 class ScriptedClaude(BaseHTTPRequestHandler):
@@ -43,6 +44,8 @@ class ScriptedClaude(BaseHTTPRequestHandler):
         elif prompt == "busy":
             error = {"type": "error", "error": {"type": "rate_limit_error", "message": "Slow down"}}
             self.reply(429, json.dumps(error), {"Retry-After": "7"})
+        elif prompt == "flood":
+            self.reply(200, " " * 32_600_000, {})
         elif prompt == "hang up":
             return
         elif request.get("stream"):
@@ -68,24 +71,29 @@ class ScriptedClaude(BaseHTTPRequestHandler):
         pass
 
 
-class Provider(ThreadingHTTPServer):
+class BusyServer(ThreadingHTTPServer):
     request_queue_size = 64
 
 
-@pytest.fixture(scope="module")
-def executed(served):
-    with Provider(("127.0.0.1", 0), ScriptedClaude) as provider:
-        threading.Thread(target=provider.serve_forever).start()
-        options = ["--format", "anthropic", "--base-url", f"http://127.0.0.1:{provider.server_port}", *flags(served)]
-        environment = os.environ | {"PROVIDER_API_KEY": KEY, "no_proxy": "127.0.0.1"}
-        executor = subprocess.Popen([sys.executable, EXECUTOR, *options], env=environment)
+@contextmanager
+def running_executor(config, format_name, url):
+    command = [sys.executable, EXECUTOR, "--format", format_name, "--base-url", url, *flags(config)]
+    with subprocess.Popen(command, env=os.environ | {"PROVIDER_API_KEY": KEY, "no_proxy": "127.0.0.1"}) as executor:
         try:
-            yield served
+            yield
             executor.terminate()
             assert executor.wait(PATIENCE) == 0
         finally:
             executor.kill()
-            provider.shutdown()
+
+
+@pytest.fixture(scope="module")
+def executed(served):
+    with BusyServer(("127.0.0.1", 0), ScriptedClaude) as provider:
+        threading.Thread(target=provider.serve_forever, daemon=True).start()
+        with running_executor(served, "anthropic", f"http://127.0.0.1:{provider.server_port}"):
+            yield served
+        provider.shutdown()
 
 
 def with_client(config, use):
@@ -137,6 +145,26 @@ def test_confluent_kafka_at_its_default_partitioner_is_both_caller_and_executor(
     assert any(theirs.get(record.key, record.partition) != record.partition for record in records)
 
 
+@pytest.mark.parametrize("provider_format", ["openai-chat", "openai-responses", "gemini"])
+def test_the_executor_calls_each_provider_and_tool_names_come_back(served, provider_format):
+    tools = [{"type": "function", "function": {"name": "2nd opinion", "parameters": {"type": "object"}}}]
+    if provider_format == "openai-chat":  # A request that stays in its format is not repaired.
+        tools[0]["function"]["name"] = "opinion"
+
+    async def use(client):
+        request = chat_request(model=provider.model)
+        called = await client.call(request | {"tools": tools}, to=provider_format, timeout=PATIENCE)
+        return called.json(), [
+            chunk.json() async for chunk in client.stream(request, to=provider_format, timeout=PATIENCE)
+        ]
+
+    with Provider(provider_format) as provider, running_executor(served, provider_format, provider.url):
+        called, chunks = with_client(served, use)
+    [call] = called["choices"][0]["message"]["tool_calls"]
+    assert call["function"]["name"] == tools[0]["function"]["name"]
+    assert chat_text(chunks) == GREETING
+
+
 def test_one_client_serves_concurrent_calls_and_streams(executed):
     async def use(client):
         calls = (
@@ -153,7 +181,8 @@ def test_one_client_serves_concurrent_calls_and_streams(executed):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "statuses", "delay"), [("busy", [429], 7), ("hang up", range(500, 505), None), (AUDIO, [400], None)]
+    ("prompt", "statuses", "delay"),
+    [("busy", [429], 7), ("hang up", range(500, 505), None), ("flood", range(500, 505), None), (AUDIO, [400], None)],
 )
 def test_a_failure_reaches_the_caller_in_its_own_format(executed, prompt, statuses, delay):
     async def use(client):
@@ -202,7 +231,7 @@ def test_answers_to_a_sent_file_come_back_in_its_order(executed):
 
 
 def test_the_documented_client_runs(executed, tmp_path):
-    [example] = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "kafka.md").read_text(encoding="utf-8"), re.DOTALL)
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "kafka.md").read_text(encoding="utf-8"), re.DOTALL)
     program = example.replace("load_config()", f"load_config(prefix={executed.prefix!r})")
     environment = os.environ | {"MILENA_KAFKA_BOOTSTRAP_SERVERS": executed.kafka.bootstrap_servers}
     run = subprocess.run(

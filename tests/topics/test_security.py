@@ -15,7 +15,7 @@ from milena.topics.admin import create_topics
 from milena.topics.diagnosis import diagnose
 from milena.topics.reader import Reader
 from milena.topics.sender import Outgoing, Sender
-from tests.support.kafka import consume, milena, produce, running_worker, wait_for
+from tests.support.kafka import PATIENCE, consume, milena, produce, running_worker, wait_for
 from tests.topics.samples import TO_ANTHROPIC, chat_chunks, chat_request, provision
 from tests.topics.secure_kafka import KEY_PASSWORD, PASSWORD, SESSION_SECONDS, secure_kafka, unsigned_token
 
@@ -132,6 +132,11 @@ def grant(broker, user, acls):
         future.result()
 
 
+def topic_names(servers):
+    client = kafka_admin.AdminClient({"bootstrap.servers": servers})
+    return {name for name in client.list_topics(timeout=PATIENCE).topics if not name.startswith("__")}
+
+
 @pytest.mark.parametrize(
     ("listener", "settings"),
     [
@@ -226,15 +231,14 @@ def test_each_missing_permission_is_named(broker, configure):
 
 def test_a_worker_runs_on_sasl_ssl_with_only_the_printed_acls(broker, configure, prefix, tmp_path, monkeypatch):
     (tmp_path / "password").write_text(PASSWORD + "\n")
-    settings = SASL_SSL | {"sasl.mechanism": "SCRAM-SHA-512", "sasl.username": "worker"}
+    settings = SASL_SSL | {"sasl.mechanism": "SCRAM-SHA-512", "sasl.username": "worker", "session.timeout.ms": 4000}
     file = configure("BRIEF", settings, top=f'prefix = "{prefix}"')
     servers = broker.bootstrap_servers
     provision(servers, prefix)
     monkeypatch.setenv("MILENA_KAFKA_SASL_PASSWORD_FILE", str(tmp_path / "password"))
     grant(broker, "worker", json.loads(milena("topics", "--config", file, "--as", "json").stdout)["acls"])
     wait_for(lambda: not errors_of(file), "the ACLs")
-    client = kafka_admin.AdminClient({"bootstrap.servers": servers})
-    topics_before = set(client.list_topics(timeout=60).topics)
+    topics_before = topic_names(servers)
 
     chunks = [
         (f"{prefix}.responses", "stream", chunk, TO_ANTHROPIC | {"llm-kind": "chunk", "llm-seq": str(seq)})
@@ -262,5 +266,5 @@ def test_a_worker_runs_on_sasl_ssl_with_only_the_printed_acls(broker, configure,
     for topic, key in (("anthropic.requests", b"good"), ("dead-letters", b"bad")):
         assert [record.key for record in consume(servers, f"{prefix}.{topic}")] == [key]
     assert b"good" in [record.key for record in consume(servers, f"{prefix}.losses")]
-    assert set(client.list_topics(timeout=60).topics) == topics_before
+    assert topic_names(servers) == topics_before
     assert PASSWORD not in log.read_text()

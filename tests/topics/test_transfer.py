@@ -109,6 +109,12 @@ def test_a_bad_line_stops_nothing_and_a_missing_one_is_counted(kafka, prefix, tm
     assert next(loss["code"] for loss in report["losses"] if loss["severity"] == "material") in again.stderr
 
 
+def test_lines_with_no_id_get_keys_that_another_file_does_not_share(config):
+    for text in ("one", "another"):
+        milena("send", *flags(config), "--to", "ir", input=json.dumps({"chunks": chat_chunks(text)}))
+    assert len({record.key for record in consume(config.kafka.bootstrap_servers, *config.inputs)}) == 2
+
+
 def test_a_request_of_20_megabytes_of_images_passes_under_the_defaults(served, tmp_path):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "iVBO" * 1_000_000}}
     log = write_log(tmp_path / "log.jsonl", [{"format": "openai-chat", "request": chat_request([image] * 6)}])

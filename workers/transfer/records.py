@@ -47,7 +47,9 @@ class RecordMaker:
 
     def _pieces(self, exchange: Exchange) -> Iterator[Piece]:
         if exchange.request is None and exchange.context:  # An answer on its way back: the context names the caller.
-            yield from self._answer(exchange, self._to, exchange.context)
+            # A file is a record of what happened, so it goes on naming the model that answered.
+            way_back = msgspec.structs.replace(Context.decode(exchange.context), model=None)
+            yield from self._answer(exchange, self._to, way_back)
             return
         targets = self._to or self._default_to
         if not targets:
@@ -67,13 +69,15 @@ class RecordMaker:
 
     def _context(self, exchange: Exchange, request: Envelope, body: bytes, target: str) -> Context | None:
         """A logged answer must get its request's renames, and the two meet in no worker, so work them out here."""
+        if exchange.answer_format == target:
+            return None  # A worker would take the context for a way back, and undo the renames.
         try:
             result = self._translator(exchange.format, target).request(body, model=request.model, stream=request.stream)
         except TranslationError:
             return None  # The worker will reject the request too, and say why.
         return result.context and msgspec.structs.replace(result.context, format=exchange.answer_format)
 
-    def _answer(self, exchange: Exchange, to: tuple[str, ...], context: Context | str | None) -> Iterator[Piece]:
+    def _answer(self, exchange: Exchange, to: tuple[str, ...], context: Context | None) -> Iterator[Piece]:
         if exchange.response is not None:
             whole = self._envelope(exchange, to, context, streamed=False)
             whole.kind = "error" if exchange.failed else "response"
@@ -86,14 +90,14 @@ class RecordMaker:
             yield "responses", msgspec.structs.replace(shared, kind="end", seq=len(exchange.chunks)), b""
 
     def _envelope(
-        self, exchange: Exchange, to: tuple[str, ...], context: Context | str | None, *, streamed: bool
+        self, exchange: Exchange, to: tuple[str, ...], context: Context | None, *, streamed: bool
     ) -> Envelope:
-        if isinstance(context, Context):  # The answer keeps the form it was logged in, whatever the request asked for.
-            context = msgspec.structs.replace(context, stream=streamed).encode()
+        # The answer keeps the form it was logged in, whatever the request asked for.
+        encoded = msgspec.structs.replace(context, stream=streamed).encode() if context else None
         # Logs repeat ids and get sent twice. A worker would take either for a repeat, but for a higher attempt.
         self._attempt = max(self._attempt + 1, time.time_ns() // 1000)
         return Envelope(
-            "chunk", exchange.answer_format, to, attempt=self._attempt, model=exchange.model, context=context
+            "chunk", exchange.answer_format, to, attempt=self._attempt, model=exchange.model, context=encoded
         )
 
 
