@@ -6,12 +6,13 @@ from milena.ir.exceptions import LossError, TranslationError
 from milena.ir.formats import format_names
 from milena.ir.jsonio import MAX_BODY_BYTES, MAX_DEPTH, parse_json
 from milena.ir.losses.codes import LOSS_CODES
-from milena.ir.losses.report import Loss
+from milena.ir.losses.loss import Loss
 from milena.ir.model import ErrorClass, Usage
 from milena.ir.profiles import Profiles
+from milena.ir.results import Result, StreamResult
 from milena.ir.streams.journal import MAX_KEPT_BYTES
-from milena.ir.streams.stream import Stream, StreamResult
-from milena.ir.translator import Result, Translator, error_result
+from milena.ir.streams.stream import Stream
+from milena.ir.translator import Translator, error_result
 
 __all__ = [
     "LOSS_CODES",

@@ -60,7 +60,7 @@ def _best_reader(data: bytes, formats: list[Format]) -> str:
 
 
 def _not_understood(request: Request, reader: Format) -> set[str]:
-    report = Report([], {})
+    report = Report()
     raw = set()
     for node in nodes_of(request):
         reader.request_remainders.sweep(node.rest or {}, node.path, report)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
-from milena.ir.losses.report import Loss
+from milena.ir.losses.loss import Loss
 
 ErrorCode: TypeAlias = Literal[
     "invalid-json",

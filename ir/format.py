@@ -1,6 +1,6 @@
 """What a wire format gives the core. Nothing in the core knows a format by name."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -40,7 +40,7 @@ class Format:
     """The IR's settings that the request writer can place."""
     lacks: frozenset[str] = frozenset()
     """IR fields with no place here, as `Class.field`. The shared passes report them."""
-    members: Mapping[str, str] = field(default_factory=dict)
+    members: dict[str, str] = field(default_factory=dict)
     """Where this format holds an IR field, from `Class.field` to a path below the node's own."""
     request_remainders: Remainders = field(default_factory=Remainders)
     answer_remainders: Remainders = field(default_factory=Remainders)

@@ -9,7 +9,8 @@ import msgspec
 
 from milena.ir.exceptions import ErrorCode, TranslationError
 
-Body: TypeAlias = bytes | str | dict[str, Any] | list[Any]
+Body: TypeAlias = object
+"""JSON as bytes or a string, or already parsed."""
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 64 << 20
@@ -57,9 +58,14 @@ def parse_json(data: bytes | str, path: str = "", *, exact: bool = False) -> Any
         raise TranslationError("invalid-json", "not valid JSON: it is not UTF-8", path) from None
     except RecursionError:
         raise TranslationError("too-deep", _TOO_DEEP, path) from None
-    if size > 2 * MAX_DEPTH:
+    if size > 2 * MAX_DEPTH and not _has_few_brackets(data):
         _check_depth(value, path)
     return value
+
+
+def _has_few_brackets(data: bytes | str) -> bool:
+    """For a small body, counting is the quicker proof that it is not too deep."""
+    return type(data) is bytes and len(data) < 4096 and data.count(b"{") + data.count(b"[") <= MAX_DEPTH
 
 
 def _check_depth(value: Any, path: str) -> None:

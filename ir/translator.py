@@ -5,45 +5,30 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any
 
-import msgspec
-
 from milena.ir.context import Context, as_context
 from milena.ir.exceptions import TranslationError
 from milena.ir.format import Format
 from milena.ir.formats import get_format
 from milena.ir.jsonio import Body, as_bytes, dump, parse_json
+from milena.ir.losses.loss import Loss
 from milena.ir.losses.policy import LossPolicy
 from milena.ir.losses.remainders import Remainders, strip
-from milena.ir.losses.report import Loss, Report
-from milena.ir.model import ApiError, Document, ErrorClass, Usage
+from milena.ir.losses.report import Report
+from milena.ir.model import ApiError, Document, ErrorClass
 from milena.ir.passes.answer import AnswerFitter
 from milena.ir.passes.fitting import Fitting
 from milena.ir.passes.request import fit_own_request, fit_request
 from milena.ir.profiles import Profiles
 from milena.ir.profiles.rules import Rules
+from milena.ir.results import Result, StreamResult
 from milena.ir.signatures import WRAPPED_PREFIX
 from milena.ir.streams.journal import MAX_KEPT_BYTES, Journal
 from milena.ir.streams.state import STATE_VERSION, StreamState
-from milena.ir.streams.stream import Stream, StreamResult
+from milena.ir.streams.stream import Stream
 from milena.ir.wire.errors import ERROR_REMAINDERS, is_error, read_error, rewrite_error, status_for
 from milena.ir.wire.reading import spell, wrong_shape
 
 _WRAPPED = WRAPPED_PREFIX.encode()
-
-
-class Result(msgspec.Struct, gc=False):
-    data: bytes
-    losses: list[Loss]
-    context: Context | None = None
-    """Of a request: what the way back needs."""
-    model: str | None = None
-    stream: bool = False
-    """Of a request: whether to stream. Gemini and Bedrock want this, and the model, in the URL."""
-    signatures: dict[str, int] = msgspec.field(default_factory=dict)
-    """Of a request: how many were `restored`, `dropped`, or stood in for by a `placeholder`."""
-    usage: Usage | None = None
-    status: int = 200
-    retry_after: float | None = None
 
 
 class Translator:
@@ -80,7 +65,7 @@ class Translator:
         data = as_bytes(body, "request")
         request = self._source.read_request(_parse_object(data, "request"), model)
         source, target = self._origin(request), self._target
-        report = Report([], source.members, request.respelled)
+        report = Report(source.members, request.respelled)
         stripped = self._stripped(request, source.request_remainders, report) if self._strip else None
 
         changed = stream is not None and stream != bool(request.stream)
@@ -126,15 +111,15 @@ class Translator:
         model = model or (context.provider_model if context else None)
         response = self._source.read_response(parsed, model)
         source, target = self._origin(response), self._target
-        report = Report([], source.members, response.respelled)
+        report = Report(source.members, response.respelled)
         stripped = self._stripped(response, source.answer_remainders, report) if self._strip else None
 
         own = source is target and not response.stripped
-        forward = context is not None and context.format == self.source != self.target
-        fitter = AnswerFitter(source, target, report, context, forward, key, model)
+        fitter = AnswerFitter(self._source, target, report, context, key, model)
+        fitter.source = source
         usage, changed = response.usage, self._source is not target or not own
         if own:
-            changed |= not forward and fitter.restore_own_response(response)
+            changed |= not fitter.forward and fitter.restore_own_response(response)
         elif not target.neutral:
             fitter.fit_response(response)
         if changed:
@@ -247,7 +232,7 @@ class Translator:
         error, target = self._read_error(parsed, status), self._target
         if retry_after is not None:
             error.retry_after = retry_after
-        report = Report([], {})
+        report = Report()
         own = rewrite_error(error) if error.format == target.name and not self._strip else None
         if own is not None or (target.neutral and not self._strip):
             status = error.status or status_for(error, target.overloaded_status)

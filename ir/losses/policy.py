@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from milena.ir.exceptions import LossError, TranslationError
 from milena.ir.losses.codes import LOSS_CODES
-from milena.ir.losses.report import Loss
+from milena.ir.losses.loss import Loss
 
 _NO_MATCH, _ALL, _CODE, _PATH = range(4)
 

@@ -1,30 +1,17 @@
 """One translation's list of losses."""
 
-from collections.abc import Mapping
-
-import msgspec
-
-from milena.ir.losses.codes import LOSS_CODES, LossKind, Severity
+from milena.ir.losses.codes import LOSS_CODES, LossKind
+from milena.ir.losses.loss import Loss
 from milena.ir.model import Node
 
 
-class Loss(msgspec.Struct, frozen=True, order=True, gc=False):
-    path: str
-    code: str
-    kind: LossKind = msgspec.field(name="class")
-    severity: Severity
-    detail: str
+class Report:
+    __slots__ = ("losses", "members", "respelled")
 
-    def to_dict(self) -> dict[str, str]:
-        fields: dict[str, str] = msgspec.to_builtins(self)
-        return fields
-
-
-class Report(msgspec.Struct, gc=False):
-    losses: list[Loss]
-    members: Mapping[str, str]
-    """The source format's member for each IR field, so that a loss can name its place there."""
-    respelled: dict[str, str] | None = None
+    def __init__(self, members: dict[str, str] | None = None, respelled: dict[str, str] | None = None) -> None:
+        """`members` gives the source format's member for each IR field, so that a loss can name its place there."""
+        self.losses: list[Loss] = []
+        self.members, self.respelled = members or {}, respelled
 
     def add(self, code: str, path: str, detail: str = "", kind: LossKind | None = None) -> None:
         """Note a loss. `detail` must never hold a value from the payload."""

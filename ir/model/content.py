@@ -57,6 +57,8 @@ class Reasoning(Block, tag="reasoning"):
     text: str
     signature: Signature | None = None
     summary: bool = False
+    announced_id: str | None = None
+    """In a stream, the id that the signature will have. Responses names an item before it signs it."""
 
 
 class ToolCall(Block, tag="tool_call"):

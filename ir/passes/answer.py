@@ -1,7 +1,5 @@
 """Fitting an answer to its caller. Buffered answers and streams share every step, so they agree."""
 
-import msgspec
-
 from milena.ir.context import CallerTool, Context
 from milena.ir.format import Format
 from milena.ir.jsonio import digest, parse_json
@@ -33,18 +31,18 @@ from milena.ir.wire.writing import is_json_object
 _NEAREST_REASON: dict[FinishReason, FinishReason] = {"stop_sequence": "stop", "context_window": "length"}
 
 
-class AnswerFitter(msgspec.Struct, gc=False):
-    source: Format
-    target: Format
-    report: Report
-    context: Context | None
-    forward: bool
-    """The context is that of a request that went the same way, as in a log: its renames apply, not their inverse."""
-    seed: str
-    """What made-up ids derive from."""
-    model: str | None = None
-    """The model, as the caller will know it."""
-    native: bool = False
+class AnswerFitter:
+    def __init__(
+        self, source: Format, target: Format, report: Report, context: Context | None, seed: str, model: str | None
+    ) -> None:
+        self.source, self.target, self.report, self.context = source, target, report, context
+        self.forward = context is not None and context.format == source.name != target.name
+        """The context is of a request that went the same way, as in a log: its renames apply, not their inverse."""
+        self.seed = seed
+        """What made-up ids derive from."""
+        self.model = model
+        """The model, as the caller will know it."""
+        self.native = False
 
     def fit_response(self, response: Response) -> None:
         self.sweep(response)

@@ -1,7 +1,5 @@
 """What the passes over one request share."""
 
-import msgspec
-
 from milena.ir.context import Context
 from milena.ir.format import Format
 from milena.ir.losses.codes import LossKind
@@ -10,21 +8,27 @@ from milena.ir.model import Block, Node, Raw, Request, ToolCall, ToolList
 from milena.ir.profiles.rules import Rules
 
 
-class Fitting(msgspec.Struct, gc=False):
-    request: Request
-    source: Format
-    target: Format
-    rules: Rules
-    report: Report
-    context: Context
-    native: bool = False
-    """The request is already in the target's format, so only a change of provider or model needs work."""
-    training: bool = False
-    signatures: dict[str, int] = msgspec.field(default_factory=dict)
-    calls: list[ToolCall] = msgspec.field(default_factory=list)
-    tool_lists: list[ToolList] = msgspec.field(default_factory=list)
-    has_markers: bool = False
-    reasoning_on: bool = False
+class Fitting:
+    def __init__(
+        self,
+        request: Request,
+        source: Format,
+        target: Format,
+        rules: Rules,
+        report: Report,
+        context: Context,
+        native: bool,
+        training: bool,
+    ) -> None:
+        self.request, self.source, self.target, self.rules = request, source, target, rules
+        self.report, self.context, self.training = report, context, training
+        self.native = native
+        """The request is already in the target's format, so only a change of provider or model needs work."""
+        self.signatures: dict[str, int] = {}
+        self.calls: list[ToolCall] = []
+        self.tool_lists: list[ToolList] = []
+        self.has_markers = False
+        self.reasoning_on = False
 
     def sweep(self, node: Node) -> None:
         if node.rest:

@@ -2,8 +2,6 @@
 
 from collections import deque
 
-import msgspec
-
 from milena.ir.model import Media, Message, Part, Text, ToolCall, ToolResult
 from milena.ir.passes.fitting import Fitting
 from milena.ir.passes.names import legal_id, made_up_id
@@ -16,11 +14,10 @@ _SHORT_ID_LENGTH = 23
 _REMEMBERED_IDS = 64
 
 
-class _Slot(msgspec.Struct, gc=False):
-    call: ToolCall
-    had_id: bool
-    step: int
-    result: ToolResult | None = None
+class _Slot:
+    def __init__(self, call: ToolCall, step: int) -> None:
+        self.call, self.had_id, self.step = call, bool(call.id), step
+        self.result: ToolResult | None = None
 
 
 class Pairing:
@@ -36,7 +33,7 @@ class Pairing:
 
     def open_step(self, turn: Message) -> list[Message]:
         """The turns to put after an assistant's: one for its results and one for their media, or none."""
-        slots = [_Slot(part, bool(part.id), len(self._steps)) for part in turn.parts if type(part) is ToolCall]
+        slots = [_Slot(part, len(self._steps)) for part in turn.parts if type(part) is ToolCall]
         if not slots:
             return []
         waiting: dict[tuple[str, str], deque[_Slot]] = {}

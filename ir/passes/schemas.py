@@ -142,6 +142,6 @@ def fit_for_claude(root: Json) -> bool:
     for schema in subschemas(root):
         if _is_object(schema) and schema.get("additionalProperties") is not False:
             schema["additionalProperties"], changed = False, True
-        if bounds := {keyword: schema.pop(keyword) for keyword in sorted(_NOT_FOR_CLAUDE & schema.keys())}:
+        if bounds := {keyword: schema.pop(keyword) for keyword in sorted(_NOT_FOR_CLAUDE.intersection(schema))}:
             schema["description"], changed = f"{schema.get('description') or ''} {dump(bounds).decode()}".lstrip(), True
     return changed

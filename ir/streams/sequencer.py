@@ -20,11 +20,9 @@ class Sequencer(PartSequencer):
         self.source, self.target, self.model = source, target, state.model
         fitter = None
         if not (state.passing or target.neutral):
-            context = state.context
-            forward = context is not None and context.format == source.name != target.name
-            out.wants_usage = context is None or forward or context.usage
             model = state.head.model if state.head else state.model
-            fitter = AnswerFitter(source, target, out.report, context, forward, state.seed, model)
+            fitter = AnswerFitter(source, target, out.report, state.context, state.seed, model)
+            out.wants_usage = state.context is None or fitter.forward or state.context.usage
         super().__init__(state, writer, out, fitter)
         self._adopt_origin()
 
@@ -121,7 +119,7 @@ class Sequencer(PartSequencer):
         if self.fitter:
             self.source.answer_remainders.sweep(rest, path, self.out.report)
             return
-        would_lose = Report([], {})
+        would_lose = Report()
         self.source.answer_remainders.sweep(rest, path, would_lose)
         if would_lose.losses:
             self.writer.raw(rest, path, self.out)

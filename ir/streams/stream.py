@@ -10,9 +10,11 @@ import msgspec
 from milena.ir.exceptions import TranslationError
 from milena.ir.format import Format
 from milena.ir.jsonio import Body, as_bytes, decode_as, dump, keep_digits, parse_json
+from milena.ir.losses.loss import Loss
 from milena.ir.losses.policy import LossPolicy
-from milena.ir.losses.report import Loss, Report
+from milena.ir.losses.report import Report
 from milena.ir.model import ApiError, ErrorClass, Json, Response, Usage
+from milena.ir.results import StreamResult
 from milena.ir.streams.folding import FoldingWriter
 from milena.ir.streams.grammar import DONE, Output, StreamReader, StreamWriter
 from milena.ir.streams.journal import Journal
@@ -26,15 +28,6 @@ _SHORT_PATH_BYTES = 1 << 16
 _REMEMBERED_LOSSES = 256
 _without_positions = re.compile(r"\.\d+").sub
 _SAVED = msgspec.json.Decoder(SavedStream, float_hook=keep_digits)
-
-
-class StreamResult(msgspec.Struct, gc=False):
-    data: list[bytes]
-    losses: list[Loss]
-    outcome: Outcome | None = None
-    """Set by the step that closed the target's stream, as are `usage` and `status`."""
-    usage: Usage | None = None
-    status: int = 200
 
 
 class Stream:
@@ -60,7 +53,7 @@ class Stream:
         else:
             self._reader = source.stream_reader()
             self._writer = FoldingWriter(target.name) if state.buffered else writer_type()  # type: ignore[call-arg]
-        self._out = Output([], journal, Report([], source.members), True)
+        self._out = Output([], journal, Report(source.members), True)
         self._sequencer = Sequencer(state, source, target, self._writer, self._out)
 
     @classmethod

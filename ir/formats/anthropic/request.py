@@ -62,7 +62,7 @@ def _take_system(body: Json) -> list[Message]:
         and first.text.startswith(_BILLING_LINE)
         and "\n" not in first.text.strip()
     ):
-        system.parts[0] = Raw("anthropic", write_block(first, True, Report([], {})), "billing-line", path=first.path)
+        system.parts[0] = Raw("anthropic", write_block(first, True, Report()), "billing-line", path=first.path)
     return [system]
 
 

@@ -12,11 +12,12 @@ from milena.ir.profiles.rules import COMMON_IMAGES, Rules
 
 _IN_BLOCKS = """toolUse toolResult reasoningContent reasoningText image document video audio source s3Location
     cachePoint citationsContent"""
+_IN_OTHER_REQUESTS = ("model", "max_tokens", "tools")
 
 
 def _recognises(body: Json, kind: Kind) -> bool:
     if kind == "request":
-        return "messages" in body or "promptVariables" in body
+        return ("messages" in body or "promptVariables" in body) and body.keys().isdisjoint(_IN_OTHER_REQUESTS)
     if kind == "chunk":
         return not body.keys().isdisjoint(EVENTS)
     if kind == "error":

@@ -15,10 +15,15 @@ _STATUSES = {
     ErrorClass.TIMEOUT: "DEADLINE_EXCEEDED",
     ErrorClass.SERVER: "INTERNAL",
 }
+# An overflow has no status of its own, so clients go by these words.
+_OVERFLOW = "The input token count exceeds the maximum number of tokens allowed"
 
 
 def write_error(error: ApiError) -> Json:
-    inner: Json = {"code": error.status, "message": error.message, "status": _STATUSES[error.error_class]}
+    message = error.message
+    if error.error_class is ErrorClass.CONTEXT_OVERFLOW and "input token count" not in message:
+        message = f"{_OVERFLOW}: {message}"
+    inner: Json = {"code": error.status, "message": message, "status": _STATUSES[error.error_class]}
     if error.retry_after is not None:
         delay = f"{error.retry_after:.3f}".rstrip("0").rstrip(".")
         inner["details"] = [{"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": f"{delay}s"}]

@@ -13,7 +13,9 @@ from milena.ir.wire.openai.members import OPENAI_MEDIA
 
 def _recognises(body: Json, kind: Kind) -> bool:
     if kind == "request":
-        return "messages" in body
+        tools = body.get("tools")
+        flat_tools = type(tools) is list and any(type(tool) is dict and "name" in tool for tool in tools)
+        return "messages" in body and not flat_tools
     if kind == "error":
         return type(body.get("error")) is dict and "type" in body["error"] and "type" not in body
     return "choices" in body

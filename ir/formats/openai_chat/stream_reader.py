@@ -56,6 +56,7 @@ class _Chunk(PlainChunk):
 
 _decode_plain = msgspec.json.Decoder(_Chunk).decode
 _LABELS = ("service_tier", "system_fingerprint", "provider")
+_REMEMBERED_CALLS = 16
 
 
 class ChatReader(StreamReader):
@@ -65,7 +66,7 @@ class ChatReader(StreamReader):
     labels: tuple[str | None, ...] = ()
     """What the last chunk said of the server. Each chunk says it again, and only a change needs reporting."""
     calls: dict[str, str] = msgspec.field(default_factory=dict)
-    """The id of the call at each key."""
+    """The id at each key, for the open calls and the latest others."""
     last_call: str = ""
 
     def plain_delta(self, chunk: bytes, key: str) -> str | None:
@@ -177,6 +178,8 @@ class ChatReader(StreamReader):
         if call.name and (key not in self.calls or call_id not in ("", self.calls[key])):
             self.calls[key] = call_id
             sink.open(key, call)
+            if len(self.calls) > _REMEMBERED_CALLS and not sink.is_open(oldest := next(iter(self.calls))):
+                del self.calls[oldest]
         self.last_call = key
         sink.delta(key, text)
 

@@ -151,4 +151,4 @@ def output_item(part: Part, number: str, native: bool) -> Json:
     if type(part) is not Reasoning:
         return write_other_item(part, False)
     item = {"summary": [], **write_reasoning([part], native)}
-    return item | {"id": (part.signature and part.signature.id) or f"rs_{number}"}
+    return item | {"id": (part.signature and part.signature.id) or part.announced_id or f"rs_{number}"}

@@ -44,6 +44,8 @@ class ResponsesReader(StreamReader):
     done_below: int = 0
     done: list[str] = msgspec.field(default_factory=list)
     """With `done_below`, the items that are finished."""
+    reasoning_id: str | None = None
+    """Of the reasoning item that was added last."""
     by_id: bool = False
     """The server names items by id alone."""
 
@@ -94,7 +96,8 @@ class ResponsesReader(StreamReader):
             key = f"{key}.{'summary' if kind == _SUMMARY else 'content'}"
             skipped = min(piece - self.counts.get(key, 0), _MAX_SKIPPED_PARAGRAPHS)
             self.counts[key] = piece
-            sink.append(key, Reasoning("", None, kind == _SUMMARY, path=path), SEPARATOR * skipped + text)
+            part = Reasoning("", None, kind == _SUMMARY, self.reasoning_id, path=path)
+            sink.append(key, part, SEPARATOR * skipped + text)
         elif sink.is_open(key):  # If not, the item's closing event will bring the whole call.
             sink.delta(key, text)
         self.flow = (kind, chunk.get("output_index") or 0, piece, key)
@@ -107,6 +110,8 @@ class ResponsesReader(StreamReader):
             added = need(chunk, "item", dict, path)
             if added.get("type") in ("function_call", "custom_tool_call"):
                 self._catch_up(item, read_call(added, f"{path}.item"), sink)
+            elif added.get("type") == "reasoning":
+                self.reasoning_id = peek(added, "id", str, f"{path}.item")
         elif kind == "response.output_item.done":
             self._finish_item(item, need(chunk, "item", dict, path), f"{path}.item", sink)
         elif kind == "response.output_text.annotation.added":

@@ -27,6 +27,7 @@ from milena.ir.model import (
     ToolCall,
     Usage,
 )
+from milena.ir.signatures import wrap
 from milena.ir.streams.grammar import Output, StreamWriter
 from milena.ir.wire.openai.errors import write_error
 
@@ -113,6 +114,9 @@ class ResponsesWriter(StreamWriter):
             self._send_in_item("response.reasoning_summary_text.done", {"summary_index": 0, "text": part.text}, out)
             summary = {"summary_index": 0, "part": {"type": "summary_text", "text": part.text}}
             self._send_in_item("response.reasoning_summary_part.done", summary, out)
+        if type(part) is Reasoning and part.signature and part.signature.id not in (None, self.item_id):
+            # The item must keep the id that it was added under, and the signature is valid only with its own.
+            part.signature = wrap(part.signature, part.text, part.summary)
         self._close_item(output_item(part, f"{self.stem}{self.index}", out.own), out)
 
     def _close_content(self, part: Text | Refusal, out: Output) -> None:

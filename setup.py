@@ -1,0 +1,69 @@
+"""Compiles the core's hot modules with mypyc when a wheel is built. All else is declared in pyproject.toml.
+
+Without a C compiler, in an editable install, or with MILENA_COMPILE=0, the same modules run as Python.
+"""
+
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError, ExecError, PlatformError
+
+# No module that defines a msgspec struct may be listed: mypyc erases the annotations that msgspec reads.
+COMPILED = (
+    "translator.py",
+    "jsonio.py",
+    "losses/policy.py",
+    "losses/remainders.py",
+    "losses/report.py",
+    "passes/*.py",
+    "streams/journal.py",
+    "streams/parts.py",
+    "streams/sequencer.py",
+    "streams/stream.py",
+    "wire/**/*.py",
+    "formats/*/*.py",
+)
+EXCEPT = ("__init__.py", "formats/*/stream*.py", "formats/ir/*.py")
+
+
+class BuildIfPossible(build_ext):
+    def run(self) -> None:
+        try:
+            super().run()
+        except (CCompilerError, ExecError, PlatformError) as error:
+            print(f"milena: the core stays uncompiled: {error}", file=sys.stderr)
+            for output in self.get_outputs():
+                Path(output).unlink(missing_ok=True)
+
+
+def core_extensions(scratch: Path) -> list[Extension]:
+    from mypyc.build import mypycify
+
+    # mypy names a module by its folders, so it needs the core where it will be installed.
+    core = shutil.copytree("ir", scratch / "source/milena/ir")
+    (core.parent / "__init__.py").touch()
+    paths = sorted(str(path) for glob in COMPILED for path in core.glob(glob) if not any(map(path.match, EXCEPT)))
+    return mypycify(
+        ["--config-file=", f"--cache-dir={scratch / 'mypy'}", *paths],
+        opt_level="1",  # Higher levels take twice as long to build and run no faster.
+        debug_level="0",
+        group_name="milena.ir.core",
+        target_dir=str(scratch / "c"),
+    )
+
+
+if "bdist_wheel" in sys.argv:
+    # A folder of its own, so that nothing compiled from older sources can end up in the wheel.
+    with tempfile.TemporaryDirectory() as folder:
+        setup(
+            ext_modules=core_extensions(Path(folder)) if os.environ.get("MILENA_COMPILE") != "0" else [],
+            cmdclass={"build_ext": BuildIfPossible},
+            options={"build": {"build_base": f"{folder}/build"}},
+        )
+else:
+    setup()
