@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 class PartitionStatus(NamedTuple):
     lag: int
-    last_progress: float  # Unix time of the last commit that moved the offset, or of the assignment
+    last_progress: float  # Unix time of the last commit that moved the offset, or at which nothing was waiting
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +98,7 @@ class Metrics(Collector):
             "milena_dead_letters_total", "Dead letters written.", {"route": routes, "reason": dead_letter_reasons}
         )
         self._missing_contexts = Counts(
-            "milena_context_missing_total", "Answers that came without llm-context.", {"route": routes}
+            "milena_context_missing_total", "Answers with neither llm-context nor llm-to.", {"route": routes}
         )
         self._transactions = Counts(
             "milena_transactions_total", "Kafka transactions ended.", {"outcome": ("committed", "aborted")}

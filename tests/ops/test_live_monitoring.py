@@ -19,7 +19,8 @@ CLEAN = {"model": "claude-sonnet-4-5", "max_tokens": 64, "messages": [{"role": "
 LOSSY = CLEAN | {"added_tomorrow": PROMPT}
 DENIED = CLEAN | {"n": 2}
 TO_CLAUDE = {"llm-format": "openai-chat", "llm-to": "anthropic"}
-TO_CHAT = {"llm-format": "anthropic", "llm-to": "openai-chat"}
+FROM_CLAUDE = {"llm-format": "anthropic"}
+TO_CHAT = FROM_CLAUDE | {"llm-to": "openai-chat"}
 MESSAGE = {"id": "msg_1", "type": "message", "role": "assistant", "model": "claude-sonnet-4-5", "content": []}
 USAGE = {"input_tokens": 11, "output_tokens": 3}
 ANSWER = MESSAGE | {"content": [{"type": "text", "text": PROMPT}], "stop_reason": "end_turn", "usage": USAGE}
@@ -33,20 +34,25 @@ CHUNKS = [
 ]
 
 
+def with_context(**members):
+    """The headers of an answer to a caller that asked for gpt-4.1 and was served by Claude."""
+    translator = Translator("openai-chat", "anthropic", model=MESSAGE["model"])
+    return FROM_CLAUDE | {"llm-context": translator.request(CLEAN | {"model": "gpt-4.1"} | members).context.encode()}
+
+
 def bodies(prefix):
-    """21 requests and 4 answers."""
+    """21 requests, and answers: 2 with a context, 1 that names its target, and 4 with neither."""
     requests = [CLEAN] * 10 + [LOSSY] * 6 + [DENIED] * 3 + [f'{{"text": "{PROMPT}'.encode()] * 2
     for number, body in enumerate(requests):
         yield f"{prefix}.requests", f"request-{number}", body, TO_CLAUDE | {"authorization": PROMPT}
-    for number in range(4):
-        yield f"{prefix}.responses", f"answer-{number}", ANSWER, TO_CHAT | {"llm-kind": "response"}
+    for number, headers in enumerate([with_context()] * 2 + [TO_CHAT] + [FROM_CLAUDE] * 4):
+        yield f"{prefix}.responses", f"answer-{number}", ANSWER, headers | {"llm-kind": "response"}
 
 
 def streams(prefix):
     """3 whole, 1 cut and 1 left open, which repeats a chunk."""
-    context = Translator("openai-chat", "anthropic").request(CLEAN | {"stream": True}).context.encode()
-    headers = TO_CHAT | {"llm-context": context}
-    for key, numbers in {"a": range(6), "b": range(6), "c": range(6), "cut": range(3), "open": (0, 1, 1)}.items():
+    for key, numbers in {"a": range(6), "b": range(6), "one-way": range(6), "cut": range(3), "open": (0, 1, 1)}.items():
+        headers = TO_CHAT if key == "one-way" else with_context(stream=True)
         for seq in numbers:
             yield f"{prefix}.responses", key, CHUNKS[seq], headers | {"llm-kind": "chunk", "llm-seq": str(seq)}
         if key != "open":
@@ -58,8 +64,9 @@ def stack(kafka, tool, tmp_path_factory):
     folder, prefix = tmp_path_factory.mktemp("monitoring"), f"t{uuid.uuid4().hex[:10]}"
     cluster, log = ["--bootstrap-servers", kafka.bootstrap_servers, "--prefix", prefix], folder / "worker.log"
     milena("topics", "create", *cluster, "--partitions", 2)
+    (folder / "milena.toml").write_text('idle_timeout = 3600\n[routes.default]\nto = "openai-chat"\n')
     with (
-        running_worker(log, *cluster, "--idle-timeout", 3600) as worker,
+        running_worker(log, *cluster, "--config", folder / "milena.toml") as worker,
         running_prometheus(tool("prometheus"), folder, worker) as prometheus,
     ):
         port, sent = metrics_port(worker), []
@@ -84,7 +91,8 @@ def test_record_counts_equal_what_was_sent(stack):
         ("request", "clean"): 10,
         ("request", "lossy"): 6,
         ("request", "rejected"): 5,
-        ("response", "lossy"): 4,  # they have no context
+        ("response", "clean"): 3,
+        ("response", "lossy"): 4,
         ("chunk", "clean"): 23,
         ("chunk", "duplicate"): 1,
         ("end", "clean"): 4,
@@ -92,10 +100,19 @@ def test_record_counts_equal_what_was_sent(stack):
     assert totals("milena_dead_letters_total", "reason") == {("loss-denied",): 3, ("invalid-json",): 2}
     assert totals("milena_streams_total", "outcome") == {("complete",): 3, ("cut",): 1}
     assert totals("milena_streams_open") == {(): 1}
-    assert totals("milena_context_missing_total") == {(): 4}
-    assert totals('milena_tokens_total{type="input",model="claude-sonnet-4-5"}')[()] >= 7 * USAGE["input_tokens"]
     assert totals('milena_translate_duration_seconds_count{kind="request"}') == {(): 16}
     wait_for(lambda: stack.prometheus.query("sum(milena_consumer_lag_records) == 0"), "the lag to clear")
+
+
+def test_tokens_count_under_the_model_that_answered(stack):
+    answers = 7 + 4  # whole, and streams that have closed
+    counted = stack.prometheus.totals('milena_tokens_total{type="input"}', "model")
+    assert counted == {(MESSAGE["model"],): answers * USAGE["input_tokens"]}
+
+
+def test_only_an_answer_with_a_loss_to_follow_counts_as_missing_its_context(stack):
+    assert stack.prometheus.totals("milena_context_missing_total") == {(): 4}
+    assert log_lines(stack.log, "loss sample", code="context-missing")
 
 
 def test_loss_counts_equal_what_was_sent_and_what_was_reported(stack, kafka):
@@ -150,13 +167,16 @@ def test_the_commands_of_the_compose_file_work_together(kafka, prefix, tmp_path,
     monkeypatch.setenv("MILENA_KAFKA_BOOTSTRAP_SERVERS", kafka.bootstrap_servers)
     monkeypatch.setenv("MILENA_PREFIX", prefix)
     milena(*services["topics"]["command"])
+
+    def hold_both_causes(letters):
+        return {letter.headers["__milena.errors.code"] for letter in letters} == {"invalid-json", "loss-denied"}
+
     with running_worker(tmp_path / "first.log"), running_worker(tmp_path / "second.log"):
         traffic = subprocess.Popen([*MILENA, *services["traffic"]["command"]], stdout=subprocess.DEVNULL)
         try:
-            letters = consume(kafka.bootstrap_servers, f"{prefix}.dead-letters", count=4)  # two in each round
-            requests = consume(kafka.bootstrap_servers, f"{prefix}.anthropic.requests", count=4)
+            consume(kafka.bootstrap_servers, f"{prefix}.dead-letters", until=hold_both_causes)
+            requests = consume(kafka.bootstrap_servers, f"{prefix}.anthropic.requests", count=4)  # two in each round
         finally:
             traffic.kill()
             traffic.wait()
-    assert {letter.headers["__milena.errors.code"] for letter in letters} == {"invalid-json", "loss-denied"}
     assert len({request.key for request in requests}) == len(requests)

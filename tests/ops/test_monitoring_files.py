@@ -72,3 +72,10 @@ def test_every_alert_has_a_runbook_entry_and_a_test_in_which_it_fires():
     assert [alert["annotations"]["runbook"] for alert in ALERTS] == [f"docs/runbook.md#{n.lower()}" for n in names]
     cases = [case for test in read_yaml("prometheus/alerts.test.yml")["tests"] for case in test["alert_rule_test"]]
     assert {case["alertname"] for case in cases if case.get("exp_alerts")} == set(names)
+
+
+def test_the_log_messages_in_the_manual_are_ones_that_the_worker_writes():
+    table = (ROOT / "docs/operations.md").read_text().partition("| `message` |")[2].partition("\n\n")[0]
+    messages = [message for row in table.splitlines()[2:] for message in re.findall("`(.+?)`", row.split("|")[1])]
+    source = "".join(path.read_text() for path in ROOT.glob("workers/**/*.py"))
+    assert messages and [message for message in messages if f'"{message}"' not in source] == []
