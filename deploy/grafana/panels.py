@@ -61,13 +61,13 @@ def number(title: str, unit: str, description: str, expression: str, *steps: tup
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
         .thresholds(dashboard.ThresholdsConfig().mode(model.ThresholdsMode.ABSOLUTE).steps(colours))
         .graph_mode(options.BigValueGraphMode.NONE)
-        .mappings([idle_when_not_a_number()])
+        .mappings([not_a_number_as("idle")])
         .height(4)
     )
 
 
-def idle_when_not_a_number() -> model.SpecialValueMap:
-    result = model.ValueMappingResult(text="idle")
+def not_a_number_as(text: str) -> model.SpecialValueMap:
+    result = model.ValueMappingResult(text=text)
     return model.SpecialValueMap(model.DashboardSpecialValueMapOptions(model.SpecialValueMatch.NA_N, result))
 
 
@@ -89,8 +89,9 @@ def listing(title: str, unit: str, description: str, column: str, expression: st
         described(table.Panel(), title, unit, description)
         .with_target(query(expression).ref_id("A").instant().format(PromQueryFormat.TABLE))
         .with_transformation(model.DataTransformerConfig(id_val="organize", options=tidy))
-        # The panel's unit applies to every column, and a date unit would turn the labels into "Invalid date".
+        # The panel's unit applies to every column, and a date unit would turn the labels into NaN.
         .override_by_field_type("string", [model.DynamicConfigValue(id_val="unit", value="string")])
+        .override_by_name(column, [model.DynamicConfigValue(id_val="mappings", value=[not_a_number_as("none")])])
         .sort_by([common.TableSortByFieldState().display_name(column).desc(True)])
         .height(9)
     )
