@@ -59,11 +59,13 @@ def core_extensions(scratch: Path) -> list[Extension]:
 
 if "bdist_wheel" in sys.argv:
     # A folder of its own, so that nothing compiled from older sources can end up in the wheel.
-    with tempfile.TemporaryDirectory() as folder:
+    Path("build").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir="build") as folder:
+        scratch = Path(os.path.relpath(folder))
         setup(
-            ext_modules=core_extensions(Path(folder)) if os.environ.get("MILENA_COMPILE") != "0" else [],
+            ext_modules=core_extensions(scratch) if os.environ.get("MILENA_COMPILE") != "0" else [],
             cmdclass={"build_ext": BuildIfPossible},
-            options={"build": {"build_base": f"{folder}/build"}},
+            options={"build": {"build_base": str(scratch / "build")}},
         )
 else:
     setup()
