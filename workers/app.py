@@ -24,12 +24,18 @@ def create_app(config: Config, metrics: Metrics) -> TransactionalApp:
 
     async def translate(batches: AsyncIterable[Batch]) -> None:
         async for batch in batches:
-            # No await in here: a commit sees all of a batch's outputs and state, or none.
+            # The lane waits for the end of this block, so a commit has all of a batch's outputs and state, or none.
             with batch:
-                if not batch.handled.cancelled():
-                    pipeline: PartitionPipeline = streams[batch.source]
-                    pipeline.handle(batch.records, Load.of(streams.values()))
-                    pipeline.expire(batch.silent_before)
+                if batch.handled.cancelled():
+                    continue
+                pipeline: PartitionPipeline = streams[batch.source]
+                load = Load.of(streams.values())
+                if batch.heavy:
+                    # Without heartbeats the partition would move on, and cost the next worker its place as well.
+                    await asyncio.to_thread(pipeline.handle, batch.records, load)
+                else:
+                    pipeline.handle(batch.records, load)
+                pipeline.expire(batch.silent_before)
 
     async def measure_loop_lag() -> None:
         started = time.monotonic()

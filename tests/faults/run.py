@@ -46,9 +46,10 @@ class Fleet:
         workers = workers or self.workers
 
         def shared():
-            ready = all(worker.get("/readyz")[0] == 200 for worker in workers)
+            if not all(worker.get("/readyz")[0] == 200 for worker in workers):
+                return False
             owned = [len(worker.samples("milena_consumer_lag_records")) for worker in workers]
-            return ready and all(owned) and sum(owned) == 2 * PARTITIONS
+            return all(owned) and sum(owned) == 2 * PARTITIONS
 
         wait_for(shared, f"the workers that log to {self.folder} to settle", 3 * PATIENCE)
 
@@ -142,16 +143,17 @@ def run(folder, seed, records, faults, worker_arguments=(), say=print):
         fleet.join()
         fleet.join()
         feeder = Feeder(servers, PREFIX)
-        share = len(mixed) // (faults + 2) + 1
-        for number, fault in enumerate([None, *plan, None]):
+        size = len(mixed) // (2 * faults) + 1
+        shares = (mixed[start : start + size] for start in range(0, 2 * faults * size, size))
+        for fault in plan:
             fleet.settle()
             started = time.monotonic()
-            feeder.start(mixed[number * share : (number + 1) * share], seconds=2)
-            if fault:
-                time.sleep(chance.uniform(0.2, 1.2))
-                fault(fleet)
+            feeder.feed(next(shares), seconds=2)
+            time.sleep(chance.uniform(0.5, 1.5))
+            fault(fleet)
+            feeder.feed(next(shares), seconds=1)  # for the moment at which a worker wakes, or a broker is back
             feeder.finish()
-            say(f"{fault.__name__ if fault else 'no fault':<34} {time.monotonic() - started:5.1f} s")
+            say(f"{fault.__name__:<34} {time.monotonic() - started:5.1f} s")
 
         total = sum(map(len, expected.values()))
         with contextlib.suppress(AssertionError):  # too few records: the verdict says which

@@ -2,9 +2,9 @@
 
 import json
 import random
-import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from confluent_kafka import KafkaException, Producer
@@ -13,7 +13,7 @@ from tests.support.kafka import PATIENCE, milena
 from tests.worker.outputs import by_key
 from tests.worker.traffic import DONE, STREAMS, anthropic_message, chat_request, encode, stream_records, words
 
-TARGETS = ("openai-chat", "anthropic", "openai-responses", "gemini")
+TARGETS = ("openai-chat", "anthropic", "openai-responses", "gemini", "bedrock")
 
 
 @dataclass
@@ -59,49 +59,46 @@ class Feeder:
 
     def __init__(self, servers, prefix):
         settings = {"bootstrap.servers": servers, "message.timeout.ms": 600_000, "log_level": 0}
-        settings |= {"reconnect.backoff.max.ms": 500, "error_cb": lambda error: None}
+        settings |= {"reconnect.backoff.max.ms": 500, "retry.backoff.ms": 10, "error_cb": lambda error: None}
         self._plain = Producer(settings | {"enable.idempotence": True})
         self._transactional = Producer(settings | {"transactional.id": "feeder", "transaction.timeout.ms": 600_000})
         self._transactional.init_transactions(PATIENCE)
         self._prefix = prefix
         self._failures = []
-        self._thread = None
+        self._threads = [ThreadPoolExecutor(1), ThreadPoolExecutor(1)]
+        self._work = []
 
-    def start(self, records, seconds):
-        self._thread = threading.Thread(target=self._guarded_feed, args=(records, seconds), daemon=True)
-        self._thread.start()
+    def feed(self, records, seconds):
+        """Returns at once. The records are spread over `seconds`, after those of earlier calls."""
+        odd = [record for record in records if int(record[1][1:]) % 2]
+        even = [record for record in records if not int(record[1][1:]) % 2]
+        self._work.append(self._threads[0].submit(self._feed_plainly, odd, seconds))
+        self._work.append(self._threads[1].submit(self._feed_in_transactions, even, seconds))
 
     def finish(self):
-        self._thread.join(5 * PATIENCE)
-        assert not self._thread.is_alive() and not self._failures, self._failures
+        while self._work:
+            self._work.pop().result(5 * PATIENCE)
+        assert self._plain.flush(5 * PATIENCE) == 0 and not self._failures, self._failures
 
-    def _guarded_feed(self, records, seconds):
-        try:
-            self._feed(records, seconds)
-        except Exception as error:
-            self._failures.append(error)
+    def _feed_plainly(self, records, seconds):
+        for portion in _paced(records, seconds):
+            self._produce(self._plain, portion)
 
-    def _feed(self, records, seconds, steps=40):
-        size = len(records) // steps + 1
-        for step in range(steps):
-            portion = records[step * size : (step + 1) * size]
-            self._produce(self._plain, [record for record in portion if int(record[1][1:]) % 2])
-            even = [record for record in portion if not int(record[1][1:]) % 2]
-            if step % 8 == 0:
-                self._transactional.begin_transaction()
-                self._produce(self._transactional, [(side, key, b"aborted", more) for side, key, _, more in even])
-                self._transactional.flush(PATIENCE)
-                _insist(self._transactional.abort_transaction)
-            self._commit(even)
-            time.sleep(seconds / steps)
-        assert self._plain.flush(5 * PATIENCE) == 0
+    def _feed_in_transactions(self, records, seconds):
+        self._transactional.begin_transaction()
+        self._produce(self._transactional, [(side, key, b"aborted", more) for side, key, _, more in records[:50]])
+        self._transactional.flush(PATIENCE)
+        _insist(self._transactional.abort_transaction)
+        for portion in _paced(records, seconds):
+            self._commit(portion)
 
     def _commit(self, records):
-        while True:
+        while records:
             self._transactional.begin_transaction()
             try:
                 self._produce(self._transactional, records)
-                return _insist(self._transactional.commit_transaction)
+                _insist(self._transactional.commit_transaction)
+                return
             except KafkaException as failure:
                 if not failure.args[0].txn_requires_abort():
                     raise
@@ -115,6 +112,16 @@ class Feeder:
         for side, key, value, headers in records:
             producer.produce(f"{self._prefix}.{side}", value, key, headers=headers, on_delivery=note)
         producer.poll(0)
+
+
+def _paced(records, seconds):
+    """Whatever is due, so that a slow sender makes fewer and larger portions, and takes no longer."""
+    started, sent = time.monotonic(), 0
+    while sent < len(records):
+        time.sleep(0.02)
+        due = int(len(records) * (time.monotonic() - started) / seconds) + 1
+        yield records[sent:due]
+        sent = due
 
 
 def _insist(call):

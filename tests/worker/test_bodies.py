@@ -5,10 +5,10 @@ import json
 import pytest
 
 from milena.ir import Translator
-from milena.workers.pipeline import REASONS
+from milena.workers.pipeline import REASONS, partition
 from tests.worker.bench import Bench
 from tests.worker.outputs import chat_text, outcome_of
-from tests.worker.traffic import anthropic_message, anthropic_stream, chat_request, stream_records
+from tests.worker.traffic import anthropic_message, anthropic_stream, chat_request, chat_stream, stream_records
 
 OUT = {"llm-format": "openai-chat", "llm-to": "anthropic"}
 AUDIO = {"type": "input_audio", "input_audio": {"data": "UklGRg==", "format": "wav"}}
@@ -53,6 +53,31 @@ def test_a_renamed_tool_comes_back_under_the_callers_name():
     (answer,) = Bench().send(("call", message, back)).answers()
     assert (answer.headers["llm-kind"], answer.headers["llm-status"]) == ("response", "200")
     assert answer.json["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "ferry.times"
+
+
+@pytest.mark.parametrize("wanted_a_stream", [False, True])
+def test_a_logged_answer_gets_its_requests_tool_names_and_keeps_its_shape(wanted_a_stream):
+    sent, back = way_back(tools=[TOOL], stream=wanted_a_stream)
+    headers = back | OUT
+    call = {"id": "call_1", "type": "function", "function": {"name": "ferry.times", "arguments": "{}"}}
+    choice = {"index": 0, "message": {"role": "assistant", "tool_calls": [call]}, "finish_reason": "tool_calls"}
+    chunks = stream_records("streamed", chat_stream("s", ["{}"], tool="ferry.times"), headers)
+    bench = Bench().send(("whole", {"id": "c", "choices": [choice]}, headers), *chunks, restarting=True)
+    whole, *streamed = bench.answers("anthropic")
+    assert outcome_of(streamed) == "complete"
+    assert whole.json["content"][0]["name"] == streamed[1].json["content_block"]["name"] == sent["tools"][0]["name"]
+
+
+def test_tokens_are_booked_under_the_model_that_answered(tmp_path):
+    (tmp_path / "milena.toml").write_text('routes.default.model = "claude-haiku-4-5"')
+    (sent,) = requests_bench(config_file=tmp_path / "milena.toml").send(("call", chat_request(), OUT)).requests()
+    one_way = {"llm-format": "anthropic", "llm-to": "openai-chat"}
+    bench = Bench().send(
+        ("call", anthropic_message(), {"llm-format": "anthropic", "llm-context": sent.headers["llm-context"]}),
+        *stream_records("s", anthropic_stream("s", ["a"]), one_way),
+    )
+    assert [model for _, model, _ in bench.tallies[0].usages] == ["claude-haiku-4-5", "claude-sonnet-4-5"]
+    assert not bench.tallies[0].missing_contexts
 
 
 def test_a_caller_that_wanted_a_stream_gets_one_once_from_a_whole_answer():
@@ -100,7 +125,7 @@ def test_a_rejected_request_reaches_its_caller_the_dead_letters_and_the_losses()
     bench = requests_bench().send(("call", request, OUT), ("next", chat_request(), OUT))
     (error,), (report,), (letter,) = bench.answers(), bench.loss_reports, bench.written["milena.dead-letters"]
     assert (error.key, error.headers["llm-kind"], error.headers["llm-status"]) == (b"call", "error", "400")
-    assert "media" in error.json["error"]["message"]
+    assert error.json["error"]["message"].endswith("set the route's allow_loss to media")
     assert (report.rejected, report.offset, report.losses[0]["code"]) == (True, 0, "media")
     assert b"secret" not in bench.written["milena.losses"][0].value
     assert (letter.json, letter.headers["llm-to"], bench.reasons) == (request, "anthropic", ["loss-denied"])
@@ -212,3 +237,15 @@ def test_a_fault_in_the_core_costs_only_its_record(monkeypatch):
     bench = requests_bench().send(("bad", chat_request("a secret"), OUT), ("next", chat_request(), OUT))
     assert (bench.reasons, len(bench.requests())) == (["internal-error"], 1)
     assert "secret" not in bench.dead_letters[0].message + json.dumps(bench.answers()[0].json)
+
+
+def test_a_fault_in_the_worker_itself_blocks_no_partition(monkeypatch):
+    real = partition.receive
+    monkeypatch.setattr(
+        partition, "receive", lambda record, *rest: real(record, *rest) if record.value != b"bad" else {}[record.key]
+    )
+    headers = {"llm-format": "anthropic", "llm-to": "openai-chat"}
+    opening = stream_records("s", anthropic_stream("s", ["a"]), headers)[:2]
+    bench = Bench().send(*opening, ("s", b"bad", {}), ("alone", b"bad", {}), ("next", anthropic_message(), headers))
+    *stream, whole = bench.answers()
+    assert (outcome_of(stream), whole.key, bench.reasons) == ("error", b"next", ["internal-error"] * 2)

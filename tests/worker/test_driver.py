@@ -5,26 +5,15 @@ import struct
 import time
 
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
-from aiokafka.record.util import calc_crc32c
 
 from milena.workers.driver import Garbled, Partition
 from milena.workers.driver.outbox import RecordBatch
 from milena.workers.driver.reader import Cursor
 from milena.workers.driver.records import committed_records
 from milena.workers.driver.transactions import TransactionalWriter
+from tests.worker.batches import batch
 
 ATTRIBUTES, CONTROL = 22, 0x20  # the low byte's place in a batch, and its flag
-
-
-def batch(offset, *values, producer=-1, headers=(), edit=lambda raw: None):
-    builder = DefaultRecordBatchBuilder(2, 0, producer >= 0, producer, 0, 0, 1 << 20)
-    for index, value in enumerate(values):
-        builder.append(index, 5, b"key", value, list(headers))
-    raw = bytearray(builder.build())
-    edit(raw)
-    struct.pack_into(">q", raw, 0, offset)
-    struct.pack_into(">I", raw, 17, calc_crc32c(bytes(raw[21:])))
-    return bytes(raw)
 
 
 def emptied_marker(offset, producer):

@@ -1,16 +1,21 @@
 """`milena worker` on real Apache Kafka, seen through confluent-kafka."""
 
+import asyncio
 import base64
 import os
 import signal
 import socket
 
 import pytest
+from aiokafka.protocol.produce import ProduceRequest
 from confluent_kafka import Producer
-from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
+from confluent_kafka.admin import AdminClient, NewPartitions
 
 from milena.topics.broker import free_port
+from milena.topics.connection import connect
+from milena.topics.settings import KafkaSettings
 from tests.support.kafka import PATIENCE, consume, milena, produce, wait_for
+from tests.worker.batches import batch
 from tests.worker.bench import letter_of
 from tests.worker.outputs import by_key, chat_failure, chat_text, outcome_of
 from tests.worker.process import Worker, make_topics, set_topic
@@ -30,10 +35,10 @@ class Site:
     def topic(self, name):
         return f"{self.prefix}.{name}"
 
-    def worker(self, *arguments, toml="", name="worker"):
-        (self.folder / "milena.toml").write_text(toml)
-        log = self.folder / f"{name}.log"
-        return Worker(self.servers, self.prefix, log, "-c", self.folder / "milena.toml", *arguments, cwd=self.folder)
+    def worker(self, *arguments, toml="", name="worker", env=None):
+        log, config = self.folder / f"{name}.log", self.folder / f"{name}.toml"
+        config.write_text(toml)
+        return Worker(self.servers, self.prefix, log, "-c", config, *arguments, cwd=self.folder, env=env)
 
     def send(self, name, records, **settings):
         produce(self.servers, ((self.topic(name), *record) for record in records), **settings)
@@ -95,7 +100,7 @@ def test_sigterm_hands_streams_over_and_exits_cleanly(site):
     with site.worker(toml=toml):
         site.send("responses", records[5:])
         assert chat_text(site.streams(1)["s"]) == "".join(words("s", 10))
-    assert sorted(path.name for path in site.folder.iterdir()) == ["first.log", "milena.toml", "worker.log"]
+    assert {path.suffix for path in site.folder.iterdir()} == {".log", ".toml"}  # the workers wrote no file
 
 
 def test_streams_time_out_by_silence_and_not_by_age_or_backlog(site):
@@ -119,6 +124,19 @@ def test_streams_time_out_by_silence_and_not_by_age_or_backlog(site):
     assert outcome_of(streams["slow"]) == outcome_of(streams["old backlog"]) == "complete"
 
 
+async def send_a_header_name_that_is_not_utf8(site, key):
+    """No client library will, but a broker takes it."""
+
+    def spoil(raw):
+        raw[raw.index(b"name")] = 0xFF
+
+    headers = [*((name, value.encode()) for name, value in OUT.items()), ("name", key)]
+    raw = batch(0, encode(chat_request()), key=key, headers=headers, edit=spoil)
+    async with connect(KafkaSettings(bootstrap_servers=site.servers)) as connection:
+        answer = await connection.send(ProduceRequest(None, -1, 30_000, [(site.topic("requests"), [(0, raw)])]))
+    assert answer.topics[0][1][0][1] == 0
+
+
 def test_bad_records_block_nothing_and_no_prompt_reaches_the_log(site):
     secret = "my-secret-prompt"
     site.send(
@@ -127,26 +145,22 @@ def test_bad_records_block_nothing_and_no_prompt_reaches_the_log(site):
             (secret, b"{" + secret.encode(), OUT),
             (secret, {"messages": [{"role": secret, "content": {secret: 1}}]}, OUT),
             (secret, chat_request(secret), OUT | {"llm-to": secret}),
-            (secret, chat_request(secret), [*OUT.items(), (b"\xff\xfe", secret)]),
             (secret, None, {}),
             (secret, chat_request(secret), OUT),
         ],
         **{"compression.type": "zstd", "linger.ms": 100},
     )
     with site.worker("--log-level", "debug") as worker:
+        worker.await_ready()
+        asyncio.run(send_a_header_name_that_is_not_utf8(site, secret.encode()))
         (sent,) = site.read("anthropic.requests", count=1)
         letters = [letter_of(record) for record in site.read("dead-letters", count=5)]
         wait_for(lambda: len(worker.logged("dead letter")) == 5)
         assert secret not in worker.log.read_text() + worker.get("/metrics")[1]
     assert sent.json["messages"][0]["role"] == "user"
-    assert [letter.code for letter in letters] == [
-        "invalid-json",
-        "invalid-shape",
-        "unknown-format",
-        "bad-header",
-        "no-target",
-    ]
-    assert [letter.offset for letter in letters] == [0, 1, 2, 3, 4]
+    codes = ["bad-header", "invalid-json", "invalid-shape", "no-target", "unknown-format"]
+    assert sorted(letter.code for letter in letters) == codes
+    assert len({(letter.partition, letter.offset) for letter in letters}) == 5
 
 
 @pytest.mark.parametrize("codec", ["none", "lz4"])
@@ -157,6 +171,21 @@ def test_a_20_mb_request_passes(site, codec):
     with site.worker(toml=f"kafka.compression.type = '{codec}'"):
         (sent,) = site.read("anthropic.requests", count=1)
     assert [block["source"]["data"] for block in sent.json["messages"][0]["content"]] == [image] * 4
+
+
+def test_a_record_that_takes_longer_than_a_session_does_not_bounce_between_workers(site):
+    # Such a record is tens of megabytes of tiny messages. A slow translator has the same effect at no cost.
+    (site.folder / "sitecustomize.py").write_text(
+        "import time, milena.ir\n"
+        "request = milena.ir.Translator.request\n"
+        "milena.ir.Translator.request = lambda *given, **named: time.sleep(7) or request(*given, **named)\n"
+    )
+    options = {"toml": "kafka.session.timeout.ms = 4000", "env": os.environ | {"PYTHONPATH": str(site.folder)}}
+    with site.worker(name="first", **options) as first, site.worker(name="second", **options) as second:
+        wait_for(lambda: first.logged("partition ready") and second.logged("partition ready"))
+        site.send("requests", [("k", chat_request("x" * 2_000_000), OUT)])
+        assert len(site.read("anthropic.requests", count=1)) == 1
+        wait_for(lambda: sum(w.metric("milena_translate_duration_seconds_sum") for w in (first, second)) >= 7)
 
 
 def test_a_topic_that_shrinks_or_vanishes_under_the_worker_costs_only_its_own_records(site):
@@ -235,10 +264,8 @@ def test_a_worker_creates_no_topic_and_says_what_is_wrong(kafka, prefix):
     assert "milena topics create" in refusal()
     admin = AdminClient({"bootstrap.servers": kafka.bootstrap_servers})
     assert not [topic for topic in admin.list_topics(timeout=PATIENCE).topics if topic.startswith(prefix)]
-    compacted = NewTopic(f"{prefix}.ir.responses", 1, config={"cleanup.policy": "compact"})
-    admin.create_topics([compacted])[compacted.topic].result(PATIENCE)
-    wait_for(lambda: compacted.topic in admin.list_topics(timeout=PATIENCE).topics)
-    make_topics(kafka.bootstrap_servers, prefix)
+    make_topics(kafka.bootstrap_servers, prefix, partitions=1)
+    set_topic(kafka.bootstrap_servers, f"{prefix}.ir.responses", cleanup_policy="compact")
     assert f"{prefix}.ir.responses is compacted" in refusal()
 
 

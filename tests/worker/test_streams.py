@@ -165,8 +165,20 @@ def test_a_stream_past_the_limit_of_open_ones_is_told_so_and_can_be_replayed(tmp
 
 
 def test_a_worker_full_of_state_takes_no_new_stream(tmp_path):
-    bench = configured(tmp_path, "limits.state_bytes = 10").send(RECORDS[0]).send(("second", *RECORDS[0][1:]))
-    assert bench.reasons == ["too-many-streams"]
+    one_stream = Bench().send(RECORDS[0]).pipeline.load.state_bytes
+    bench = configured(tmp_path, f"limits.state_bytes = {one_stream + 1}")
+    bench.send(RECORDS[0]).send(("second", *RECORDS[0][1:]))
+    assert (bench.reasons, bench.pipeline.load) == (["too-many-streams"], (1, one_stream))
+
+
+def test_open_streams_cannot_grow_past_the_workers_limit(tmp_path):
+    headers = TO_CHAT | {"llm-to": "openai-responses"}
+    bench = configured(tmp_path, "limits.state_bytes = 40_000")
+    for record in interleave(stream_records(key, anthropic_stream(key, ["x" * 1000] * 15), headers) for key in "ab"):
+        assert bench.send(record).pipeline.load.state_bytes <= 40_000
+    assert sorted(map(outcome_of, by_key(bench.answers("openai-responses")).values())) == ["complete", "error"]
+    assert bench.reasons[0] == "state-too-large"
+    assert sorted(bench.stored) == [b"ha", b"hb"]
 
 
 def test_a_stream_that_keeps_too_much_fails(tmp_path):

@@ -55,8 +55,8 @@ def per_partition(topics: Iterable[tuple[str, list[tuple[Any, ...]]]]) -> list[t
 class Cluster(AIOKafkaClient):  # type: ignore[misc]
     """aiokafka's connection pool. Use it as an asynchronous context manager."""
 
-    def __init__(self, connection: Mapping[str, Any], topics: Iterable[str]) -> None:
-        super().__init__(metadata_max_age_ms=30_000, **connection)
+    def __init__(self, connection: Mapping[str, Any], topics: Iterable[str], refresh_ms: int = 30_000) -> None:
+        super().__init__(metadata_max_age_ms=refresh_ms, **connection)
         self.request_timeout_ms: int = connection["request_timeout_ms"]
         self._topics = set(topics)
         self._coordinators: dict[tuple[int, str], int] = {}

@@ -14,7 +14,7 @@ from milena.topics.config import Config
 from milena.topics.errors import SetupError
 from milena.workers.driver.cluster import EARLIEST, LATEST, Cluster, Partition
 from milena.workers.driver.outbox import Destinations, Outbox, Parcel
-from milena.workers.driver.reader import Reader
+from milena.workers.driver.reader import FETCH_BYTES, Reader
 from milena.workers.driver.records import Record
 from milena.workers.driver.table import PartitionTable
 from milena.workers.driver.transactions import Refused, TransactionalWriter, Unanswered
@@ -23,6 +23,7 @@ from milena.workers.metrics import Metrics
 RESET_POLICIES = {"earliest": EARLIEST, "latest": LATEST}
 
 _TICK_SECONDS = 0.25  # how often the agent is shown a partition with nothing new, so that it can time streams out
+_HEAVY_RECORDS = 10_000
 _LONGEST_BACKOFF = 2.0
 _WARNINGS_A_COMMIT = 20
 _FENCED = (errors.InvalidProducerEpoch, errors.InvalidProducerIdMapping)
@@ -38,6 +39,12 @@ class Batch:
         self.records = records
         self.silent_before = silent_before
         self.handled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    @property
+    def heavy(self) -> bool:
+        """Whether it could hold up the event loop for seconds: a huge record, or a fetch that was well compressed."""
+        records = self.records
+        return len(records) > _HEAVY_RECORDS or sum([len(record.value or b"") for record in records]) > FETCH_BYTES
 
     def __enter__(self) -> None:
         pass
@@ -202,4 +209,5 @@ def _reason(error: Exception) -> str:
         return "timeout"
     if isinstance(error, errors.TopicAuthorizationFailedError | errors.GroupAuthorizationFailedError):
         return "unauthorized"
-    return "unavailable" if isinstance(error, Unanswered) or getattr(error, "retriable", False) else "other"
+    passing = isinstance(error, Unanswered | errors.ConcurrentTransactions) or getattr(error, "retriable", False)
+    return "unavailable" if passing else "other"

@@ -16,6 +16,7 @@ from milena.workers.driver.cluster import Cluster, Partition
 Lanes = dict[int, list[Partition]]
 
 _NEVER_MS = 10**15
+_REFRESH_MS = 5000  # how soon new partitions start a rebalance
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         """Stays in the group until cancelled, and then leaves it."""
         while True:
             try:
-                async with Cluster(self._connection, topics) as self._cluster:
+                async with Cluster(self._connection, topics, _REFRESH_MS) as self._cluster:
                     await self._stay(topics)
             except errors.GroupAuthorizationFailedError:
                 raise SetupError(

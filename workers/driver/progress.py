@@ -12,7 +12,7 @@ from milena.workers.driver.cluster import LATEST, Cluster, Partition
 from milena.workers.driver.lane import RESET_POLICIES, Lane, Surroundings
 
 _INTERVAL_SECONDS = 1.0
-_REFRESH_EVERY = 10  # looks at the offsets, for each look at the topics' settings
+_REFRESH_EVERY = 5  # looks at the offsets, for each look at the topics' settings
 
 log = logging.getLogger(__name__)
 

@@ -1,5 +1,6 @@
 """A Faust table whose changelog is written inside the lanes' transactions, and recovered one partition at a time."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
@@ -57,7 +58,8 @@ class PartitionTable(faust.Table[Partition, Any]):
         for source in inputs:
             prefix = source.topic.encode() + _SEPARATOR
             entries = {key[len(prefix) :]: value for key, value in latest.items() if key.startswith(prefix)}
-            self[source] = self.restore(source, entries, outbox)
+            # In a thread, because many thousands of streams take seconds, and heartbeats must go on.
+            self[source] = await asyncio.to_thread(self.restore, source, entries, outbox)
 
     def checkpoint(self, source: Partition, outbox: Outbox) -> None:
         """Add what changed since the last checkpoint to the outbox's transaction."""

@@ -9,7 +9,7 @@ from milena.topics.contract import Envelope
 from milena.workers.pipeline.desk import Desk, loss_codes
 from milena.workers.pipeline.outlet import Outlet
 from milena.workers.pipeline.problems import Problem
-from milena.workers.pipeline.routing import Address, Arrival, missing_context
+from milena.workers.pipeline.routing import Address, Arrival, lacks_context, missing_context
 
 
 def translate_request(desk: Desk, arrival: Arrival, address: Address) -> None:
@@ -43,6 +43,8 @@ def translate_answer(desk: Desk, arrival: Arrival, address: Address) -> None:
     envelope, body = arrival.envelope, arrival.record.value or b""
     seed = (arrival.key or b"").decode(errors="replace")
     failed = envelope.kind == "error" or (envelope.status or 200) >= 400
+    # A translated answer names the model as its caller did, and tokens belong to the one that answered.
+    answered_by = envelope.model or (address.context.provider_model if address.context else None)
     usages: list[tuple[str | None, Usage | None]] = []
 
     def deliver(source: str, target: str) -> Sequence[Loss]:
@@ -50,20 +52,20 @@ def translate_answer(desk: Desk, arrival: Arrival, address: Address) -> None:
         if failed:
             status = envelope.status or 500
             result = translator.error(body, status=status, retry_after=envelope.retry_after, context=context)
-        elif context and context.stream and arrival.key:
+        elif address.wants_stream(target) and arrival.key:
             chunks = translator.response_as_stream(body, context=context, model=envelope.model, key=seed)
             outlet = Outlet(desk, arrival.key, target, envelope.attempt, envelope.model, envelope.others)
             outlet.close(chunks.data, chunks.outcome or "complete", chunks.losses)
-            usages.append((envelope.model or context.provider_model, chunks.usage))
+            usages.append((answered_by, chunks.usage))
             return chunks.losses
         else:
             result = translator.response(body, context=context, model=envelope.model, key=seed)
         losses = result.losses if failed else [*missing_context(envelope, "response"), *result.losses]
         _send_answer(desk, arrival, target, result, losses, failed)
-        usages.append((result.model, result.usage))
+        usages.append((answered_by or result.model, result.usage))
         return losses
 
-    if not envelope.context:
+    if lacks_context(envelope):
         desk.outbox.tally.context_missing(desk.route)
     for target, problem in _for_each_target(desk, arrival, address, deliver).items():
         _tell(desk, arrival, target, f"Milena could not translate the answer: {problem}", problem.class_for_answer)

@@ -3,15 +3,17 @@
 import contextlib
 from collections.abc import Callable, Sequence
 
-from milena.ir import Context, ErrorClass, Loss, Stream, StreamResult
+from milena.ir import ErrorClass, Loss, Stream, StreamResult
 from milena.workers.pipeline.desk import Desk
 from milena.workers.pipeline.outlet import Outlet
 from milena.workers.pipeline.problems import Problem
+from milena.workers.pipeline.routing import Address
 from milena.workers.pipeline.state import Addition, Opening
 
 
 class Leg:
     __slots__ = (
+        "_buffered",
         "_context",
         "_desk",
         "_loss_offset",
@@ -26,10 +28,11 @@ class Leg:
 
     core: Stream
 
-    def __init__(self, desk: Desk, opening: Opening, outlet: Outlet, context: Context | None) -> None:
+    def __init__(self, desk: Desk, opening: Opening, outlet: Outlet, address: Address) -> None:
         self._desk = desk
         self._opening = opening
-        self._context = context
+        self._context = address.context_for(outlet.target)
+        self._buffered = address.wants_stream(outlet.target) is False
         self._loss_offset = opening.offset
         self._saved_losses = 0
         self.outlet = outlet
@@ -89,10 +92,6 @@ class Leg:
         self.note([loss for loss in problem.losses if loss not in self.losses], offset)
         outcome = "gap" if problem.code == "gap" else "error"
         self.fail(f"Milena could not translate the answer: {problem}", problem.class_for_answer, outcome, offset)
-
-    @property
-    def _buffered(self) -> bool:
-        return self._context is not None and not self._context.stream
 
     def _new_core(self, source: str) -> Stream:
         return self._desk.translator(source, self.outlet.target).stream(

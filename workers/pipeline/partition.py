@@ -15,13 +15,15 @@ from milena.workers.pipeline import state
 from milena.workers.pipeline.bodies import translate_answer, translate_request
 from milena.workers.pipeline.desk import Desk
 from milena.workers.pipeline.problems import Problem
-from milena.workers.pipeline.routing import Arrival, Translators, address, missing_context, receive
+from milena.workers.pipeline.routing import Arrival, Translators, address, lacks_context, missing_context, receive
 from milena.workers.pipeline.state import Finished
 from milena.workers.pipeline.stream import Change, OpenStream
 from milena.workers.series import OTHER
 
 REMEMBER_SECONDS = 600  # past the idle timeout, for a finished stream
 
+_TIMEOUTS_AT_ONCE = 2000  # the rest wait for the next batch or tick, so that the event loop is not held up
+_ADMISSION_SHARE = 0.9  # of limits.state_bytes; the rest is for open streams to grow into
 _TERMINATORS = (b"[DONE]", b'"[DONE]"')
 
 
@@ -78,7 +80,7 @@ class PartitionPipeline:
         cutoff = silent_before(timeout)
         silent = []
         for stream in self._open.values():
-            if stream.heard_at >= cutoff:
+            if stream.heard_at >= cutoff or len(silent) == _TIMEOUTS_AT_ONCE:
                 break
             if stream.key not in self._unsaved:
                 silent.append(stream)
@@ -91,17 +93,19 @@ class PartitionPipeline:
             self._forget_oldest()
 
     def changes(self, room: int) -> Iterable[Change]:
-        now = time.monotonic()
+        now, allowance = time.monotonic(), self._limits.state_bytes - self._elsewhere.state_bytes
         while self._unsaved:
             key, stream = self._unsaved.popitem()
             before = stream.saved_bytes
             try:
                 self._changes.update(stream.save(room))
+                self._state_bytes += stream.saved_bytes - before
+                if self._state_bytes > allowance and stream.saved_bytes > before:
+                    raise Problem("state-too-large", f"the worker is at limits.state_bytes, {self._limits.state_bytes}")
             except Exception as error:
                 stream.abandon(Problem.of(error))
                 self._settle(stream)
             else:
-                self._state_bytes += stream.saved_bytes - before
                 stream.heard_at = now
                 self._open.move_to_end(key)
         changes, self._changes = self._changes, {}
@@ -152,8 +156,8 @@ class PartitionPipeline:
         if envelope.kind in ("response", "error"):
             translate_answer(desk, arrival, where)
             # Remembered so that an `end` after it is not taken for an empty stream, nor a repeat for a second one.
-            streamed = envelope.kind == "response" and not where.problem and where.context and where.context.stream
-            self._remember(key, Finished(where.source, envelope.attempt or 0, int(bool(streamed)), checksum, True))
+            streamed = envelope.kind == "response" and not where.problem and any(map(where.wants_stream, where.targets))
+            self._remember(key, Finished(where.source, envelope.attempt or 0, int(streamed), checksum, True))
             return
         if not where.targets:
             self._set_aside(arrival, where.problem or Problem("no-target", "the record has no target"))
@@ -165,9 +169,9 @@ class PartitionPipeline:
             record.offset, source, envelope.attempt, envelope.model, context, envelope.others, checksum, []
         )
         problem = where.problem or self._overload()
-        stream = self._open[key] = OpenStream(desk, key, opening, where.context)
+        stream = self._open[key] = OpenStream(desk, key, opening, where._replace(problem=None))
         self._finished.pop(key, None)
-        if not envelope.context:
+        if lacks_context(envelope):
             desk.outbox.tally.context_missing(desk.route)
         for target in where.targets:
             leg = stream.add_leg(target)
@@ -255,8 +259,8 @@ class PartitionPipeline:
         limits = self._limits
         if self._elsewhere.streams + len(self._open) >= limits.open_streams:
             return Problem("too-many-streams", f"the worker is at limits.open_streams, {limits.open_streams}")
-        if self._elsewhere.state_bytes + self._state_bytes >= limits.state_bytes:
-            return Problem("too-many-streams", f"the worker is at limits.state_bytes, {limits.state_bytes}")
+        if self._elsewhere.state_bytes + self._state_bytes >= _ADMISSION_SHARE * limits.state_bytes:
+            return Problem("too-many-streams", f"the worker is near limits.state_bytes, {limits.state_bytes}")
         return None
 
     def _set_aside(self, arrival: Arrival, problem: Problem) -> None:

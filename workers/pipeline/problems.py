@@ -47,8 +47,13 @@ class Problem(Exception):
     def of(cls, error: Exception) -> "Problem":
         if isinstance(error, Problem):
             return error
+        if isinstance(error, LossError):
+            # A worker has no such flag: its policy is a setting of the route.
+            return cls(
+                error.code, str(error).replace("use --allow-loss", "set the route's allow_loss to"), error.losses
+            )
         if isinstance(error, TranslationError | ContractError):
-            return cls(error.code, str(error), error.losses if isinstance(error, LossError) else ())
+            return cls(error.code, str(error))
         # A fault of Milena's own would strike again at every restart, so it too must only cost the one record.
         log.error("translation failed unexpectedly", exc_info=error)
         return cls("internal-error", f"Milena failed with {type(error).__name__}; the worker's log has the place")

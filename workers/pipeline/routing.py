@@ -41,8 +41,15 @@ class Address(NamedTuple):
     problem: Problem | None
 
     def context_for(self, target: str) -> Context | None:
-        """Only the caller's own copy of an answer has its tool names restored and its wishes met."""
-        return self.context if self.context and self.context.format == target else None
+        """A context serves the caller's own copy of an answer, or a logged answer that follows its request."""
+        if self.context is None:
+            return None
+        follows = self.context.format == self.source and self.source not in self.targets
+        return self.context if follows or self.context.format == target else None
+
+    def wants_stream(self, target: str) -> bool | None:
+        """The caller's wish. Any other target has none, and gets the answer in the shape that it came in."""
+        return self.context.stream if self.context and self.context.format == target else None
 
 
 def receive(record: Record, topic: Input, max_bytes: int) -> Arrival:
@@ -90,9 +97,13 @@ def address(arrival: Arrival, topic: Input) -> Address:
     return Address(source, targets, context, problem)
 
 
-def missing_context(envelope: Envelope, path: Literal["response", "chunks"]) -> list[Loss]:
+def lacks_context(envelope: Envelope) -> bool:
     """An answer that names its own target is a one-way translation, which has no caller to serve."""
-    if envelope.context or envelope.to:
+    return not (envelope.context or envelope.to)
+
+
+def missing_context(envelope: Envelope, path: Literal["response", "chunks"]) -> list[Loss]:
+    if not lacks_context(envelope):
         return []
     detail = "no llm-context came with the answer, so renamed tools and the caller's wishes were not restored"
     return [Loss(path=path, code="context-missing", kind="synthesized", severity="advisory", detail=detail)]

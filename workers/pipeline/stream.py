@@ -11,7 +11,7 @@ from milena.workers.pipeline.desk import Desk
 from milena.workers.pipeline.leg import Leg
 from milena.workers.pipeline.outlet import Outlet, seq_header
 from milena.workers.pipeline.problems import Problem
-from milena.workers.pipeline.routing import overlaid
+from milena.workers.pipeline.routing import Address, overlaid
 
 Change = tuple[bytes, bytes | None]
 
@@ -20,7 +20,7 @@ class OpenStream:
     """The stream is over once `legs` is empty."""
 
     __slots__ = (
-        "_context",
+        "_address",
         "_desk",
         "_entries",
         "_head_bytes",
@@ -35,9 +35,9 @@ class OpenStream:
         "pieces",
     )
 
-    def __init__(self, desk: Desk, key: bytes, opening: state.Opening, context: Context | None) -> None:
+    def __init__(self, desk: Desk, key: bytes, opening: state.Opening, address: Address) -> None:
         self._desk = desk
-        self._context = context
+        self._address = address
         self.key = key
         self.opening = opening
         self.legs: list[Leg] = []
@@ -51,10 +51,11 @@ class OpenStream:
     @classmethod
     def restored(cls, desk: Desk, key: bytes, head: state.Head, stored: Mapping[bytes, bytes]) -> "OpenStream":
         opening, additions, size = state.read_journal(stored, key, head)
-        stream = cls(desk, key, opening, Context.decode(opening.context) if opening.context else None)
+        partitions = dict(opening.outlets)
+        context = Context.decode(opening.context) if opening.context else None
+        stream = cls(desk, key, opening, Address(opening.source, tuple(partitions), context, None))
         stream.next_seq, stream._entries, stream.pieces = head.next_seq, head.entries, head.pieces
         stream._journal_bytes, stream._head_bytes = size, len(stored[state.head_key(key)])
-        partitions = dict(opening.outlets)
         for target, seq, core_head in head.legs:
             leg = stream.add_leg(target, partitions[target])
             leg.outlet.seq = seq
@@ -72,8 +73,7 @@ class OpenStream:
     def add_leg(self, target: str, partition: int | None = None) -> Leg:
         opening = self.opening
         outlet = Outlet(self._desk, self.key, target, opening.attempt, opening.model, opening.others, partition)
-        context = self._context if self._context and self._context.format == target else None
-        self.legs.append(Leg(self._desk, opening, outlet, context))
+        self.legs.append(Leg(self._desk, opening, outlet, self._address))
         return self.legs[-1]
 
     def follow(self, record: Record, envelope: Envelope) -> None:
@@ -218,6 +218,7 @@ class OpenStream:
     def _drop_closed_legs(self) -> None:
         last, self.legs = self.legs, [leg for leg in self.legs if not leg.closed]
         if last and not self.legs:
-            core = getattr(last[0], "core", None)
-            model = self.opening.model or (self._context.provider_model if self._context else None)
-            self._desk.outbox.tally.tokens(self._desk.route, model, core.usage if core else None)
+            core, context = getattr(last[0], "core", None), self._address.context
+            if core:
+                model = self.opening.model or (context.provider_model if context else None) or core.model
+                self._desk.outbox.tally.tokens(self._desk.route, model, core.usage)
