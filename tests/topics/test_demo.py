@@ -17,7 +17,14 @@ def start_demo(scratch):
     """In a process group of its own, so that the test can tell whether anything is left."""
     environment = os.environ | {"TMPDIR": str(scratch), "MILENA_PREFIX": "meant-for-another-cluster"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
-    return subprocess.Popen([*MILENA, "demo"], cwd=scratch, env=environment, start_new_session=True, **pipes)
+    return subprocess.Popen(
+        [*MILENA, "demo"],
+        cwd=scratch,
+        env=environment,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's background jobs ignore it.
+        **pipes,
+    )
 
 
 def assert_nothing_is_left(demo, scratch):
@@ -52,7 +59,7 @@ def test_the_demo_shows_each_scene_and_cleans_up(tmp_path):
 )
 def test_an_interrupted_demo_leaves_nothing(tmp_path, interrupt, number):
     with start_demo(tmp_path) as demo:
-        assert any("the worker is ready" in line for line in demo.stdout)
+        assert any("The way back" in line for line in demo.stdout)
         interrupt(demo.pid, number)
         output = demo.communicate(timeout=PATIENCE)[0]
     assert demo.returncode == 130, output

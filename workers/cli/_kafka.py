@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import click
@@ -41,9 +42,14 @@ def plain_errors() -> Iterator[None]:
 
 def unwind_on_signals() -> None:
     """Treats `kill` and a closed terminal as Ctrl-C, so that child processes and temporary files are cleared away."""
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        handler = signal.getsignal(signal.SIGINT)  # Under asyncio.run this one cancels the main task, and no other.
+        (handler if callable(handler) else signal.default_int_handler)(number, frame)
+
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, signal.default_int_handler)
+            signal.signal(number, interrupt)
 
 
 def kafka_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -26,9 +26,9 @@ _TO_CLAUDE, _TO_CALLER = f"milena.{ANTHROPIC}.requests", f"milena.{CHAT}.respons
 _TOOL_NAME = r"timetable[.\w]+"
 _FAREWELL = """
 The worker and Kafka have stopped, and their files are gone. To go on:
-  milena inspect --to anthropic LOG      what your own traffic would lose; needs no broker
-  milena translate --to anthropic LOG    the translation itself
-  milena broker                          a local Kafka for `milena topics create` and `milena worker`"""
+  milena inspect --to anthropic LOG     what your own traffic would lose
+  milena translate --to anthropic LOG   the translation, with no broker
+  milena broker                         a local Kafka to run workers on"""
 
 
 def run_demo() -> None:

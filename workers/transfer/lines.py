@@ -50,6 +50,8 @@ class Assembler:
         if envelope.kind not in ("chunk", "end"):
             exchange = _exchange(record, envelope, label, set(envelope.losses))
             _set_body(exchange, envelope, record)
+            if label and record.topic not in self._config.inputs:  # These are for an executor, not for a sent file.
+                exchange.context, exchange.stream = None, exchange.stream or None
             side: Side = "requests" if envelope.kind == "request" else "responses"
             return Part(side, label, exchange.to_line(), self._target(record, envelope))
 

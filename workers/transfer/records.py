@@ -12,6 +12,7 @@ from milena.topics.config import Config, as_names
 from milena.topics.contract import Envelope, Side, encode_value, read_envelope
 from milena.topics.errors import SetupError
 from milena.workers.files import Exchange
+from milena.workers.files.convert import model_named
 from milena.workers.files.problems import Rejected
 
 # Members of a line that travel as the value or as contract headers.
@@ -96,13 +97,16 @@ class RecordMaker:
         encoded = msgspec.structs.replace(context, stream=streamed).encode() if context else None
         # Logs repeat ids and get sent twice. A worker would take either for a repeat, but for a higher attempt.
         self._attempt = max(self._attempt + 1, time.time_ns() // 1000)
-        return Envelope(
-            "chunk", exchange.answer_format, to, attempt=self._attempt, model=exchange.model, context=encoded
-        )
+        # A target that keeps the model in the URL has no other place for the one that a lone stream names.
+        named = (model_named(chunk) for chunk in (exchange.chunks or [])[:1] if exchange.request is None)
+        model = exchange.model or next(named, None)
+        return Envelope("chunk", exchange.answer_format, to, attempt=self._attempt, model=model, context=encoded)
 
 
 def other_members(exchange: Exchange) -> dict[str, Any]:
     """What the line holds that no record's value or contract header does."""
     notes = {"id": exchange.id, "not_run": exchange.not_run, "response_missing": exchange.response_missing}
+    if exchange.response is None:  # Chunks have no status header.
+        notes["status"] = exchange.status
     others = {name: value for name, value in exchange.members.items() if name not in _CARRIED}
     return others | {name: value for name, value in notes.items() if value is not None}
