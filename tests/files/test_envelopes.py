@@ -334,6 +334,22 @@ def test_a_quoted_key_is_known_by_its_header_or_by_its_shape(key, headers):
     assert read_one(refused).response == {"error": {"message": "Wrong key [redacted]."}}
 
 
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"status": "STATUS", "response": chat_response()},
+        {"custom_id": "a", "response": {"status_code": "STATUS", "body": chat_response()}},
+        entry("/v1/chat/completions", chat_request(), chat_response(), "STATUS"),
+    ],
+)
+def test_a_status_is_read_however_it_is_spelled_and_never_guessed(record):
+    *spelled, unreadable = read(
+        "".join(jsonl(record).replace('"STATUS"', text) for text in ("200.0", "200.00", '"200"', '"n/a"'))
+    )
+    assert [(item.status, item.response) for item in spelled] == [(200, chat_response())] * 3
+    assert "expected an HTTP status" in unreadable.cause
+
+
 HARS = {
     "whole": har(),
     "pretty": har(2),

@@ -1,5 +1,6 @@
 """One call to a model: what every envelope is read into, and what a line of the exchange log holds."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -85,6 +86,14 @@ def as_object(value: Any) -> Json:
 
 def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
+
+
+def as_number(value: Any) -> float | None:
+    """A small number however an export spelled it: `200`, `200.0`, `200.00` or `"200"`."""
+    text = bytes(value).decode() if isinstance(value, msgspec.Raw) else str(value)
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text):
+        return None
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def as_text(value: Any) -> str | None:

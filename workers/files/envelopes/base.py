@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 
 from milena.ir import ErrorClass, error_result, parse_json
-from milena.workers.files.exchange import Exchange, Json, as_object, as_text
+from milena.workers.files.exchange import Exchange, Json, as_number, as_object, as_text
+from milena.workers.files.problems import Rejected
 
 MB = 1_000_000  # providers do not say which megabyte they mean, and this one is the smaller
 
@@ -43,9 +44,18 @@ class Envelope:
 
 
 def http_status(value: Any, default: int) -> int:
-    """A status that a log holds as a number or as digits."""
-    text = str(value)
-    return int(text) if re.fullmatch(r"[1-5][0-9][0-9]", text) else default
+    """For a call that is known to have failed, where the member may hold a word in place of a status."""
+    number = as_number(value)
+    return number if isinstance(number, int) and 100 <= number < 600 else default
+
+
+def stated_status(value: Any, path: str) -> int | None:
+    """Where the status decides between an answer and an error, one that cannot be read is not guessed at."""
+    if value is None:
+        return None
+    if status := http_status(value, 0):
+        return status
+    raise Rejected("invalid-shape", f"{path}: expected an HTTP status, such as 200")
 
 
 def not_run(exchange_id: Any, format_name: str, why: str, message: str | None = None) -> Exchange:

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from milena.workers.files.envelopes.base import MB, Batch, Envelope, error_message, http_status
-from milena.workers.files.exchange import Exchange, Json, as_object
+from milena.workers.files.exchange import Exchange, Json, as_number, as_object
 
 # google.rpc.Code by number, with the HTTP status that Google's APIs give it.
 _RPC_CODES = {
@@ -47,7 +47,7 @@ def _read(record: Json, file: str) -> Exchange:
 def read_rpc_status(failure: Any) -> tuple[int, Json]:
     """The HTTP status and error body that a batch's status object stands for."""
     error = failure if isinstance(failure, dict) else {"message": str(failure)}
-    code = error.get("code")
+    code = as_number(error.get("code"))
     if isinstance(code, int) and code in _RPC_CODES:
         name, status = _RPC_CODES[code]
         return status, {"error": {"status": name} | error | {"code": status}}

@@ -6,12 +6,13 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 from milena.workers.files.containers.streams import parsed
-from milena.workers.files.envelopes.base import Envelope, http_status
+from milena.workers.files.envelopes.base import Envelope, stated_status
 from milena.workers.files.envelopes.bedrock_batch import body_format
 from milena.workers.files.exchange import Exchange, Json, as_list, as_object, as_text
 from milena.workers.files.problems import Rejected, Skipped
 
 _INVOKE = "invoke"
+_NO_RESPONSE = (0, -1)  # the status of a request that failed or was still pending
 _ROUTES = (
     (re.compile(r"/chat/completions$"), "openai-chat"),
     (re.compile(r"/(v1|openai)/responses$"), "openai-responses"),
@@ -62,7 +63,8 @@ def read(record: Json, file: str) -> Exchange:
 
 def _read_answer(response: Json, exchange: Exchange) -> None:
     content = as_object(response.get("content"))
-    exchange.status = http_status(response.get("status"), 0) or None
+    if (status := response.get("status")) not in _NO_RESPONSE:
+        exchange.status = stated_status(status, "response.status")
     if exchange.status is None:
         exchange.response_missing = "the request got no response"
     elif "amazon.eventstream" in str(content.get("mimeType")):

@@ -1,9 +1,7 @@
 """The exchange log, Milena's own file."""
 
-from typing import Any
-
-from milena.workers.files.envelopes.base import Envelope, http_status
-from milena.workers.files.exchange import CONTEXT_MEMBER, Exchange, Json, as_text
+from milena.workers.files.envelopes.base import Envelope, stated_status
+from milena.workers.files.exchange import CONTEXT_MEMBER, Exchange, Json, as_number, as_text
 from milena.workers.files.problems import Rejected
 
 BODIES = ("request", "response", "chunks")
@@ -22,14 +20,13 @@ def read(record: Json, file: str) -> Exchange:
         if isinstance(members.get(name), str):
             del members[name]
     training = record.get("training") is True
-    delay = record.get("retry_after")
     return Exchange(
         id=record.get("id"),
         format=_text(record, "format") or "",
         model=_text(record, "model"),
         stream=record["stream"] if isinstance(record.get("stream"), bool) else None,
-        status=_status(record.get("status")),
-        retry_after=delay if type(delay) in (int, float) and 0 <= delay < 1e9 else None,  # type: ignore[operator]
+        status=stated_status(record.get("status"), "status"),
+        retry_after=as_number(record.get("retry_after")),
         request=record.get("request"),
         response=record.get("response"),
         # Loggers that always write both leave `chunks` empty for a call that was not streamed.
@@ -56,14 +53,6 @@ def _text(record: Json, name: str) -> str | None:
     if not isinstance(record.get(name), str | None):
         raise Rejected("invalid-shape", f"{name}: expected a string")
     return as_text(record.get(name))
-
-
-def _status(value: Any) -> int | None:
-    if value is None:
-        return None
-    if status := http_status(int(value) if isinstance(value, float) and value.is_integer() else value, 0):
-        return status
-    raise Rejected("invalid-shape", "status: expected an HTTP status, such as 200")
 
 
 ENVELOPE = Envelope("log", _matches, read)

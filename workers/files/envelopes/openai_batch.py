@@ -5,7 +5,7 @@ import re
 
 import msgspec
 
-from milena.workers.files.envelopes.base import MB, Batch, Envelope, error_message, http_status, not_run
+from milena.workers.files.envelopes.base import MB, Batch, Envelope, error_message, http_status, not_run, stated_status
 from milena.workers.files.exchange import Exchange, Json, as_object, as_text
 from milena.workers.files.problems import Rejected
 
@@ -27,7 +27,7 @@ def _read(record: Json, file: str) -> Exchange:
     if response := as_object(record.get("response")):
         body = response.get("body")
         format_name = "openai-responses" if as_object(body).get("object") == "response" else "openai-chat"
-        status = http_status(response.get("status_code"), 500)
+        status = stated_status(response.get("status_code"), "response.status_code")
         if body is not None or not record.get("error"):
             return Exchange(id=exchange_id, format=format_name, status=status, response=body)
     error = record["error"] if isinstance(record["error"], dict) else {"message": str(record["error"])}

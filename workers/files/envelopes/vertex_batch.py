@@ -7,7 +7,7 @@ import msgspec
 from milena.workers.files.containers.streams import parsed
 from milena.workers.files.envelopes.base import MB, Batch, Envelope
 from milena.workers.files.envelopes.gemini_batch import read_rpc_status, rpc_status
-from milena.workers.files.exchange import Exchange, Json, as_object
+from milena.workers.files.exchange import Exchange, Json, as_number, as_object
 
 # A Gemini line has no id of its own. Vertex echoes the request, so a label carries one.
 _OWN_LABEL = "milena_id"
@@ -20,7 +20,7 @@ def _matches(record: Json) -> bool:
     is_output = "processed_time" in record or (
         isinstance(record.get("status"), str) and record.keys() <= {"custom_id", "request", "response", "status"}
     )
-    return bool(request) and (is_input or is_output) and not str(record.get("status")).isdecimal()
+    return bool(request) and (is_input or is_output) and as_number(record.get("status")) is None
 
 
 def _read(record: Json, file: str) -> Exchange:
