@@ -21,14 +21,11 @@ COMPILED = (
     "losses/remainders.py",
     "losses/report.py",
     "passes/*.py",
-    "streams/journal.py",
-    "streams/parts.py",
-    "streams/sequencer.py",
-    "streams/stream.py",
+    "streams/*.py",
     "wire/**/*.py",
     "formats/*/*.py",
 )
-EXCEPT = ("__init__.py", "formats/*/stream*.py", "formats/ir/*.py")
+EXCEPT = ("__init__.py", "plain.py", "streams/state.py", "formats/ir/*.py")
 
 
 class BuildIfPossible(build_ext):
@@ -50,7 +47,7 @@ def core_extensions(scratch: Path) -> list[Extension]:
     paths = sorted(str(path) for glob in COMPILED for path in core.glob(glob) if not any(map(path.match, EXCEPT)))
     return mypycify(
         ["--config-file=", f"--cache-dir={scratch / 'mypy'}", *paths],
-        opt_level="1",  # Higher levels take twice as long to build and run no faster.
+        opt_level="2",
         debug_level="0",
         group_name="milena.ir.core",
         target_dir=str(scratch / "c"),

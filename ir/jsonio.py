@@ -3,7 +3,7 @@
 import gc
 import re
 from hashlib import blake2s
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Final, TypeAlias, TypeVar
 
 import msgspec
 
@@ -13,11 +13,11 @@ Body: TypeAlias = object
 """JSON as bytes or a string, or already parsed."""
 T = TypeVar("T")
 
-MAX_BODY_BYTES = 64 << 20
-MAX_DEPTH = 200
-_TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+MAX_BODY_BYTES: Final = 64 << 20
+MAX_DEPTH: Final = 200
+_TOO_DEEP: Final = f"nested more than {MAX_DEPTH} levels deep"
 
-dump = msgspec.json.Encoder().encode
+dump: Final = msgspec.json.Encoder().encode
 
 
 def keep_digits(literal: str) -> float | msgspec.Raw:
@@ -26,7 +26,7 @@ def keep_digits(literal: str) -> float | msgspec.Raw:
     return number if repr(number) == literal else msgspec.Raw(literal)
 
 
-_decode_exact = msgspec.json.Decoder(float_hook=keep_digits).decode
+_decode_exact: Final = msgspec.json.Decoder(float_hook=keep_digits).decode
 
 
 def as_bytes(body: Body, path: str) -> bytes:
@@ -58,14 +58,9 @@ def parse_json(data: bytes | str, path: str = "", *, exact: bool = False) -> Any
         raise TranslationError("invalid-json", "not valid JSON: it is not UTF-8", path) from None
     except RecursionError:
         raise TranslationError("too-deep", _TOO_DEEP, path) from None
-    if size > 2 * MAX_DEPTH and not _has_few_brackets(data):
+    if size > 2 * MAX_DEPTH:
         _check_depth(value, path)
     return value
-
-
-def _has_few_brackets(data: bytes | str) -> bool:
-    """For a small body, counting is the quicker proof that it is not too deep."""
-    return type(data) is bytes and len(data) < 4096 and data.count(b"{") + data.count(b"[") <= MAX_DEPTH
 
 
 def _check_depth(value: Any, path: str) -> None:

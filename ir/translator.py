@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from typing import Any
+from typing import Any, Final
 
 from milena.ir.context import Context, as_context
 from milena.ir.exceptions import TranslationError
@@ -28,7 +28,7 @@ from milena.ir.streams.stream import Stream
 from milena.ir.wire.errors import ERROR_REMAINDERS, is_error, read_error, rewrite_error, status_for
 from milena.ir.wire.reading import spell, wrong_shape
 
-_WRAPPED = WRAPPED_PREFIX.encode()
+_WRAPPED: Final = WRAPPED_PREFIX.encode()
 
 
 class Translator:

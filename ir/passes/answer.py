@@ -1,5 +1,7 @@
 """Fitting an answer to its caller. Buffered answers and streams share every step, so they agree."""
 
+from typing import Final
+
 from milena.ir.context import CallerTool, Context
 from milena.ir.format import Format
 from milena.ir.jsonio import digest, parse_json
@@ -28,7 +30,7 @@ from milena.ir.passes.tools import CUSTOM_ARGUMENT, wrap_input
 from milena.ir.signatures import UNSIGNED, WRAPPER, wrap
 from milena.ir.wire.writing import is_json_object
 
-_NEAREST_REASON: dict[FinishReason, FinishReason] = {"stop_sequence": "stop", "context_window": "length"}
+_NEAREST_REASON: Final[dict[FinishReason, FinishReason]] = {"stop_sequence": "stop", "context_window": "length"}
 
 
 class AnswerFitter:

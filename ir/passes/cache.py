@@ -1,11 +1,13 @@
 """Prompt caching: markers, lifetimes, and the intent behind OpenAI's cache settings."""
 
+from typing import Final
+
 from milena.ir.model import Block, Cache, Reasoning, ToolCall, ToolResult
 from milena.ir.passes.fitting import Fitting
 
-_MAX_MARKERS = 4
-_LONG_LIFETIMES = ("30m", "1h", "24h")
-_INTENT = frozenset({"cache_key", "cache_retention", "cache_mode", "cache_ttl"})
+_MAX_MARKERS: Final = 4
+_LONG_LIFETIMES: Final = ("30m", "1h", "24h")
+_INTENT: Final = frozenset({"cache_key", "cache_retention", "cache_mode", "cache_ttl"})
 
 
 def fit_cache(fit: Fitting, auto_cache: bool) -> None:

@@ -1,15 +1,16 @@
 """Media that the target takes, can take in another form, or cannot take. Nothing is ever fetched."""
 
 import base64
+from typing import Final
 
 from milena.ir.model import Media, Text
 from milena.ir.passes.fitting import Fitting
 from milena.ir.wire.media import guess_type, kind_of
 
-_USUAL_TYPE = {"image/jpg": "image/jpeg", "audio/mp3": "audio/mpeg", "audio/x-wav": "audio/wav"}
-_STANDARD_ALPHABET = str.maketrans("-_", "+/")
+_USUAL_TYPE: Final = {"image/jpg": "image/jpeg", "audio/mp3": "audio/mpeg", "audio/x-wav": "audio/wav"}
+_STANDARD_ALPHABET: Final = str.maketrans("-_", "+/")
 # Google's uploads have web addresses, but only its own models can open them.
-_PRIVATE_LINK = "https://generativelanguage.googleapis.com/"
+_PRIVATE_LINK: Final = "https://generativelanguage.googleapis.com/"
 
 
 def fit_media(fit: Fitting, media: Media, role: str) -> Media | Text | None:

@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from typing import Final
 
 from milena.ir.context import CallerTool
 from milena.ir.jsonio import digest
@@ -10,7 +11,14 @@ from milena.ir.passes.fitting import Fitting
 from milena.ir.profiles.rules import Rules
 
 _compile = lru_cache(maxsize=64)(re.compile)
-_READABLE_LENGTH = 55
+_READABLE_LENGTH: Final = 55
+_LONGEST_NAME: Final = 256
+
+
+@lru_cache(maxsize=4096)
+def _is_legal(name: str, pattern: str) -> bool:
+    """Cached, since every request of an application offers the same tools."""
+    return _compile(pattern).fullmatch(name) is not None
 
 
 def flat_name(name: str, namespace: str | None) -> str:
@@ -25,7 +33,8 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 def legal_name(fit: Fitting, node: Node | None, name: str, namespace: str | None = None, custom: bool = False) -> str:
     """The target's name for a tool. The context learns of it, and the first `node` to use it is reported."""
-    legal = name if not namespace and _compile(fit.rules.tool_name).fullmatch(name) else flat_name(name, namespace)
+    as_it_is = not namespace and len(name) <= _LONGEST_NAME and _is_legal(name, fit.rules.tool_name)
+    legal = name if as_it_is else flat_name(name, namespace)
     if (custom or legal != name) and node is not None and legal not in fit.context.tools:
         fit.context.tools[legal] = CallerTool(name, namespace, custom)
         if legal != name:

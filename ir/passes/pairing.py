@@ -1,17 +1,18 @@
 """Pairing each call with exactly one result, in the turn right after it."""
 
 from collections import deque
+from typing import Final
 
 from milena.ir.model import Media, Message, Part, Text, ToolCall, ToolResult
 from milena.ir.passes.fitting import Fitting
 from milena.ir.passes.names import legal_id, made_up_id
 from milena.ir.passes.signatures import plain_id
 
-_NO_RESULT = "No result: the call was interrupted."
-_SEE_ATTACHMENT = "The result is attached to the next message."
+_NO_RESULT: Final = "No result: the call was interrupted."
+_SEE_ATTACHMENT: Final = "The result is attached to the next message."
 # A provider's random ids are longer than this, and never come twice.
-_SHORT_ID_LENGTH = 23
-_REMEMBERED_IDS = 64
+_SHORT_ID_LENGTH: Final = 23
+_REMEMBERED_IDS: Final = 64
 
 
 class _Slot:

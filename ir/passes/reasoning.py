@@ -1,15 +1,15 @@
 """Reasoning settings: an effort, a budget or a switch, as whichever the model takes."""
 
-from typing import cast
+from typing import Final, cast
 
 from milena.ir.losses.codes import LossKind
 from milena.ir.model import Json, Message, Reasoning, ToolCall, ToolResult
 from milena.ir.passes.fitting import Fitting
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-BUDGET_OF_EFFORT = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576, "max": 32768}
-_ASKING = ("reasoning", "effort", "reasoning_budget")
-_SETTINGS = frozenset({*_ASKING, "reasoning_summary"})
+EFFORTS: Final = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+BUDGET_OF_EFFORT: Final = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576, "max": 32768}
+_ASKING: Final = ("reasoning", "effort", "reasoning_budget")
+_SETTINGS: Final = frozenset({*_ASKING, "reasoning_summary"})
 
 
 def fit_reasoning(fit: Fitting, limit_given: bool) -> None:

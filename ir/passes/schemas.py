@@ -1,28 +1,28 @@
 """JSON Schemas, walked by position: a property may be called `type` or `pattern` and is no keyword."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Final
 
 from milena.ir.jsonio import dump
 from milena.ir.model import Json
 
-_HOLDS_SCHEMAS = frozenset(
+_HOLDS_SCHEMAS: Final = frozenset(
     {"items", "additionalProperties", "not", "contains", "if", "then", "else", "anyOf", "oneOf", "allOf", "prefixItems"}
 )
-_HOLDS_NAMED_SCHEMAS = frozenset({"properties", "$defs", "definitions", "patternProperties"})
-_UNIONS = ("anyOf", "oneOf", "allOf")
-_COUNTS = ("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties")
-_OPENAPI_NAMES = {
+_HOLDS_NAMED_SCHEMAS: Final = frozenset({"properties", "$defs", "definitions", "patternProperties"})
+_UNIONS: Final = ("anyOf", "oneOf", "allOf")
+_COUNTS: Final = ("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties")
+_OPENAPI_NAMES: Final = {
     "any_of": "anyOf",
     "additional_properties": "additionalProperties",
     "defs": "$defs",
     "ref": "$ref",
     **{f"{count[:3]}_{count[3:].lower()}": count for count in _COUNTS},
 }
-_NOT_FOR_CLAUDE = frozenset(
+_NOT_FOR_CLAUDE: Final = frozenset(
     {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength", "maxLength", "maxItems"}
 )
-_NOT_FOR_OPENAI = frozenset({"oneOf", "allOf", "not", "if", "patternProperties"})
+_NOT_FOR_OPENAI: Final = frozenset({"oneOf", "allOf", "not", "if", "patternProperties"})
 
 
 def subschemas(root: Json) -> Iterator[Json]:

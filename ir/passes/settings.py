@@ -1,12 +1,12 @@
 """Settings that the target lacks, refuses or limits."""
 
-from typing import Any, cast
+from typing import Any, Final, cast
 
 from milena.ir.jsonio import digest
 from milena.ir.model import Json
 from milena.ir.passes.fitting import Fitting
 
-_DEFAULTS: dict[str, tuple[Any, ...]] = {
+_DEFAULTS: Final[dict[str, tuple[Any, ...]]] = {
     "choices": (1,),
     "frequency_penalty": (0,),
     "presence_penalty": (0,),
@@ -15,15 +15,15 @@ _DEFAULTS: dict[str, tuple[Any, ...]] = {
     "service_tier": ("auto", "default", "standard"),
     "stream_usage": (True, False),  # The context carries this wish.
 }
-_CODES = {
+_CODES: Final = {
     "stop": "output-constraint",
     "choices": "extra-choices",
     "user": "metadata",
     "metadata": "metadata",
     **dict.fromkeys(("cache_key", "cache_retention", "cache_mode", "cache_ttl"), "cache-control"),
 }
-_LIMITED = frozenset({"temperature", "stop", "user", "service_tier", "parallel_calls", "metadata"})
-_MAX_USER_LENGTH = 64
+_LIMITED: Final = frozenset({"temperature", "stop", "user", "service_tier", "parallel_calls", "metadata"})
+_MAX_USER_LENGTH: Final = 64
 
 
 def fit_max_tokens(fit: Fitting) -> None:

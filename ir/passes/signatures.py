@@ -1,10 +1,12 @@
 """Signatures in a request: unwrapped for their issuer, and sent to no one else."""
 
+from typing import Final
+
 from milena.ir.model import Message, Part, Reasoning, Signature, Text, ToolCall, ToolResult
 from milena.ir.passes.fitting import Fitting
 from milena.ir.signatures import UNSIGNED, WRAPPED_PREFIX, unwrap
 
-ID_WITH_SIGNATURE = "__thought__"
+ID_WITH_SIGNATURE: Final = "__thought__"
 """LiteLLM appends Gemini's signature to the call's id, after this."""
 
 

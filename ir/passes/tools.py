@@ -1,14 +1,16 @@
 """Tools, tool choice and the calls in the history, in the shapes and under the names that the target takes."""
 
+from typing import Final
+
 from milena.ir.model import CustomTool, FunctionTool, Namespace, Raw, Tool, ToolCall, ToolChoice, WebSearch
 from milena.ir.passes import schemas
 from milena.ir.passes.fitting import Fitting
 from milena.ir.passes.names import legal_name
 from milena.ir.wire.reading import json_text
 
-CUSTOM_ARGUMENT = "input"
+CUSTOM_ARGUMENT: Final = "input"
 """The one argument of the function that stands in for a custom tool."""
-_SEARCH_LOSSES = {
+_SEARCH_LOSSES: Final = {
     "allowed_domains": "hosted-tool",
     "blocked_domains": "hosted-tool",
     "max_uses": "setting",

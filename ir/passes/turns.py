@@ -1,10 +1,12 @@
 """The order and roles of turns."""
 
+from typing import Final
+
 from milena.ir.model import Message, Part, Text, ToolCall, ToolResult
 from milena.ir.passes.fitting import Fitting
 from milena.ir.passes.pairing import Pairing
 
-_GO_ON = "Continue."
+_GO_ON: Final = "Continue."
 
 
 def fit_turns(fit: Fitting) -> None:

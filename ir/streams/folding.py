@@ -1,22 +1,24 @@
 """A stream delivered as one buffered answer."""
 
-from typing import ClassVar
+from typing import Any, ClassVar, Final
 
 import msgspec
 
-from milena.ir.formats import get_format
+from milena.ir.format import Format
 from milena.ir.jsonio import keep_digits
 from milena.ir.model import ApiError, Block, Choice, Finish, Message, Part, Response, Usage
 from milena.ir.streams.grammar import Output, StreamWriter
 
-_decode_parts = msgspec.json.Decoder(list[Part], float_hook=keep_digits).decode
+_decode_parts: Final = msgspec.json.Decoder(list[Part], float_hook=keep_digits).decode
 
 
 class FoldingWriter(StreamWriter):
     whole_parts: ClassVar[tuple[type, ...]] = (Block,)
+    saved: ClassVar[dict[str, Any]] = {"head": Response | None}
 
-    target: str
-    head: Response | None = None
+    def __init__(self, target: Format) -> None:
+        self.target = target
+        self.head: Response | None = None
 
     def start(self, head: Response, out: Output) -> None:
         self.head = Response([], head.id, head.model, head.created, format=head.format, stripped=True)
@@ -28,7 +30,7 @@ class FoldingWriter(StreamWriter):
         response = self.head or Response([])
         response.choices = [Choice([Message("assistant", _decode_parts(out.journal.take_items("parts")))], finish)]
         response.usage = usage
-        out.send(get_format(self.target).write_response(response, False, out.report))
+        out.send(self.target.write_response(response, False, out.report))
 
     def fail(self, error: ApiError, out: Output) -> None:
-        out.send(get_format(self.target).write_error(error))
+        out.send(self.target.write_error(error))

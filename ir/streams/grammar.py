@@ -1,60 +1,97 @@
 """The one grammar of streams: start, then parts (open, deltas, close), usage and finish, then end or failure.
 
 A reader tells a `Sink` what each chunk means, in whatever order its provider sends it. A writer hears one part at a
-time, and usage and finish once, at the end. Both are structs, so their fields are the state that is saved.
+time, and usage and finish once, at the end. Each lists the attributes that are saved with the stream.
 """
 
-from typing import ClassVar, Protocol
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Final
 
-import msgspec
+from mypy_extensions import mypyc_attr
 
 from milena.ir.jsonio import dump
 from milena.ir.losses.report import Report
 from milena.ir.model import ApiError, Citation, Finish, Json, Part, Response, Signature, Usage
 from milena.ir.streams.journal import Journal
 
-DONE = b"[DONE]"
+DONE: Final = b"[DONE]"
 
 
-class Sink(Protocol):
+class Sink(ABC):
     """A `key` is the reader's own name for an open part."""
 
     journal: Journal
     model: str | None
 
+    @abstractmethod
     def start(self, head: Response) -> None: ...
+
+    @abstractmethod
     def open(self, key: str, part: Part) -> None: ...
+
+    @abstractmethod
     def is_open(self, key: str) -> bool: ...
+
+    @abstractmethod
     def length(self, key: str) -> int: ...
+
+    @abstractmethod
     def delta(self, key: str, text: str) -> None: ...
+
+    @abstractmethod
     def append(self, key: str, part: Part, text: str) -> None: ...
+
+    @abstractmethod
     def cite(self, key: str, citation: Citation) -> None: ...
+
+    @abstractmethod
     def sign(self, key: str, signature: Signature) -> None: ...
+
+    @abstractmethod
     def close(self, key: str) -> None: ...
+
+    @abstractmethod
     def whole(self, part: Part) -> None: ...
+
+    @abstractmethod
     def usage(self, totals: Usage, stated: Usage | None = None) -> None: ...
+
+    @abstractmethod
     def finish(self, finish: Finish) -> None: ...
+
+    @abstractmethod
     def end(self) -> None: ...
+
+    @abstractmethod
     def fail(self, error: ApiError) -> None: ...
+
+    @abstractmethod
     def leftover(self, rest: Json, path: str) -> None: ...
+
+    @abstractmethod
     def lose(self, code: str, path: str) -> None: ...
+
+    @abstractmethod
     def respell(self, respelled: dict[str, str] | None) -> None: ...
 
 
-class Output(msgspec.Struct, gc=False):
+class Output:
     """What a writer writes to."""
 
-    chunks: list[bytes]
-    journal: Journal
-    report: Report
-    wants_usage: bool
-    own: bool = False
+    def __init__(self, journal: Journal, report: Report) -> None:
+        self.chunks: list[bytes] = []
+        self.journal, self.report = journal, report
+        self.wants_usage = True
+        self.own = False
 
     def send(self, chunk: object) -> None:
         self.chunks.append(dump(chunk))
 
 
-class StreamReader(msgspec.Struct, omit_defaults=True, gc=False):
+@mypyc_attr(allow_interpreted_subclasses=True)
+class StreamReader:
+    saved: ClassVar[dict[str, Any]] = {}
+    """The attributes that make up the state, with their types."""
     finish_is_enough: ClassVar[bool] = False
     """A stream that closes after its finish reason is whole, with no closing event."""
     ends_with_done: ClassVar[bool] = False
@@ -67,37 +104,36 @@ class StreamReader(msgspec.Struct, omit_defaults=True, gc=False):
         return None
 
 
-class StreamWriter(msgspec.Struct, omit_defaults=True, gc=False):
+@mypyc_attr(allow_interpreted_subclasses=True)
+class StreamWriter:
     """As it stands it writes nothing, which serves a stream whose chunks are passed on."""
 
+    saved: ClassVar[dict[str, Any]] = {}
     whole_parts: ClassVar[tuple[type, ...]] = ()
     """The parts that only `close` hears of."""
     needs_text: ClassVar[bool] = False
     """`close` needs a text part's whole text. Calls and reasoning always come whole."""
 
-    def start(self, head: Response, out: Output) -> None: ...
+    def start(self, head: Response, out: Output) -> None:
+        """Comes once, before any part."""
 
-    def open(self, part: Part, out: Output) -> None: ...
+    def open(self, part: Part, out: Output) -> None:
+        """The part is still without its text."""
 
     def delta(self, text: str) -> bytes:
         return b""
 
-    def close(self, part: Part, out: Output) -> None: ...
+    def close(self, part: Part, out: Output) -> None:
+        """The part now has its citations and signature."""
 
     def raw(self, rest: Json, path: str, out: Output) -> None:
         """Members that the reader left. Only the IR hears of them."""
 
-    def finish(self, finish: Finish | None, usage: Usage | None, out: Output) -> None: ...
+    def finish(self, finish: Finish | None, usage: Usage | None, out: Output) -> None:
+        """Write the normal ending."""
 
     def fail(self, error: ApiError, out: Output) -> None:
         """End in an error, whose `status` is the target's. It may come before `start`, or within a part."""
 
     def follow(self, head: Response, chunks: int) -> None:
         """Get ready to fail a stream of which so many chunks were passed on untouched."""
-
-
-class PlainChunk(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    """The base of a short path's shapes. Any member that they do not name sends the chunk down the long path."""
-
-
-NOT_PLAIN = (msgspec.DecodeError, UnicodeError, RecursionError)

@@ -1,16 +1,16 @@
 """Content that a stream must keep. It only grows at its end, so storing it costs what the content does."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 
 from milena.ir.exceptions import TranslationError
 from milena.ir.jsonio import decode_as, dump
 
-MAX_KEPT_BYTES = 32 << 20
+MAX_KEPT_BYTES: Final = 32 << 20
 
-_SEGMENT = msgspec.json.Decoder(dict[str, str])
+_SEGMENT: Final = msgspec.json.Decoder(dict[str, str])
 
 
 class Journal:

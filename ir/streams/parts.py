@@ -5,6 +5,7 @@ be split, so whatever begins within a call's arguments waits until they are whol
 """
 
 import copy
+from typing import Final
 
 import msgspec
 
@@ -12,23 +13,20 @@ from milena.ir.exceptions import TranslationError
 from milena.ir.jsonio import keep_digits
 from milena.ir.model import Citation, Part, Reasoning, Refusal, Signature, Text, ToolCall
 from milena.ir.passes.answer import AnswerFitter
-from milena.ir.streams.grammar import Output, StreamWriter
-from milena.ir.streams.journal import Journal
+from milena.ir.streams.grammar import Output, Sink, StreamWriter
 from milena.ir.streams.state import Slot, StreamState
 from milena.ir.wire.writing import is_json_object
 
-MAX_OPEN_PARTS = 1024
+MAX_OPEN_PARTS: Final = 1024
 
-_decode_citations = msgspec.json.Decoder(list[Citation], float_hook=keep_digits).decode
-_TEXTS = (Text, Reasoning, Refusal)
+_decode_citations: Final = msgspec.json.Decoder(list[Citation], float_hook=keep_digits).decode
+_TEXTS: Final = (Text, Reasoning, Refusal)
 
 
-class PartSequencer:
-    __slots__ = ("fitter", "flowing", "journal", "out", "state", "writer")
-
+class PartSequencer(Sink):
     def __init__(self, state: StreamState, writer: StreamWriter, out: Output, fitter: AnswerFitter | None) -> None:
         self.state, self.writer, self.out, self.fitter = state, writer, out, fitter
-        self.journal: Journal = out.journal
+        self.journal = out.journal
         current = state.slots.get(state.current) if state.current else None
         self.flowing = current if current and not current.held else None
         """The part whose deltas go straight to the writer."""

@@ -1,5 +1,7 @@
 """The sink between a reader and a writer: one start, parts in order, and exactly one ending."""
 
+from typing import Final
+
 from milena.ir.format import Format
 from milena.ir.formats import get_format
 from milena.ir.losses.report import Report
@@ -10,12 +12,10 @@ from milena.ir.streams.parts import PartSequencer
 from milena.ir.streams.state import Outcome, StreamState
 from milena.ir.wire.errors import ERROR_REMAINDERS, status_for
 
-CUT_MESSAGE = "The stream ended before the provider had finished its answer."
+CUT_MESSAGE: Final = "The stream ended before the provider had finished its answer."
 
 
 class Sequencer(PartSequencer):
-    __slots__ = ("model", "source", "target")
-
     def __init__(self, state: StreamState, source: Format, target: Format, writer: StreamWriter, out: Output) -> None:
         self.source, self.target, self.model = source, target, state.model
         fitter = None
@@ -41,7 +41,7 @@ class Sequencer(PartSequencer):
             self._adopt_origin()
         if head.rest:
             self.leftover(head.rest, head.path)
-        if state.head:
+        if state.head is not None:
             return
         head.format, head.rest, head.spelling, head.absent = self.source.name, None, None, None
         if head.usage:

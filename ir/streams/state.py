@@ -1,11 +1,14 @@
 """A stream's saved state. Renaming a field here, or in a reader or writer, needs a new version and a migration."""
 
-from typing import Literal, TypeAlias
+from functools import cache
+from typing import Any, Literal, TypeAlias, TypedDict
 
 import msgspec
 
 from milena.ir.context import Context
+from milena.ir.jsonio import decode_as, dump
 from milena.ir.model import Finish, Part, Response, Usage
+from milena.ir.streams.grammar import StreamReader, StreamWriter
 
 STATE_VERSION = 1
 
@@ -72,3 +75,19 @@ class SavedStream(msgspec.Struct, omit_defaults=True):
     writer: msgspec.Raw
     kept: int = 0
     journal: dict[str, str] = msgspec.field(default_factory=dict)
+
+
+def save_attributes(holder: StreamReader | StreamWriter) -> msgspec.Raw:
+    return msgspec.Raw(dump({name: getattr(holder, name) for name in holder.saved}))
+
+
+def load_attributes(holder: StreamReader | StreamWriter, saved: msgspec.Raw) -> None:
+    """An attribute that was not saved keeps its first value, so a release can add one without a migration."""
+    attributes = decode_as(_decoder_for(tuple(holder.saved.items())), bytes(saved), "invalid-state", "a stream's state")
+    for name, value in attributes.items():
+        setattr(holder, name, value)
+
+
+@cache
+def _decoder_for(attributes: tuple[tuple[str, Any], ...]) -> "msgspec.json.Decoder[dict[str, Any]]":
+    return msgspec.json.Decoder(TypedDict("Saved", dict(attributes), total=False))  # type: ignore[operator]

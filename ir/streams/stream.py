@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from functools import lru_cache
+from typing import Any, Final, Self
 from zlib import crc32
 
 import msgspec
@@ -16,18 +17,19 @@ from milena.ir.losses.report import Report
 from milena.ir.model import ApiError, ErrorClass, Json, Response, Usage
 from milena.ir.results import StreamResult
 from milena.ir.streams.folding import FoldingWriter
-from milena.ir.streams.grammar import DONE, Output, StreamReader, StreamWriter
+from milena.ir.streams.grammar import DONE, Output, StreamWriter
 from milena.ir.streams.journal import Journal
 from milena.ir.streams.sequencer import Sequencer
-from milena.ir.streams.state import STATE_VERSION, Outcome, SavedStream, StreamState
+from milena.ir.streams.state import STATE_VERSION, Outcome, SavedStream, StreamState, load_attributes, save_attributes
 from milena.ir.wire.errors import is_error, read_error
 from milena.ir.wire.reading import wrong_shape
 
-_TERMINATORS = (DONE, b'"[DONE]"')
-_SHORT_PATH_BYTES = 1 << 16
-_REMEMBERED_LOSSES = 256
+_TERMINATORS: Final = (DONE, b'"[DONE]"')
+_SHORT_PATH_BYTES: Final = 1 << 16
+_REMEMBERED_LOSSES: Final = 256
+_LONGEST_MEMBER: Final = 300
 _without_positions = re.compile(r"\.\d+").sub
-_SAVED = msgspec.json.Decoder(SavedStream, float_hook=keep_digits)
+_SAVED: Final = msgspec.json.Decoder(SavedStream, float_hook=keep_digits)
 
 
 class Stream:
@@ -45,16 +47,18 @@ class Stream:
         saved: SavedStream | None = None,
     ) -> None:
         self._state, self._target, self._policy, self._journal = state, target, policy, journal
-        writer_type = FoldingWriter if state.buffered else StreamWriter if state.passing else target.stream_writer
-        self._reader: StreamReader
-        self._writer: StreamWriter
+        self._reader = source.stream_reader()
+        self._writer = self._new_writer()
         if saved:
-            self._reader, self._writer = _load(source.stream_reader, saved.reader), _load(writer_type, saved.writer)
-        else:
-            self._reader = source.stream_reader()
-            self._writer = FoldingWriter(target.name) if state.buffered else writer_type()  # type: ignore[call-arg]
-        self._out = Output([], journal, Report(source.members), True)
+            load_attributes(self._reader, saved.reader)
+            load_attributes(self._writer, saved.writer)
+        self._out = Output(journal, Report(source.members))
         self._sequencer = Sequencer(state, source, target, self._writer, self._out)
+
+    def _new_writer(self) -> StreamWriter:
+        if self._state.buffered:
+            return FoldingWriter(self._target)
+        return StreamWriter() if self._state.passing else self._target.stream_writer()
 
     @classmethod
     def load(
@@ -134,13 +138,12 @@ class Stream:
         return self._head({}), self._journal.segment()
 
     def _head(self, journal: dict[str, str]) -> bytes:
-        reader, writer = msgspec.Raw(dump(self._reader)), msgspec.Raw(dump(self._writer))
+        reader, writer = save_attributes(self._reader), save_attributes(self._writer)
         return dump(SavedStream(self._state, reader, writer, self._journal.size, journal))
 
     def _step(self, action: Callable[[Any], None], argument: Any) -> StreamResult:
         state, report = self._state, self._out.report
-        outcome = state.outcome
-        writer_before = None if state.head else dump(self._writer)
+        outcome, started = state.outcome, state.head is not None
         try:
             action(argument)
             losses = self._new_losses(report.losses) if report.losses else []
@@ -150,8 +153,9 @@ class Stream:
             # Nothing of this step goes out, so an ending that it reached is still owed.
             state.outcome, self._sequencer.flowing = outcome, None
             self._out.chunks, report.losses = [], []
-            if writer_before:
-                self._sequencer.writer = self._writer = _load(type(self._writer), writer_before)
+            if not started:
+                state.head = None
+                self._sequencer.writer = self._writer = self._new_writer()
             raise
         return self._result(losses) if outcome is None else StreamResult([], losses)
 
@@ -232,16 +236,16 @@ class Stream:
             return []
         reported, fresh = self._state.reported, []
         for loss in found:
-            place = _without_positions("", loss.path) if len(reported) < _REMEMBERED_LOSSES else ""
-            checksum = crc32(f"{loss.code} {place}".encode())
+            # What follows the chunk's number.
+            member = loss.path.partition(".")[2].lstrip("0123456789")[:_LONGEST_MEMBER]
+            checksum = _kind_of_loss(loss.code, member if len(reported) < _REMEMBERED_LOSSES else "")
             if checksum not in reported:
                 reported.append(checksum)
                 fresh.append(loss)
-        return sorted(fresh)
+        fresh.sort()
+        return fresh
 
 
-def _load(kind: type[Any], saved: bytes | msgspec.Raw) -> Any:
-    try:
-        return msgspec.json.decode(saved, type=kind)
-    except msgspec.DecodeError:
-        raise TranslationError("invalid-state", "not a stream's state") from None
+@lru_cache(maxsize=1024)
+def _kind_of_loss(code: str, member: str) -> int:
+    return crc32(f"{code} {_without_positions('', member)}".encode())

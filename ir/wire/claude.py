@@ -1,11 +1,13 @@
 """Claude's own members, which also turn up in Bedrock's requests and in those of Chat-compatible servers."""
 
+from typing import Final
+
 from milena.ir.model import Cache, Json, Settings
 from milena.ir.wire.reading import need, take, take_usual
 from milena.ir.wire.writing import restore
 
-_SUMMARY_OF_DISPLAY = {"summarized": "auto", "omitted": "none"}
-_DISPLAY_OF_SUMMARY = {summary: display for display, summary in _SUMMARY_OF_DISPLAY.items()}
+_SUMMARY_OF_DISPLAY: Final = {"summarized": "auto", "omitted": "none"}
+_DISPLAY_OF_SUMMARY: Final = {summary: display for display, summary in _SUMMARY_OF_DISPLAY.items()}
 
 
 def take_cache_control(source: Json, path: str) -> Cache | None:

@@ -1,20 +1,20 @@
 """Reading any provider's error body, and deciding what its caller should do."""
 
 import re
-from typing import Any
+from typing import Any, Final
 
 from milena.ir.losses.remainders import Remainders
 from milena.ir.model import ApiError, ErrorClass, Json
 from milena.ir.wire.reading import json_text, leave
 from milena.ir.wire.writing import put, restore
 
-ERROR_REMAINDERS = Remainders(
+ERROR_REMAINDERS: Final = Remainders(
     silent="type code status status_code object __type retry_after",
     containers="error",
     codes={"metadata": "param request_id details metadata user_id failed_generation errors"},
 )
 
-STATUS_OF_CLASS = {
+STATUS_OF_CLASS: Final = {
     ErrorClass.INVALID_REQUEST: 400,
     ErrorClass.CONTEXT_OVERFLOW: 400,
     ErrorClass.AUTHENTICATION: 401,
@@ -27,13 +27,13 @@ STATUS_OF_CLASS = {
     ErrorClass.OVERLOADED: 503,
     ErrorClass.TIMEOUT: 504,
 }
-_CLASS_OF_STATUS = {status: name for name, status in reversed(STATUS_OF_CLASS.items())} | {
+_CLASS_OF_STATUS: Final = {status: name for name, status in reversed(STATUS_OF_CLASS.items())} | {
     408: ErrorClass.TIMEOUT,
     529: ErrorClass.OVERLOADED,
 }
 
 # Types, codes and statuses, in lower case without separators or a closing "error" or "exception".
-_WORDS = {
+_WORDS: Final = {
     ErrorClass.CONTEXT_OVERFLOW: "contextlengthexceeded contextwindowexceeded exceedcontextsize",
     ErrorClass.QUOTA: "insufficientquota billing billinghardlimitreached insufficientbalance",
     ErrorClass.RATE_LIMIT: "ratelimit ratelimitexceeded resourceexhausted throttling toomanyrequests",
@@ -44,11 +44,13 @@ _WORDS = {
     ErrorClass.OVERLOADED: "overloaded unavailable serviceunavailable modelnotready serverisoverloaded slowdown",
     ErrorClass.TIMEOUT: "timeout deadlineexceeded modeltimeout",
 }
-_CLASS_OF_WORD = {word: name for name, words in _WORDS.items() for word in words.split()}
-_CALLER_WORDS = frozenset({"invalidrequest", "invalidargument", "invalidprompt", "validation", "failedprecondition"})
+_CLASS_OF_WORD: Final = {word: name for name, words in _WORDS.items() for word in words.split()}
+_CALLER_WORDS: Final = frozenset(
+    {"invalidrequest", "invalidargument", "invalidprompt", "validation", "failedprecondition"}
+)
 
 # Providers file these under a plain 400, so only the wording tells.
-_WORDING = [
+_WORDING: Final = [
     (
         ErrorClass.CONTEXT_OVERFLOW,
         re.compile(
@@ -60,12 +62,12 @@ _WORDING = [
     (ErrorClass.AUTHENTICATION, re.compile(r"api key (not valid|expired)|(invalid|incorrect) api key", re.IGNORECASE)),
     (ErrorClass.QUOTA, re.compile(r"credit balance is too low", re.IGNORECASE)),
 ]
-_DELAY = re.compile(
+_DELAY: Final = re.compile(
     r"(?:try again|retry) (?:in|after) (?:(\d{1,6})h)?(?:(\d{1,6})m(?!s))?(?:(\d{1,9}(?:\.\d{1,12})?) ?(ms|s))?",
     re.IGNORECASE,
 )
-_MESSAGE_MEMBERS = ("message", "Message", "detail", "errorMessage")
-_SEARCHED_CHARACTERS = 4096
+_MESSAGE_MEMBERS: Final = ("message", "Message", "detail", "errorMessage")
+_SEARCHED_CHARACTERS: Final = 4096
 
 
 def is_error(body: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from typing import Final
 
 from milena.ir.losses.report import Report
 from milena.ir.model import Media, MediaKind
@@ -9,7 +10,7 @@ from milena.ir.wire.reading import spell
 from milena.ir.wire.writing import spelled
 
 # Not the mimetypes module: that reads the machine's own files, so two workers could disagree.
-TYPE_OF_EXTENSION = {
+TYPE_OF_EXTENSION: Final = {
     "png": "image/png",
     "jpeg": "image/jpeg",
     "jpg": "image/jpeg",
@@ -36,9 +37,9 @@ TYPE_OF_EXTENSION = {
     "xls": "application/vnd.ms-excel",
     "xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
 }
-EXTENSION_OF_TYPE = {media_type: extension for extension, media_type in reversed(TYPE_OF_EXTENSION.items())}
-_KINDS: dict[str, MediaKind] = {"image": "image", "audio": "audio", "video": "video"}
-_DATA_URL = re.compile(r"data:([^;,]*)(?:;[^;,]*)*?;base64,")
+EXTENSION_OF_TYPE: Final = {media_type: extension for extension, media_type in reversed(TYPE_OF_EXTENSION.items())}
+_KINDS: Final[dict[str, MediaKind]] = {"image": "image", "audio": "audio", "video": "video"}
+_DATA_URL: Final = re.compile(r"data:([^;,]*)(?:;[^;,]*)*?;base64,")
 
 
 def kind_of(media_type: str | None) -> MediaKind:

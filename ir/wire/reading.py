@@ -1,6 +1,6 @@
 """Taking members out of parsed JSON. Nulls and empty containers stay behind, so they return on a round trip."""
 
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 import msgspec
 
@@ -10,7 +10,7 @@ from milena.ir.model import Json, Message, Node
 
 T = TypeVar("T")
 
-_TYPE_NAMES: dict[type, str] = {
+_TYPE_NAMES: Final[dict[type, str]] = {
     str: "a string",
     int: "an integer",
     float: "a number",

@@ -1,7 +1,7 @@
 """Settings that are one member each: a table reads and writes them."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, cast, get_origin, get_type_hints
+from typing import Any, Final, TypeAlias, cast, get_origin, get_type_hints
 
 from milena.ir.model import Json, Request, Settings
 from milena.ir.wire.reading import leave, take, take_filled, take_number, take_strings
@@ -9,7 +9,7 @@ from milena.ir.wire.writing import put
 
 _Take: TypeAlias = Callable[[Json, str, str], Any]
 _Tree: TypeAlias = "dict[str, tuple[str, str, _Take] | _Tree]"
-_TYPES = get_type_hints(Settings)
+_TYPES: Final = get_type_hints(Settings)
 
 
 def _taker(name: str) -> _Take:
@@ -30,6 +30,8 @@ class SettingsTable:
         self._members = members
         self._usual = {name: member for member, name in reversed(members.items())}
         self.names = frozenset(self._usual)
+        steps = [step for member in members for step in member.split(".")]
+        self._ranks = {step: steps.index(step) for step in steps}
         self._tree: _Tree = {}
         for member, name in members.items():
             put(self._tree, member, (name, member, _taker(name)))
@@ -41,10 +43,10 @@ class SettingsTable:
         self._read(body, self._tree, "request", cast(Json, request.settings), request.spelling)
 
     def _read(self, source: Json, tree: _Tree, path: str, settings: Json, spelling: dict[str, str]) -> None:
-        if tree.keys().isdisjoint(source):
-            return
-        # In the table's order, so that of two members for one setting the usual one is taken.
-        for key in [key for key in tree if key in source]:
+        keys = [key for key in source if key in tree]
+        if len(keys) > 1:
+            keys.sort(key=self._ranks.__getitem__)  # Of two members for one setting, the usual one is taken.
+        for key in keys:
             entry = tree[key]
             if isinstance(entry, dict):
                 if type(source[key]) is dict and (inner := take_filled(source, key, dict, path)):

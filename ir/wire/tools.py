@@ -1,9 +1,11 @@
 """The members of a tool's declaration that every format has in some place."""
 
+from typing import Final
+
 from milena.ir.model import FunctionTool, Json, WebSearch
 from milena.ir.wire.reading import need, take
 
-_PLACES = ("city", "region", "country", "timezone")
+_PLACES: Final = ("city", "region", "country", "timezone")
 
 
 def read_function(source: Json, schema_member: str, path: str) -> FunctionTool:

@@ -1,12 +1,14 @@
 """Buffered answers, with the usage and stop reasons that streams share."""
 
+from typing import Final
+
 from milena.ir.formats.anthropic.content import read_block, write_block
 from milena.ir.losses.report import Report
 from milena.ir.model import Choice, Finish, FinishReason, Json, Message, Response, Usage
 from milena.ir.wire.reading import need_objects, take, take_count, take_filled, take_inside, take_usual
 from milena.ir.wire.writing import finish_word, present, restore
 
-_WORDS: dict[FinishReason, str] = {
+_WORDS: Final[dict[FinishReason, str]] = {
     "stop": "end_turn",
     "stop_sequence": "stop_sequence",
     "tool_calls": "tool_use",
@@ -15,8 +17,11 @@ _WORDS: dict[FinishReason, str] = {
     "filter": "refusal",
     "pause": "pause_turn",
 }
-_REASONS: dict[str, FinishReason] = {word: reason for reason, word in _WORDS.items()}
-_REASONS |= {"compaction": "pause", "schema_enforcement_failed": "malformed"}
+_REASONS: Final[dict[str, FinishReason]] = {
+    **{word: reason for reason, word in _WORDS.items()},
+    "compaction": "pause",
+    "schema_enforcement_failed": "malformed",
+}
 
 
 def read_response(body: Json, model: str | None) -> Response:

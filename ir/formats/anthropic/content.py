@@ -1,5 +1,7 @@
 """Content blocks."""
 
+from typing import Final
+
 from milena.ir.losses.report import Report
 from milena.ir.model import Citation, Json, Media, Node, Part, Raw, Reasoning, Signature, Text, ToolCall, ToolResult
 from milena.ir.signatures import UNSIGNED
@@ -17,7 +19,7 @@ from milena.ir.wire.reading import (
 )
 from milena.ir.wire.writing import arguments_object, lone_text, present, raw_data, restore, spelled
 
-_SOURCES = ("base64", "url", "file", "text")
+_SOURCES: Final = ("base64", "url", "file", "text")
 
 
 def take_content(source: Json, key: str, holder: Node, path: str) -> list[Part]:

@@ -1,9 +1,11 @@
 """Anthropic's error envelope."""
 
+from typing import Final
+
 from milena.ir.model import ApiError, ErrorClass, Json
 from milena.ir.wire.errors import message_with_delay
 
-_TYPES = {
+_TYPES: Final = {
     ErrorClass.INVALID_REQUEST: "invalid_request_error",
     ErrorClass.CONTEXT_OVERFLOW: "invalid_request_error",
     ErrorClass.TOO_LARGE: "request_too_large",
@@ -17,7 +19,7 @@ _TYPES = {
     ErrorClass.SERVER: "api_error",
 }
 # An overflow has no type of its own. Clients shorten their history when they read these words.
-_OVERFLOW = "prompt is too long"
+_OVERFLOW: Final = "prompt is too long"
 
 
 def write_error(error: ApiError) -> Json:

@@ -1,5 +1,7 @@
 """A request's top level: its turns, settings and output format."""
 
+from typing import Final
+
 from milena.ir.formats.anthropic import tools
 from milena.ir.formats.anthropic.content import take_content, write_block, write_content
 from milena.ir.losses.report import Report
@@ -16,7 +18,7 @@ from milena.ir.wire.reading import leave, need, need_objects, one_of, take
 from milena.ir.wire.settings import SettingsTable
 from milena.ir.wire.writing import begin_request, put, restore, spelled
 
-SETTINGS = SettingsTable(
+SETTINGS: Final = SettingsTable(
     {
         "max_tokens": "max_tokens",
         "temperature": "temperature",
@@ -29,8 +31,8 @@ SETTINGS = SettingsTable(
         "service_tier": "service_tier",
     }
 )
-_ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system"}
-_BILLING_LINE = "x-anthropic-billing-header:"
+_ROLES: Final[dict[str, Role]] = {"user": "user", "assistant": "assistant", "system": "system"}
+_BILLING_LINE: Final = "x-anthropic-billing-header:"
 
 
 def read_request(body: Json, model: str | None) -> Request:

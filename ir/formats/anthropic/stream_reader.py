@@ -1,47 +1,36 @@
 """Reading a stream."""
 
-from typing import Literal
-
-import msgspec
+from typing import Any, ClassVar, Final
 
 from milena.ir.formats.anthropic.answer import read_usage, take_finish, take_head
 from milena.ir.formats.anthropic.content import read_block, read_citation
+from milena.ir.formats.anthropic.plain import decode_plain
 from milena.ir.jsonio import parse_json
 from milena.ir.model import Json, Raw, Reasoning, Signature, Text, ToolCall
-from milena.ir.streams.grammar import NOT_PLAIN, PlainChunk, Sink, StreamReader
+from milena.ir.streams.grammar import Sink, StreamReader
+from milena.ir.streams.plain import NOT_PLAIN
 from milena.ir.wire.errors import read_error
 from milena.ir.wire.reading import leave, need, take_filled, take_objects
 from milena.ir.wire.writing import is_json_object
 
-_TEXT_MEMBERS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
-_COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-
-
-class _Delta(PlainChunk):
-    type: Literal["text_delta", "thinking_delta", "input_json_delta"]
-    text: str = ""
-    thinking: str = ""
-    partial_json: str = ""
-
-
-class _Event(PlainChunk):
-    type: Literal["content_block_delta"]
-    index: int
-    delta: _Delta
-
-
-_decode_plain = msgspec.json.Decoder(_Event).decode
+_TEXT_MEMBERS: Final = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
+_COUNTS: Final = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
 class MessagesReader(StreamReader):
-    counts: dict[str, int] = msgspec.field(default_factory=dict)
-    """Usage comes as running totals, and an event may repeat only some."""
-    raw_blocks: dict[str, str] = msgspec.field(default_factory=dict)
-    """Open blocks that only this format understands: the path of each, under which the journal holds it."""
+    saved: ClassVar[dict[str, Any]] = {"counts": dict[str, int], "raw_blocks": dict[str, str]}
+
+    def __init__(self) -> None:
+        self.counts: dict[str, int] = {}
+        """Usage comes as running totals, and an event may repeat only some."""
+        self.raw_blocks: dict[str, str] = {}
+        """Open blocks that only this format understands: the path of each, under which the journal holds it."""
 
     def plain_delta(self, chunk: bytes, key: str) -> str | None:
+        if b'_delta"' not in chunk:  # A failed decoding costs more than a search.
+            return None
         try:
-            event = _decode_plain(chunk)
+            event = decode_plain(chunk)
         except NOT_PLAIN:
             return None
         delta = event.delta

@@ -1,5 +1,7 @@
 """Writing a stream."""
 
+from typing import Any, ClassVar, Final
+
 from milena.ir.formats.anthropic.answer import write_finish, write_usage
 from milena.ir.formats.anthropic.content import write_block, write_citation
 from milena.ir.formats.anthropic.errors import write_error
@@ -7,12 +9,15 @@ from milena.ir.jsonio import dump
 from milena.ir.model import ApiError, Finish, Json, Part, Reasoning, Response, Text, ToolCall, Usage
 from milena.ir.streams.grammar import Output, StreamWriter
 
-_DELTA = b'{"type":"content_block_delta","index":%d,"delta":{"type":"%b","%b":'
+_DELTA: Final = b'{"type":"content_block_delta","index":%d,"delta":{"type":"%b","%b":'
 
 
 class MessagesWriter(StreamWriter):
-    index: int = -1
-    before: bytes = b""
+    saved: ClassVar[dict[str, Any]] = {"index": int, "before": bytes}
+
+    def __init__(self) -> None:
+        self.index = -1
+        self.before = b""
 
     def start(self, head: Response, out: Output) -> None:
         message: Json = {

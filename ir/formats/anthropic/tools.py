@@ -1,6 +1,6 @@
 """Tools and tool choice."""
 
-from typing import Literal
+from typing import Final, Literal
 
 from milena.ir.model import FunctionTool, Json, Raw, Request, Tool, ToolChoice, WebSearch
 from milena.ir.wire.claude import take_cache_control, write_cache_control
@@ -8,14 +8,14 @@ from milena.ir.wire.reading import need, spell, take, take_objects, take_strings
 from milena.ir.wire.tools import read_function, take_location, write_function
 from milena.ir.wire.writing import present, raw_data, restore
 
-_SEARCH = "web_search_20250305"
-_MODES: dict[str, Literal["auto", "none", "required"]] = {
+_SEARCH: Final = "web_search_20250305"
+_MODES: Final[dict[str, Literal["auto", "none", "required"]]] = {
     "auto": "auto",
     "none": "none",
     "any": "required",
     "tool": "required",
 }
-_SERIAL = "disable_parallel_tool_use"
+_SERIAL: Final = "disable_parallel_tool_use"
 
 
 def take_tools(body: Json, request: Request) -> None:

@@ -1,5 +1,7 @@
 """Buffered answers, with the usage and stop reasons that streams share."""
 
+from typing import Final
+
 from milena.ir.formats.bedrock.content import issuer_of
 from milena.ir.formats.bedrock.request import read_message, write_message
 from milena.ir.losses.report import Report
@@ -7,9 +9,9 @@ from milena.ir.model import Choice, Finish, FinishReason, Json, Message, Respons
 from milena.ir.wire.reading import leave, need, take, take_count, take_filled, take_usual
 from milena.ir.wire.writing import finish_word, present, restore
 
-NO_METRICS = {"latencyMs": 0}
+NO_METRICS: Final = {"latencyMs": 0}
 """The SDKs require a latency, and no other format's answer has one."""
-_WORDS: dict[FinishReason, str] = {
+_WORDS: Final[dict[FinishReason, str]] = {
     "stop": "end_turn",
     "stop_sequence": "stop_sequence",
     "tool_calls": "tool_use",
@@ -18,8 +20,12 @@ _WORDS: dict[FinishReason, str] = {
     "filter": "content_filtered",
     "malformed": "malformed_model_output",
 }
-_REASONS: dict[str, FinishReason] = {word: reason for reason, word in _WORDS.items()}
-_REASONS |= {"guardrail_intervened": "filter", "refusal": "filter", "malformed_tool_use": "malformed"}
+_REASONS: Final[dict[str, FinishReason]] = {
+    **{word: reason for reason, word in _WORDS.items()},
+    "guardrail_intervened": "filter",
+    "refusal": "filter",
+    "malformed_tool_use": "malformed",
+}
 
 
 def read_response(body: Json, model: str | None) -> Response:

@@ -1,13 +1,14 @@
 """Bedrock's conditions on documents: a plain name that no other has, and some text in the same turn."""
 
 import re
+from typing import Final
 
 from milena.ir.losses.report import Report
 from milena.ir.model import Media, Message, Text, ToolResult
 
-_NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9()\[\]-]+")
-_MAX_NAME_LENGTH = 180
-_SEE_DOCUMENT = "See the attached document."
+_NOT_IN_NAMES: Final = re.compile(r"[^A-Za-z0-9()\[\]-]+")
+_MAX_NAME_LENGTH: Final = 180
+_SEE_DOCUMENT: Final = "See the attached document."
 
 
 def fit_documents(turns: list[Message], report: Report) -> None:

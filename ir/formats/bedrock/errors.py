@@ -1,9 +1,11 @@
 """Bedrock's exceptions. A body has the name in `__type`, where botocore looks when no header gives it."""
 
+from typing import Final
+
 from milena.ir.model import ApiError, ErrorClass, Json
 from milena.ir.wire.errors import message_with_delay
 
-_NAMES = {
+_NAMES: Final = {
     ErrorClass.INVALID_REQUEST: "ValidationException",
     ErrorClass.CONTEXT_OVERFLOW: "ValidationException",
     ErrorClass.TOO_LARGE: "ValidationException",
@@ -17,14 +19,14 @@ _NAMES = {
     ErrorClass.SERVER: "InternalServerException",
 }
 # A stream has only five.
-_EVENTS = {
+_EVENTS: Final = {
     ErrorClass.QUOTA: "throttlingException",
     ErrorClass.RATE_LIMIT: "throttlingException",
     ErrorClass.OVERLOADED: "serviceUnavailableException",
     ErrorClass.TIMEOUT: "modelStreamErrorException",
     ErrorClass.SERVER: "internalServerException",
 }
-_OVERFLOW = "Input is too long"
+_OVERFLOW: Final = "Input is too long"
 
 
 def _message(error: ApiError) -> str:

@@ -1,12 +1,14 @@
 """Image, document, video and audio blocks."""
 
+from typing import Final
+
 from milena.ir.losses.report import Report
 from milena.ir.model import Json, Media, MediaKind
 from milena.ir.wire.media import EXTENSION_OF_TYPE, TYPE_OF_EXTENSION, plain_text, read_plain_text
 from milena.ir.wire.reading import leave, need, spell, take, take_inside
 from milena.ir.wire.writing import present, spelled
 
-KINDS: dict[str, MediaKind] = {"image": "image", "document": "file", "video": "video", "audio": "audio"}
+KINDS: Final[dict[str, MediaKind]] = {"image": "image", "document": "file", "video": "video", "audio": "audio"}
 
 
 def take_media(block: Json, member: str, path: str) -> Media | None:

@@ -1,5 +1,7 @@
 """A request's top level. The model and the wish to stream are in the URL, though boto3's callers log `modelId`."""
 
+from typing import Final
+
 from milena.ir.formats.bedrock import tools
 from milena.ir.formats.bedrock.content import issuer_of, take_blocks, write_blocks
 from milena.ir.formats.bedrock.documents import fit_documents
@@ -13,7 +15,7 @@ from milena.ir.wire.reading import json_text, leave, need, one_of, spell, take, 
 from milena.ir.wire.settings import SettingsTable
 from milena.ir.wire.writing import is_json_object, present, put, restore, spelled
 
-SETTINGS = SettingsTable(
+SETTINGS: Final = SettingsTable(
     {
         "inferenceConfig.maxTokens": "max_tokens",
         "inferenceConfig.temperature": "temperature",
@@ -27,11 +29,11 @@ SETTINGS = SettingsTable(
         "serviceTier.type": "service_tier",
     }
 )
-DOCUMENT_TYPES = tuple(
+DOCUMENT_TYPES: Final = tuple(
     TYPE_OF_EXTENSION[extension] for extension in ("pdf", "csv", "doc", "docx", "xls", "xlsx", "html", "txt", "md")
 )
-_ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system"}
-_FORMAT_PATH = "request.outputConfig.textFormat"
+_ROLES: Final[dict[str, Role]] = {"user": "user", "assistant": "assistant", "system": "system"}
+_FORMAT_PATH: Final = "request.outputConfig.textFormat"
 
 
 def read_request(body: Json, model: str | None) -> Request:

@@ -1,48 +1,40 @@
 """Reading a stream. Only calls are announced; text and reasoning begin with their first delta."""
 
-from typing import ClassVar
-
-import msgspec
+from typing import Any, ClassVar, Final
 
 from milena.ir.formats.bedrock.answer import read_usage, take_finish
 from milena.ir.formats.bedrock.content import is_hosted, issuer_of, read_citation, read_redacted
+from milena.ir.formats.bedrock.plain import decode_plain
 from milena.ir.jsonio import parse_json
 from milena.ir.model import Json, Raw, Reasoning, Response, Signature, Text, ToolCall
-from milena.ir.streams.grammar import NOT_PLAIN, PlainChunk, Sink, StreamReader
+from milena.ir.streams.grammar import Sink, StreamReader
+from milena.ir.streams.plain import NOT_PLAIN
 from milena.ir.wire.errors import read_error
 from milena.ir.wire.reading import leave, need, take, take_filled, take_inside
 from milena.ir.wire.writing import is_json_object
 
-EVENTS = ("messageStart", "contentBlockStart", "contentBlockDelta", "contentBlockStop", "messageStop", "metadata")
-
-
-class _Text(PlainChunk):
-    text: str
-
-
-class _Delta(PlainChunk, rename="camel"):
-    content_block_index: int
-    delta: _Text
-    p: str = ""
-
-
-class _Event(PlainChunk, rename="camel"):
-    content_block_delta: _Delta
-
-
-_decode_plain = msgspec.json.Decoder(_Event).decode
+EVENTS: Final = (
+    "messageStart",
+    "contentBlockStart",
+    "contentBlockDelta",
+    "contentBlockStop",
+    "messageStop",
+    "metadata",
+)
 
 
 class ConverseReader(StreamReader):
     finish_is_enough: ClassVar[bool] = True
+    saved: ClassVar[dict[str, Any]] = {"stopped": bool, "raw_blocks": dict[str, str]}
 
-    stopped: bool = False
-    raw_blocks: dict[str, str] = msgspec.field(default_factory=dict)
-    """Open blocks that only this format understands: the path of each, under which the journal holds it."""
+    def __init__(self) -> None:
+        self.stopped = False
+        self.raw_blocks: dict[str, str] = {}
+        """Open blocks that only this format understands: the path of each, under which the journal holds it."""
 
     def plain_delta(self, chunk: bytes, key: str) -> str | None:
         try:
-            event = _decode_plain(chunk).content_block_delta
+            event = decode_plain(chunk).content_block_delta
         except NOT_PLAIN:
             return None
         return event.delta.text if f"text {event.content_block_index}" == key else None

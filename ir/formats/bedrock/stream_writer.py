@@ -1,5 +1,7 @@
 """Writing a stream."""
 
+from typing import Any, ClassVar, Final
+
 from milena.ir.formats.bedrock.answer import NO_METRICS, write_finish, write_usage
 from milena.ir.formats.bedrock.content import write_citation, write_redacted
 from milena.ir.formats.bedrock.errors import write_error_event
@@ -8,7 +10,7 @@ from milena.ir.model import ApiError, Finish, Json, Part, Raw, Reasoning, Respon
 from milena.ir.streams.grammar import Output, StreamWriter
 from milena.ir.wire.reading import json_text
 
-_SHAPES: dict[type, tuple[bytes, bytes]] = {
+_SHAPES: Final[dict[type, tuple[bytes, bytes]]] = {
     Text: (b'{"text":', b"}}}"),
     Reasoning: (b'{"reasoningContent":{"text":', b"}}}}"),
     ToolCall: (b'{"toolUse":{"input":', b"}}}}"),
@@ -16,9 +18,12 @@ _SHAPES: dict[type, tuple[bytes, bytes]] = {
 
 
 class ConverseWriter(StreamWriter):
-    index: int = -1
-    before: bytes = b""
-    after: bytes = b""
+    saved: ClassVar[dict[str, Any]] = {"index": int, "before": bytes, "after": bytes}
+
+    def __init__(self) -> None:
+        self.index = -1
+        self.before = b""
+        self.after = b""
 
     def start(self, head: Response, out: Output) -> None:
         out.chunks.append(b'{"messageStart":{"role":"assistant"}}')

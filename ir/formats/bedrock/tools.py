@@ -1,11 +1,13 @@
 """`toolConfig`: tools and tool choice."""
 
+from typing import Final
+
 from milena.ir.formats.bedrock.content import raw_block, take_cache_point, write_cache_point
 from milena.ir.model import FunctionTool, Json, Request, Tool, ToolChoice
 from milena.ir.wire.reading import leave, need, take, take_inside, take_objects
 from milena.ir.wire.writing import present, raw_data, restore
 
-_PATH = "request.toolConfig"
+_PATH: Final = "request.toolConfig"
 
 
 def take_tools(config: Json, request: Request) -> None:

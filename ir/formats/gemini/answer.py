@@ -1,5 +1,7 @@
 """Answers. A stream's chunks have the same shape."""
 
+from typing import Final
+
 from milena.ir.formats.gemini import grounding
 from milena.ir.formats.gemini.content import read_parts, write_parts
 from milena.ir.formats.gemini.spelling import to_camel_case, to_source_case
@@ -17,17 +19,17 @@ from milena.ir.wire.reading import (
 )
 from milena.ir.wire.writing import finish_word, present, restore, spelled, spelled_count
 
-_FILTERED = """SAFETY RECITATION LANGUAGE BLOCKLIST PROHIBITED_CONTENT SPII IMAGE_SAFETY IMAGE_PROHIBITED_CONTENT
+_FILTERED: Final = """SAFETY RECITATION LANGUAGE BLOCKLIST PROHIBITED_CONTENT SPII IMAGE_SAFETY IMAGE_PROHIBITED_CONTENT
     IMAGE_RECITATION MODEL_ARMOR"""
-_MALFORMED = """MALFORMED_FUNCTION_CALL MALFORMED_RESPONSE UNEXPECTED_TOOL_CALL TOO_MANY_TOOL_CALLS
+_MALFORMED: Final = """MALFORMED_FUNCTION_CALL MALFORMED_RESPONSE UNEXPECTED_TOOL_CALL TOO_MANY_TOOL_CALLS
     MISSING_THOUGHT_SIGNATURE"""
-_REASONS: dict[str, FinishReason] = {
+_REASONS: Final[dict[str, FinishReason]] = {
     "STOP": "stop",
     "MAX_TOKENS": "length",
     **dict.fromkeys(_FILTERED.split(), "filter"),
     **dict.fromkeys(_MALFORMED.split(), "malformed"),
 }
-_WORDS: dict[FinishReason, str] = {
+_WORDS: Final[dict[FinishReason, str]] = {
     "stop": "STOP",
     "tool_calls": "STOP",
     "length": "MAX_TOKENS",
@@ -36,7 +38,7 @@ _WORDS: dict[FinishReason, str] = {
     "pause": "OTHER",
     "other": "OTHER",
 }
-_BLOCKED = "promptFeedback.blockReason"
+_BLOCKED: Final = "promptFeedback.blockReason"
 
 
 def read_response(body: Json, model: str | None) -> Response:

@@ -1,5 +1,7 @@
 """Parts. Any of them can be signed, and only `thought` marks reasoning."""
 
+from typing import Final
+
 from milena.ir.exceptions import TranslationError
 from milena.ir.losses.report import Report
 from milena.ir.model import Json, Media, Part, Raw, Reasoning, Signature, Text, ToolCall, ToolResult
@@ -7,7 +9,7 @@ from milena.ir.wire.media import kind_of
 from milena.ir.wire.reading import json_text, leave, need, spell, take, take_filled, take_objects
 from milena.ir.wire.writing import arguments_object, is_json_object, on_one_line, present, raw_data, restore, spelled
 
-_RESULT_KEYS = ("output", "result", "error")
+_RESULT_KEYS: Final = ("output", "result", "error")
 
 
 def read_parts(items: list[tuple[Json, str]]) -> list[Part]:

@@ -1,8 +1,10 @@
 """Google's error envelope."""
 
+from typing import Final
+
 from milena.ir.model import ApiError, ErrorClass, Json
 
-_STATUSES = {
+_STATUSES: Final = {
     ErrorClass.INVALID_REQUEST: "INVALID_ARGUMENT",
     ErrorClass.CONTEXT_OVERFLOW: "INVALID_ARGUMENT",
     ErrorClass.TOO_LARGE: "INVALID_ARGUMENT",
@@ -16,7 +18,7 @@ _STATUSES = {
     ErrorClass.SERVER: "INTERNAL",
 }
 # An overflow has no status of its own, so clients go by these words.
-_OVERFLOW = "The input token count exceeds the maximum number of tokens allowed"
+_OVERFLOW: Final = "The input token count exceeds the maximum number of tokens allowed"
 
 
 def write_error(error: ApiError) -> Json:

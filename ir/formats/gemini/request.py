@@ -1,5 +1,7 @@
 """A request's top level: its turns and its generation settings. The model and the wish to stream are in the URL."""
 
+from typing import Final
+
 from milena.ir.formats.gemini import tools
 from milena.ir.formats.gemini.content import read_parts, write_parts
 from milena.ir.formats.gemini.spelling import put_listed, take_listed, to_camel_case, to_source_case
@@ -10,8 +12,8 @@ from milena.ir.wire.reading import leave, one_of, spell, take, take_filled, take
 from milena.ir.wire.settings import SettingsTable
 from milena.ir.wire.writing import lone_text, put, restore, spelled
 
-_THINKING = "generationConfig.thinkingConfig"
-SETTINGS = SettingsTable(
+_THINKING: Final = "generationConfig.thinkingConfig"
+SETTINGS: Final = SettingsTable(
     {
         "generationConfig.maxOutputTokens": "max_tokens",
         "generationConfig.temperature": "temperature",
@@ -26,7 +28,13 @@ SETTINGS = SettingsTable(
         f"{_THINKING}.thinkingLevel": "effort",
     }
 )
-_ROLES: dict[str, Role] = {"user": "user", "model": "assistant", "function": "user", "tool": "user", "system": "system"}
+_ROLES: Final[dict[str, Role]] = {
+    "user": "user",
+    "model": "assistant",
+    "function": "user",
+    "tool": "user",
+    "system": "system",
+}
 _SYSTEM, _CONFIG = "request.systemInstruction", "request.generationConfig"
 
 

@@ -2,13 +2,13 @@
 
 import re
 from functools import lru_cache
-from typing import Any
+from typing import Any, Final
 
 from milena.ir.model import Json, Node
 from milena.ir.wire.reading import spell, take_objects
 from milena.ir.wire.writing import spelled
 
-_USERS_OWN = frozenset(
+_USERS_OWN: Final = frozenset(
     {"args", "response", "parameters", "parametersJsonSchema", "responseSchema", "responseJsonSchema", "labels"}
 )
 _is_snake_case = re.compile(r"[a-z]{1,40}(_[a-z]{1,40}){1,8}").fullmatch

@@ -1,6 +1,6 @@
 """Streams. Each chunk is a small answer, and a call always comes whole."""
 
-from typing import ClassVar
+from typing import Any, ClassVar, Final
 
 import msgspec
 
@@ -28,15 +28,17 @@ from milena.ir.streams.grammar import Output, Sink, StreamReader, StreamWriter
 from milena.ir.wire.errors import read_error
 from milena.ir.wire.writing import present
 
-_BEFORE_PART = b'{"candidates":[{"index":0,"content":{"role":"model","parts":['
-_decode_citations = msgspec.json.Decoder(list[Citation]).decode
+_BEFORE_PART: Final = b'{"candidates":[{"index":0,"content":{"role":"model","parts":['
+_decode_citations: Final = msgspec.json.Decoder(list[Citation]).decode
 
 
 class GeminiReader(StreamReader):
     finish_is_enough: ClassVar[bool] = True
+    saved: ClassVar[dict[str, Any]] = {"multibyte": bool}
 
-    multibyte: bool = False
-    """Spans count bytes, so they no longer tell a character's place."""
+    def __init__(self) -> None:
+        self.multibyte = False
+        """Spans count bytes, so they no longer tell a character's place."""
 
     def read(self, chunk: Json, path: str, sink: Sink) -> None:
         if chunk.get("error"):
@@ -93,11 +95,13 @@ def _add_thought(part: Reasoning, sink: Sink) -> None:
 
 class GeminiWriter(StreamWriter):
     whole_parts: ClassVar[tuple[type, ...]] = (ToolCall, Media, Raw)
+    saved: ClassVar[dict[str, Any]] = {"labels": bytes, "thinking": bool, "call_signature": str}
 
-    labels: bytes = b""
-    """What every chunk ends with."""
-    thinking: bool = False
-    call_signature: str = ""
+    def __init__(self) -> None:
+        self.labels = b""
+        """What every chunk ends with."""
+        self.thinking = False
+        self.call_signature = ""
 
     def start(self, head: Response, out: Output) -> None:
         self.labels = b"," + dump({"modelVersion": head.model, "responseId": head.id})[1:]

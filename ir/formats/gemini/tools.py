@@ -1,13 +1,13 @@
 """Tools and tool choice. One entry of `tools` can hold many tools, so each remembers its entry."""
 
-from typing import Literal
+from typing import Final, Literal
 
 from milena.ir.formats.gemini.spelling import put_listed, take_listed
 from milena.ir.model import FunctionTool, Json, Raw, Request, Tool, ToolChoice, WebSearch
 from milena.ir.wire.reading import leave, need, spell, take, take_objects, take_strings, take_usual
 from milena.ir.wire.writing import present, put, raw_data, restore, spelled
 
-_MODES: dict[str, Literal["auto", "none", "required"]] = {
+_MODES: Final[dict[str, Literal["auto", "none", "required"]]] = {
     "AUTO": "auto",
     "VALIDATED": "auto",
     "MODE_UNSPECIFIED": "auto",

@@ -1,13 +1,14 @@
 """Streams: the grammar's events, one a chunk."""
 
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
 from milena.ir.formats.ir.documents import VERSION, VERSION_MEMBER, check_codes, check_version, envelope, read_error
 from milena.ir.jsonio import decode_as, dump, keep_digits
 from milena.ir.model import ApiError, Citation, Finish, Json, Part, Reasoning, Response, Signature, Text, Usage
-from milena.ir.streams.grammar import NOT_PLAIN, Output, PlainChunk, Sink, StreamReader, StreamWriter
+from milena.ir.streams.grammar import Output, Sink, StreamReader, StreamWriter
+from milena.ir.streams.plain import NOT_PLAIN, PlainChunk
 
 _KEY = "part"
 
@@ -96,9 +97,12 @@ class EventReader(StreamReader):
 
 
 class EventWriter(StreamWriter):
-    started: bool = False
-    signed: bool = False
-    """The open part came with its signature."""
+    saved: ClassVar[dict[str, Any]] = {"started": bool, "signed": bool}
+
+    def __init__(self) -> None:
+        self.started = False
+        self.signed = False
+        """The open part came with its signature."""
 
     def start(self, head: Response, out: Output) -> None:
         self.started = True

@@ -1,5 +1,7 @@
 """Buffered answers."""
 
+from typing import Final
+
 from milena.ir.formats.openai_chat.messages import fill_message, sort_parts, write_annotation, write_assistant
 from milena.ir.formats.openai_chat.reasoning import add_reasoning
 from milena.ir.losses.report import Report
@@ -9,8 +11,8 @@ from milena.ir.wire.openai.usage import UsageNames
 from milena.ir.wire.reading import need_objects, take, take_filled, take_number, take_usual
 from milena.ir.wire.writing import finish_word, present, restore
 
-USAGE = UsageNames("prompt", "completion")
-_REASONS: dict[str, FinishReason] = {
+USAGE: Final = UsageNames("prompt", "completion")
+_REASONS: Final[dict[str, FinishReason]] = {
     "stop": "stop",
     "eos": "stop",
     "end_turn": "stop",
@@ -24,13 +26,13 @@ _REASONS: dict[str, FinishReason] = {
     "error": "malformed",
     "insufficient_system_resource": "malformed",
 }
-_WORDS: dict[FinishReason, str] = {
+_WORDS: Final[dict[FinishReason, str]] = {
     "stop": "stop",
     "tool_calls": "tool_calls",
     "length": "length",
     "filter": "content_filter",
 }
-_NO_RULES = Rules()
+_NO_RULES: Final = Rules()
 
 
 def read_response(body: Json, model: str | None) -> Response:

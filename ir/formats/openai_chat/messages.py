@@ -1,5 +1,7 @@
 """Messages, as requests and answers both hold them."""
 
+from typing import Final
+
 from milena.ir.formats.openai_chat import reasoning
 from milena.ir.formats.openai_chat.content import take_content, write_content
 from milena.ir.losses.report import Report
@@ -19,7 +21,7 @@ from milena.ir.wire.reading import (
 )
 from milena.ir.wire.writing import arguments_object, restore, spelled
 
-_ROLES: dict[str, Role] = {
+_ROLES: Final[dict[str, Role]] = {
     "system": "system",
     "developer": "developer",
     "user": "user",

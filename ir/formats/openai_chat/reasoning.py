@@ -1,13 +1,19 @@
 """Reasoning and signatures. Chat has no place for either, so each server made its own."""
 
+from typing import Final
+
 from milena.ir.model import Json, Message, Node, Part, Reasoning, Signature
 from milena.ir.wire.reading import leave, spell, take, take_filled, take_objects, take_usual
 from milena.ir.wire.writing import present, restore, spelled
 
-TEXT_MEMBERS = ("reasoning_content", "reasoning")
-MEMBERS = frozenset({*TEXT_MEMBERS, "reasoning_details"})
-_ISSUER_OF_FORMAT = {"anthropic-claude-v1": "anthropic", "google-gemini-v1": "gemini", "openai-responses-v1": "openai"}
-_FORMAT_OF_ISSUER = {issuer: name for name, issuer in _ISSUER_OF_FORMAT.items()}
+TEXT_MEMBERS: Final = ("reasoning_content", "reasoning")
+MEMBERS: Final = frozenset({*TEXT_MEMBERS, "reasoning_details"})
+_ISSUER_OF_FORMAT: Final = {
+    "anthropic-claude-v1": "anthropic",
+    "google-gemini-v1": "gemini",
+    "openai-responses-v1": "openai",
+}
+_FORMAT_OF_ISSUER: Final = {issuer: name for name, issuer in _ISSUER_OF_FORMAT.items()}
 
 
 def take_reasoning(source: Json, holder: Node) -> list[Reasoning]:

@@ -1,12 +1,14 @@
 """What is known of the members that Chat's readers leave."""
 
+from typing import Final
+
 from milena.ir.formats.openai_chat.answer import USAGE
 from milena.ir.losses.remainders import Remainders
 from milena.ir.wire.openai.usage import USAGE_DETAILS
 
-_IN_MESSAGES = "function custom file image_url video_url input_audio url_citation extra_content google thinking"
+_IN_MESSAGES: Final = "function custom file image_url video_url input_audio url_citation extra_content google thinking"
 
-REQUEST_REMAINDERS = Remainders(
+REQUEST_REMAINDERS: Final = Remainders(
     silent="type index role",
     containers=f"""{_IN_MESSAGES} format grammar json_schema reasoning stream_options prompt_cache_options
         user_location approximate allowed_tools tools""",
@@ -29,7 +31,7 @@ REQUEST_REMAINDERS = Remainders(
     defaults={"response_format": ({"type": "text"},), "modalities": (["text"],), "weight": (1,)},
 )
 
-ANSWER_REMAINDERS = Remainders(
+ANSWER_REMAINDERS: Final = Remainders(
     silent="""type index role object created obfuscation total_tokens prompt_cache_hit_tokens
         prompt_cache_miss_tokens""",
     containers=f"{_IN_MESSAGES} message delta tool_calls function_call usage_breakdown {USAGE.containers}",

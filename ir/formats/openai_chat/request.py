@@ -1,5 +1,7 @@
 """A request's top level: its settings and output format."""
 
+from typing import Final
+
 from milena.ir.formats.openai_chat import tools
 from milena.ir.formats.openai_chat.messages import read_message, write_messages
 from milena.ir.losses.report import Report
@@ -10,7 +12,7 @@ from milena.ir.wire.reading import leave, need, need_objects, spell, split_syste
 from milena.ir.wire.settings import SettingsTable
 from milena.ir.wire.writing import begin_request, put, restore, spelled
 
-SETTINGS = SettingsTable(
+SETTINGS: Final = SettingsTable(
     {
         "max_completion_tokens": "max_tokens",
         "max_tokens": "max_tokens",
@@ -32,7 +34,7 @@ SETTINGS = SettingsTable(
         "safety_identifier": "user",
     }
 )
-_SWITCH = "reasoning.enabled"
+_SWITCH: Final = "reasoning.enabled"
 
 
 def read_request(body: Json, model: str | None) -> Request:

@@ -1,78 +1,40 @@
 """Reading a stream. Chat marks no part's start or end, so each kind of content is one part that stays open."""
 
-from typing import ClassVar, Literal
-
-import msgspec
+from typing import Any, ClassVar, Final
 
 from milena.ir.formats.openai_chat import reasoning
 from milena.ir.formats.openai_chat.answer import USAGE, take_finish, take_head
 from milena.ir.formats.openai_chat.content import take_content
 from milena.ir.formats.openai_chat.messages import take_annotations
+from milena.ir.formats.openai_chat.plain import NO_USAGE, decode_plain
 from milena.ir.model import ApiError, ErrorClass, Json, Node, Reasoning, Refusal, Text, ToolCall
-from milena.ir.streams.grammar import NOT_PLAIN, PlainChunk, Sink, StreamReader
+from milena.ir.streams.grammar import Sink, StreamReader
+from milena.ir.streams.plain import NOT_PLAIN
 from milena.ir.wire.errors import read_error
 from milena.ir.wire.reading import json_text, leave, peek, take, take_filled, take_inside, take_objects
 
-
-class _Function(PlainChunk):
-    arguments: str
-
-
-class _Call(PlainChunk):
-    index: int
-    function: _Function
-
-
-class _Delta(PlainChunk):
-    content: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: tuple[_Call] | None = None
-    role: str | None = None
-    refusal: None = None
-
-
-class _Choice(PlainChunk):
-    delta: _Delta
-    index: Literal[0] = 0
-    finish_reason: None = None
-    native_finish_reason: None = None
-    logprobs: None = None
-    token_ids: None = None
-
-
-class _Chunk(PlainChunk):
-    choices: tuple[_Choice]
-    id: str = ""
-    object: str = ""
-    created: int = 0
-    model: str = ""
-    obfuscation: str = ""
-    usage: None = None
-    service_tier: str | None = None
-    system_fingerprint: str | None = None
-    provider: str | None = None
-
-
-_decode_plain = msgspec.json.Decoder(_Chunk).decode
-_LABELS = ("service_tier", "system_fingerprint", "provider")
-_REMEMBERED_CALLS = 16
+_LABELS: Final = ("service_tier", "system_fingerprint", "provider")
+_REMEMBERED_CALLS: Final = 16
 
 
 class ChatReader(StreamReader):
     finish_is_enough: ClassVar[bool] = True
     ends_with_done: ClassVar[bool] = True
+    saved: ClassVar[dict[str, Any]] = {"labels": tuple[str | None, ...], "calls": dict[str, str], "last_call": str}
 
-    labels: tuple[str | None, ...] = ()
-    """What the last chunk said of the server. Each chunk says it again, and only a change needs reporting."""
-    calls: dict[str, str] = msgspec.field(default_factory=dict)
-    """The id at each key, for the open calls and the latest others."""
-    last_call: str = ""
+    def __init__(self) -> None:
+        self.labels: tuple[str | None, ...] = ()
+        """What the last chunk said of the server. Each chunk says it again, and only a change needs reporting."""
+        self.calls: dict[str, str] = {}
+        """The id at each key, for the open calls and the latest others."""
+        self.last_call = ""
 
     def plain_delta(self, chunk: bytes, key: str) -> str | None:
         try:
-            plain = _decode_plain(chunk)
+            plain = decode_plain(chunk)
         except NOT_PLAIN:
+            return None
+        if len(plain.choices) != 1 or plain.choices[0].finish_reason or plain.usage != NO_USAGE:
             return None
         if (plain.service_tier, plain.system_fingerprint, plain.provider) != self.labels:
             return None
@@ -92,7 +54,7 @@ class ChatReader(StreamReader):
             sink.fail(read_error(chunk, None, path))
             return
         error = chunk.pop("error", None)
-        self.labels = tuple([label if type(label := chunk.get(name)) is str else None for name in _LABELS])
+        self._note_labels(chunk)
         head, choices = take_head(chunk, path), take_objects(chunk, "choices", path)
         if choices:  # Azure's first chunk has none, and no id or model either.
             sink.start(head)
@@ -109,6 +71,14 @@ class ChatReader(StreamReader):
         elif failed:
             sink.fail(ApiError(ErrorClass.SERVER, "The provider ended the answer with an error."))
 
+    def _note_labels(self, chunk: Json) -> None:
+        labels = tuple([label if type(label := chunk.get(name)) is str else None for name in _LABELS])
+        if labels == self.labels:
+            for name, label in zip(_LABELS, labels, strict=True):
+                if label:
+                    del chunk[name]
+        self.labels = labels
+
     def _read_choice(self, choice: Json, path: str, sink: Sink) -> bool:
         """True if the choice says that the answer failed."""
         if take(choice, "index", int, path):
@@ -124,6 +94,9 @@ class ChatReader(StreamReader):
         return finish is not None and finish.reason == "malformed"
 
     def _read_delta(self, delta: Json, path: str, sink: Sink) -> None:
+        delta.pop("role", None)
+        if not any(delta.values()):
+            return
         holder = Node(path=path)
         if not reasoning.MEMBERS.isdisjoint(delta):
             for thought in reasoning.take_reasoning(delta, holder):
@@ -136,6 +109,8 @@ class ChatReader(StreamReader):
                 sink.append("text", Text("", path=part.path), part.text)
             else:
                 sink.whole(part)
+        if not delta:
+            return
         if refusal := take_filled(delta, "refusal", str, path):
             sink.append("refusal", Refusal("", path=f"{path}.refusal"), refusal)
         for citation in take_annotations(delta, path):

@@ -1,5 +1,7 @@
 """Writing a stream."""
 
+from typing import Any, ClassVar, Final
+
 import msgspec
 
 from milena.ir.formats.openai_chat.answer import USAGE, write_finish
@@ -10,23 +12,35 @@ from milena.ir.model import ApiError, Finish, Json, Part, Reasoning, Refusal, Re
 from milena.ir.streams.grammar import DONE, Output, StreamWriter
 from milena.ir.wire.openai.errors import write_error
 
-_CHOICE = b'"choices":[{"index":0,"delta":'
-_UNFINISHED = b',"finish_reason":null}]}'
-_MEMBERS: dict[type, bytes] = {Text: b"content", Reasoning: b"reasoning_content", Refusal: b"refusal"}
+_CHOICE: Final = b'"choices":[{"index":0,"delta":'
+_UNFINISHED: Final = b',"finish_reason":null}]}'
+_MEMBERS: Final[dict[type, bytes]] = {Text: b"content", Reasoning: b"reasoning_content", Refusal: b"refusal"}
 
 
 class ChatWriter(StreamWriter):
-    head: bytes = b""
-    """What every chunk begins with."""
-    before: bytes = b""
-    after: bytes = b""
-    length: int = 0
-    """Of the open part."""
-    offset: int = 0
-    """How much content came before it."""
-    calls: int = 0
-    details: int = 0
-    call_signature: Signature | None = None
+    saved: ClassVar[dict[str, Any]] = {
+        "head": bytes,
+        "before": bytes,
+        "after": bytes,
+        "length": int,
+        "offset": int,
+        "calls": int,
+        "details": int,
+        "call_signature": Signature | None,
+    }
+
+    def __init__(self) -> None:
+        self.head = b""
+        """What every chunk begins with."""
+        self.before = b""
+        self.after = b""
+        self.length = 0
+        """Of the open part."""
+        self.offset = 0
+        """How much content came before it."""
+        self.calls = 0
+        self.details = 0
+        self.call_signature: Signature | None = None
 
     def start(self, head: Response, out: Output) -> None:
         created = int(head.created or 0)

@@ -1,13 +1,15 @@
 """Tools and tool choice, the deprecated `functions` among them."""
 
+from typing import Final
+
 from milena.ir.model import CustomTool, FunctionTool, Json, Raw, Request, Tool, ToolChoice, WebSearch
 from milena.ir.wire.openai.members import add_marker, kind_of_tool, take_grammar, take_marker
 from milena.ir.wire.reading import leave, need, spell, take, take_objects, take_usual
 from milena.ir.wire.tools import read_function, take_location, write_function
 from milena.ir.wire.writing import present, raw_data, restore, spelled
 
-MEMBERS = frozenset({"tools", "functions", "web_search_options", "tool_choice", "function_call"})
-_LEGACY_SPELLING = {"form": "legacy", "name": "name", "schema": "parameters", "strict": "strict"}
+MEMBERS: Final = frozenset({"tools", "functions", "web_search_options", "tool_choice", "function_call"})
+_LEGACY_SPELLING: Final = {"form": "legacy", "name": "name", "schema": "parameters", "strict": "strict"}
 
 
 def take_tools(body: Json, request: Request) -> None:

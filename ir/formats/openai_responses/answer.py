@@ -1,5 +1,7 @@
 """Buffered answers, and the snapshots of one that a stream carries."""
 
+from typing import Final
+
 from milena.ir.formats.openai_responses.content import write_annotation
 from milena.ir.formats.openai_responses.items import (
     read_item,
@@ -35,11 +37,12 @@ from milena.ir.wire.reading import (
 )
 from milena.ir.wire.writing import present, restore
 
-USAGE = UsageNames("input", "output")
-_INCOMPLETE: dict[str, FinishReason] = {"max_output_tokens": "length", "content_filter": "filter"}
-_WORD_OF_REASON = {reason: word for word, reason in _INCOMPLETE.items()}
-_COMPLETE = ("completed", "complete")
-_READ_IN_ANSWERS = ("message", "reasoning", "function_call", "custom_tool_call")
+USAGE: Final = UsageNames("input", "output")
+_INCOMPLETE: Final[dict[str, FinishReason]] = {"max_output_tokens": "length", "content_filter": "filter"}
+_WORD_OF_REASON: Final = {reason: word for word, reason in _INCOMPLETE.items()}
+_STEM_LENGTH: Final = 20
+_COMPLETE: Final = ("completed", "complete")
+_READ_IN_ANSWERS: Final = ("message", "reasoning", "function_call", "custom_tool_call")
 
 
 def read_response(body: Json, model: str | None) -> Response:
@@ -117,7 +120,10 @@ def snapshot(head: Response) -> Json:
 
 def id_stem(head: Response) -> str:
     """An item's id is its kind's prefix, this, and its position."""
-    return digest(head.id or "", 24)
+    tail = (head.id or "")[-_STEM_LENGTH:]
+    return (
+        tail if len(tail) == _STEM_LENGTH and tail.isascii() and tail.isalnum() else digest(head.id or "", _STEM_LENGTH)
+    )
 
 
 def _write_output(parts: list[Part], stem: str) -> list[Json]:

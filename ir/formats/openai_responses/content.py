@@ -1,12 +1,14 @@
 """The parts of a message's content or of a tool's output."""
 
+from typing import Final
+
 from milena.ir.model import Citation, Json, Media, Node, Part, Raw, Refusal, Text
 from milena.ir.wire.media import file_name, read_url, write_url
 from milena.ir.wire.openai.members import add_marker, read_citation, read_file, take_marker, write_citation
 from milena.ir.wire.reading import need, objects, spell, take, take_objects, take_usual, wrong_shape
 from milena.ir.wire.writing import lone_text, present, raw_data, restore, spelled
 
-_TEXTS = ("input_text", "output_text", "text")
+_TEXTS: Final = ("input_text", "output_text", "text")
 
 
 def take_content(source: Json, key: str, holder: Node, text_type: str) -> list[Part]:

@@ -1,5 +1,7 @@
 """Items. Each is one message of the IR, so its remainder has a home."""
 
+from typing import Final
+
 from milena.ir.formats.openai_responses.content import take_content, write_content
 from milena.ir.formats.openai_responses.tools import read_tool, write_tool
 from milena.ir.jsonio import digest
@@ -21,11 +23,16 @@ from milena.ir.model import (
 from milena.ir.wire.reading import need, one_of, take, take_filled, take_joined, take_objects
 from milena.ir.wire.writing import present, raw_data, restore, spelled, split_joined
 
-SEPARATOR = "\n\n"
+SEPARATOR: Final = "\n\n"
 """Between the paragraphs of a reasoning item."""
-_ROLES: dict[str, Role] = {"system": "system", "developer": "developer", "user": "user", "assistant": "assistant"}
-_HELD_BY_PROVIDER = ("item_reference", "compaction", "compaction_trigger")
-_CONTENT = (Text, Media, Refusal)
+_ROLES: Final[dict[str, Role]] = {
+    "system": "system",
+    "developer": "developer",
+    "user": "user",
+    "assistant": "assistant",
+}
+_HELD_BY_PROVIDER: Final = ("item_reference", "compaction", "compaction_trigger")
+_CONTENT: Final = (Text, Media, Refusal)
 
 
 def read_item(item: Json, path: str) -> Message:

@@ -1,10 +1,12 @@
 """What is known of the members that the readers of Responses leave."""
 
+from typing import Final
+
 from milena.ir.formats.openai_responses.answer import USAGE
 from milena.ir.losses.remainders import Remainders
 from milena.ir.wire.openai.usage import USAGE_DETAILS
 
-REQUEST_REMAINDERS = Remainders(
+REQUEST_REMAINDERS: Final = Remainders(
     silent="type role status",
     containers="summary content text reasoning prompt_cache_options stream_options filters user_location tools",
     codes={
@@ -27,12 +29,12 @@ REQUEST_REMAINDERS = Remainders(
 )
 
 # An answer repeats its request's settings.
-_ECHOES = """background conversation frequency_penalty instructions max_output_tokens max_tool_calls metadata
+_ECHOES: Final = """background conversation frequency_penalty instructions max_output_tokens max_tool_calls metadata
     parallel_tool_calls presence_penalty previous_response_id prompt prompt_cache_key prompt_cache_options
     prompt_cache_retention reasoning safety_identifier store temperature text tool_choice tools top_logprobs top_p
     truncation user"""
 
-ANSWER_REMAINDERS = Remainders(
+ANSWER_REMAINDERS: Final = Remainders(
     silent=f"""type role status object completed_at total_tokens sequence_number obfuscation item_id output_index
         content_index summary_index annotation_index {_ECHOES}""",
     containers=f"summary content incomplete_details {USAGE.containers}",

@@ -1,5 +1,7 @@
 """A request's top level: instructions, settings and output format."""
 
+from typing import Final
+
 from milena.ir.formats.openai_responses.items import read_item, write_items
 from milena.ir.formats.openai_responses.tools import read_tool, take_choice, write_choice, write_tool
 from milena.ir.losses.report import Report
@@ -10,7 +12,7 @@ from milena.ir.wire.reading import leave, split_system, take, take_filled, take_
 from milena.ir.wire.settings import SettingsTable
 from milena.ir.wire.writing import begin_request, lone_text, put, restore
 
-SETTINGS = SettingsTable(
+SETTINGS: Final = SettingsTable(
     {
         "max_output_tokens": "max_tokens",
         **SHARED_SETTINGS,
@@ -23,7 +25,7 @@ SETTINGS = SettingsTable(
     }
 )
 _INPUT, _INSTRUCTIONS = "request.input", "request.instructions"
-_IN_PLACE_OF_INPUT = ("input", "instructions", "prompt", "previous_response_id", "conversation")
+_IN_PLACE_OF_INPUT: Final = ("input", "instructions", "prompt", "previous_response_id", "conversation")
 
 
 def read_request(body: Json, model: str | None) -> Request:

@@ -1,57 +1,57 @@
 """Reading a stream. Closing events repeat what the deltas said, so only what was not yet said is taken from them."""
 
-import msgspec
+from typing import Any, ClassVar, Final
 
 from milena.ir.formats.openai_responses.answer import USAGE, read_output_item, take_finish, take_head
 from milena.ir.formats.openai_responses.content import read_annotation, read_part
 from milena.ir.formats.openai_responses.items import SEPARATOR, read_call
+from milena.ir.formats.openai_responses.plain import decode_plain
 from milena.ir.model import Finish, Json, Part, Reasoning, Refusal, Text, ToolCall
-from milena.ir.streams.grammar import NOT_PLAIN, PlainChunk, Sink, StreamReader
+from milena.ir.streams.grammar import Sink, StreamReader
+from milena.ir.streams.plain import NOT_PLAIN
 from milena.ir.wire.errors import read_error
 from milena.ir.wire.reading import need, peek, take, take_filled, take_objects
 
 _TEXT, _REFUSAL = "response.output_text.delta", "response.refusal.delta"
 _SUMMARY, _THOUGHT = "response.reasoning_summary_text.delta", "response.reasoning_text.delta"
-_ARGUMENTS = ("response.function_call_arguments.delta", "response.custom_tool_call_input.delta")
-_DELTAS = (_TEXT, _REFUSAL, _SUMMARY, _THOUGHT, *_ARGUMENTS)
-_BEGINNINGS = ("response.created", "response.in_progress", "response.queued")
-_ENDINGS = ("response.completed", "response.incomplete", "response.done")
-_REPEATED = ("part", "text", "refusal", "arguments", "input", "name")
-_MAX_SKIPPED_PARAGRAPHS = 64
-
-
-class _Delta(PlainChunk):
-    type: str
-    delta: str
-    output_index: int
-    content_index: int = 0
-    summary_index: int = 0
-    item_id: str = ""
-    sequence_number: int = 0
-    obfuscation: str = ""
-    logprobs: tuple[()] = ()
-
-
-_decode_plain = msgspec.json.Decoder(_Delta).decode
+_ARGUMENTS: Final = ("response.function_call_arguments.delta", "response.custom_tool_call_input.delta")
+_DELTAS: Final = (_TEXT, _REFUSAL, _SUMMARY, _THOUGHT, *_ARGUMENTS)
+_BEGINNINGS: Final = ("response.created", "response.in_progress", "response.queued")
+_ENDINGS: Final = ("response.completed", "response.incomplete", "response.done")
+_REPEATED: Final = ("part", "text", "refusal", "arguments", "input", "name")
+_MAX_SKIPPED_PARAGRAPHS: Final = 64
 
 
 class ResponsesReader(StreamReader):
-    flow: tuple[str, int, int, str] | None = None
-    """The last delta's event type, item, piece of the item, and key."""
-    counts: dict[str, int] = msgspec.field(default_factory=dict)
-    """For each open part, the citations that were passed on or the number of the paragraph under way."""
-    closed_parts: dict[str, list[int]] = msgspec.field(default_factory=dict)
-    done_below: int = 0
-    done: list[str] = msgspec.field(default_factory=list)
-    """With `done_below`, the items that are finished."""
-    reasoning_id: str | None = None
-    """Of the reasoning item that was added last."""
-    by_id: bool = False
-    """The server names items by id alone."""
+    saved: ClassVar[dict[str, Any]] = {
+        "flow": tuple[str, int, int, str] | None,
+        "counts": dict[str, int],
+        "closed_parts": dict[str, list[int]],
+        "done_below": int,
+        "done": list[str],
+        "reasoning_id": str | None,
+        "by_id": bool,
+    }
+
+    def __init__(self) -> None:
+        self.flow: tuple[str, int, int, str] | None = None
+        """The last delta's event type, item, piece of the item, and key."""
+        self.counts: dict[str, int] = {}
+        """For each open part, the citations that were passed on or the number of the paragraph under way."""
+        self.closed_parts: dict[str, list[int]] = {}
+        self.done_below = 0
+        self.done: list[str] = []
+        """With `done_below`, the items that are finished."""
+        self.reasoning_id: str | None = None
+        """Of the reasoning item that was added last."""
+        self.by_id = False
+        """The server names items by id alone."""
 
     def plain_delta(self, chunk: bytes, key: str) -> str | None:
+        if b'.delta"' not in chunk:  # A failed decoding costs more than a search.
+            return None
         try:
-            event = _decode_plain(chunk)
+            event = decode_plain(chunk)
         except NOT_PLAIN:
             return None
         same = (event.type, event.output_index, event.content_index + event.summary_index, key) == self.flow

@@ -1,6 +1,6 @@
 """Writing a stream. Each item and part is announced and closed, and the last event holds the whole answer."""
 
-from typing import ClassVar
+from typing import Any, ClassVar, Final
 
 import msgspec
 
@@ -31,21 +31,31 @@ from milena.ir.signatures import wrap
 from milena.ir.streams.grammar import Output, StreamWriter
 from milena.ir.wire.openai.errors import write_error
 
-_CALLERS_FAULTS = (ErrorClass.INVALID_REQUEST, ErrorClass.CONTEXT_OVERFLOW, ErrorClass.TOO_LARGE)
+_CALLERS_FAULTS: Final = (ErrorClass.INVALID_REQUEST, ErrorClass.CONTEXT_OVERFLOW, ErrorClass.TOO_LARGE)
 
 
 class ResponsesWriter(StreamWriter):
     needs_text: ClassVar[bool] = True
+    saved: ClassVar[dict[str, Any]] = {
+        "head": Response | None,
+        "stem": str,
+        "sequence": int,
+        "index": int,
+        "item_id": str,
+        "pieces": int,
+        "before": bytes,
+    }
 
-    head: Response | None = None
-    stem: str = ""
-    sequence: int = 0
-    index: int = 0
-    """Of the open item, or of the next."""
-    item_id: str = ""
-    pieces: int = 0
-    """How many parts the open message has finished. It stays open until something else begins."""
-    before: bytes = b""
+    def __init__(self) -> None:
+        self.head: Response | None = None
+        self.stem = ""
+        self.sequence = 0
+        self.index = 0
+        """Of the open item, or of the next."""
+        self.item_id = ""
+        self.pieces = 0
+        """How many parts the open message has finished. It stays open until something else begins."""
+        self.before = b""
 
     def start(self, head: Response, out: Output) -> None:
         self.follow(head, 0)

@@ -1,12 +1,14 @@
 """Tools and tool choice."""
 
+from typing import Final
+
 from milena.ir.model import CustomTool, FunctionTool, Json, Namespace, Raw, Request, Tool, ToolChoice, WebSearch
 from milena.ir.wire.openai.members import kind_of_tool, take_grammar
 from milena.ir.wire.reading import leave, need, take, take_objects, take_strings, take_usual
 from milena.ir.wire.tools import read_function, take_location, write_function
 from milena.ir.wire.writing import present, raw_data, restore, spelled
 
-_NAMED = ("function", "custom")
+_NAMED: Final = ("function", "custom")
 
 
 def read_tool(item: Json, path: str) -> Tool:

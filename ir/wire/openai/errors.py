@@ -1,9 +1,11 @@
 """OpenAI's error envelope."""
 
+from typing import Final
+
 from milena.ir.model import ApiError, ErrorClass, Json
 from milena.ir.wire.errors import message_with_delay
 
-_TYPE_AND_CODE = {
+_TYPE_AND_CODE: Final = {
     ErrorClass.INVALID_REQUEST: ("invalid_request_error", None),
     ErrorClass.CONTEXT_OVERFLOW: ("invalid_request_error", "context_length_exceeded"),
     ErrorClass.TOO_LARGE: ("invalid_request_error", "request_too_large"),

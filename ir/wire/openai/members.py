@@ -1,12 +1,14 @@
 """Objects that Chat nests under their type's name and Responses holds flat, and the settings of both."""
 
+from typing import Final
+
 from milena.ir.model import Block, Cache, Citation, CustomTool, Json, Media, OutputFormat, Request
 from milena.ir.wire.claude import take_cache_control, write_cache_control
 from milena.ir.wire.media import read_file_data
 from milena.ir.wire.reading import need, spell, take, take_usual
 from milena.ir.wire.writing import present, restore, spelled
 
-SHARED_SETTINGS = {
+SHARED_SETTINGS: Final = {
     "temperature": "temperature",
     "top_p": "top_p",
     "parallel_tool_calls": "parallel_calls",
@@ -18,7 +20,7 @@ SHARED_SETTINGS = {
     "prompt_cache_options.mode": "cache_mode",
     "prompt_cache_options.ttl": "cache_ttl",
 }
-OPENAI_MEDIA = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
+OPENAI_MEDIA: Final = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 
 
 def take_marker(source: Json, path: str) -> Cache | None:

@@ -1,13 +1,16 @@
 """Usage. The two formats count alike under different names, and compatible servers add their own."""
 
+from typing import Final
+
 from milena.ir.model import Json, Usage
 from milena.ir.wire.reading import spell, take, take_count, take_inside, take_usual
 from milena.ir.wire.writing import put, restore, spelled, spelled_count
 
-_OTHER_CACHE_COUNTS = ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens")
+_OTHER_CACHE_COUNTS: Final = ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens")
 
-USAGE_DETAILS = """audio_tokens image_tokens video_tokens text_tokens multimodal_tokens accepted_prediction_tokens
-    rejected_prediction_tokens cached_tokens num_cached_tokens cost cost_details is_byok server_tool_use_details"""
+USAGE_DETAILS: Final = """audio_tokens image_tokens video_tokens text_tokens multimodal_tokens
+    accepted_prediction_tokens rejected_prediction_tokens cached_tokens num_cached_tokens
+    cost cost_details is_byok server_tool_use_details"""
 
 
 class UsageNames:

@@ -1,0 +1,54 @@
+"""The shape of a chunk that holds nothing but a delta."""
+
+from typing import Literal
+
+import msgspec
+
+from milena.ir.streams.plain import PlainChunk
+
+NO_USAGE = msgspec.Raw(b"null")
+
+
+class _Function(PlainChunk):
+    arguments: str
+
+
+class _Call(PlainChunk):
+    index: int
+    function: _Function
+
+
+class _Delta(PlainChunk):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: tuple[_Call] | None = None
+    role: str | None = None
+    refusal: None = None
+
+
+class _Choice(PlainChunk):
+    delta: _Delta
+    index: Literal[0] = 0
+    finish_reason: str | None = None
+    native_finish_reason: None = None
+    logprobs: None = None
+    token_ids: None = None
+
+
+class _Chunk(PlainChunk):
+    """It also fits the chunks that end a stream, since a failed decoding is slow."""
+
+    choices: list[_Choice]
+    id: str = ""
+    object: str = ""
+    created: int = 0
+    model: str = ""
+    obfuscation: str = ""
+    usage: msgspec.Raw = NO_USAGE
+    service_tier: str | None = None
+    system_fingerprint: str | None = None
+    provider: str | None = None
+
+
+decode_plain = msgspec.json.Decoder(_Chunk).decode

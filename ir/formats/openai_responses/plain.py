@@ -1,0 +1,20 @@
+"""The shape of a chunk that holds nothing but a delta."""
+
+import msgspec
+
+from milena.ir.streams.plain import PlainChunk
+
+
+class _Delta(PlainChunk):
+    type: str
+    delta: str
+    output_index: int
+    content_index: int = 0
+    summary_index: int = 0
+    item_id: str = ""
+    sequence_number: int = 0
+    obfuscation: str = ""
+    logprobs: tuple[()] = ()
+
+
+decode_plain = msgspec.json.Decoder(_Delta).decode
