@@ -2,16 +2,19 @@
 
 import bz2
 import gzip
+import io
 import json
 import lzma
 import zlib
+from itertools import islice
 from pathlib import Path
 
 import pytest
 from xopen import xopen
 
 from milena.workers.files import Exchange, Problem
-from milena.workers.files.containers import json_values
+from milena.workers.files.containers import json_values, read_container
+from milena.workers.files.containers.cursor import Cursor
 from tests.files.support import (
     as_sse,
     chat_chunks,
@@ -156,6 +159,23 @@ def test_several_streams_in_one_file_are_kept_apart():
     cut = claude_chunks()[:3]
     streams = [chat_chunks(), chat_chunks("b"), cut, claude_chunks()]
     assert [item.chunks for item in read("".join(map(as_sse, streams)))] == streams
+
+
+def test_streams_with_no_terminator_are_kept_apart_by_their_ids():
+    chat = [
+        [chunk | {"id": name} for chunk in chat_chunks()[:length]]
+        for name, length in zip("abc", (4, 2, 4), strict=True)
+    ]
+    gemini = [[gemini_response() | {"responseId": name}] for name in "ab"]
+    restless = [[chunk | {"id": f"c{number}"} for number, chunk in enumerate(chat_chunks()[:-1])]]
+    for streams in (chat, gemini, restless):
+        assert [item.chunks for item in read("".join(map(as_sse, streams)))] == streams
+
+
+def test_records_on_one_endless_line_are_read_without_looking_far_ahead():
+    stream = io.StringIO(json.dumps(RECORDS[0]) * 20_000)
+    assert len(list(islice(read_container(Cursor(stream), "firehose"), 10))) == 10
+    assert stream.tell() < 500_000
 
 
 def test_curls_header_block_gives_the_status_and_nothing_else():

@@ -48,7 +48,8 @@ def json_records(cursor: Cursor) -> Iterator[Record]:
             cursor.skip(text)
         else:
             record = _value(cursor)
-            one_per_line = "\n" not in record.text
+            # Where records share one endless line, looking for its end each time would take quadratic time.
+            one_per_line = "\n" not in record.text and cursor.peek(1) == "\n"
             yield record
 
 

@@ -10,7 +10,7 @@ from sseclient import SSEClient
 from milena.ir import MAX_BODY_BYTES
 from milena.workers.files.containers.cursor import Cursor
 from milena.workers.files.containers.json_values import TOO_LARGE
-from milena.workers.files.containers.streams import DONE, opens_stream, parsed
+from milena.workers.files.containers.streams import DONE, Boundary, parsed
 from milena.workers.files.exchange import Exchange, Json, as_object, json_line
 from milena.workers.files.problems import Record
 
@@ -72,24 +72,17 @@ def _read_head(cursor: Cursor) -> Json:
 def _read_body(cursor: Cursor) -> list[str] | None:
     """The lines up to where the next stream begins, or None if they are too many."""
     lines: list[str] = []
-    size, has_data, done = 0, False, False
+    size, boundary = 0, Boundary()
     while line := cursor.peek_line(MAX_BODY_BYTES):
         if size and (line.startswith(_ID_COMMENT) or _STATUS_LINE.match(line)):
             break
-        if line.strip() and (done or (has_data and _opens_stream(line))):
+        if (boundary.done and line.strip()) or (line.startswith("data:") and boundary.before(parsed(line[5:].strip()))):
             break
         cursor.skip(line)
         size += len(line)
         if size <= MAX_BODY_BYTES:
             lines.append(line.rstrip("\n"))
-        if line.startswith("data:"):
-            has_data, done = True, line[5:].strip() == DONE
     return lines if size <= MAX_BODY_BYTES else None
-
-
-def _opens_stream(line: str) -> bool:
-    hinted = "message_start" in line or "response.created" in line or "messageStart" in line
-    return hinted and line.startswith("data:") and opens_stream(parsed(line[5:]))
 
 
 def _chunks(lines: Iterable[str]) -> list[Any]:

@@ -21,7 +21,41 @@ def parsed(text: str) -> Any:
         return text
 
 
-def opens_stream(chunk: Any) -> bool:
+class Boundary:
+    """Follows the chunks of one stream, to tell where the next begins."""
+
+    def __init__(self) -> None:
+        self.done = False
+        self._begun = False
+        self._id: Any = None
+        self._id_is_settled = False  # some servers give every chunk an id of its own
+
+    def before(self, chunk: Any) -> bool:
+        """Whether this chunk belongs to another stream. Chat and Gemini have no opening event, only a new id."""
+        if self._begun and _opens_stream(chunk):
+            return True
+        self._begun, self.done = True, chunk == DONE
+        chunk = as_object(chunk)
+        answers = [as_object(answer) for answer in as_list(chunk.get("choices") or chunk.get("candidates"))]
+        if not answers or not (chunk_id := chunk.get("id") or chunk.get("responseId")):
+            return False
+        if chunk_id != self._id and self._id_is_settled and any(map(_has_content, answers)):
+            return True
+        self._id_is_settled |= chunk_id == self._id or any(map(_is_finished, answers))
+        self._id = chunk_id
+        return False
+
+
+def _has_content(answer: Json) -> bool:
+    delta = as_object(answer.get("delta"))
+    return bool(answer.get("content") or any(delta.values()))
+
+
+def _is_finished(answer: Json) -> bool:
+    return bool(answer.get("finishReason") or answer.get("finish_reason"))
+
+
+def _opens_stream(chunk: Any) -> bool:
     chunk = as_object(chunk)
     return chunk.get("type") in ("message_start", "response.created") or "messageStart" in chunk
 
@@ -32,7 +66,7 @@ def is_chunk(value: Json) -> bool:
     typed_event = isinstance(kind, str) and kind.startswith(("message_", "content_block_", "response."))
     return (
         typed_event
-        or opens_stream(value)
+        or _opens_stream(value)
         or any("delta" in as_object(choice) for choice in as_list(value.get("choices")))
     )
 
@@ -46,8 +80,6 @@ def is_one_stream(leading: list[str]) -> bool:
         return True
     if "candidates" not in first:
         return False
-    finished = any(
-        as_object(c).get("finishReason") or as_object(c).get("finish_reason") for c in as_list(first.get("candidates"))
-    )
+    finished = any(_is_finished(as_object(candidate)) for candidate in as_list(first.get("candidates")))
     same_response = "responseId" in first and all(other.get("responseId") == first["responseId"] for other in others)
     return not finished or not others or same_response
