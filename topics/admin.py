@@ -19,6 +19,8 @@ from milena.topics.settings import KafkaSettings
 DEFAULT_PARTITIONS = 4
 
 _TOPIC_RESOURCE = 2
+_MISSING = (errors.UnknownTopicOrPartitionError.errno, errors.InvalidTopicError.errno)
+_FORBIDDEN = errors.TopicAuthorizationFailedError.errno
 _SETTINGS_READ = ["max.message.bytes", "cleanup.policy", "min.insync.replicas"]
 
 
@@ -51,8 +53,7 @@ class ClusterState(Struct, frozen=True):
 async def describe(settings: KafkaSettings, names: Iterable[str]) -> ClusterState:
     async with connect(settings) as connection:
         metadata = (await connection.send(DescribeTopics(list(dict.fromkeys(names))))).to_object()
-        unknown, forbidden = errors.UnknownTopicOrPartitionError.errno, errors.TopicAuthorizationFailedError.errno
-        visible = [topic for topic in metadata["topics"] if topic["error_code"] not in (unknown, forbidden)]
+        visible = [topic for topic in metadata["topics"] if topic["error_code"] not in (*_MISSING, _FORBIDDEN)]
         resources = [(_TOPIC_RESOURCE, topic["name"], _SETTINGS_READ) for topic in visible]
         described = (await connection.send(DescribeConfigsRequest(resources))).resources if resources else []
     values = {name: {entry[0]: entry[1] for entry in entries} for _, _, _, name, entries in described}
@@ -60,8 +61,8 @@ async def describe(settings: KafkaSettings, names: Iterable[str]) -> ClusterStat
         brokers={broker["node_id"]: (broker["host"], broker["port"]) for broker in metadata["brokers"]},
         controller=metadata["controller_id"],
         topics={topic["name"]: _topic_state(topic, values.get(topic["name"], {})) for topic in visible},
-        missing=sorted(topic["name"] for topic in metadata["topics"] if topic["error_code"] == unknown),
-        forbidden=sorted(topic["name"] for topic in metadata["topics"] if topic["error_code"] == forbidden),
+        missing=sorted(topic["name"] for topic in metadata["topics"] if topic["error_code"] in _MISSING),
+        forbidden=sorted(topic["name"] for topic in metadata["topics"] if topic["error_code"] == _FORBIDDEN),
     )
 
 
@@ -78,7 +79,7 @@ def _topic_state(topic: Mapping[str, Any], settings: dict[str, str]) -> TopicSta
 
 def access_problems(cluster: ClusterState) -> Iterator[str]:
     if cluster.missing:
-        yield f"Missing topics: {', '.join(cluster.missing)}. Create them with `milena topics create`."
+        yield f"Missing topics: {', '.join(cluster.missing)}. Check the names, or run `milena topics create`."
     if cluster.forbidden:
         yield f"No ACL allows access to {', '.join(cluster.forbidden)}. `milena topics` prints the ACLs needed."
 
@@ -160,7 +161,7 @@ async def _create(
     async with connect(settings, cluster.brokers.get(cluster.controller)) as connection:
         response = await connection.send(CreateTopicsRequest(topics, settings.request_timeout_ms, False))
     for name, code, message in response.topic_errors:
-        if code == errors.TopicAuthorizationFailedError.errno:
+        if code == _FORBIDDEN:
             raise SetupError(f"This user may not create {name}. {_ASK_AN_ADMINISTRATOR}")
         if code not in (0, errors.TopicAlreadyExistsError.errno):
             raise SetupError(f"Kafka would not create {name}: {message or errors.for_code(code).__name__}")

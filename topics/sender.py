@@ -156,5 +156,7 @@ def _explained() -> Iterator[None]:
         raise Unreachable("Kafka stopped confirming records. `milena check` may tell why.") from None
     except errors.ProducerFenced:
         raise SetupError("Another run of this command has taken over.") from None
+    except errors.TransactionalIdAuthorizationFailed:
+        raise SetupError("This user lacks Write on the transactional id, which starts with the group's name.") from None
     except errors.KafkaError as error:
         raise SetupError(f"Kafka refused to take records: {type(error).__name__}.") from None

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 import yaml
@@ -84,6 +85,15 @@ def test_an_absent_broker_gets_one_line(command):
     assert run.returncode == 1
     assert run.stderr.count("\n") == 1
     assert "milena broker" in run.stderr
+
+
+def test_help_loads_no_kafka_client_and_no_format():
+    program = (
+        "from milena.workers.cli import main; import sys; main(['-h'], standalone_mode=False); print(*sys.modules)"
+    )
+    words = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    assert "milena.workers.cli.worker" in words
+    assert {"faust", "aiokafka", "milena.ir"}.isdisjoint(words)
 
 
 def test_options_before_create_are_not_ignored():

@@ -84,25 +84,26 @@ def test_a_bad_line_stops_nothing_and_a_missing_one_is_counted(kafka, prefix, tm
             "not JSON",
             {"id": "big", "format": "openai-chat", "request": chat_request(), "chunks": chat_chunks("a", "b" * 5000)},
             {"id": "alien", "format": "klingon", "request": chat_request()},
-            {"id": "audio", "format": "openai-chat", "request": chat_request(AUDIO)},
+            {"id": "audio", "format": "openai-chat", "request": chat_request(AUDIO), "response": chat_response({})},
+            {"id": "unheard", "format": "openai-chat", "request": chat_request(AUDIO)},
             {"id": "last", "format": "openai-chat", "request": chat_request()},
         ],
     )
     with running_worker(tmp_path / "worker.log", *options):
         sent = milena("send", *options, "--wait", "--rejects", tmp_path / "rejects", "-H", "team=a", log, check=False)
     assert sent.returncode == 1
-    assert "6 read: 3 sent as 3 records, 3 rejected, 0 skipped" in sent.stderr
+    assert "7 read: 4 sent as 5 records, 3 rejected, 0 skipped" in sent.stderr
     assert "log.jsonl:3: the record has" in sent.stderr
     assert len((tmp_path / "rejects").read_text().splitlines()) == 3
     assert {record.headers["team"] for record in consume(kafka.bootstrap_servers, *config.inputs)} == {"a"}
 
     tailed = milena("tail", *options, "--format", "anthropic", check=False)
-    assert [line["id"] for line in parse(tailed.stdout)] == ["first", "last"]
+    assert [line["id"] for line in parse(tailed.stdout)] == ["first", "audio", "last"]
     assert tailed.returncode == 1
-    assert "1 are missing" in tailed.stderr
+    assert "have come: 1 missing, 1 with only a request or an answer" in tailed.stderr
 
     # From a loss report to the record, and from the record to the same verdict with no broker.
-    [report] = [report for report in parse(milena("tail", *options, config.losses_topic).stdout) if report["rejected"]]
+    [report] = parse(milena("tail", *options, config.losses_topic, "--key", "unheard").stdout)
     place = [report["topic"], "--partition", report["partition"], "--offset", report["offset"], "-n", 1]
     again = milena("translate", "--to", "anthropic", "-", input=milena("tail", *options, *place).stdout, check=False)
     assert again.returncode == 1
@@ -161,6 +162,7 @@ def test_mistakes_in_the_arguments_are_explained(config, tmp_path):
         (["send", log, "--to", "claude"], "Invalid value for --to"),
         (["send", log, "--to", "ir", "--rejects", log], "is also an input"),
         (["send", log, "--route", "other"], "no route 'other'"),
+        (["tail", "not a name"], "Missing topics: not a name"),
         (["tail", "--format", "claude"], "no format 'claude'"),
         (["tail", config.losses_topic, "--partition", 0, "--offset", 9], "holds nothing, not 9"),
     ):

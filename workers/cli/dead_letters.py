@@ -87,8 +87,8 @@ def list_letters(config: Config, wanted: Callable[[Letter], bool], as_json: bool
                 click.echo(msgspec.json.encode(_facts(letter)) if as_json else printable(_row(letter)))
 
     asyncio.run(show())
-    by_code = "".join(f", {count} {printable(code)}" for code, count in counts.most_common())
-    click.echo(f"Dead letters: {counts.total()}{by_code}", err=True)
+    by_code = ", ".join(f"{count} {printable(code)}" for code, count in counts.most_common())
+    click.echo(f"Dead letters: {counts.total()}" + (f" ({by_code})" if counts else ""), err=True)
 
 
 @command.command()

@@ -67,7 +67,7 @@ def command(
 
     with shown_errors(), Outputs() as outputs:
         written = asyncio.run(_write(tail, outputs.open(output)))
-    click.echo(f"{written} lines written", err=True)
+    click.echo(f"Lines written: {written}", err=True)
     if tail.shortfall:
         advice = "They are still on their way (`milena send --wait` waits), or `milena dead-letters list` shows them."
         raise click.ClickException(f"{tail.shortfall}. {advice}")

@@ -30,11 +30,11 @@ class Shortfall:
 
     def __str__(self) -> str:
         clauses = [
-            f"{self.missing} are missing" * bool(self.missing),
-            f"{self.halves} lack their request or answer" * bool(self.halves),
-            "the last has not come" * bool(self.unfinished_runs),
+            f"{self.missing} missing" * bool(self.missing),
+            f"{self.halves} with only a request or an answer" * bool(self.halves),
+            "one or more missing at the end" * bool(self.unfinished_runs),
         ]
-        return "Of the lines that were sent, " + ", and ".join(filter(None, clauses))
+        return "Not all lines that were sent have come: " + ", ".join(filter(None, clauses))
 
 
 class Joiner:

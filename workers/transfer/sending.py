@@ -89,9 +89,11 @@ class Delivery:
         paired = exchange.request is not None and exchange.answered
         label = Label(version=VERSION, run=self._run, number=number, side="requests", paired=paired, last=last)
         members = other_members(exchange)
+        # An answer that comes out alone, or as a dead letter, must still say whose it is.
+        of_answer = {name: members[name] for name in members if name == "id" or not paired}
         labels = {
             "requests": msgspec.structs.replace(label, members=members).header(),
-            "responses": msgspec.structs.replace(label, side="responses", members={} if paired else members).header(),
+            "responses": msgspec.structs.replace(label, side="responses", members=of_answer).header(),
         }
         key = _key(exchange, pieces)
         for side, envelope, value in pieces:
