@@ -18,6 +18,12 @@ PROMPT = "a-very-private-prompt"
 CLEAN = {"model": "claude-sonnet-4-5", "max_tokens": 64, "messages": [{"role": "user", "content": PROMPT}]}
 LOSSY = CLEAN | {"added_tomorrow": PROMPT}
 DENIED = CLEAN | {"n": 2}
+CALL = {"id": "call_1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+RESULT = {"role": "tool", "tool_call_id": "call_1", "content": PROMPT}
+UNSIGNED = {
+    "model": "gemini-3-pro",
+    "messages": [*CLEAN["messages"], {"role": "assistant", "tool_calls": [CALL]}, RESULT],
+}
 TO_CLAUDE = {"llm-format": "openai-chat", "llm-to": "anthropic"}
 FROM_CLAUDE = {"llm-format": "anthropic"}
 TO_CHAT = FROM_CLAUDE | {"llm-to": "openai-chat"}
@@ -41,10 +47,11 @@ def with_context(**members):
 
 
 def bodies(prefix):
-    """21 requests, and answers: 2 with a context, 1 that names its target, and 4 with neither."""
+    """22 requests, and answers: 2 with a context, 1 that names its target, and 4 with neither."""
     requests = [CLEAN] * 10 + [LOSSY] * 6 + [DENIED] * 3 + [f'{{"text": "{PROMPT}'.encode()] * 2
     for number, body in enumerate(requests):
         yield f"{prefix}.requests", f"request-{number}", body, TO_CLAUDE | {"authorization": PROMPT}
+    yield f"{prefix}.requests", "unsigned", UNSIGNED, TO_CLAUDE | {"llm-to": "gemini"}
     for number, headers in enumerate([with_context()] * 2 + [TO_CHAT] + [FROM_CLAUDE] * 4):
         yield f"{prefix}.responses", f"answer-{number}", ANSWER, headers | {"llm-kind": "response"}
 
@@ -89,7 +96,7 @@ def test_record_counts_equal_what_was_sent(stack):
     totals = stack.prometheus.totals
     assert totals("milena_records_total", "kind", "outcome") == {
         ("request", "clean"): 10,
-        ("request", "lossy"): 6,
+        ("request", "lossy"): 7,
         ("request", "rejected"): 5,
         ("response", "clean"): 3,
         ("response", "lossy"): 4,
@@ -99,8 +106,9 @@ def test_record_counts_equal_what_was_sent(stack):
     }
     assert totals("milena_dead_letters_total", "reason") == {("loss-denied",): 3, ("invalid-json",): 2}
     assert totals("milena_streams_total", "outcome") == {("complete",): 3, ("cut",): 1}
+    assert totals("milena_signatures_total", "outcome") == {("placeholder",): 1}
     assert totals("milena_streams_open") == {(): 1}
-    assert totals('milena_translate_duration_seconds_count{kind="request"}') == {(): 16}
+    assert totals('milena_translate_duration_seconds_count{kind="request"}') == {(): 17}
     wait_for(lambda: stack.prometheus.query("sum(milena_consumer_lag_records) == 0"), "the lag to clear")
 
 
@@ -121,8 +129,9 @@ def test_loss_counts_equal_what_was_sent_and_what_was_reported(stack, kafka):
         ("unknown-member", "advisory"): 6,
         ("extra-choices", "material"): 3,
         ("context-missing", "advisory"): 4,
+        ("signature-placeholder", "advisory"): 1,
     }
-    reports = consume(kafka.bootstrap_servers, f"{stack.prefix}.losses", count=13)
+    reports = consume(kafka.bootstrap_servers, f"{stack.prefix}.losses", count=14)
     assert counted == Counter((loss["code"], loss["severity"]) for report in reports for loss in report.json["losses"])
 
 
