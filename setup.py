@@ -45,13 +45,17 @@ def core_extensions(scratch: Path) -> list[Extension]:
     core = shutil.copytree("ir", scratch / "source/milena/ir")
     (core.parent / "__init__.py").touch()
     paths = sorted(str(path) for glob in COMPILED for path in core.glob(glob) if not any(map(path.match, EXCEPT)))
-    return mypycify(
+    extensions = mypycify(
         ["--config-file=", f"--cache-dir={scratch / 'mypy'}", *paths],
         opt_level="2",
         debug_level="0",
         group_name="milena.ir.core",
         target_dir=str(scratch / "c"),
     )
+    if sys.platform == "linux":
+        for extension in extensions:
+            extension.extra_compile_args = [*extension.extra_compile_args, "-fno-plt", "-fvisibility=hidden"]
+    return extensions
 
 
 if "bdist_wheel" in sys.argv:

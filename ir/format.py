@@ -54,6 +54,8 @@ class Format:
     """The request's body names the model."""
     optional_stream_usage: bool = False
     """A stream reports usage only when the request asks."""
+    optional_call_ids: bool = False
+    """A call may have no id, so its own provider's calls are given none."""
     continues_last_turn: bool = False
     """A last turn of the assistant is the beginning of the answer."""
     splits_text: bool = False

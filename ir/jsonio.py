@@ -23,7 +23,8 @@ dump: Final = msgspec.json.Encoder().encode
 def keep_digits(literal: str) -> float | msgspec.Raw:
     """A float, unless writing it again would change its digits: tool arguments hold prices and coordinates."""
     number = float(literal)
-    return number if repr(number) == literal else msgspec.Raw(literal)
+    short = len(literal) == 3 and "." in literal  # Spares most numbers the slow way back to text.
+    return number if short or repr(number) == literal else msgspec.Raw(literal)
 
 
 _decode_exact: Final = msgspec.json.Decoder(float_hook=keep_digits).decode

@@ -59,7 +59,7 @@ class Remainders:
 
 
 def _says_something(members: Json) -> bool:
-    return any(_says_something(value) if type(value) is dict else value for value in members.values())
+    return any(value and (type(value) is not dict or _says_something(value)) for value in members.values())
 
 
 def nodes_of(node: Node) -> Iterator[Node]:

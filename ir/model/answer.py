@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Literal, TypeAlias
 
-from milena.ir.model.content import Message, Part
+from milena.ir.model.content import Message
 from milena.ir.model.node import Document, Node
 
 FinishReason: TypeAlias = Literal[
@@ -27,19 +27,11 @@ class Usage(Node):
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
 
-    @property
-    def uncached_tokens(self) -> int:
-        return max(self.input_tokens - (self.cache_read_tokens or 0) - (self.cache_write_tokens or 0), 0)
-
 
 class Choice(Node):
     messages: list[Message]
     """One, but for formats that answer with a list of items."""
     finish: Finish | None = None
-
-    @property
-    def parts(self) -> list[Part]:
-        return [part for message in self.messages for part in message.parts]
 
 
 class Response(Document, tag="response"):

@@ -28,7 +28,7 @@ from milena.ir.passes.media import standard_base64
 from milena.ir.passes.names import flat_name
 from milena.ir.passes.tools import CUSTOM_ARGUMENT, wrap_input
 from milena.ir.signatures import UNSIGNED, WRAPPER, wrap
-from milena.ir.wire.writing import is_json_object
+from milena.ir.wire.writing import is_json_object, parts_of
 
 _NEAREST_REASON: Final[dict[FinishReason, FinishReason]] = {"stop_sequence": "stop", "context_window": "length"}
 
@@ -69,7 +69,7 @@ class AnswerFitter:
         if response.model and context.model:
             response.model = context.model
         for choice in response.choices:
-            for part in choice.parts:
+            for part in parts_of(choice.messages):
                 if type(part) is ToolCall and part.name in context.tools:
                     part.name = context.tools[part.name].name
         return True
@@ -84,7 +84,8 @@ class AnswerFitter:
                 message.name = None
             kept: list[Part] = []
             for part in message.parts:
-                if type(part) is Text and not (part.rest or part.citations or part.cache):
+                if type(part) is Text and not (part.citations or part.cache):
+                    self.sweep(part)
                     if part.text:
                         kept.append(part)
                     continue
@@ -159,7 +160,7 @@ class AnswerFitter:
         reused = context is not None and not self.forward and call.id in context.call_ids
         if reused:
             self.report.add("tool-id", self.report.place(call, "id"), "The history already holds this id.")
-        if reused or not call.id:
+        if reused or not (call.id or (self.native and self.target.optional_call_ids)):
             call.id = f"call_{digest(f'{self.seed}/{calls_before}/{call.name}', 24)}"
         if context and not self.forward and (tool := context.tools.get(call.name)):
             call.name, call.namespace = tool.name, tool.namespace
@@ -251,6 +252,6 @@ class AnswerFitter:
 
 
 def is_empty(part: Part) -> bool:
-    if isinstance(part, Reasoning):
+    if type(part) is Reasoning:
         return not (part.text or part.signature)
-    return isinstance(part, Text | Refusal) and not part.text
+    return (type(part) is Text or type(part) is Refusal) and not part.text

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from typing import Any, Final
+from zlib import crc32
 
 import msgspec
 
@@ -16,13 +17,15 @@ _SEGMENT: Final = msgspec.json.Decoder(dict[str, str])
 class Journal:
     """Named texts. A name is never used again once it is taken, so stored segments need no deletions."""
 
-    __slots__ = ("_limit", "_logs", "_stored", "size")
+    __slots__ = ("_limit", "_logs", "_stored", "checksum", "size")
 
     def __init__(self, limit: int) -> None:
         self._logs: dict[str, list[str]] = {}
         self._stored: dict[str, int] = {}
         self._limit = limit
         self.size = 0
+        self.checksum = 0
+        """Of every segment so far."""
 
     def add(self, name: str, text: str) -> None:
         self.size += len(text) if text.isascii() else len(text.encode())
@@ -68,10 +71,15 @@ class Journal:
                 added[name] = "".join(pieces[stored:])
                 pieces[stored:] = [added[name]]
                 self._stored[name] = stored + 1
-        return dump(added) if added else None
+        if not added:
+            return None
+        segment = dump(added)
+        self.checksum = crc32(segment, self.checksum)
+        return segment
 
     def load(self, saved: dict[str, str], segments: Iterable[bytes], size: int) -> None:
         for segment in segments:
+            self.checksum = crc32(segment, self.checksum)
             for name, text in decode_as(_SEGMENT, segment, "invalid-state", "a stream's journal").items():
                 self._logs.setdefault(name, []).append(text)
         self._stored = {name: len(pieces) for name, pieces in self._logs.items()}

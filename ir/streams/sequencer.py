@@ -11,6 +11,7 @@ from milena.ir.streams.grammar import Output, StreamWriter
 from milena.ir.streams.parts import PartSequencer
 from milena.ir.streams.state import Outcome, StreamState
 from milena.ir.wire.errors import ERROR_REMAINDERS, status_for
+from milena.ir.wire.writing import parts_of
 
 CUT_MESSAGE: Final = "The stream ended before the provider had finished its answer."
 
@@ -144,7 +145,7 @@ class Sequencer(PartSequencer):
             finish = choice.finish
             for node in (choice, *choice.messages):
                 self.leftover(node.rest or {}, node.path)
-            for part in choice.parts:
+            for part in parts_of(choice.messages):
                 self.whole(part)
         if finish:
             self.finish(finish)

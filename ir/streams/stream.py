@@ -29,6 +29,7 @@ _SHORT_PATH_BYTES: Final = 1 << 16
 _REMEMBERED_LOSSES: Final = 256
 _LONGEST_MEMBER: Final = 300
 _without_positions = re.compile(r"\.\d+").sub
+_SEAL_BYTES: Final = len(b',"crc":"00000000"}')
 _SAVED: Final = msgspec.json.Decoder(SavedStream, float_hook=keep_digits)
 
 
@@ -76,6 +77,8 @@ class Stream:
         if (saved.state.source, saved.state.target) != (source.name, target.name):
             raise TranslationError("invalid-state", "the state is that of a stream between other formats")
         journal.load(saved.journal, segments, saved.kept)
+        if _sealed(head[:-_SEAL_BYTES], journal.checksum) != head:
+            raise TranslationError("invalid-state", "the state is damaged, or these are not all its segments")
         return cls(saved.state, source, target, policy, journal, saved)
 
     @property
@@ -131,15 +134,17 @@ class Stream:
 
     def save(self) -> bytes:
         """The whole state, for `Translator.resume`."""
-        return self._head(self._journal.whole())
+        return self._head(self._journal.whole(), 0)
 
     def checkpoint(self) -> tuple[bytes, bytes | None]:
         """A small head that replaces the last one, and a segment of the content kept since then, to append."""
-        return self._head({}), self._journal.segment()
+        segment = self._journal.segment()
+        return self._head({}, self._journal.checksum), segment
 
-    def _head(self, journal: dict[str, str]) -> bytes:
+    def _head(self, journal: dict[str, str], segments_checksum: int) -> bytes:
         reader, writer = save_attributes(self._reader), save_attributes(self._writer)
-        return dump(SavedStream(self._state, reader, writer, self._journal.size, journal))
+        saved = dump(SavedStream(self._state, reader, writer, self._journal.size, journal))
+        return _sealed(saved[:-1], segments_checksum)
 
     def _step(self, action: Callable[[Any], None], argument: Any) -> StreamResult:
         state, report = self._state, self._out.report
@@ -249,3 +254,8 @@ class Stream:
 @lru_cache(maxsize=1024)
 def _kind_of_loss(code: str, member: str) -> int:
     return crc32(f"{code} {_without_positions('', member)}".encode())
+
+
+def _sealed(open_object: bytes, segments_checksum: int) -> bytes:
+    """A state's parts refer to each other, and one that was changed or lost could make a wrong answer look whole."""
+    return b'%b,"crc":"%08x"}' % (open_object, crc32(open_object, segments_checksum))

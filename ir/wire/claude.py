@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from milena.ir.model import Cache, Json, Settings
+from milena.ir.model import Cache, Json, Settings, Usage
 from milena.ir.wire.reading import need, take, take_usual
 from milena.ir.wire.writing import restore
 
@@ -41,3 +41,7 @@ def read_display(settings: Settings) -> None:
 def write_display(settings: Settings) -> None:
     if summary := settings.get("reasoning_summary"):
         settings["reasoning_summary"] = _DISPLAY_OF_SUMMARY.get(summary, summary)
+
+
+def uncached_tokens(usage: Usage) -> int:
+    return max(usage.input_tokens - (usage.cache_read_tokens or 0) - (usage.cache_write_tokens or 0), 0)

@@ -8,7 +8,7 @@ import msgspec
 from milena.ir.exceptions import TranslationError
 from milena.ir.jsonio import parse_json
 from milena.ir.losses.report import Report
-from milena.ir.model import Finish, FinishReason, Json, Node, Part, Raw, Request, Text, ToolCall
+from milena.ir.model import Finish, FinishReason, Json, Message, Node, Part, Raw, Request, Text, ToolCall
 
 
 def restore(out: Json, node: Node, own: bool) -> Json:
@@ -51,6 +51,10 @@ def begin_request(request: Request, own: bool) -> Json:
     if request.stream or (own and request.stream is not None):
         out["stream"] = request.stream
     return out
+
+
+def parts_of(messages: list[Message]) -> list[Part]:
+    return messages[0].parts if len(messages) == 1 else [part for message in messages for part in message.parts]
 
 
 def lone_text(parts: list[Part], holder: Node, own: bool) -> str | None:

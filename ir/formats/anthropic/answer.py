@@ -5,8 +5,9 @@ from typing import Final
 from milena.ir.formats.anthropic.content import read_block, write_block
 from milena.ir.losses.report import Report
 from milena.ir.model import Choice, Finish, FinishReason, Json, Message, Response, Usage
+from milena.ir.wire.claude import uncached_tokens
 from milena.ir.wire.reading import need_objects, take, take_count, take_filled, take_inside, take_usual
-from milena.ir.wire.writing import finish_word, present, restore
+from milena.ir.wire.writing import finish_word, parts_of, present, restore
 
 _WORDS: Final[dict[FinishReason, str]] = {
     "stop": "end_turn",
@@ -61,7 +62,7 @@ def read_usage(source: Json, path: str) -> Usage:
 
 
 def write_usage(usage: Usage, own: bool) -> Json:
-    out: Json = {"input_tokens": usage.uncached_tokens, "output_tokens": usage.output_tokens}
+    out: Json = {"input_tokens": uncached_tokens(usage), "output_tokens": usage.output_tokens}
     if usage.cache_read_tokens is not None or not own:
         out["cache_read_input_tokens"] = usage.cache_read_tokens or 0
     if usage.cache_write_tokens is not None or not own:
@@ -82,7 +83,7 @@ def write_response(response: Response, own: bool, report: Report) -> Json:
         "type": "message",
         "role": "assistant",
         "model": response.model,
-        "content": [write_block(part, own, report) for part in choice.parts],
+        "content": [write_block(part, own, report) for part in parts_of(choice.messages)],
     }
     if choice.finish:
         out |= write_finish(choice.finish, own)

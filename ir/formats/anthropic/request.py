@@ -16,7 +16,7 @@ from milena.ir.wire.claude import (
 )
 from milena.ir.wire.reading import leave, need, need_objects, one_of, take
 from milena.ir.wire.settings import SettingsTable
-from milena.ir.wire.writing import begin_request, put, restore, spelled
+from milena.ir.wire.writing import begin_request, parts_of, put, restore, spelled
 
 SETTINGS: Final = SettingsTable(
     {
@@ -93,7 +93,7 @@ def _take_output_format(body: Json) -> OutputFormat | None:
 def write_request(request: Request, own: bool, rules: Rules, report: Report) -> Json:
     out = begin_request(request, own)
     if system := request.system:
-        parts = system[0].parts if len(system) == 1 else [part for message in system for part in message.parts]
+        parts = parts_of(system)
         out["system"] = write_content(parts, system[0], own, report)
     out["messages"] = [_write_message(message, own, report) for message in request.messages]
     if request.tools or request.tool_choice:

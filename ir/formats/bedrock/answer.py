@@ -6,8 +6,9 @@ from milena.ir.formats.bedrock.content import issuer_of
 from milena.ir.formats.bedrock.request import read_message, write_message
 from milena.ir.losses.report import Report
 from milena.ir.model import Choice, Finish, FinishReason, Json, Message, Response, Usage
+from milena.ir.wire.claude import uncached_tokens
 from milena.ir.wire.reading import leave, need, take, take_count, take_filled, take_usual
-from milena.ir.wire.writing import finish_word, present, restore
+from milena.ir.wire.writing import finish_word, parts_of, present, restore
 
 NO_METRICS: Final = {"latencyMs": 0}
 """The SDKs require a latency, and no other format's answer has one."""
@@ -63,7 +64,7 @@ def read_usage(source: Json, path: str) -> Usage:
 
 def write_usage(usage: Usage, own: bool) -> Json:
     out = present(
-        inputTokens=usage.uncached_tokens,
+        inputTokens=uncached_tokens(usage),
         outputTokens=usage.output_tokens,
         totalTokens=usage.input_tokens + usage.output_tokens,
         cacheReadInputTokens=usage.cache_read_tokens,
@@ -75,7 +76,7 @@ def write_usage(usage: Usage, own: bool) -> Json:
 def write_response(response: Response, own: bool, report: Report) -> Json:
     choice = response.choices[0] if response.choices else Choice([])
     message = choice.messages[0] if own and choice.messages else Message("assistant", [])
-    message.parts = choice.parts
+    message.parts = parts_of(choice.messages)
     out = present(
         output={"message": write_message(message, own, report)},
         stopReason=choice.finish and write_finish(choice.finish, own),

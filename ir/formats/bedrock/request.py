@@ -13,7 +13,7 @@ from milena.ir.wire.claude import read_display, thinking_members, write_display
 from milena.ir.wire.media import TYPE_OF_EXTENSION
 from milena.ir.wire.reading import json_text, leave, need, one_of, spell, take, take_filled, take_objects, wrong_shape
 from milena.ir.wire.settings import SettingsTable
-from milena.ir.wire.writing import is_json_object, present, put, restore, spelled
+from milena.ir.wire.writing import is_json_object, parts_of, present, put, restore, spelled
 
 SETTINGS: Final = SettingsTable(
     {
@@ -85,7 +85,7 @@ def write_request(request: Request, own: bool, rules: Rules, report: Report) -> 
     if not own:
         fit_documents(request.messages, report)
     if request.system:
-        out["system"] = write_blocks([part for message in request.system for part in message.parts], own, report)
+        out["system"] = write_blocks(parts_of(request.system), own, report)
     if request.messages:
         out["messages"] = [write_message(message, own, report) for message in request.messages]
     if config := tools.write_tools(request, own):

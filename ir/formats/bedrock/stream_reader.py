@@ -49,6 +49,7 @@ class ConverseReader(StreamReader):
             return
         event, place = need(chunk, kind, dict, path), f"{path}.{kind}"
         if kind not in EVENTS:
+            sink.leftover(chunk, path)
             sink.fail(read_error({"__type": kind, **event}, None, place))
             return
         sink.start(Response([], path=path, rest=chunk))

@@ -116,6 +116,7 @@ FORMAT = Format(
     ),
     finish_reasons=frozenset({"stop", "tool_calls", "length", "filter", "malformed"}),
     issuer=lambda model: "gemini",
+    optional_call_ids=True,
     needs_model=False,
     splits_text=True,
     chunk_model=("modelVersion",),

@@ -17,7 +17,7 @@ from milena.ir.wire.reading import (
     take_usual,
     wrong_shape,
 )
-from milena.ir.wire.writing import finish_word, present, restore, spelled, spelled_count
+from milena.ir.wire.writing import finish_word, parts_of, present, restore, spelled, spelled_count
 
 _FILTERED: Final = """SAFETY RECITATION LANGUAGE BLOCKLIST PROHIBITED_CONTENT SPII IMAGE_SAFETY IMAGE_PROHIBITED_CONTENT
     IMAGE_RECITATION MODEL_ARMOR"""
@@ -47,7 +47,7 @@ def read_response(body: Json, model: str | None) -> Response:
         raise wrong_shape("response.candidates", list, None)
     for choice in response.choices:
         if choice.rest and "groundingMetadata" in choice.rest:
-            grounding.attach(grounding.read_grounding(choice.rest, choice.path), choice.parts)
+            grounding.attach(grounding.read_grounding(choice.rest, choice.path), parts_of(choice.messages))
     return response
 
 
@@ -128,10 +128,12 @@ def write_response(response: Response, own: bool, report: Report) -> Json:
 
 def _write_candidate(choice: Choice, index: int, own: bool, report: Report) -> Json:
     out: Json = {} if own else {"index": index}
-    parts = write_parts(choice.parts, own, report)
+    parts = write_parts(parts_of(choice.messages), own, report)
     if not own:
         out["content"] = {"role": "model", "parts": parts or [{"text": ""}]}
-        if citations := [cited for part in choice.parts if type(part) is Text for cited in part.citations or ()]:
+        if citations := [
+            cited for part in parts_of(choice.messages) if type(part) is Text for cited in part.citations or ()
+        ]:
             out["groundingMetadata"] = grounding.write_sources(citations)
     elif choice.messages:
         out["content"] = restore(present(role="model", parts=parts or None), choice.messages[0], own)

@@ -10,7 +10,7 @@ from milena.ir.model import Json, Message, OutputFormat, Request, Role, Text
 from milena.ir.profiles.rules import Rules
 from milena.ir.wire.reading import leave, one_of, spell, take, take_filled, take_inside, take_usual, wrong_shape
 from milena.ir.wire.settings import SettingsTable
-from milena.ir.wire.writing import lone_text, put, restore, spelled
+from milena.ir.wire.writing import lone_text, parts_of, put, restore, spelled
 
 _THINKING: Final = "generationConfig.thinkingConfig"
 SETTINGS: Final = SettingsTable(
@@ -103,7 +103,7 @@ def write_request(request: Request, own: bool, rules: Rules, report: Report) -> 
     if (prefix := spelled(request, "model_in_body", own)) is not None:
         out["model"] = f"{prefix}{request.model}"
     if system := request.system:
-        parts = [part for message in system for part in message.parts]
+        parts = parts_of(system)
         text = lone_text(parts, system[0], own) if spelled(system[0], "parts_form", own) == "string" else None
         whole = Message("system", parts, rest=system[0].rest, spelling=system[0].spelling)
         out["systemInstruction"] = _write_content({}, whole, own, report) if text is None else text

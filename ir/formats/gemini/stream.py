@@ -26,7 +26,7 @@ from milena.ir.model import (
 )
 from milena.ir.streams.grammar import Output, Sink, StreamReader, StreamWriter
 from milena.ir.wire.errors import read_error
-from milena.ir.wire.writing import present
+from milena.ir.wire.writing import parts_of, present
 
 _BEFORE_PART: Final = b'{"candidates":[{"index":0,"content":{"role":"model","parts":['
 _decode_citations: Final = msgspec.json.Decoder(list[Citation]).decode
@@ -60,7 +60,7 @@ class GeminiReader(StreamReader):
         for node in (choice, *choice.messages):
             sink.leftover(node.rest or {}, node.path)
         citations = read_grounding(choice.rest, choice.path) if choice.rest else []
-        for part in choice.parts:
+        for part in parts_of(choice.messages):
             if type(part) is Text:
                 sink.leftover(part.rest or {}, part.path)
                 sink.append("text", Text("", path=part.path), part.text)

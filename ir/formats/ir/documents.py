@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from milena.ir.exceptions import TranslationError
+from milena.ir.formats import get_format
 from milena.ir.jsonio import decode_as, dump, keep_digits
 from milena.ir.losses.codes import LOSS_CODES
 from milena.ir.losses.remainders import nodes_of
@@ -28,6 +29,14 @@ def envelope(kind: str, document: Document) -> Json:
 def check_version(body: Json, path: str) -> None:
     if need(body, VERSION_MEMBER, int, path) != VERSION:
         raise TranslationError("invalid-shape", f"this release reads version {VERSION}", f"{path}.{VERSION_MEMBER}")
+
+
+def check_origin(document: Document, path: str) -> None:
+    try:
+        if document.format:
+            get_format(document.format)
+    except TranslationError:  # Its message quotes the name, which here is part of the payload.
+        raise TranslationError("unknown-format", "it was read from a format that is not installed", path) from None
 
 
 def check_codes(root: Node, path: str) -> None:
@@ -61,5 +70,7 @@ def _read(body: Json, kind: str, decoder: msgspec.json.Decoder[D], path: str) ->
         raise TranslationError("invalid-shape", f"an IR {kind} has no such member", f"{path}.{min(unknown)}")
     document = decode_as(decoder, dump(body.get(kind)), "invalid-shape", f"an IR {kind}", f"{path}.{kind}")
     check_codes(document, f"{path}.{kind}")
+    if kind != "error":  # Every format reads errors alike.
+        check_origin(document, f"{path}.{kind}.format")
     document.path = document.path or path
     return document

@@ -4,7 +4,15 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from milena.ir.formats.ir.documents import VERSION, VERSION_MEMBER, check_codes, check_version, envelope, read_error
+from milena.ir.formats.ir.documents import (
+    VERSION,
+    VERSION_MEMBER,
+    check_codes,
+    check_origin,
+    check_version,
+    envelope,
+    read_error,
+)
 from milena.ir.jsonio import decode_as, dump, keep_digits
 from milena.ir.model import ApiError, Citation, Finish, Json, Part, Reasoning, Response, Signature, Text, Usage
 from milena.ir.streams.grammar import Output, Sink, StreamReader, StreamWriter
@@ -74,6 +82,7 @@ class EventReader(StreamReader):
             check_version(chunk, path)
         match decode_as(_EVENT, dump(chunk), "invalid-shape", "an IR event", path):
             case _Start(response):
+                check_origin(response, f"{path}.response.format")
                 sink.start(response)
             case _PartStart(part):
                 check_codes(part, path)

@@ -9,7 +9,7 @@ from milena.ir.model import Choice, Finish, FinishReason, Json, Message, Respons
 from milena.ir.profiles.rules import Rules
 from milena.ir.wire.openai.usage import UsageNames
 from milena.ir.wire.reading import need_objects, take, take_filled, take_number, take_usual
-from milena.ir.wire.writing import finish_word, present, restore
+from milena.ir.wire.writing import finish_word, parts_of, present, restore
 
 USAGE: Final = UsageNames("prompt", "completion")
 _REASONS: Final[dict[str, FinishReason]] = {
@@ -90,7 +90,7 @@ def _write_choice(choice: Choice, index: int, own: bool, report: Report) -> Json
     if not own:
         out["message"], out["logprobs"] = _write_foreign_message(choice, report), None
     elif choice.messages:
-        choice.messages[0].parts = choice.parts
+        choice.messages[0].parts = parts_of(choice.messages)
         out["message"] = write_assistant(choice.messages[0], own, _NO_RULES, report)
     if choice.finish:
         out["finish_reason"] = write_finish(choice.finish, own)
@@ -99,7 +99,7 @@ def _write_choice(choice: Choice, index: int, own: bool, report: Report) -> Json
 
 def _write_foreign_message(choice: Choice, report: Report) -> Json:
     out: Json = {"role": "assistant", "content": None}
-    content, thoughts = sort_parts(choice.parts, False, out, report)
+    content, thoughts = sort_parts(parts_of(choice.messages), False, out, report)
     texts, offset = [], 0
     for part in content:
         if type(part) is not Text:

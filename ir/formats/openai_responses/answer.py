@@ -35,7 +35,7 @@ from milena.ir.wire.reading import (
     take_number,
     take_usual,
 )
-from milena.ir.wire.writing import present, restore
+from milena.ir.wire.writing import parts_of, present, restore
 
 USAGE: Final = UsageNames("input", "output")
 _INCOMPLETE: Final[dict[str, FinishReason]] = {"max_output_tokens": "length", "content_filter": "filter"}
@@ -92,7 +92,7 @@ def write_response(response: Response, own: bool, report: Report) -> Json:
         out["output"] = write_items(choice.messages, own)
     else:
         out = snapshot(response)
-        out["output"] = _write_output(choice.parts, id_stem(response))
+        out["output"] = _write_output(parts_of(choice.messages), id_stem(response))
     if choice.finish:
         out |= write_finish(choice.finish, own)
     if response.usage:

@@ -6,6 +6,7 @@ from milena.ir.formats.openai_responses.answer import USAGE, read_output_item, t
 from milena.ir.formats.openai_responses.content import read_annotation, read_part
 from milena.ir.formats.openai_responses.items import SEPARATOR, read_call
 from milena.ir.formats.openai_responses.plain import decode_plain
+from milena.ir.formats.openai_responses.repeats import leave_new_members
 from milena.ir.model import Finish, Json, Part, Reasoning, Refusal, Text, ToolCall
 from milena.ir.streams.grammar import Sink, StreamReader
 from milena.ir.streams.plain import NOT_PLAIN
@@ -19,6 +20,7 @@ _DELTAS: Final = (_TEXT, _REFUSAL, _SUMMARY, _THOUGHT, *_ARGUMENTS)
 _BEGINNINGS: Final = ("response.created", "response.in_progress", "response.queued")
 _ENDINGS: Final = ("response.completed", "response.incomplete", "response.done")
 _REPEATED: Final = ("part", "text", "refusal", "arguments", "input", "name")
+_TEXTS: Final = (Text, Reasoning, Refusal)
 _MAX_SKIPPED_PARAGRAPHS: Final = 64
 
 
@@ -110,7 +112,9 @@ class ResponsesReader(StreamReader):
             added = need(chunk, "item", dict, path)
             if added.get("type") in ("function_call", "custom_tool_call"):
                 self._catch_up(item, read_call(added, f"{path}.item"), sink)
-            elif added.get("type") == "reasoning":
+            else:
+                leave_new_members(added, f"{path}.item", sink)
+            if added.get("type") == "reasoning":
                 self.reasoning_id = peek(added, "id", str, f"{path}.item")
         elif kind == "response.output_item.done":
             self._finish_item(item, need(chunk, "item", dict, path), f"{path}.item", sink)
@@ -124,9 +128,12 @@ class ResponsesReader(StreamReader):
             if given.get("type") in ("output_text", "refusal"):
                 self._finish_part(f"{item}.{piece}", read_part(given, f"{path}.part", "output_text"), sink)
                 self.closed_parts.setdefault(item, []).append(piece)
+            else:
+                leave_new_members(given, f"{path}.part", sink)
         elif "_call." in kind or kind.startswith(("response.mcp_", "response.code_interpreter", "response.shell")):
             return False
         else:
+            leave_new_members(chunk.get("part"), f"{path}.part", sink)
             for member in _REPEATED:
                 chunk.pop(member, None)
         return True
@@ -136,8 +143,13 @@ class ResponsesReader(StreamReader):
 
     def _finish_item(self, item: str, given: Json, path: str, sink: Sink) -> None:
         if self._is_done(item):
+            leave_new_members(given, path, sink)
             return
-        message, closed = read_output_item(given, path), self.closed_parts.pop(item, [])
+        closed, content = self.closed_parts.pop(item, []), given.get("content")
+        for piece in closed:
+            if type(content) is list and 0 <= piece < len(content):
+                leave_new_members(content[piece], f"{path}.content.{piece}", sink)
+        message = read_output_item(given, path)
         sink.leftover(message.rest or {}, path)
         for piece, part in enumerate(message.parts):
             if type(part) is ToolCall:
@@ -165,8 +177,11 @@ class ResponsesReader(StreamReader):
             return
         self._catch_up(key, part, sink)
         if type(part) is Text:
-            for citation in (part.citations or [])[cited:]:
-                sink.cite(key, citation)
+            for number, citation in enumerate(part.citations or ()):
+                if number >= cited:
+                    sink.cite(key, citation)
+                elif citation.url:
+                    sink.leftover(citation.rest or {}, citation.path)
         elif type(part) is Reasoning and part.signature:
             sink.sign(key, part.signature)
         sink.close(key)
@@ -175,7 +190,7 @@ class ResponsesReader(StreamReader):
         text = ""
         if type(part) is ToolCall:
             text, part.arguments = part.arguments, ""
-        elif isinstance(part, Text | Reasoning | Refusal):
+        elif isinstance(part, _TEXTS):
             text = part.text
         if sink.is_open(key):
             sink.leftover(part.rest or {}, part.path)
