@@ -360,6 +360,7 @@ def test_a_side_file_of_version_1_opens():
         ([{"milena_side_file": 2}], "newer release"),
         ([batch_line("a")], "not a side file"),
         ([VERSION_1[0], {}], "damaged"),
+        ([VERSION_1[0] | {"milena_side_file": "n/a"}], "damaged"),
     ],
 )
 def test_a_side_file_that_cannot_be_used_is_refused(lines, message):

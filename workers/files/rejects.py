@@ -38,7 +38,7 @@ def take_origin(value: Json, record: Record) -> Origin | Record:
     if MEMBER not in value:
         return record
     note = value.pop(MEMBER)
-    if as_object(note).get("version") != VERSION:
+    if isinstance(version := as_object(note).get("version"), int) and version > VERSION:
         raise Rejected("unknown-version", "this rejects file is from a newer release of Milena; upgrade to read it")
     try:
         origin = msgspec.convert(note, Origin)

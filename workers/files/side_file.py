@@ -58,7 +58,7 @@ def read_side_file(path: str) -> Iterator[Header | Entry]:
         version = as_object(value).get("milena_side_file")
         if version is None and not has_header:
             break
-        if version not in (None, VERSION):
+        if isinstance(version, int) and version > VERSION:
             raise JobError(f"{record.place}: this side file is from a newer release of Milena; upgrade to read it")
         has_header = True
         try:
