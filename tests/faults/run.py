@@ -13,7 +13,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
+from confluent_kafka import Producer
 
 from milena.topics.broker import LocalKafka
 from tests.faults.workload import TARGETS, Feeder, exchanges, expected_output, verdict
@@ -39,7 +39,8 @@ class Fleet:
     def join(self):
         self.started += 1
         log = self.folder / f"worker-{self.started}.log"
-        self.workers.append(Worker(self.kafka.bootstrap_servers, PREFIX, log, *self.arguments))
+        patient = ("--idle-timeout", 3600)  # the traffic pauses while the fleet settles, however long that takes
+        self.workers.append(Worker(self.kafka.bootstrap_servers, PREFIX, log, *patient, *self.arguments))
 
     def settle(self, workers=None):
         """Waits until these workers are ready and share all the partitions."""
@@ -97,19 +98,33 @@ class Fleet:
         self.kafka.start()
 
     def recover_from_compacted_changelog(self):
-        wait_for(self._changelog_is_compacted, "the changelog to be compacted", 3 * PATIENCE)
+        self._compact_changelog()
         self.close()
         self.workers = []
         self.join()
         self.join()
 
-    def _changelog_is_compacted(self):
-        """In some partition, the first offsets no longer hold records."""
-        settings = {"bootstrap.servers": self.kafka.bootstrap_servers, "group.id": "looking", "log_level": 0}
-        with contextlib.closing(Consumer(settings | {"enable.auto.commit": False})) as consumer:
-            consumer.assign([TopicPartition(f"{PREFIX}.changelog", 0, OFFSET_BEGINNING)])
-            first = consumer.poll(5)
-            return first is not None and not first.error() and first.offset() > 0
+    def _compact_changelog(self):
+        """Only closed segments are compacted, so this rewrites a key of its own until the first copy is gone."""
+        topic, settings = f"{PREFIX}.changelog", {"bootstrap.servers": self.kafka.bootstrap_servers, "log_level": 0}
+        producer, first_probes = Producer(settings | {"enable.idempotence": True}), {}
+
+        def note(error, message):
+            if not error:
+                first_probes.setdefault(message.partition(), message.offset())
+
+        def compacted():
+            for number in range(PARTITIONS):
+                producer.produce(topic, b"", b"probe", partition=number, on_delivery=note)
+            assert producer.flush(PATIENCE) == 0
+            time.sleep(0.5)
+            left = {
+                (record.partition, record.offset)
+                for record in consume(self.kafka.bootstrap_servers, topic, log_level=0)
+            }
+            return len(first_probes) == PARTITIONS and not left & set(first_probes.items())
+
+        wait_for(compacted, "the changelog to be compacted", 3 * PATIENCE)
 
 
 FAULTS = (
@@ -139,7 +154,7 @@ def run(folder, seed, records, faults, worker_arguments=(), say=print):
     ):
         servers = kafka.bootstrap_servers
         make_topics(servers, PREFIX, PARTITIONS)
-        set_topic(servers, f"{PREFIX}.changelog", segment_ms=1000, min_cleanable_dirty_ratio=0.01)
+        set_topic(servers, f"{PREFIX}.changelog", segment_ms=1000, min_cleanable_dirty_ratio=0.0)
         fleet.join()
         fleet.join()
         feeder = Feeder(servers, PREFIX)

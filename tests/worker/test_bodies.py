@@ -108,10 +108,12 @@ def test_a_providers_error_keeps_its_meaning_and_an_end_after_it_adds_nothing():
     _, back = way_back(stream=True)
     body = {"type": "error", "error": {"type": "rate_limit_error", "message": "Slow down."}}
     bench = Bench().send(
-        ("call", body, back | {"llm-status": "429", "llm-retry-after": "7"}), ("call", b"", back | {"llm-kind": "end"})
+        ("call", body, back | {"llm-status": "429", "llm-retry-after": "7", "llm-model": "m"}),
+        ("call", b"", back | {"llm-kind": "end"}),
     )
     (answer,) = bench.answers()
     assert (answer.headers["llm-kind"], answer.headers["llm-status"]) == ("error", "429")
+    assert answer.headers["llm-model"] == "m"
     assert float(answer.headers["llm-retry-after"]) == 7 and answer.json["error"]["message"].startswith("Slow down.")
 
 

@@ -23,6 +23,7 @@ from tests.worker.traffic import anthropic_stream, chat_request, encode, interle
 
 TO_CHAT = {"llm-format": "anthropic", "llm-to": "openai-chat"}
 OUT = {"llm-format": "openai-chat", "llm-to": "anthropic"}
+LONG_LIVED = {"transaction.timeout.ms": 600_000}
 
 
 class Site:
@@ -222,6 +223,20 @@ def test_health_fails_on_lag_without_progress_and_nothing_is_skipped(site):
         assert len(site.read("dead-letters", count=1)) == len(site.read("anthropic.requests", count=1)) == 1
         worker.await_status("/healthz", 200)
         wait_for(lambda: worker.metric("milena_records_total") == 2)  # aborted tries are not counted
+
+
+def test_a_worker_is_not_ready_until_every_partition_has_recovered(site):
+    # An open transaction in the changelog keeps its end out of reach for as long as the test likes.
+    holder = Producer({"bootstrap.servers": site.servers, "transactional.id": site.prefix, **LONG_LIVED})
+    holder.init_transactions(PATIENCE)
+    holder.begin_transaction()
+    holder.produce(site.topic("changelog"), b"\x09", site.topic("responses") + "\0hs", partition=2)
+    assert holder.flush(PATIENCE) == 0
+    with site.worker() as worker:
+        wait_for(lambda: {line["partition"] for line in worker.logged("partition ready")} == {0, 1, 3})
+        assert (worker.get("/readyz")[0], worker.get("/healthz")[0], worker.metric("milena_ready")) == (503, 200, 0)
+        holder.abort_transaction(PATIENCE)
+        worker.await_ready()  # the aborted record, which no release could read, was left out
 
 
 def test_new_partitions_are_served_without_a_restart(site):

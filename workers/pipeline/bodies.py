@@ -113,7 +113,7 @@ def _send_answer(
         "error" if failed or result.status >= 400 else "response",
         format=target,
         attempt=arrival.envelope.attempt,
-        model=result.model,
+        model=result.model or arrival.envelope.model,
         status=result.status,
         retry_after=result.retry_after,
         losses=loss_codes(losses),

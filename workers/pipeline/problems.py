@@ -25,7 +25,6 @@ REASONS = (
     "too-many-streams",
     "output-too-large",
     "state-too-large",
-    "invalid-state",
     "unknown-topic",
     "internal-error",
 )

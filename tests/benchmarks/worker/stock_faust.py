@@ -1,39 +1,53 @@
 """Shows that Faust's own `exactly_once` repeats records: python -m tests.benchmarks.worker.stock_faust"""
 
+import contextlib
 import time
 from collections import Counter
 
-from tests.benchmarks.worker.harness import arena
-from tests.support.kafka import consume, wait_for
+from confluent_kafka import Producer
 
-KEYS, ROUNDS = 50, 100
+from tests.benchmarks.worker.harness import arena
+from tests.support.kafka import PATIENCE, consume, wait_for
+
+KEYS, ROUNDS = 50, 200
+FAULTS = ("no fault", "SIGKILL", "a worker joins")
+
+
+def trial(place, fault):
+    """Each key gets the numbers from 1 to ROUNDS. Gives (key, number, the table's count) for each output record."""
+    prefix = place.new_topics()
+    settings = {"bootstrap.servers": place.servers, "partitioner": "murmur2_random", "enable.idempotence": True}
+    producer = Producer(settings | {"log_level": 0})
+
+    def send(numbers):
+        for number in numbers:
+            for key in range(KEYS):
+                producer.produce(f"{prefix}.responses", b"%d" % number, b"k%d" % key)
+            assert producer.flush(PATIENCE) == 0
+            time.sleep(0.1)
+
+    with place.committed(prefix) as committed, contextlib.ExitStack() as agents:
+        first = agents.enter_context(place.contestant("counting_agent", prefix))
+        send([1])
+        wait_for(committed, "the first commit")
+        send(range(2, ROUNDS // 4))
+        if fault == "SIGKILL":
+            first.kill()
+        if fault != "no fault":
+            agents.enter_context(place.contestant("counting_agent", prefix))
+        send(range(ROUNDS // 4, ROUNDS + 1))
+        wait_for(lambda: committed() == KEYS * ROUNDS, "the last commit")
+    return [(record.key, *record.value.split()) for record in consume(place.servers, f"{prefix}.openai-chat.responses")]
 
 
 def main():
+    print(f"Stock Faust with exactly_once, {KEYS * ROUNDS:,} records, read with read_committed:")
     with arena() as place:
-        prefix = place.new_topics()
-        output = f"{prefix}.openai-chat.responses"
-
-        def send(rounds):
-            for number in rounds:
-                place.send(prefix, [(f"k{key}", b"%d" % (number + 1), {}) for key in range(KEYS)])
-                time.sleep(0.05)
-
-        with place.committed(prefix) as committed:
-            with place.contestant("counting_agent", prefix):
-                send(range(1))
-                wait_for(committed, "the first commit")
-                send(range(1, ROUNDS // 2))
-            # Leaving the block sent SIGKILL.
-            with place.contestant("counting_agent", prefix):
-                send(range(ROUNDS // 2, ROUNDS))
-                wait_for(lambda: committed() == KEYS * ROUNDS, "the last commit")
-        seen = [(record.key, *record.value.split()) for record in consume(place.servers, output)]
-
-    copies = Counter((key, number) for key, number, _ in seen)
-    print(f"Stock Faust with exactly_once, {KEYS * ROUNDS} records, one SIGKILL, read with read_committed:")
-    print(f"  repeated {len(seen) - len(copies)}, lost {KEYS * ROUNDS - len(copies)}", end=", ")
-    print(f"with wrong state {sum(number != count for _, number, count in seen)}")
+        for fault in FAULTS:
+            seen = trial(place, fault)
+            distinct = len(Counter((key, number) for key, number, _ in seen))
+            print(f"  {fault:<15} repeated {len(seen) - distinct}, lost {KEYS * ROUNDS - distinct}", end=", ")
+            print(f"with wrong state {sum(number != count for _, number, count in seen)}", flush=True)
 
 
 if __name__ == "__main__":
