@@ -1,0 +1,28 @@
+"""A stream gives each item up to four times. One copy is read, and the others are searched for what is new."""
+
+from typing import Any, Final
+
+from milena.ir.streams.grammar import Sink
+
+_LISTS: Final = ("content", "summary", "annotations")
+_MEMBERS: Final = frozenset(
+    """type id status role phase content summary encrypted_content call_id name namespace arguments input caller text
+    refusal logprobs annotations url title start_index end_index""".split()  # noqa: SIM905
+)
+_KINDS: Final = (
+    *("message", "reasoning", "function_call", "custom_tool_call"),
+    *("output_text", "refusal", "summary_text", "reasoning_text", "url_citation"),
+)
+
+
+def leave_new_members(repeat: Any, path: str, sink: Sink) -> None:
+    """A hosted tool's item has no members that Milena knows, so the copy that is read stands for all."""
+    if type(repeat) is not dict or repeat.get("type") not in _KINDS:
+        return
+    if not _MEMBERS.issuperset(repeat):
+        sink.leftover({name: value for name, value in repeat.items() if name not in _MEMBERS}, path)
+    for name in _LISTS:
+        entries = repeat.get(name)
+        if entries and type(entries) is list:
+            for index, entry in enumerate(entries):
+                leave_new_members(entry, f"{path}.{name}.{index}", sink)
