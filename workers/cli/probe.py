@@ -1,0 +1,107 @@
+"""`milena probe`"""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from milena.workers.probe.checks import Finding
+
+FORMATS = ("openai-chat", "openai-responses", "anthropic", "gemini", "bedrock")
+CHECKS = ("completion", "tool-call", "second-turn", "stream", "bad-key", "oversized-context")
+KEY_VARIABLE = "MILENA_PROBE_KEY"
+_COLOURS = {"pass": "green", "fail": "red", "skip": "yellow"}
+
+
+@click.command(short_help="Check a live provider through Milena's translation.")
+@click.option("--format", "format_name", required=True, type=click.Choice(FORMATS), help="What the provider speaks.")
+@click.option("--base-url", required=True, metavar="URL", help="As the format's official SDK takes it.")
+@click.option("--model", "models", required=True, multiple=True, metavar="NAME", help="Repeat it for more columns.")
+@click.option("--key-env", metavar="NAME", help=f"The variable that holds the API key.  [default: {KEY_VARIABLE}]")
+@click.option(
+    "--context-window",
+    type=click.IntRange(1, 12_000_000),
+    metavar="TOKENS",
+    help="Also send a prompt a tenth larger than this. A provider that takes it will bill it.",
+)
+@click.option("--skip", multiple=True, type=click.Choice(CHECKS), help="Leave a check out. May be repeated.")
+@click.option("--profile", metavar="NAME", help="What the model or server takes.  [default: by model]")
+@click.option("--profiles", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Your own profiles.")
+@click.option("--timeout", type=click.IntRange(1, 3600), default=120, show_default=True, help="Seconds of silence.")
+@click.option("--allow-http", is_flag=True, help="Send the key unencrypted to a host other than this one.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON line for each check.")
+def command(
+    format_name: str,
+    base_url: str,
+    models: tuple[str, ...],
+    key_env: str | None,
+    context_window: int | None,
+    skip: tuple[str, ...],
+    profile: str | None,
+    profiles: Path | None,
+    timeout: int,
+    allow_http: bool,
+    as_json: bool,
+) -> None:
+    """Send a few translated requests to a provider, and print what worked for each model.
+
+    The checks are a completion, a tool call, its second turn, a stream, a wrong key and an oversized context. They are
+    real calls, which the provider bills. The key is never printed. The exit status is 1 if a check failed.
+    """
+    import msgspec
+
+    from milena.ir import Profiles, TranslationError, Translator
+    from milena.workers.probe.caller import Caller
+    from milena.workers.probe.checks import Probe
+    from milena.workers.probe.transport import Endpoint, check_base_url
+
+    key = _read_key(key_env)
+    try:
+        check_base_url(base_url, clear_text_is_fine=allow_http or key is None)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--base-url") from None
+    try:
+        known = Profiles.load(profiles) if profiles else None
+        Translator(format_name, format_name, profile=profile, profiles=known)  # It refuses an unknown profile.
+    except TranslationError as error:
+        raise click.UsageError(str(error)) from None
+
+    endpoint, findings = Endpoint(format_name, base_url, key, timeout), []
+    for model in dict.fromkeys(models):
+        for finding in Probe(Caller(endpoint, model, profile, known), context_window).run(skip):
+            findings.append(finding)
+            if as_json:
+                click.echo(msgspec.json.encode(finding).decode())
+    if not as_json:
+        _print_matrix(findings)
+    if any(finding.verdict == "fail" for finding in findings):
+        raise SystemExit(1)
+
+
+def _read_key(variable: str | None) -> str | None:
+    """No message repeats the variable's name, which may be the key itself, given by mistake."""
+    key = os.environ.get(variable or KEY_VARIABLE, "").strip()
+    if variable is not None and not key:
+        raise click.BadParameter("no such variable is set; give its name, not the key", param_hint="--key-env")
+    if not (key.isascii() and key.isprintable()) or " " in key:
+        raise click.UsageError("the key holds white space or a character that no key has")
+    return key or None
+
+
+def _print_matrix(findings: list[Finding]) -> None:
+    widths = {finding.model: max(len(finding.model), 4) + 2 for finding in findings}
+    margin = max(map(len, CHECKS)) + 2
+    click.echo((" " * margin + "".join(model.ljust(width) for model, width in widths.items())).rstrip())
+    for check in CHECKS:
+        cells = [
+            click.style(each.verdict, fg=_COLOURS[each.verdict]) + " " * (widths[each.model] - len(each.verdict))
+            for each in findings
+            if each.check == check
+        ]
+        click.echo((check.ljust(margin) + "".join(cells)).rstrip())
+    if details := [f"{each.model}, {each.check}: {each.detail}" for each in findings if each.detail]:
+        click.echo("\n" + "\n".join(details))
