@@ -46,6 +46,8 @@ def fit_own_request(fit: Fitting, new_model: bool) -> None:
         _rename_own_calls(fit)
         _fit_to_model(fit)
         fit_settings(fit)
+        if fit.rules.max_tokens_member and request.spelling:
+            request.spelling.pop("max_tokens", None)  # The model decides which member holds it, not the caller.
 
 
 def _fit_to_model(fit: Fitting) -> None:

@@ -91,7 +91,7 @@ class Rules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     service_tiers: tuple[str, ...] = ()
     """The service tiers besides the default."""
     max_tokens_member: str = ""
-    """Chat: the member that holds the output limit."""
+    """Chat: the member that holds the output limit. Empty for `max_tokens`, or the one that a Chat caller used."""
     anthropic_version: str = ""
     """Messages: set where a cloud takes this member in place of the model."""
 

@@ -7,7 +7,7 @@ from milena.ir.model import Settings
 
 FORMAT = Format(
     name="ir",
-    recognises=lambda body, kind: documents.VERSION_MEMBER in body,
+    recognises=lambda body, kind: documents.VERSION_MEMBER in body and ("event" if kind == "chunk" else kind) in body,
     read_request=lambda body, model: documents.read_request(body),
     write_request=lambda request, own, rules, report: documents.envelope("request", request),
     read_response=lambda body, model: documents.read_response(body),

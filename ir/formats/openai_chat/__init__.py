@@ -41,7 +41,6 @@ FORMAT = Format(
         reasoning="effort",
         refuses=("store", "metadata", "verbosity", "cache_key", "cache_retention", "cache_mode", "cache_ttl"),
         max_stop_sequences=4,
-        max_tokens_member="max_tokens",
     ),
     settings=request.SETTINGS.names - {"top_k", "reasoning", "reasoning_budget"},
     lacks=frozenset(

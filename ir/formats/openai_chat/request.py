@@ -103,7 +103,7 @@ def _add_settings(out: Json, request: Request, own: bool, rules: Rules) -> None:
     if not (own or request.stream):
         settings.pop("stream_usage", None)
     if "max_tokens" in settings and not spelled(request, "max_tokens", own):
-        out[rules.max_tokens_member] = settings.pop("max_tokens")
+        out[rules.max_tokens_member or "max_tokens"] = settings.pop("max_tokens")
     SETTINGS.write(request, own, out)
     if spelled(request, "stop_form", own) and len(out.get("stop", ())) == 1:
         out["stop"] = out["stop"][0]

@@ -1,0 +1,121 @@
+"""Small bodies in each format, and short ways to translate them."""
+
+import json
+
+from milena.ir import Translator
+
+CHAT, RESPONSES, ANTHROPIC, GEMINI, BEDROCK = "openai-chat", "openai-responses", "anthropic", "gemini", "bedrock"
+MODELS = {
+    CHAT: "gpt-5",
+    RESPONSES: "gpt-5",
+    ANTHROPIC: "claude-sonnet-4-5",
+    GEMINI: "gemini-3-flash-preview",
+    BEDROCK: "us.anthropic.claude-sonnet-4-5-20250929-v1:0",
+}
+ASK = {"role": "user", "content": "When is the next tram?"}
+SCHEMA = {"type": "object", "properties": {"stop": {"type": "string"}}}
+CLOSED_SCHEMA = {**SCHEMA, "required": ["stop"], "additionalProperties": False}
+
+
+def codes(result):
+    return {loss.path: loss.code for loss in result.losses}
+
+
+def request(source, target, body, model=None, **options):
+    """The translated body, and the loss code at each path."""
+    result = Translator(source, target, model=model or MODELS[target], allow_loss="all", **options).request(body)
+    return json.loads(result.data), codes(result)
+
+
+def response(source, target, body, **options):
+    result = Translator(source, target).response(body, **options)
+    return json.loads(result.data), codes(result)
+
+
+def streamed(source, target, chunks, **options):
+    stream = Translator(source, target).stream(**options)
+    steps = [*map(stream.feed, chunks), stream.end()]
+    return ["[DONE]" if data == b"[DONE]" else json.loads(data) for step in steps for data in step.data]
+
+
+def folded(source, target, chunks):
+    [body] = streamed(source, target, chunks, buffered=True)
+    return body
+
+
+def chat(*messages, **members):
+    return {"model": "m", "messages": list(messages or [ASK]), **members}
+
+
+def claude(*messages, **members):
+    return {"model": "m", "max_tokens": 4000, "messages": list(messages or [ASK]), **members}
+
+
+def responses(*items, **members):
+    return {"model": "m", "input": list(items or [ASK]), **members}
+
+
+def gemini(*turns, **members):
+    """Turns alternate, the user's first."""
+    turns = turns or [[{"text": "When is the next tram?"}]]
+    return {
+        "contents": [{"role": ("user", "model")[n % 2], "parts": parts} for n, parts in enumerate(turns)],
+        **members,
+    }
+
+
+def chat_tool(name="departures", schema=SCHEMA, **members):
+    return {"type": "function", "function": {"name": name, "parameters": schema, **members}}
+
+
+def chat_calls(*ids, name="departures", arguments="{}"):
+    calls = [{"id": each, "type": "function", "function": {"name": name, "arguments": arguments}} for each in ids]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def chat_result(call_id, content="In two minutes."):
+    return {"role": "tool", "tool_call_id": call_id, "content": content}
+
+
+def claude_step(content, name="departures", before=(), after=()):
+    """A question, a call and its result."""
+    use = {"type": "tool_use", "id": "toolu_1", "name": name, "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "toolu_1", "content": content}
+    return ASK, {"role": "assistant", "content": [*before, use]}, {"role": "user", "content": [result, *after]}
+
+
+def chat_answer(message=None, finish="stop", **members):
+    choice = {
+        "index": 0,
+        "message": {"role": "assistant", **(message or {"content": "Soon."})},
+        "finish_reason": finish,
+    }
+    return {"id": "c1", "object": "chat.completion", "created": 1, "model": "m", "choices": [choice], **members}
+
+
+def claude_answer(*blocks, stop="end_turn", usage=None):
+    return {
+        "id": "msg_1",
+        "type": "message",
+        "role": "assistant",
+        "model": "m",
+        "content": list(blocks or [{"type": "text", "text": "Soon."}]),
+        "stop_reason": stop,
+        "usage": usage or {"input_tokens": 5, "output_tokens": 2},
+    }
+
+
+def gemini_answer(*parts, finish="STOP", **members):
+    candidate = {"content": {"role": "model", "parts": list(parts)}, **({"finishReason": finish} if finish else {})}
+    return {"candidates": [candidate], "responseId": "g1", "modelVersion": "m", **members}
+
+
+def chat_chunk(delta=None, finish=None, **members):
+    choices = [] if delta is None else [{"index": 0, "delta": delta, "finish_reason": finish}]
+    return {"id": "c1", "object": "chat.completion.chunk", "created": 1, "model": "m", "choices": choices, **members}
+
+
+def blocks_of(body, kind):
+    """The blocks of one type in an Anthropic request."""
+    lists = [message["content"] for message in body["messages"] if isinstance(message["content"], list)]
+    return [block for blocks in lists for block in blocks if block["type"] == kind]
