@@ -1,8 +1,8 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t milena .
-# The full image has a compiler, which faust-streaming needs on Arm, where it has no wheel.
+# The full image has a compiler, for Milena's core, and for faust-streaming on Arm, where it has no wheel.
 FROM python:3.13-bookworm AS build
 WORKDIR /source
-COPY pyproject.toml constraints.txt README.md ./
+COPY pyproject.toml setup.py constraints.txt README.md LICENSE ./
 COPY ir ir
 COPY topics topics
 COPY workers workers

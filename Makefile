@@ -1,0 +1,66 @@
+# Every target does its own set-up, in .venv and build/. Kafka needs Java 17+ and Maven.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+SOURCES := $(shell find ir topics workers -type f -not -name '*.pyc')
+CONFORMANCE ?= ../shared/conformance/run
+
+# .venv runs the sources as they are. This runs the package as users install it, with its core compiled.
+COMPILED := PYTHONPATH=$(CURDIR)/build/compiled
+
+.PHONY: demo test lint conformance bench docs clean
+
+demo: .venv/run.stamp
+	$(BIN)/milena demo
+
+test: lint build/compiled
+	sh scripts/install-test-tools.sh
+	$(BIN)/pytest -q tests/ir tests/properties
+	$(COMPILED) $(BIN)/pytest -q
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=.venv/namespace $(BIN)/lint-imports
+
+conformance: build/compiled
+	$(COMPILED) $(CONFORMANCE) reported --command $(BIN)/milena
+	$(COMPILED) $(CONFORMANCE) judge --command $(BIN)/milena
+
+bench: .venv/bench.stamp build/compiled
+	$(COMPILED) $(BIN)/python -m tests.benchmarks.core $(LOGS)
+	$(COMPILED) $(BIN)/python -m tests.benchmarks.worker
+	$(COMPILED) $(BIN)/python -m tests.benchmarks.files
+
+docs: .venv/dev.stamp
+	$(BIN)/python scripts/fidelity.py > docs/fidelity.md
+	$(BIN)/python deploy/grafana/generate.py
+
+clean:
+	rm -rf .venv build *.egg-info
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Milena needs Python 3.11+: set PYTHON=...")'
+	$(PYTHON) -m venv .venv
+
+.venv/run.stamp: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable .
+	touch $@
+
+# mypy and import-linter name a module by its folders, so they read the sources through these links.
+.venv/dev.stamp: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable '.[dev]'
+	mkdir -p .venv/namespace/milena
+	for folder in ir topics workers; do ln -sfn ../../../$$folder .venv/namespace/milena/$$folder; done
+	touch $@ .venv/run.stamp
+
+.venv/bench.stamp: .venv/dev.stamp
+	$(INSTALL) --editable '.[dev,bench]'
+	touch $@
+
+build/compiled: $(SOURCES) setup.py .venv/dev.stamp
+	@echo "Compiling the core, which takes about two minutes."
+	rm -rf $@
+	$(INSTALL) --no-deps --target $@ .
+	touch $@
