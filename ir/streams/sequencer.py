@@ -5,7 +5,7 @@ from typing import Final
 from milena.ir.format import Format
 from milena.ir.formats import get_format
 from milena.ir.losses.report import Report
-from milena.ir.model import ApiError, ErrorClass, Finish, Json, Part, Response, Usage
+from milena.ir.model import ApiError, ErrorClass, Finish, Json, Part, Reasoning, Response, Text, Usage
 from milena.ir.passes.answer import AnswerFitter
 from milena.ir.streams.grammar import Output, StreamWriter
 from milena.ir.streams.parts import PartSequencer
@@ -56,6 +56,9 @@ class Sequencer(PartSequencer):
     def open(self, key: str, part: Part) -> None:
         if not self.state.head:
             self.start(Response([]))
+        if not self.fitter and part.rest and (type(part) is Text or type(part) is Reasoning):
+            self.leftover(part.rest, part.path)  # If it stays empty, the writer never hears of the part.
+            part.rest = None
         super().open(key, part)
 
     def usage(self, totals: Usage, stated: Usage | None = None) -> None:

@@ -1,6 +1,6 @@
 """Anthropic Messages."""
 
-from tests.support.provider.talk import Call, Prompt, Result, Text, Thought, halves, only, require
+from tests.support.provider.talk import Call, Image, Prompt, Result, Text, Thought, halves, only, require
 
 NAME, MODEL, ISSUER = "anthropic", "claude-sonnet-4-5", "claude"
 TOOL_NAME = CALL_ID = r"[A-Za-z0-9_-]{1,64}"
@@ -44,6 +44,8 @@ def _read_block(block):
         return Thought("", only(block, "type data")["data"])
     if kind == "tool_use":
         return Call(only(block, "type id name input caller cache_control")["id"], block["name"], block["input"])
+    if kind == "image":
+        return Image(block["source"]["media_type"], block["source"]["data"])
     if kind == "tool_result":
         only(block, "type tool_use_id content is_error cache_control")
         return Result(block["tool_use_id"], _text(block.get("content", "")))

@@ -3,7 +3,7 @@
 import json
 
 from tests.support.provider.anthropic import read_thinking
-from tests.support.provider.talk import Call, Prompt, Result, Text, Thought, halves, only, require
+from tests.support.provider.talk import Call, Image, Prompt, Result, Text, Thought, halves, only, require
 
 NAME, MODEL, ISSUER = "bedrock", "us.anthropic.claude-sonnet-4-5-20250929-v1:0", "claude"
 TOOL_NAME, CALL_ID = r"[A-Za-z0-9_-]{1,64}", r"[A-Za-z0-9_.:-]{1,64}"
@@ -30,13 +30,15 @@ def read_request(body, model, stream):
 
 
 def _read_block(block):
-    ((kind, value),) = only(block, "text reasoningContent toolUse toolResult").items()
+    ((kind, value),) = only(block, "text image reasoningContent toolUse toolResult").items()
     if kind == "toolUse":
         return Call(only(value, "toolUseId name input type")["toolUseId"], value["name"], value["input"])
     if kind == "toolResult":
         content = only(value, "toolUseId content status")["content"]
         texts = [item["text"] if "text" in item else json.dumps(item["json"]) for item in content]
         return Result(value["toolUseId"], "".join(texts))
+    if kind == "image":
+        return Image(f"image/{value['format']}", value["source"]["bytes"])
     if kind == "text":
         require(value.strip(), "The text field in the ContentBlock object is blank.")
         return Text(value)

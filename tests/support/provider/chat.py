@@ -8,7 +8,8 @@ NAME, MODEL, ISSUER = "openai-chat", "gpt-5", None
 TOOL_NAME, CALL_ID = r"[A-Za-z0-9_-]{1,64}", r".{1,40}"
 FINISH = {"stop": "stop", "calls": "tool_calls", "length": "length", "filter": "content_filter"}
 _MEMBERS = """model messages tools tool_choice parallel_tool_calls stream stream_options max_tokens
-    max_completion_tokens temperature top_p stop seed reasoning_effort response_format user store metadata"""
+    max_completion_tokens temperature top_p stop seed reasoning_effort response_format user store metadata
+    safety_identifier prompt_cache_key prompt_cache_retention"""
 
 
 def read_request(body, model, stream):
@@ -31,14 +32,19 @@ def read_request(body, model, stream):
             unanswered -= 1
         else:
             only(message, "role content name" if role == "user" else "role content name refusal tool_calls")
-            text, calls = _text(message.get("content") or ""), [_call(call) for call in message.get("tool_calls") or []]
+            text, calls = (
+                _text(message.get("content") or "", images=role == "user"),
+                [_call(call) for call in message.get("tool_calls") or []],
+            )
             prompt.add(role, [Text(text), *calls] if text else calls)
             unanswered = len(calls)
     return prompt
 
 
-def _text(content):
-    return content if isinstance(content, str) else "".join(only(part, "type text")["text"] for part in content)
+def _text(content, images=False):
+    if isinstance(content, str):
+        return content
+    return "".join(only(part, "type text")["text"] for part in content if not (images and part["type"] == "image_url"))
 
 
 def _call(call):

@@ -43,7 +43,7 @@ def read_request(body, model, stream):
 
 
 def _read_part(part):
-    part = _members(part, "text thought thoughtSignature functionCall functionResponse")
+    part = _members(part, "text thought thoughtSignature functionCall functionResponse inlineData")
     if part.get("thoughtSignature"):
         yield Thought("", part["thoughtSignature"])
     if call := part.get("functionCall"):
@@ -53,6 +53,8 @@ def _read_part(part):
         require(isinstance(value, dict), "A function response must be an object.")
         output = value.get("output", value)
         yield Result(result.get("id"), output if isinstance(output, str) else json.dumps(output), result["name"])
+    elif image := part.get("inlineData"):
+        yield Image(_members(image, "mimeType data")["mimeType"], image["data"])
     elif not part.get("thought"):
         yield Text(part["text"])
 

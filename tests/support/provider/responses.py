@@ -9,7 +9,8 @@ NAME, MODEL, ISSUER = "openai-responses", "gpt-5", "openai"
 TOOL_NAME, CALL_ID = chat.TOOL_NAME, r".{1,64}"
 INCOMPLETE = {"length": "max_output_tokens", "filter": "content_filter"}
 _MEMBERS = """model input instructions tools tool_choice parallel_tool_calls stream max_output_tokens temperature top_p
-    reasoning text include user store metadata"""
+    reasoning text include user store metadata
+    safety_identifier prompt_cache_key prompt_cache_retention"""
 
 write_error = chat.write_error
 
@@ -50,8 +51,9 @@ def _read_item(item):
 def _text(content, kind):
     if isinstance(content, str):
         return content
-    require(all(part["type"] == kind for part in content), f"This content takes only {kind}.")
-    return "".join(part["text"] for part in content)
+    kinds = (kind, "input_image") if kind == "input_text" else (kind,)
+    require(all(part["type"] in kinds for part in content), f"This content takes only {kinds}.")
+    return "".join(part.get("text", "") for part in content)
 
 
 def write_item(part, suffix):
