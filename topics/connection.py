@@ -115,7 +115,7 @@ def _explain(failure: BaseException, broker: str, settings: KafkaSettings) -> Se
                 f"{broker} did not answer within {settings.request_timeout_ms / 1000:g} s. "
                 f"Check the address, any firewall, and that this port speaks {protocol}."
             )
-        case ssl.SSLError() | ConnectionResetError() | errors.KafkaConnectionError():
+        case ssl.SSLError() | ConnectionResetError() | BrokenPipeError() | errors.KafkaConnectionError():
             return Unreachable(f"{broker} closed the connection. {_why_a_broker_hangs_up(settings)}")
         case OSError():
             return Unreachable(

@@ -18,10 +18,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from http.client import HTTPException
+from queue import SimpleQueue
 from typing import Any
 from urllib.parse import quote
 
-from confluent_kafka import Consumer, KafkaException, Message, Producer
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer
 
 # For each format: the path, the path for a stream, and the header that carries the key.
 APIS = {
@@ -104,19 +105,19 @@ def execute(options: argparse.Namespace, producer: Producer, request: Message) -
     # After a crash the request is read again. The clock gives that second call a higher attempt than the first.
     copied["llm-attempt"] = str(time.time_ns() // 1000)
 
-    deliveries: list[Future[Any]] = []
+    receipts: SimpleQueue[KafkaError | None] = SimpleQueue()
+    sent = 0
     for value, own in replies(options, request.value() or b"", headers):
-        delivery: Future[Any] = Future()
-        deliveries.append(delivery)
+        sent += 1
         producer.produce(
             options.responses_topic,
             value,
             request.key(),
             headers=copied | {name: text for name, text in own.items() if text},
-            on_delivery=lambda error, _, delivery=delivery: delivery.set_result(error),
+            on_delivery=lambda error, _: receipts.put(error),
         )
-    for delivery in deliveries:
-        if error := delivery.result():
+    for _ in range(sent):
+        if error := receipts.get():
             raise KafkaException(error)
 
 

@@ -29,7 +29,9 @@ def test_the_broker_keeps_its_data_and_never_outlives_the_command(tmp_path):
     command = [*MILENA, "broker", "--port", str(port), "--dir", tmp_path / "zoë's data", "--heap-mb", "256"]
 
     for ending in (signal.SIGTERM, signal.SIGKILL):
-        with subprocess.Popen(command, stdout=subprocess.PIPE, encoding="utf-8") as broker:
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, encoding="utf-8", env=os.environ | {"LC_ALL": "C"}
+        ) as broker:
             try:
                 assert f"ready on {servers}" in broker.stdout.readline()
                 if ending == signal.SIGTERM:

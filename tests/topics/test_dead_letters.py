@@ -3,7 +3,7 @@
 import json
 
 from milena.topics.reports import DeadLetter
-from tests.support.kafka import consume, milena, produce, running_worker
+from tests.support.kafka import PATIENCE, consume, milena, produce, running_worker
 from tests.topics.samples import AUDIO, TO_ANTHROPIC, chat_request, flags
 
 
@@ -20,9 +20,11 @@ def test_a_letter_is_replayed_once_and_only_to_the_target_that_failed(config, tm
         (requests, "lost", chat_request(), {"llm-format": "openai-chat"}),
         (requests, "\x1b[2J", b"{a private prompt", TO_ANTHROPIC),
     ]
-    with running_worker(tmp_path / "worker.log", *flags(config)):
+    with running_worker(tmp_path / "worker.log", *flags(config)) as worker:
         produce(servers, records)
         consume(servers, config.dead_letters_topic, count=3)
+        worker.terminate()  # It leaves the group, so that the next need not wait.
+        worker.wait(PATIENCE)
 
     letters = listed(config)
     codes = {key: letter["code"] for key, letter in letters.items()}
@@ -69,7 +71,7 @@ def test_a_pointer_is_followed_and_a_forged_origin_is_not(config):
     run = milena("dead-letters", "replay", *flags(config), check=False)
     assert run.returncode == 1
     assert "Replayed 1, and could not replay 4" in run.stderr
-    copies = [(record.partition, record.value, record.headers) for record in consume(servers, requests)]
+    copies = [(record.partition, record.value, record.headers) for record in consume(servers, requests, count=2)]
     assert copies == [(original.partition, original.value, original.headers)] * 2
     assert consume(servers, config.changelog_topic) == []
     assert set(listed(config)) == {"expired", "forged", "nowhere", "foreign"}

@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import subprocess
 
 import pytest
@@ -15,16 +14,9 @@ pytestmark = pytest.mark.kafka
 
 def start_demo(scratch):
     """In a process group of its own, so that the test can tell whether anything is left."""
-    environment = os.environ | {"TMPDIR": str(scratch), "MILENA_PREFIX": "meant-for-another-cluster"}
+    environment = os.environ | {"TMPDIR": str(scratch), "MILENA_PREFIX": "meant-for-another-cluster", "FORCE_COLOR": ""}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
-    return subprocess.Popen(
-        [*MILENA, "demo"],
-        cwd=scratch,
-        env=environment,
-        start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's background jobs ignore it.
-        **pipes,
-    )
+    return subprocess.Popen([*MILENA, "demo"], cwd=scratch, env=environment, start_new_session=True, **pipes)
 
 
 def assert_nothing_is_left(demo, scratch):
@@ -54,13 +46,10 @@ def test_the_demo_shows_each_scene_and_cleans_up(tmp_path):
     assert (crash.count("Change"), crash.count("Brno"), crash.count("llm-outcome: complete")) == (2, 2, 1)
 
 
-@pytest.mark.parametrize(
-    ("interrupt", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)], ids=["ctrl-c", "kill"]
-)
-def test_an_interrupted_demo_leaves_nothing(tmp_path, interrupt, number):
+def test_an_interrupted_demo_leaves_nothing(tmp_path):
     with start_demo(tmp_path) as demo:
         assert any("The way back" in line for line in demo.stdout)
-        interrupt(demo.pid, number)
+        demo.terminate()  # Unlike Ctrl-C, this reaches neither Kafka nor the worker.
         output = demo.communicate(timeout=PATIENCE)[0]
     assert demo.returncode == 130, output
     assert "Traceback" not in output

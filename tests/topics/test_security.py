@@ -260,6 +260,8 @@ def test_a_worker_runs_on_sasl_ssl_with_only_the_printed_acls(broker, configure,
             f"{prefix}.anthropic.responses",
             until=lambda records: records and "llm-outcome" in records[-1].headers,
         )
+        for topic in ("anthropic.requests", "dead-letters", "losses"):
+            consume(servers, f"{prefix}.{topic}", count=1)
 
     assert stream[-1].headers["llm-outcome"] == "complete"
     assert "".join(record.json.get("delta", {}).get("text", "") for record in stream[:-1]) == "Half and half."

@@ -1,6 +1,7 @@
 """One Kafka process, broker and controller at once."""
 
 import ctypes
+import os
 import signal
 import subprocess
 import sys
@@ -107,6 +108,7 @@ class Node:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                env={**os.environ, "LC_ALL": "C.UTF-8"},  # Under LC_ALL=C, Java cannot open a path like /home/zoë.
                 preexec_fn=die_with_parent(),
             )
 
