@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from milena.topics.settings import KafkaSettings, suggestion
 
 _TOPIC_NAME = re.compile(r"(?!\.{1,2}$)[A-Za-z0-9._-]{1,249}")
 _TOPIC_RULE = "1 to 249 letters, digits, dots, dashes and underscores"
+_PASTED = re.compile("[\u00a0\u2018\u2019\u201c\u201d]")  # From web pages, and hard to tell from what TOML wants.
 
 _Section = TypeVar("_Section", bound=msgspec.Struct)
 
@@ -52,13 +54,16 @@ def load_config(
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text)
     except OSError as error:
         raise SetupError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise SetupError(f"{path}: not UTF-8 text; save it as UTF-8, which TOML requires") from None
     except tomllib.TOMLDecodeError as error:
-        raise SetupError(f"{path}: not valid TOML: {error}") from None
+        pasted = _PASTED.search(text)
+        hint = f"; the file holds a {unicodedata.name(pasted[0]).lower()}, which may be why" if pasted else ""
+        raise SetupError(f"{path}: not valid TOML: {error}{hint}") from None
     except RecursionError:
         raise SetupError(f"{path}: nested too deeply") from None
 

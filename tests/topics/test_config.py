@@ -76,6 +76,7 @@ def test_a_route_has_its_own_topics_headers_and_policy_for_each_target(load):
         ("idle_timeout = '5m'", "idle_timeout: Expected `float`, got `str`"),
         ("idle_timeout = nan", "idle_timeout: Expected `float` > 0.0"),
         ("profiles = 'absent.toml'", "absent.toml"),
+        ("prefix =\u00a0'a'", "(at line 1, column 9); the file holds a no-break space"),
         ("prefix = ", "not valid TOML"),
         ("[limits]\nopen_streams = 0", "limits.open_streams: Expected `int` >= 1"),
         ("[[routes]]\nname = 'a'", "routes must be a table, written [routes.NAME]"),
