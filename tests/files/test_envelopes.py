@@ -242,6 +242,11 @@ def test_what_litellm_did_not_keep_is_not_replayable(members):
     assert read_one(litellm(**members)).code == "not-replayable"
 
 
+def test_a_call_that_may_be_a_conversation_is_never_skipped():
+    assert read_one(litellm(call_type="aembedding")).skipped
+    assert read_one(litellm(call_type="pass_through_endpoint")).code == "unsupported-endpoint"
+
+
 def invocation(operation, request, response, **members):
     head = {"schemaType": "ModelInvocationLog", "requestId": "r", "operation": operation, "modelId": "anthropic.m"}
     return head | {"input": {"inputBodyJson": request}, "output": {"outputBodyJson": response}} | members

@@ -11,6 +11,10 @@ from milena.workers.files.exchange import Exchange, Json, as_object, as_text
 from milena.workers.files.problems import Rejected, Skipped
 
 _FORMATS = {"completion": "openai-chat", "anthropic_messages": "anthropic", "responses": "openai-responses"}
+_NO_CONVERSATION = re.compile(
+    "embed|image|moderation|transcription|speech|rerank|batch|file|vector_store|search|ocr|video|mcp|container|skill"
+    "|fine_tuning|ingest"
+)
 _MISSING_CONTENT = {
     b"[base64_data truncated": "LiteLLM cut the inline media",
     b"redacted-by-litellm": "LiteLLM redacted the content",
@@ -41,8 +45,10 @@ def _read(record: Json, file: str) -> Exchange:
     if "generate_content" in call_type:
         raise Rejected("not-replayable", "LiteLLM logs only the last user message of a generate_content call")
     format_name = _FORMATS.get(call_type) or _FORMATS.get(call_type.removeprefix("a"))
-    if format_name is None:
+    if format_name is None and _NO_CONVERSATION.search(call_type):
         raise Skipped("not a conversation")
+    if format_name is None:
+        raise Rejected("unsupported-endpoint", f"call_type: only {', '.join(_FORMATS)} calls can be translated")
     request = _logged_request(record, format_name) if "model_parameters" in record else _proxied_request(record)
     if cause := _missing_content(request):
         raise Rejected("not-replayable", f"{cause} of this request")
