@@ -1,5 +1,6 @@
 """Parts. Any of them can be signed, and only `thought` marks reasoning."""
 
+from collections import deque
 from typing import Final
 
 from milena.ir.exceptions import TranslationError
@@ -96,22 +97,22 @@ def _read_media(item: Json, path: str) -> Media:
 def write_parts(parts: list[Part], own: bool, report: Report) -> list[Json]:
     """A signature goes back onto the part that it signs."""
     written: list[Json] = []
-    waiting: list[Signature] = []
+    for_calls: deque[str] = deque()
+    for_texts: deque[str] = deque()  # Chat's clients echo a text's signature before the text.
     for part in parts:
         signature = part.signature if type(part) is Reasoning and not part.text else None
         if signature is None or signature.signs == "self":
-            out = write_part(part, own, report)
-            if waiting and "thoughtSignature" not in out:
-                wanted = "next" if type(part) is ToolCall else "previous" if type(part) is Text else None
-                if found := next((each for each in waiting if each.signs == wanted), None):
-                    waiting.remove(found)
-                    out["thoughtSignature"] = found.value
-            written.append(out)
-        elif signature.signs == "previous" and written and "thoughtSignature" not in written[-1]:
+            written.append(write_part(part, own, report))
+            waiting = for_calls if type(part) is ToolCall else for_texts if type(part) is Text else None
+            if waiting:
+                written[-1]["thoughtSignature"] = waiting.popleft()
+        elif signature.signs == "next":
+            for_calls.append(signature.value)
+        elif written and "thoughtSignature" not in written[-1]:
             written[-1]["thoughtSignature"] = signature.value
         else:
-            waiting.append(signature)
-    return written + [{"text": "", "thoughtSignature": signature.value} for signature in waiting]
+            for_texts.append(signature.value)
+    return written + [{"text": "", "thoughtSignature": value} for value in (*for_texts, *for_calls)]
 
 
 def write_part(part: Part, own: bool, report: Report) -> Json:

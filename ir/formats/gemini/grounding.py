@@ -1,6 +1,8 @@
 """Citations. Gemini lists an answer's sources beside its text, and counts their spans in bytes."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any
 
 from milena.ir.model import Citation, Json, Part, Text
@@ -33,14 +35,17 @@ def _member(holder: Any, key: str, kind: type[Any]) -> Any:
 
 def attach(citations: list[tuple[int, Citation]], parts: list[Part]) -> None:
     texts = {part.path.rpartition(".")[2]: part for part in parts if type(part) is Text and part.text}
-    encoded = {number: text.text.encode() for number, text in texts.items() if not text.text.isascii()}
+    byte_ends = {
+        number: list(accumulate([len(character.encode()) for character in text.text]))
+        for number, text in texts.items()
+        if citations and not text.text.isascii()
+    }
     first = next(iter(texts), None)
     for index, citation in citations if first is not None else ():
         number = str(index) if str(index) in texts else str(first)
         text = texts[number]
-        if citation.end and (data := encoded.get(number)):
-            citation.start = len(data[: citation.start].decode(errors="ignore"))
-            citation.end = len(data[: citation.end].decode(errors="ignore"))
+        if citation.end and (ends := byte_ends.get(number)):
+            citation.start, citation.end = bisect_right(ends, citation.start or 0), bisect_right(ends, citation.end)
         if (citation.end or 0) > len(text.text):
             citation.start = citation.end = None
         if text.citations is None:

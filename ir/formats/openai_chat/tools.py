@@ -3,7 +3,7 @@
 from typing import Final
 
 from milena.ir.model import CustomTool, FunctionTool, Json, Raw, Request, Tool, ToolChoice, WebSearch
-from milena.ir.wire.openai.members import add_marker, kind_of_tool, take_grammar, take_marker
+from milena.ir.wire.openai.members import add_marker, kinds_of_tools, take_grammar, take_marker
 from milena.ir.wire.reading import leave, need, spell, take, take_objects, take_usual
 from milena.ir.wire.tools import read_function, take_location, write_function
 from milena.ir.wire.writing import present, raw_data, restore, spelled
@@ -130,8 +130,10 @@ def _write_choice(choice: ToolChoice, request: Request, own: bool) -> Json | str
     form = spelled(choice, "form", own)
     if form == "legacy":
         return restore({"name": choice.names[0]}, choice, own)
-    kinds = [spelled(choice, "kind", own) or kind_of_tool(request, name) for name in choice.names]
-    entries = [{"type": kind, kind: {"name": name}} for kind, name in zip(kinds, choice.names, strict=True)]
+    given = spelled(choice, "kind", own)
+    entries = [
+        {"type": given or kind, given or kind: {"name": name}} for name, kind in kinds_of_tools(request, choice.names)
+    ]
     if choice.mode == "required" and len(entries) == 1 and not form:
         return restore(entries[0], choice, own)
     return restore({"type": "allowed_tools", "allowed_tools": {"mode": choice.mode, "tools": entries}}, choice, own)

@@ -100,7 +100,7 @@ def write_items(messages: list[Message], own: bool) -> list[Json]:
         parts = message.parts
         if not parts or (len(parts) == 1 and type(parts[0]) is Text):
             items.append(_write_message(parts, message, own))
-        elif own and len(parts) == 2 and all(part.path == message.path for part in parts):
+        elif own and len(parts) == 2 and all(type(part) is Reasoning and part.path == message.path for part in parts):
             items.append(write_reasoning([part for part in parts if type(part) is Reasoning], own))
         else:
             _add_mixed_turn(items, message, own)

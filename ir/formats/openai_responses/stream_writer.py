@@ -98,7 +98,7 @@ class ResponsesWriter(StreamWriter):
         if out.own and not part.summary:
             self._expect("response.reasoning_text.delta", {"content_index": 0})
             return
-        if not part.signature or part.signature.signs == "self":  # The others only carry a signature.
+        if _may_have_text(part):
             summary = {"summary_index": 0, "part": {"type": "summary_text", "text": ""}}
             self._send_in_item("response.reasoning_summary_part.added", summary, out)
         self._expect("response.reasoning_summary_text.delta", {"summary_index": 0})
@@ -118,9 +118,9 @@ class ResponsesWriter(StreamWriter):
         if type(part) is ToolCall:
             whole = {"input": part.arguments} if part.custom else {"arguments": part.arguments, "name": part.name}
             self._send_in_item(f"{_call_event(part)}.done", whole, out)
-        elif type(part) is Reasoning and part.text and out.own and not part.summary:
+        elif type(part) is Reasoning and out.own and not part.summary:
             self._send_in_item("response.reasoning_text.done", {"content_index": 0, "text": part.text}, out)
-        elif type(part) is Reasoning and part.text:
+        elif type(part) is Reasoning and _may_have_text(part):
             self._send_in_item("response.reasoning_summary_text.done", {"summary_index": 0, "text": part.text}, out)
             summary = {"summary_index": 0, "part": {"type": "summary_text", "text": part.text}}
             self._send_in_item("response.reasoning_summary_part.done", summary, out)
@@ -183,3 +183,8 @@ class ResponsesWriter(StreamWriter):
 
 def _call_event(call: ToolCall) -> str:
     return "response.custom_tool_call_input" if call.custom else "response.function_call_arguments"
+
+
+def _may_have_text(part: Reasoning) -> bool:
+    """Not if it only carries the signature of the part beside it."""
+    return part.signature is None or part.signature.signs == "self"

@@ -3,7 +3,7 @@
 from typing import Final
 
 from milena.ir.model import CustomTool, FunctionTool, Json, Namespace, Raw, Request, Tool, ToolChoice, WebSearch
-from milena.ir.wire.openai.members import kind_of_tool, take_grammar
+from milena.ir.wire.openai.members import kinds_of_tools, take_grammar
 from milena.ir.wire.reading import leave, need, take, take_objects, take_strings, take_usual
 from milena.ir.wire.tools import read_function, take_location, write_function
 from milena.ir.wire.writing import present, raw_data, restore, spelled
@@ -91,7 +91,7 @@ def _names_tool(entry: object) -> bool:
 def write_choice(choice: ToolChoice, request: Request, own: bool) -> Json | str:
     if not choice.names:
         return choice.mode
-    entries = [{"type": kind_of_tool(request, name), "name": name} for name in choice.names]
+    entries = [{"type": kind, "name": name} for name, kind in kinds_of_tools(request, choice.names)]
     if choice.mode == "required" and len(entries) == 1 and not spelled(choice, "form", own):
         return restore(entries[0], choice, own)
     return restore({"type": "allowed_tools", "mode": choice.mode, "tools": entries}, choice, own)

@@ -96,6 +96,7 @@ def take_grammar(holder: object, tool: CustomTool) -> None:
         tool.syntax, tool.grammar = holder.pop("syntax"), holder.pop("definition")
 
 
-def kind_of_tool(request: Request, name: str) -> str:
-    """A tool choice says whether it names a function or a custom tool."""
-    return "custom" if any(type(tool) is CustomTool and tool.name == name for tool in request.tools) else "function"
+def kinds_of_tools(request: Request, names: list[str]) -> list[tuple[str, str]]:
+    """Each name with its type, since a tool choice says whether it names a function or a custom tool."""
+    custom = {tool.name for tool in request.tools if type(tool) is CustomTool}
+    return [(name, "custom" if name in custom else "function") for name in names]
