@@ -3,7 +3,7 @@
 from typing import Final
 
 from milena.ir.model import Cache, Json, Settings, Usage
-from milena.ir.wire.reading import need, take, take_usual
+from milena.ir.wire.reading import need, take, take_count, take_usual
 from milena.ir.wire.writing import restore
 
 _SUMMARY_OF_DISPLAY: Final = {"summarized": "auto", "omitted": "none"}
@@ -45,3 +45,13 @@ def write_display(settings: Settings) -> None:
 
 def uncached_tokens(usage: Usage) -> int:
     return max(usage.input_tokens - (usage.cache_read_tokens or 0) - (usage.cache_write_tokens or 0), 0)
+
+
+def take_counts(source: Json, names: tuple[str, str, str, str], path: str) -> Usage:
+    """The names of the input, cache read, cache write and output counts. The first three stand side by side."""
+    usage = Usage(path=path)
+    read = usage.cache_read_tokens = take(source, names[1], int, path)
+    written = usage.cache_write_tokens = take(source, names[2], int, path)
+    usage.input_tokens = take_count(source, names[0], usage) + (read or 0) + (written or 0)
+    usage.output_tokens = take_count(source, names[3], usage)
+    return usage

@@ -5,10 +5,11 @@ from typing import Final
 from milena.ir.formats.anthropic.content import read_block, write_block
 from milena.ir.losses.report import Report
 from milena.ir.model import Choice, Finish, FinishReason, Json, Message, Response, Usage
-from milena.ir.wire.claude import uncached_tokens
-from milena.ir.wire.reading import need_objects, take, take_count, take_filled, take_inside, take_usual
+from milena.ir.wire.claude import take_counts, uncached_tokens
+from milena.ir.wire.reading import need_objects, take, take_filled, take_inside, take_usual
 from milena.ir.wire.writing import finish_word, parts_of, present, restore
 
+COUNTS: Final = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
 _WORDS: Final[dict[FinishReason, str]] = {
     "stop": "end_turn",
     "stop_sequence": "stop_sequence",
@@ -50,12 +51,7 @@ def take_finish(source: Json, path: str) -> Finish | None:
 
 
 def read_usage(source: Json, path: str) -> Usage:
-    """Anthropic's three input counts stand side by side."""
-    usage = Usage(path=path)
-    read = usage.cache_read_tokens = take(source, "cache_read_input_tokens", int, path)
-    written = usage.cache_write_tokens = take(source, "cache_creation_input_tokens", int, path)
-    usage.input_tokens = take_count(source, "input_tokens", usage) + (read or 0) + (written or 0)
-    usage.output_tokens = take_count(source, "output_tokens", usage)
+    usage = take_counts(source, COUNTS, path)
     usage.reasoning_tokens = take_inside(source, "output_tokens_details", "thinking_tokens", int, path)
     usage.rest = source or None
     return usage

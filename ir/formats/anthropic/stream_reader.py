@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Final
 
-from milena.ir.formats.anthropic.answer import read_usage, take_finish, take_head
+from milena.ir.formats.anthropic.answer import COUNTS, read_usage, take_finish, take_head
 from milena.ir.formats.anthropic.content import read_block, read_citation
 from milena.ir.formats.anthropic.plain import decode_plain
 from milena.ir.jsonio import parse_json
@@ -14,7 +14,6 @@ from milena.ir.wire.reading import leave, need, take_filled, take_objects
 from milena.ir.wire.writing import is_json_object
 
 _TEXT_MEMBERS: Final = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
-_COUNTS: Final = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
 class MessagesReader(StreamReader):
@@ -130,7 +129,7 @@ class MessagesReader(StreamReader):
             sink.usage(totals, stated)
 
     def _note_counts(self, usage: Json) -> None:
-        self.counts |= {name: usage[name] for name in _COUNTS if type(usage.get(name)) is int}
+        self.counts |= {name: usage[name] for name in COUNTS if type(usage.get(name)) is int}
 
 
 def _fold(block: Json, deltas: list[Json]) -> Json:

@@ -6,12 +6,13 @@ from milena.ir.formats.bedrock.content import issuer_of
 from milena.ir.formats.bedrock.request import read_message, write_message
 from milena.ir.losses.report import Report
 from milena.ir.model import Choice, Finish, FinishReason, Json, Message, Response, Usage
-from milena.ir.wire.claude import uncached_tokens
-from milena.ir.wire.reading import leave, need, take, take_count, take_filled, take_usual
+from milena.ir.wire.claude import take_counts, uncached_tokens
+from milena.ir.wire.reading import leave, need, take_filled, take_usual
 from milena.ir.wire.writing import finish_word, parts_of, present, restore
 
 NO_METRICS: Final = {"latencyMs": 0}
 """The SDKs require a latency, and no other format's answer has one."""
+COUNTS: Final = ("inputTokens", "cacheReadInputTokens", "cacheWriteInputTokens", "outputTokens")
 _WORDS: Final[dict[FinishReason, str]] = {
     "stop": "end_turn",
     "stop_sequence": "stop_sequence",
@@ -51,12 +52,7 @@ def write_finish(finish: Finish, own: bool) -> str:
 
 
 def read_usage(source: Json, path: str) -> Usage:
-    """As with Anthropic, the three input counts stand side by side."""
-    usage = Usage(path=path)
-    read = usage.cache_read_tokens = take(source, "cacheReadInputTokens", int, path)
-    written = usage.cache_write_tokens = take(source, "cacheWriteInputTokens", int, path)
-    usage.input_tokens = take_count(source, "inputTokens", usage) + (read or 0) + (written or 0)
-    usage.output_tokens = take_count(source, "outputTokens", usage)
+    usage = take_counts(source, COUNTS, path)
     take_usual(source, "totalTokens", usage.input_tokens + usage.output_tokens, usage)
     usage.rest = source or None
     return usage
