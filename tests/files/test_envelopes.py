@@ -137,6 +137,13 @@ def test_another_endpoint_in_a_batch_is_rejected_not_dropped():
     assert (problem.code, problem.skipped) == ("unsupported-endpoint", False)
 
 
+@pytest.mark.parametrize(
+    "row", [{"input": "x", "output": [], "model": "m"}, {"input": "x", "label": 1}, {"metadata": {}, "req": {}}]
+)
+def test_common_member_names_make_no_body_and_no_stream(row):
+    assert [problem.code for problem in read(json.dumps([row, row]))] == ["unknown-envelope"] * 2
+
+
 def test_a_wrapper_is_read_through_field_paths():
     record = {
         "rid": "a",

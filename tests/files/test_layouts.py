@@ -48,6 +48,16 @@ def test_bare_bodies_are_read_again():
     ]
 
 
+def test_bare_bodies_of_the_ir_are_read_again():
+    neutral = translate("ir", "--as", "bodies", stdin=LOG).out
+    assert [(item.envelope, item.format) for item in read(neutral)] == [("bare", "ir")] * 2 + [("log", "ir")] + [
+        ("bare", "ir")
+    ] * 2
+    request, response, chunks, error, _ = translate("openai-chat", "--as", "bodies", stdin=neutral).lines
+    assert (request, response, error["error"]["message"]) == (chat_request(), chat_response(), "Slow down.")
+    assert "".join(c["delta"].get("content") or "" for chunk in chunks[:-1] for c in chunk["choices"]) == "Ici."
+
+
 def test_requests_alone_and_their_losses():
     lines = jsonl(exchange(request=chat_request(seed=7), response=chat_response()), exchange(response=chat_response()))
     run = translate("anthropic", "--as", "requests", "--losses", "losses.jsonl", stdin=lines)

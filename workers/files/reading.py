@@ -11,10 +11,10 @@ from milena.workers.files.containers.sse import looks_like_sse, sse_chunks
 from milena.workers.files.containers.streams import DONE, parse, parsed
 from milena.workers.files.diagnosis import explain
 from milena.workers.files.envelopes import unwrap
-from milena.workers.files.envelopes.bare import is_error
 from milena.workers.files.envelopes.fields import read_fields
 from milena.workers.files.exchange import Exchange, Json, id_text
 from milena.workers.files.problems import Problem, Record, Rejected, Skipped
+from milena.workers.files.recognition import is_error
 from milena.workers.files.sources import Inputs, list_files
 
 UNUSABLE = (Rejected, Skipped, TranslationError)

@@ -4,6 +4,7 @@ from typing import Any
 
 from milena.ir import TranslationError, parse_json
 from milena.workers.files.exchange import Json, as_list, as_object
+from milena.workers.files.recognition import is_chunk
 
 DONE = "[DONE]"
 
@@ -60,23 +61,12 @@ def _opens_stream(chunk: Any) -> bool:
     return chunk.get("type") in ("message_start", "response.created") or "messageStart" in chunk
 
 
-def is_chunk(value: Json) -> bool:
-    """Whether this can only be part of a stream. A Gemini chunk cannot be told from a whole response."""
-    kind = value.get("type")
-    typed_event = isinstance(kind, str) and kind.startswith(("message_", "content_block_", "response."))
-    return (
-        typed_event
-        or _opens_stream(value)
-        or any("delta" in as_object(choice) for choice in as_list(value.get("choices")))
-    )
-
-
 def is_one_stream(leading: list[str]) -> bool:
     """Whether an array that starts with these one or two elements is a stream rather than a list of records."""
     if not leading:
         return False
     first, *others = (as_object(parsed(text)) for text in leading)
-    if is_chunk(first) or first.get("object") == "chat.completion.chunk":
+    if is_chunk(first):
         return True
     if "candidates" not in first:
         return False

@@ -3,14 +3,15 @@
 from milena.workers.files.envelopes.base import Envelope, stated_status
 from milena.workers.files.exchange import CONTEXT_MEMBER, Exchange, Json, as_number, as_text
 from milena.workers.files.problems import Rejected
+from milena.workers.files.recognition import IR_MARK
 
 BODIES = ("request", "response", "chunks")
 
 
 def _matches(record: Json) -> bool:
-    # A Responses event such as `response.completed` also has a `response`.
-    is_event = "sequence_number" in record and "type" in record
-    return any(record.get(name) is not None for name in BODIES) and not is_event
+    # A Responses event such as `response.completed` also has a `response`, and so has a bare body of the IR.
+    is_body = ("sequence_number" in record and "type" in record) or IR_MARK in record
+    return any(record.get(name) is not None for name in BODIES) and not is_body
 
 
 def read(record: Json, file: str) -> Exchange:
