@@ -8,6 +8,7 @@ from milena.ir.signatures import UNSIGNED, WRAPPED_PREFIX, unwrap
 
 ID_WITH_SIGNATURE: Final = "__thought__"
 """LiteLLM appends Gemini's signature to the call's id, after this."""
+_FULL_SEARCHES: Final = 64
 
 
 def fit_signatures(fit: Fitting, message: Message) -> bool:
@@ -41,7 +42,7 @@ def fit_signatures(fit: Fitting, message: Message) -> bool:
 
     # A client shows the reasoning beside the wrapper that holds it whole. That copy is neither kept nor a loss.
     whole = "".join(part.text for part in message.parts if type(part) is Reasoning and id(part) in unwrapped)
-    copies = {id(part) for part in shown if id(part) not in unwrapped and whole and part.text in whole}
+    copies = _found_in(whole, [part for part in shown if id(part) not in unwrapped]) if whole else set()
     for part in shown:
         if not (part.text and fit.rules.reasoning_member):
             if not fit.native:
@@ -51,6 +52,19 @@ def fit_signatures(fit: Fitting, message: Message) -> bool:
                 fit.report.add("reasoning", part.path)
     message.parts = [part for part in kept if id(part) not in copies]
     return bool(message.parts)
+
+
+def _found_in(whole: str, parts: list[Reasoning]) -> set[int]:
+    """Copies come in order. Searching the whole again for each part that does not would take quadratic time."""
+    found, start, searches = set(), 0, _FULL_SEARCHES
+    for part in parts:
+        place = start if whole.startswith(part.text, start) else -1
+        if place < 0 and searches:
+            place, searches = whole.find(part.text), searches - 1
+        if place >= 0:
+            found.add(id(part))
+            start = place + len(part.text)
+    return found
 
 
 def add_placeholders(fit: Fitting) -> None:

@@ -28,7 +28,7 @@ class PartSequencer(Sink):
         self.state, self.writer, self.out, self.fitter = state, writer, out, fitter
         self.journal = out.journal
         current = state.slots.get(state.current) if state.current else None
-        self.flowing = current if current and not current.held else None
+        self.flowing = current if current and not current.held and _takes_text(current.part) else None
         """The part whose deltas go straight to the writer."""
 
     def open(self, key: str, part: Part) -> None:
@@ -68,6 +68,8 @@ class PartSequencer(Sink):
             return
         if not text:
             return
+        if slot is not self.flowing and not _takes_text(slot.part):
+            raise TranslationError("invalid-shape", "a delta for a part that holds no text", self.place)
         if state.current != key and key not in state.waiting:
             self._take_turn(slot)
         slot.length += len(text)
@@ -115,6 +117,9 @@ class PartSequencer(Sink):
             state.waiting[state.waiting.index(key)] = slot.key
 
     def whole(self, part: Part) -> None:
+        if type(part) is Reasoning and part.text and not _takes_text(part):
+            self.whole(Reasoning(part.text, None, part.summary, path=part.path))
+            part.text = ""
         text, citations = "", None
         if isinstance(part, _TEXTS):
             text, part.text = part.text, ""
@@ -177,7 +182,7 @@ class PartSequencer(Sink):
             part = copy.copy(part)
             self.fitter.sign(part)
         self.writer.open(part, self.out)
-        self.flowing = slot
+        self.flowing = slot if _takes_text(slot.part) else None
         if slot.length > slot.shown:
             self.out.chunks.append(self.writer.delta(self.journal.read(slot.log)))
 
@@ -241,3 +246,9 @@ class PartSequencer(Sink):
             self.journal.take(slot.earlier)
         for citation in self._take_citations(slot) if slot.cited else ():
             self.out.report.add("citation", citation.path, "It came after its text had ended.")
+
+
+def _takes_text(part: Part) -> bool:
+    if type(part) is Reasoning:
+        return not (part.signature and part.signature.redacted)
+    return type(part) is Text or type(part) is ToolCall or type(part) is Refusal

@@ -1,5 +1,6 @@
 """Taking members out of parsed JSON. Nulls and empty containers stay behind, so they return on a round trip."""
 
+import math
 from typing import Any, Final, TypeVar
 
 import msgspec
@@ -72,6 +73,8 @@ def take_number(source: Json, key: str, path: str) -> int | float | None:
         return None
     if type(value) is msgspec.Raw:
         value = float(bytes(value))
+        if math.isinf(value):
+            raise TranslationError("invalid-shape", "the number is out of range", f"{path}.{key}")
     elif type(value) is not int and type(value) is not float:
         raise wrong_shape(f"{path}.{key}", float, value)
     del source[key]
