@@ -22,7 +22,7 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy deploy/executor scripts
+	$(BIN)/mypy deploy/executor deploy/grafana scripts
 	PYTHONPATH=.venv/namespace $(BIN)/lint-imports
 
 conformance: build/compiled

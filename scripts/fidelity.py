@@ -42,7 +42,9 @@ ASK = Message("user", [Text("Hello.")])
 
 
 def request(*messages: Message, settings: Any = None, **fields: Any) -> Request:
-    return Request([], list(messages or [ASK]), settings={"max_tokens": 8000, **(settings or {})}, **fields)
+    sample = Request([], list(messages or [ASK]), settings={"max_tokens": 8000}, **fields)
+    sample.settings.update(settings or {})
+    return sample
 
 
 def asking(part: Part) -> Request:
