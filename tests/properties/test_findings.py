@@ -59,3 +59,10 @@ def test_the_origin_that_an_ir_document_claims_is_not_quoted():
     document["request"]["format"] = "my secret"
     refusal = refusal_of(Translator("ir", "anthropic").request, document)
     assert (refusal.path, "secret" in str(refusal)) == ("request.request.format", False)
+
+
+def test_a_summary_index_far_below_the_last_starts_no_paragraph():
+    delta = {"type": "response.reasoning_summary_text.delta", "output_index": 0, "delta": "Hm."}
+    chunks = [delta | {"summary_index": 0}, delta | {"summary_index": -(2**64)}]
+    heard = hear_stream("gemini", parsed(run_stream(Translator("openai-responses", "gemini"), chunks)[0]))
+    assert heard.said == [("thought", "Hm.Hm.")]

@@ -96,7 +96,7 @@ class ResponsesReader(StreamReader):
             sink.append(key, Text("", path=path) if kind == _TEXT else Refusal("", path=path), text)
         elif kind in (_SUMMARY, _THOUGHT):
             key = f"{key}.{'summary' if kind == _SUMMARY else 'content'}"
-            skipped = min(piece - self.counts.get(key, 0), _MAX_SKIPPED_PARAGRAPHS)
+            skipped = min(max(piece - self.counts.get(key, 0), 0), _MAX_SKIPPED_PARAGRAPHS)
             self.counts[key] = piece
             part = Reasoning("", None, kind == _SUMMARY, self.reasoning_id, path=path)
             sink.append(key, part, SEPARATOR * skipped + text)
