@@ -8,6 +8,8 @@ from milena.topics.config import MIB, Config
 
 Role = Literal["input", "output", "losses", "dead-letters", "changelog"]
 
+CHANGELOG_RECORD_BYTES = 8 * MIB  # A worker cuts longer state into pieces, because a record must fit in a segment.
+
 _DAY_MS = 24 * 3600 * 1000
 
 
@@ -31,7 +33,7 @@ class Acl(Struct, frozen=True):
 def planned_topics(config: Config) -> list[TopicPlan]:
     size = {"max.message.bytes": str(config.limits.message_bytes)}
     # Only closed segments are compacted, and a new owner replays the rest: small segments keep recovery short.
-    compacted = {"cleanup.policy": "compact", "segment.bytes": str(128 * MIB), "segment.ms": "600000"}
+    compacted = {"cleanup.policy": "compact", "segment.bytes": str(2 * CHANGELOG_RECORD_BYTES), "segment.ms": "600000"}
     return [
         *(TopicPlan(topic, "input", size) for topic in config.inputs),
         *(TopicPlan(topic, "output", size) for topic in dict.fromkeys(config.outputs.values())),

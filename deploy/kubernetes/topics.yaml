@@ -236,7 +236,7 @@ spec:
   config:
     max.message.bytes: '34603008'
     cleanup.policy: compact
-    segment.bytes: '134217728'
+    segment.bytes: '16777216'
     segment.ms: '600000'
     min.insync.replicas: '2'
 ---
