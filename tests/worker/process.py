@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from milena.topics.admin import create_topics
 from milena.topics.broker import free_port
+from milena.topics.broker.node import die_with_parent
 from milena.topics.config_file import load_config
 from tests.support.kafka import MILENA, PATIENCE, wait_for
 
@@ -43,7 +44,8 @@ class Worker:
         self.port, self.log = free_port(), log
         command = [*MILENA, "worker", "-b", servers, "--prefix", prefix, "--metrics-port", self.port, *arguments]
         with open(log, "ab") as output:
-            self.process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, **options)
+            options |= {"stdout": output, "stderr": output, "preexec_fn": die_with_parent()}
+            self.process = subprocess.Popen(list(map(str, command)), **options)
 
     def __enter__(self):
         return self

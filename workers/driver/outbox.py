@@ -80,10 +80,11 @@ class RecordBatch(NamedTuple):
 class Sink:
     """Appends records for one partition straight into Kafka's batch format."""
 
-    __slots__ = ("_builder", "_count", "_full", "_outbox", "partition")
+    __slots__ = ("_builder", "_codec", "_count", "_full", "_outbox", "partition")
 
-    def __init__(self, outbox: "Outbox", partition: Partition) -> None:
+    def __init__(self, outbox: "Outbox", partition: Partition, codec: int) -> None:
         self.partition = partition
+        self._codec = codec
         self._outbox = outbox
         self._full: list[RecordBatch] = []
         self._builder: Any = None
@@ -99,7 +100,7 @@ class Sink:
         else:
             self._outbox.filled.append(self)
         size = min(_BATCH_BYTES, self._outbox.destinations.batch_bytes(self.partition.topic))
-        self._builder = DefaultRecordBatchBuilder(2, self._outbox.codec, True, -1, -1, 0, size)
+        self._builder = DefaultRecordBatchBuilder(2, self._codec, True, -1, -1, 0, size)
         self._builder.append(0, None, key, value, headers)
         self._count = 1
 
@@ -120,16 +121,17 @@ class Parcel(NamedTuple):
 class Outbox:
     def __init__(self, destinations: Destinations, compression: str = "none") -> None:
         self.destinations = destinations
-        self.codec = CODECS[compression]
+        self._compression = compression
         self.filled: list[Sink] = []
         self.tally = Tally()
         self.warnings: list[tuple[str, dict[str, object]]] = []
         self._sinks: dict[tuple[str, int], Sink] = {}
 
-    def sink(self, topic: str, partition: int) -> Sink:
-        """A sink stays valid from one transaction to the next."""
+    def sink(self, topic: str, partition: int, compression: str | None = None) -> Sink:
+        """A sink stays valid from one transaction to the next, and keeps the compression that it was made with."""
         if (topic, partition) not in self._sinks:
-            self._sinks[topic, partition] = Sink(self, Partition(topic, partition))
+            codec = CODECS[compression or self._compression]
+            self._sinks[topic, partition] = Sink(self, Partition(topic, partition), codec)
         return self._sinks[topic, partition]
 
     def take(self) -> Parcel:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import faust
 from faust.tables import TableManager
 
+from milena.topics.plan import CHANGELOG_RECORD_BYTES
 from milena.workers.driver.cluster import EARLIEST, LATEST, READ_UNCOMMITTED, Cluster, Partition
 from milena.workers.driver.outbox import Outbox
 from milena.workers.driver.reader import Reader
@@ -65,8 +66,10 @@ class PartitionTable(faust.Table[Partition, Any]):
         """Add what changed since the last checkpoint to the outbox's transaction."""
         topic = self.changelog_topic_name
         prefix = source.topic.encode() + _SEPARATOR
-        add = outbox.sink(topic, source.partition).add
-        for key, value in self[source].changes(outbox.destinations.room(topic) - len(prefix)):
+        # Streams' heads are nearly alike, and shrink up to tenfold. No other client has to read this topic.
+        add = outbox.sink(topic, source.partition, "zstd").add
+        room = min(outbox.destinations.room(topic), CHANGELOG_RECORD_BYTES)
+        for key, value in self[source].changes(room - len(prefix)):
             add(prefix + key, value, [])
 
 

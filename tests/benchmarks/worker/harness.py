@@ -11,6 +11,7 @@ from pathlib import Path
 from confluent_kafka import Consumer, Producer, TopicPartition
 
 from milena.topics.broker import LocalKafka
+from milena.topics.broker.node import die_with_parent
 from tests.support.kafka import PATIENCE, produce, wait_for
 from tests.worker.process import Worker, make_topics
 from tests.worker.traffic import anthropic_stream, interleave, stream_records
@@ -33,7 +34,7 @@ class Arena:
     def send(self, prefix, records, **settings):
         """Keys are placed as Java and aiokafka place them, which stock Faust's table depends on."""
         triples = ((f"{prefix}.responses", *record) for record in records)
-        produce(self.servers, triples, partitioner="murmur2_random", **settings)
+        produce(self.servers, triples, partitioner="murmur2_random", log_level=0, **settings)
 
     def worker(self, prefix, *arguments):
         return Worker(self.servers, prefix, self.folder / f"{prefix}.log", *arguments)
@@ -48,7 +49,9 @@ class Arena:
         command = [sys.executable, "-m", "tests.benchmarks.worker.peers", name, self.servers, prefix]
         with open(self.folder / f"{prefix}.log", "ab") as log:
             environment = os.environ | {"PYTHONPATH": str(ROOT)}
-            process = subprocess.Popen(command, stdout=log, stderr=log, cwd=self.folder, env=environment)
+            process = subprocess.Popen(
+                command, stdout=log, stderr=log, cwd=self.folder, env=environment, preexec_fn=die_with_parent()
+            )
         try:
             yield process
         finally:
@@ -65,7 +68,12 @@ class Arena:
     def drain(self, prefix, process, records):
         """The CPU seconds that a running contestant spends on a backlog. One transaction makes it appear at once."""
         done = warm_up(self, prefix)
-        settings = {"transactional.id": f"backlog-{prefix}", "transaction.timeout.ms": 600_000, "linger.ms": 20}
+        settings = {
+            "transactional.id": f"backlog-{prefix}",
+            "transaction.timeout.ms": 600_000,
+            "linger.ms": 20,
+            "log_level": 0,
+        }
         producer = Producer({"bootstrap.servers": self.servers, "partitioner": "murmur2_random", **settings})
         producer.init_transactions(PATIENCE)
         producer.begin_transaction()
@@ -88,7 +96,12 @@ class Arena:
 @contextlib.contextmanager
 def arena():
     with tempfile.TemporaryDirectory() as folder, LocalKafka(Path(folder, "kafka"), heap_mb=1024) as kafka:
-        yield Arena(kafka.bootstrap_servers, Path(folder))
+        try:
+            yield Arena(kafka.bootstrap_servers, Path(folder))
+        except AssertionError as failure:
+            if logs := sorted(Path(folder).glob("*.log"), key=os.path.getmtime):
+                failure.add_note(f"The last contestant logged:\n{logs[-1].read_text()[-3000:]}")
+            raise
 
 
 def streams(count, length, name="stream", text=" token", target="openai-chat"):

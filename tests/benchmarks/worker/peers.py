@@ -10,6 +10,7 @@ import sys
 async def copy_loop(servers, prefix):
     """The limit: aiokafka alone, one transaction for each poll, with no translation, state or metrics."""
     from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
+    from aiokafka.producer import sender
 
     output = f"{prefix}.openai-chat.responses"
     consumer = AIOKafkaConsumer(
@@ -20,7 +21,11 @@ async def copy_loop(servers, prefix):
         auto_offset_reset="earliest",
         isolation_level="read_committed",
     )
-    producer = AIOKafkaProducer(bootstrap_servers=servers, transactional_id=prefix, max_batch_size=1 << 20)
+    # At aiokafka's own back-offs, 20 and 100 ms, the loop would mostly sleep while its last transaction is finished.
+    sender.BACKOFF_OVERRIDE = 0.001
+    producer = AIOKafkaProducer(
+        bootstrap_servers=servers, transactional_id=prefix, max_batch_size=1 << 20, retry_backoff_ms=1
+    )
     async with consumer, producer:
         while True:
             if not (polled := await consumer.getmany(timeout_ms=500)):

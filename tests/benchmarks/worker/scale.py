@@ -8,12 +8,12 @@ from tests.worker.traffic import interleave
 
 
 def open_streams(place, rounds):
-    """Each stream stops after 10 deltas. The time to recover runs from a new process's start until it is ready."""
+    """As on live traffic, a transaction holds at most one chunk of a stream. Then a new process takes over all the partitions."""
     for count in (5_000, 50_000):
         prefix = place.new_topics()
-        records = list(interleave(stream[:12] for stream in streams(count, 10)))
+        waves = list(zip(*(stream[:6] for stream in streams(count, 4)), strict=True))
         with place.worker(prefix) as worker:
-            seconds = place.drain(prefix, worker.process, records)
+            seconds = sum(place.drain(prefix, worker.process, wave) for wave in waves)
             wait_for(lambda: worker.metric("milena_streams_open") == count)  # noqa: B023
             peak = memory_mb(worker.process, "VmHWM")
             worker.process.terminate()
@@ -23,10 +23,11 @@ def open_streams(place, rounds):
         with place.worker(prefix) as worker:
             worker.await_ready()
             recovery = time.monotonic() - started
+            loading = max(line["seconds"] for line in worker.logged("partition ready"))
             assert worker.metric("milena_streams_open") == count
             peak = max(peak, memory_mb(worker.process, "VmHWM"))
         print(f"  {count:>6,} open: {seconds:5.2f} CPU s, changelog {changelog:6.1f} MB", end=", ")
-        print(f"peak memory {peak:.0f} MB, recovery {recovery:.1f} s")
+        print(f"peak memory {peak:.0f} MB, recovery {loading:.1f} s, ready {recovery:.1f} s after the start")
 
 
 def long_streams(place, rounds):
@@ -37,7 +38,7 @@ def long_streams(place, rounds):
         with place.worker(prefix) as worker:
             seconds = place.drain(prefix, worker.process, records)
         changelog = place.log_bytes(f"{prefix}.changelog") / 1e6
-        print(f"  50 streams of {length:>6,} chunks: {seconds:5.2f} CPU s, changelog {changelog:5.1f} MB")
+        print(f"  50 streams of {length:>6,} chunks: {seconds:5.2f} CPU s, changelog {changelog:5.2f} MB")
 
 
 def memory(place, rounds):
