@@ -21,6 +21,7 @@ from milena.ir.model import (
     Refusal,
     Request,
     Response,
+    Settings,
     Text,
     ToolCall,
     ToolChoice,
@@ -41,9 +42,9 @@ TOOLS = [FunctionTool(name, "A tool.", SCHEMA) for name in ("first", "second", "
 ASK = Message("user", [Text("Hello.")])
 
 
-def request(*messages: Message, settings: Any = None, **fields: Any) -> Request:
+def request(*messages: Message, settings: Settings | None = None, **fields: Any) -> Request:
     sample = Request([], list(messages or [ASK]), settings={"max_tokens": 8000}, **fields)
-    sample.settings.update(settings or {})
+    sample.settings.update(settings or Settings())
     return sample
 
 
