@@ -57,7 +57,8 @@ def _fit_sampling(fit: Fitting, settings: Json) -> None:
     rules = fit.rules
     if "temperature" in settings:
         if not 0 <= settings["temperature"] <= rules.max_temperature:
-            settings["temperature"] = min(max(settings["temperature"], 0), rules.max_temperature)
+            # Always a float, as it is when compiled, so that both builds write the same bytes.
+            settings["temperature"] = 0.0 if settings["temperature"] < 0 else float(rules.max_temperature)
             fit.note_setting("temperature", "setting", "The temperature moved into the target's range.", "approximated")
         if "top_p" in settings and not rules.temperature_with_top_p:
             _drop(fit, settings, "top_p", "This model takes a temperature or top_p, not both.")

@@ -66,3 +66,8 @@ def test_a_summary_index_far_below_the_last_starts_no_paragraph():
     chunks = [delta | {"summary_index": 0}, delta | {"summary_index": -(2**64)}]
     heard = hear_stream("gemini", parsed(run_stream(Translator("openai-responses", "gemini"), chunks)[0]))
     assert heard.said == [("thought", "Hm.Hm.")]
+
+
+def test_a_capped_temperature_is_spelled_as_the_compiled_core_spells_it():
+    request = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "temperature": 2}
+    assert b'"temperature":1.0' in Translator("openai-chat", "anthropic").request(request).data
