@@ -2,13 +2,14 @@
 
 import asyncio
 import base64
+import contextlib
 import os
 import signal
 import socket
 
 import pytest
 from aiokafka.protocol.produce import ProduceRequest
-from confluent_kafka import Producer
+from confluent_kafka import Consumer, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewPartitions
 
 from milena.topics.broker import free_port
@@ -237,6 +238,23 @@ def test_a_worker_is_not_ready_until_every_partition_has_recovered(site):
         assert (worker.get("/readyz")[0], worker.get("/healthz")[0], worker.metric("milena_ready")) == (503, 200, 0)
         holder.abort_transaction(PATIENCE)
         worker.await_ready()  # the aborted record, which no release could read, was left out
+
+
+def test_a_lane_starts_from_offsets_that_no_transaction_can_still_change(site):
+    """A coordinator that has just taken over is in the same position: it has offsets that it does not show yet."""
+    site.send("requests", [("k", chat_request(text), OUT) for text in ("translated already", "new")])
+    first = site.read("requests", count=2)[0]
+    holder = Producer({"bootstrap.servers": site.servers, "transactional.id": site.prefix, **LONG_LIVED})
+    holder.init_transactions(PATIENCE)
+    holder.begin_transaction()
+    with contextlib.closing(Consumer({"bootstrap.servers": site.servers, "group.id": site.prefix})) as member:
+        past_the_first = [TopicPartition(first.topic, first.partition, 1)]
+        holder.send_offsets_to_transaction(past_the_first, member.consumer_group_metadata(), PATIENCE)
+    with site.worker() as worker:
+        wait_for(lambda: len(worker.logged("partition ready")) >= 3)
+        holder.commit_transaction(PATIENCE)
+        sent = site.read("anthropic.requests", until=lambda seen: seen and b"new" in seen[-1].value)
+    assert len(sent) == 1
 
 
 def test_new_partitions_are_served_without_a_restart(site):

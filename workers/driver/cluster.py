@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 from aiokafka import errors
 from aiokafka.client import AIOKafkaClient, CoordinationType
 from aiokafka.protocol.admin import DescribeConfigsRequest
-from aiokafka.protocol.commit import OffsetFetchRequest
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.offset import OffsetRequest
+
+from milena.workers.driver.offsets import UNSTABLE_OFFSET_COMMIT, OffsetFetchRequest, UnstableOffsets
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ class Partition(NamedTuple):
 def check(code: int) -> None:
     """Raise the error that a response's code stands for."""
     if code:
-        raise errors.for_code(code)()
+        raise UnstableOffsets if code == UNSTABLE_OFFSET_COMMIT else errors.for_code(code)()
 
 
 def by_topic(entries: Iterable[tuple[Partition, tuple[Any, ...]]]) -> list[tuple[str, list[tuple[Any, ...]]]]:
@@ -47,9 +48,9 @@ def numbers_by_topic(partitions: Iterable[Partition]) -> list[tuple[str, list[in
     return [(topic, [number for (number,) in rows]) for topic, rows in by_topic((p, ()) for p in partitions)]
 
 
-def per_partition(topics: Iterable[tuple[str, list[tuple[Any, ...]]]]) -> list[tuple[Partition, list[Any]]]:
+def per_partition(topics: Iterable[tuple[Any, ...]]) -> list[tuple[Partition, list[Any]]]:
     """Flatten a response's per-partition fields."""
-    return [(Partition(topic, number), fields) for topic, partitions in topics for number, *fields in partitions]
+    return [(Partition(topic, number), fields) for topic, partitions, *_ in topics for number, *fields in partitions]
 
 
 class Cluster(AIOKafkaClient):  # type: ignore[misc]
@@ -140,17 +141,17 @@ class Cluster(AIOKafkaClient):  # type: ignore[misc]
 
         return await self.persist(ask_leaders)
 
-    async def committed(self, group: str, partitions: Iterable[Partition]) -> dict[Partition, int]:
-        """The group's offsets, for those partitions that have one."""
+    async def committed(self, group: str, partitions: Iterable[Partition], stable: bool) -> dict[Partition, int]:
+        """The group's offsets, for those partitions that have one. Unless `stable`, they may be out of date."""
         topics = numbers_by_topic(partitions)
 
         async def ask_coordinator() -> dict[Partition, int]:
             node = await self.coordinator(CoordinationType.GROUP, group)
-            response = await self.send(node, OffsetFetchRequest(group, topics))
+            response = await self.send(node, OffsetFetchRequest(group, topics, stable))
             # aiokafka ignores this code, and so takes a coordinator that is still loading for one with no offsets.
             check(response.error_code)
             found = {}
-            for partition, (offset, _, code) in per_partition(response.topics):
+            for partition, (offset, _, _, code, _) in per_partition(response.topics):
                 check(code)
                 if offset >= 0:
                     found[partition] = offset
@@ -158,9 +159,11 @@ class Cluster(AIOKafkaClient):  # type: ignore[misc]
 
         return await self.persist(ask_coordinator)
 
-    async def starting_points(self, group: str, partitions: list[Partition], otherwise: int) -> dict[Partition, int]:
+    async def starting_points(
+        self, group: str, partitions: list[Partition], otherwise: int, stable: bool = True
+    ) -> dict[Partition, int]:
         """The group's offsets, and the EARLIEST or LATEST one where it has none."""
-        committed = await self.committed(group, partitions)
+        committed = await self.committed(group, partitions, stable)
         return committed | await self.offsets((p for p in partitions if p not in committed), otherwise)
 
     async def topic_settings(self, topics: Iterable[str], *names: str) -> dict[str, dict[str, str]]:

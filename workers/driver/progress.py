@@ -76,7 +76,8 @@ class Watchdog:
         owners = {source: lane for lane in self._lanes.values() for source in lane.inputs}
         ends = await cluster.offsets(owners, LATEST)
         reset = RESET_POLICIES[config.kafka.auto_offset_reset]
-        committed = await cluster.starting_points(config.group_id, list(owners), reset) if owners else {}
+        # A busy lane nearly always has a transaction open, so its offsets are seldom stable.
+        committed = await cluster.starting_points(config.group_id, list(owners), reset, stable=False) if owners else {}
         known, self.partitions = self.partitions, {}
         for source, lane in owners.items():
             progress = known.get(source)

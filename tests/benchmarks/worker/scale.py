@@ -8,7 +8,7 @@ from tests.worker.traffic import interleave
 
 
 def open_streams(place, rounds):
-    """As on live traffic, a transaction holds at most one chunk of a stream. Then a new process takes over all the partitions."""
+    """As on live traffic, a transaction holds at most one chunk of a stream. Then a new process takes over."""
     for count in (5_000, 50_000):
         prefix = place.new_topics()
         waves = list(zip(*(stream[:6] for stream in streams(count, 4)), strict=True))
