@@ -31,7 +31,13 @@ def load_config(
     group: str | None = None,
     environment: Mapping[str, str] = os.environ,
 ) -> Config:
-    """The arguments win over the environment, which wins over the file. Raises SetupError."""
+    """The arguments win over the environment, which wins over the file. Raises SetupError.
+
+    The environment is read as the commands read it: MILENA_CONFIG, MILENA_PREFIX, MILENA_GROUP and MILENA_KAFKA_*.
+    """
+    path = path or environment.get("MILENA_CONFIG")
+    prefix = (environment.get("MILENA_PREFIX") or None) if prefix is None else prefix
+    group = (environment.get("MILENA_GROUP") or None) if group is None else group
     table = _read(Path(path)) if path else {}
     folder = Path(path).parent if path else Path()
     table |= {name: value for name, value in (("prefix", prefix), ("group", group)) if value is not None}

@@ -27,6 +27,22 @@ def load(tmp_path):
     return write_and_load
 
 
+def test_a_script_reads_the_variables_that_the_commands_read(tmp_path, monkeypatch):
+    (tmp_path / "named.toml").write_text('prefix = "file"\n[kafka]\nbootstrap.servers = "127.0.0.1:19092"\n')
+    (tmp_path / "other.toml").write_text('prefix = "other"\n')
+    named = load_config(tmp_path / "named.toml")
+    monkeypatch.setenv("MILENA_CONFIG", str(tmp_path / "named.toml"))
+    monkeypatch.setenv("MILENA_PREFIX", "")
+    assert load_config() == named != load_config(environment={})
+    assert load_config(tmp_path / "other.toml").prefix == "other"
+
+    monkeypatch.setenv("MILENA_PREFIX", "variable")
+    monkeypatch.setenv("MILENA_GROUP", "workers")
+    assert (load_config().prefix, load_config().group_id) == ("variable", "workers")
+    given = load_config(prefix="argument", group="mine")
+    assert (given.prefix, given.group_id) == ("argument", "mine")
+
+
 def test_the_defaults_are_the_standard_topics():
     config = load_config(prefix="acme")
     assert list(config.inputs) == ["acme.requests", "acme.responses"]
