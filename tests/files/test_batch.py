@@ -258,6 +258,56 @@ def test_a_result_that_is_unknown_or_repeated_is_rejected():
     assert "results.jsonl:3: rejected (unknown-id)" in run.err
 
 
+def succeeded(name, **members):
+    return {"custom_id": name, "result": {"type": "succeeded", "message": claude_response() | members}}
+
+
+def errored(name, message="Busy."):
+    error = {"type": "error", "error": {"type": "overloaded_error", "message": message}}
+    return {"custom_id": name, "result": {"type": "errored", "error": error}}
+
+
+def send_batch(*lines):
+    translate("anthropic", "--as", "batch", "--model", CLAUDE, "-o", "batch.json", save("in.jsonl", *lines))
+
+
+@pytest.mark.parametrize(
+    ("files", "last_error"), [(("first.jsonl", "retry.jsonl"), "Again."), (("retry.jsonl", "first.jsonl"), "Busy.")]
+)
+def test_a_retrys_success_wins_over_a_failure_in_either_order(files, last_error):
+    send_batch(*map(batch_line, "abcd"))
+    save("first.jsonl", errored("a"), succeeded("b"), errored("c"), {"custom_id": "d", "result": {"type": "expired"}})
+    save("retry.jsonl", succeeded("a"), errored("c", "Again."), succeeded("d"))
+    run = milena("translate", "--back", "batch.side.jsonl", "-o", "output.jsonl", *files)
+    assert sorted(line["custom_id"] for line in load("output.jsonl")) == ["a", "b", "d"]
+    (failed,) = load("output.errors.jsonl")
+    assert (failed["custom_id"], failed["response"]["body"]["error"]["message"]) == ("c", last_error)
+    assert re.search(r"7 read = 4 written.* \+ 0 rejected \+ 3 skipped\n", run.err)
+    assert run.status == 0
+
+
+def test_a_retrys_success_replaces_a_failure_that_has_no_file_of_its_own():
+    send_batch({"custom_id": "a", "params": claude_request()})
+    _, output = bring_back(errored("a"), succeeded("a"))
+    assert [line["result"]["type"] for line in output] == ["succeeded"]
+
+
+def test_a_retrys_success_is_learned():
+    save("in.jsonl", batch_line("a"))
+    results = jsonl(openai_result("a", {"error": {"message": "Busy."}}, 500), openai_result("a", chat_response()))
+    run = translate("openai-chat", "--as", "fine-tuning", "--requests", "in.jsonl", stdin=results)
+    assert (run.status, [line["messages"][-1]["content"] for line in run.lines]) == (0, ["Ici."])
+
+
+def test_an_id_whose_result_is_rejected_is_missing_until_a_usable_one_comes():
+    send_batch(*map(batch_line, "ab"))
+    run, output = bring_back(succeeded("a", content=7), succeeded("b", content=7), succeeded("b"))
+    assert [line["custom_id"] for line in output] == ["b"]
+    assert load("output.missing.jsonl") == [{"id": "a", "file": "in.jsonl", "line": 1}]
+    assert "in.jsonl:1: only a rejected result for id a" in run.err
+    assert "2 rejected + 0 skipped; 1 id missing" in run.err
+
+
 def test_ids_stay_unique_when_the_source_repeats_one_or_holds_a_replacement():
     options = ("--as", "batch", "--model", CLAUDE, "-o", "batch.jsonl")
     translate("anthropic", *options, save("in.jsonl", batch_line("a/b")))

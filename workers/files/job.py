@@ -7,16 +7,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from milena.workers.files import pairing, training
+from milena.workers.files.answers import Answers
 from milena.workers.files.containers import Records
 from milena.workers.files.convert import Converter, Policy
 from milena.workers.files.envelopes import BATCHES, OWN_BATCH
 from milena.workers.files.exchange import id_text, json_line
-from milena.workers.files.index import IdSet
 from milena.workers.files.outputs import Output, Outputs, beside, is_regular
 from milena.workers.files.parallel import available_cores, run_in_order
-from milena.workers.files.problems import JobError, Problem, Record, printable
+from milena.workers.files.problems import JobError, Record, printable
 from milena.workers.files.progress import progress_bar
-from milena.workers.files.rejects import reject_line
 from milena.workers.files.sinks import BatchSink, PlainSink, ResultSink, Sink
 from milena.workers.files.sources import Inputs, list_files
 from milena.workers.files.step import Outcome, Step
@@ -73,17 +72,21 @@ class _Run:
         # The main output is opened last, and so appears last.
         self._rejects = outputs.open(job.rejects) if job.rejects else None
         self._losses = outputs.open(job.losses) if job.losses else None
-        self._answered = IdSet() if job.back or job.requests else None
+        self._answers = Answers() if job.back or job.requests else None
         self._missing_path = None
-        if self._answered and job.output and is_regular(job.output):
+        if self._answers and job.output and is_regular(job.output):
             self._missing_path = beside(job.output, "missing", ".jsonl")
             outputs.supersede(self._missing_path)
         self._sink = None if job.dry_run else _sink(job, step, outputs)
 
     def add(self, record: Record, outcome: Outcome) -> None:
-        if self._answered and outcome.paired_key is not None and not self._answered.add(outcome.paired_key):
-            problem = Problem(record, "duplicate-id", "an earlier result has the same id")
-            outcome = Outcome(reject_line(problem), problem.code, problem.cause)
+        if self._answers and outcome.paired_key is not None:
+            for settled in self._answers.add(outcome.paired_key, record, outcome):
+                self._settle(*settled)
+        else:
+            self._settle(record, outcome)
+
+    def _settle(self, record: Record, outcome: Outcome) -> None:
         alike = self.tally.add(record, outcome)
         if outcome.code is None:
             if self._sink:
@@ -98,22 +101,23 @@ class _Run:
                 self._say(f"{record.place}: rejected ({printable(outcome.code)}): {printable(outcome.cause)}")
 
     def finish(self) -> list[str]:
+        for settled in self._answers.remaining() if self._answers else ():
+            self._settle(*settled)
         return (self._sink.finish() if self._sink else []) + self._list_missing()
 
     def _list_missing(self) -> list[str]:
-        if not self._answered or not self._step.index_path:
+        if not self._answers or not self._step.index_path:
             return []
         listed: Output | None = None
-        with closing(self._answered):
-            for request in pairing.missing(self._step.index_path, self._answered):
+        with closing(self._answers):
+            for key, request in pairing.missing(self._step.index_path, self._answers.answered):
                 self.tally.missing += 1
                 if self._missing_path:
                     listed = listed or self._outputs.open(self._missing_path, claimed=True)
                     listed.write(json_line(request))
                 if not listed or self.tally.missing <= SHOWN_ALIKE or self._job.verbose:
-                    self._say(
-                        printable(f"{request['file']}:{request['line']}: no result for id {id_text(request['id'])}")
-                    )
+                    what = "only a rejected result" if key in self._answers.rejected else "no result"
+                    self._say(printable(f"{request['file']}:{request['line']}: {what} for id {id_text(request['id'])}"))
         return [f"{self._missing_path}: the ids with no result"] if listed else []
 
 

@@ -71,10 +71,10 @@ def with_request(exchange: Exchange, entry: Entry) -> Exchange:
     )
 
 
-def missing(index_path: Path, answered: IdSet) -> Iterator[Json]:
-    """The requests that no result names."""
+def missing(index_path: Path, answered: IdSet) -> Iterator[tuple[str, Json]]:
+    """The requests that have no usable result, each after the id that a result would name."""
     with closing(Index(index_path)) as index:
         for key, value in index:
             if key not in answered:
                 entry = msgspec.json.decode(value, type=Entry)
-                yield {"id": entry.key if entry.id is None else entry.id, "file": entry.file, "line": entry.line}
+                yield key, {"id": entry.key if entry.id is None else entry.id, "file": entry.file, "line": entry.line}

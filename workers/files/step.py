@@ -33,6 +33,7 @@ class Outcome(msgspec.Struct, gc=False):
     is_error: bool = False
     id: Any = None
     paired_key: str | None = None
+    failed: bool = False  # its answer is an error or a broken stream, which a retry may make good
     envelope: str | None = None
     format: str | None = None
     model: str | None = None
@@ -86,6 +87,7 @@ class Step:
         translation = rendered.translation
         outcome.id, outcome.losses, outcome.is_error = translation.exchange.id, translation.losses, rendered.is_error
         outcome.note = exchange.response_missing or _STREAM_NOTES.get(translation.stream_outcome)
+        outcome.failed = exchange.failed or translation.exchange.failed or translation.stream_outcome in _STREAM_NOTES
         if not self.keeps_output:
             return
         outcome.data = rendered.data
