@@ -308,6 +308,15 @@ def test_an_id_whose_result_is_rejected_is_missing_until_a_usable_one_comes():
     assert "2 rejected + 0 skipped; 1 id missing" in run.err
 
 
+def test_a_repeated_request_id_costs_only_the_results_that_cannot_be_paired():
+    prompts = [("a", "one"), ("a", "another"), ("b", "copied"), ("b", "copied"), ("c", "single")]
+    save("in.jsonl", *(batch_line(name, chat_request(text, temperature=0.5)) for name, text in prompts))
+    results = save("results.jsonl", *(openai_result(name, chat_response()) for name in "abc"))
+    run = translate("openai-chat", "--as", "fine-tuning", "--requests", "in.jsonl", results)
+    assert (run.status, [line["messages"][0]["content"] for line in run.lines]) == (1, ["copied", "single"])
+    assert re.search(r"results.jsonl:1: rejected \(duplicate-id\).* in.jsonl:1 and in.jsonl:2", run.err)
+
+
 def test_ids_stay_unique_when_the_source_repeats_one_or_holds_a_replacement():
     options = ("--as", "batch", "--model", CLAUDE, "-o", "batch.jsonl")
     translate("anthropic", *options, save("in.jsonl", batch_line("a/b")))

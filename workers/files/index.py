@@ -35,6 +35,9 @@ class Index:
         """False if the key was there already."""
         return self._database.execute("INSERT OR IGNORE INTO entries VALUES (?, ?)", (key, value)).rowcount == 1
 
+    def replace(self, key: str, value: bytes) -> None:
+        self._database.execute("UPDATE entries SET value = ? WHERE id = ?", (value, key))
+
     def get(self, key: str) -> bytes | None:
         row = self._database.execute("SELECT value FROM entries WHERE id = ?", (key,)).fetchone()
         return row[0] if row else None

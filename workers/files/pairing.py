@@ -17,6 +17,10 @@ from milena.workers.files.side_file import Entry, Header, read_side_file
 from milena.workers.files.sources import Inputs, list_files
 
 
+class _Indexed(Entry, kw_only=True, omit_defaults=True):
+    rival: str | None = None  # the place of a different request with the same id
+
+
 def index_side_files(paths: tuple[str, ...], into: Path) -> str:
     """Returns the format that the batch was sent in."""
     sent_format = ""
@@ -51,13 +55,29 @@ def index_requests(inputs: Inputs, paths: tuple[str, ...], into: Path) -> None:
                 request=exchange.request,
             )
             if not index.add(exchange.key, msgspec.json.encode(entry)):
-                raise JobError(f"{record.place}: an earlier request has the same id, so results cannot be paired")
+                _note_repeat(index, entry, record.place)
+
+
+def _note_repeat(index: Index, repeat: Entry, place: str) -> None:
+    """A copy does no harm. Between different requests, a guess could pair one with the other's answer."""
+    first = _find(index, repeat.key)
+    if first and not first.rival and (first.request, first.model) != (repeat.request, repeat.model):
+        first.rival = place
+        index.replace(first.key, msgspec.json.encode(first))
+
+
+def _find(index: Index, key: str) -> _Indexed | None:
+    found = index.get(key)
+    return None if found is None else msgspec.convert(parse(found), _Indexed)
 
 
 def entry_for(index: Index, exchange: Exchange) -> Entry:
-    if (found := index.get(exchange.key) if exchange.id is not None else None) is None:
+    if (entry := _find(index, exchange.key) if exchange.id is not None else None) is None:
         raise Rejected("unknown-id", "no request has this result's id")
-    return msgspec.convert(parse(found), Entry)
+    if entry.rival:
+        places = f"{entry.file}:{entry.line} and {entry.rival}"
+        raise Rejected("duplicate-id", f"different requests have this result's id, at {places}")
+    return entry
 
 
 def with_request(exchange: Exchange, entry: Entry) -> Exchange:

@@ -106,8 +106,8 @@ class Step:
 
     def _render(self, exchange: Exchange, outcome: Outcome) -> layouts.Rendered:
         if self.index_path and exchange.answered and (self.back or exchange.request is None):
-            entry = pairing.entry_for(self._index, exchange)
             outcome.paired_key = exchange.key
+            entry = pairing.entry_for(self._index, exchange)
             if self.back:
                 entry = entry.in_format(self.back_to) if self.back_to else entry
                 return layouts.batch_result(entry, self._converter, exchange, as_log=self.layout == "log")
