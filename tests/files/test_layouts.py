@@ -205,3 +205,22 @@ def test_a_batchs_results_are_paired_with_its_requests_by_id():
     run = fine_tune("openai-chat", *results, options=("--requests", "input.jsonl"))
     assert [[message["content"] for message in line["messages"]] for line in run.lines] == [["c", "C"], ["a", "A"]]
     assert "input.jsonl:2: no result for id b" in run.err
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "expected"),
+    [
+        ("anthropic", (), "2 requests changed format but kept the model, first gpt-4.1 at in.jsonl:1"),
+        ("gemini", ("--model", "gpt-*=gemini-2.5-pro"), "1 request changed format but kept the model, first o3 at"),
+        ("anthropic", ("--model", "o3"), None),
+        ("anthropic", ("--as", "responses"), None),
+        ("gemini", ("--as", "fine-tuning"), None),
+        ("openai-chat", (), None),
+        ("ir", (), None),
+    ],
+)
+def test_the_summary_says_when_requests_changed_format_but_not_model(target, options, expected):
+    lines = (exchange(request=chat_request(model=model), response=chat_response()) for model in ("gpt-4.1", "o3"))
+    run = translate(target, *options, save("in.jsonl", *lines))
+    assert (run.status, len(run.lines)) == (0, 2)
+    assert expected in run.err if expected else "kept the model" not in run.err

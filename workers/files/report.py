@@ -24,6 +24,9 @@ def summary(tally: Tally, job: Job) -> Iterator[str]:
         yield f"  in the source, {group['note']}: {counted(group['records'], 'record')}, first at {_places(group, 1)}"
     for group in report["skips"]:
         yield f"  skipped, {group['reason']}: {counted(group['records'], 'record')}, first at {_places(group, 1)}"
+    if (kept := tally.kept_model.to_dict())["records"]:
+        first = f"first {kept['model'][:100]} at {_places(kept, 1)}"
+        yield f"  {counted(kept['records'], 'request')} changed format but kept the model, {first}; see --model"
     yield from (f"  {line}" for line in _advice(report))
     if job.rejects and tally.rejected:
         yield f"{job.rejects}: {counted(tally.rejected, 'rejected record')}, ready to be run again"

@@ -37,6 +37,7 @@ class Outcome(msgspec.Struct, gc=False):
     envelope: str | None = None
     format: str | None = None
     model: str | None = None
+    kept_model: bool = False  # the request changed format, and names a model that nobody chose for the target
     note: str | None = None  # something that was already wrong in the source
     losses: list[Loss] = []
     denied: list[str] = []  # the codes of the losses that the record was rejected for
@@ -88,6 +89,7 @@ class Step:
         outcome.id, outcome.losses, outcome.is_error = translation.exchange.id, translation.losses, rendered.is_error
         outcome.note = exchange.response_missing or _STREAM_NOTES.get(translation.stream_outcome)
         outcome.failed = exchange.failed or translation.exchange.failed or translation.stream_outcome in _STREAM_NOTES
+        outcome.kept_model = self._kept_model(exchange, translation.model)
         if not self.keeps_output:
             return
         outcome.data = rendered.data
@@ -117,6 +119,13 @@ class Step:
         if self.layout in BATCHES:
             return layouts.batch_request(BATCHES[self.layout], self._converter, exchange, self.target)
         return layouts.LAYOUTS[self.layout](self._converter, exchange, self.target)
+
+    def _kept_model(self, source: Exchange, model: str | None) -> bool:
+        if not model or self.target in (source.format, "ir") or self.layout == "fine-tuning":
+            return False
+        chosen = self.policy.model or {}
+        was_chosen = isinstance(chosen, str) or model in chosen.values()
+        return not was_chosen and model in (source.model, model_named(source.request))
 
     def _fail(self, outcome: Outcome, problem: Problem) -> None:
         outcome.code, outcome.cause, outcome.skipped = problem.code, problem.cause, problem.skipped

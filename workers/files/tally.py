@@ -41,6 +41,7 @@ class Tally:
         self.envelopes: Counter[str] = Counter()
         self.formats: Counter[str] = Counter()
         self.models: Counter[str] = Counter()
+        self.kept_model = Group({})
         self.denied: set[str] = set()
         self.ignored_files: list[str] = []
         self.empty_files: list[str] = []
@@ -72,6 +73,9 @@ class Tally:
         if outcome.code is None:
             self.written += 1
             self.lossy += bool(outcome.losses)
+            if outcome.kept_model:
+                self.kept_model.about.setdefault("model", outcome.model)
+                self.kept_model.add(record)
             return 0
         if outcome.skipped:
             self.skipped += 1
