@@ -61,7 +61,7 @@ $(BIN)/pip:
 	touch $@
 
 build/compiled: $(SOURCES) setup.py .venv/dev.stamp
-	@echo "Compiling the core, which takes about two minutes."
+	@echo "Compiling the core, which takes about three minutes."
 	rm -rf $@
 	$(INSTALL) --no-deps --target $@ .
 	touch $@

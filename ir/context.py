@@ -18,6 +18,7 @@ class CallerTool(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     name: str
     namespace: str | None = None
     custom: bool = False
+    legacy: bool = False
 
 
 class Context(msgspec.Struct, omit_defaults=True, gc=False):

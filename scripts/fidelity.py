@@ -105,7 +105,8 @@ ANSWERS = {
     "Cut off at the limit": answer(reason="length"),
     "Stopped by a filter": answer(reason="filter"),
     "Paused turn": answer(reason="pause"),
-    "Malformed call": answer(reason="malformed"),
+    "Ended as malformed": answer(reason="malformed"),
+    "Call with broken arguments": answer(ToolCall("call_1", "first", "{"), reason="tool_calls"),
     "Cached tokens read": answer(cache_read_tokens=10),
     "Cached tokens written": answer(cache_write_tokens=10),
     "Reasoning tokens": answer(reasoning_tokens=10),
@@ -155,8 +156,8 @@ Other models differ as their [profiles](profiles.md) say.
 
 {features("response", ANSWERS)}
 
-A stream with a malformed call ends in an error where the target has no such reason. In a buffered answer, an ending
-that the target has no word for is written as its word for a cut-off answer, never as a normal stop.
+A stream that its provider ends as malformed ends in an error where the target has no such reason. In a buffered
+answer, an ending that the target has no word for is written as its word for a cut-off answer, never as a normal stop.
 
 ## Material losses
 

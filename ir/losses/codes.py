@@ -15,6 +15,11 @@ class LossCode(NamedTuple):
 
 
 _MATERIAL: dict[str, tuple[LossKind, str, str]] = {
+    "broken-call": (
+        "approximated",
+        "A call's arguments are cut off or are not a JSON object, and the target cannot show that.",
+        "Do not run the call. Retry, with a higher output limit if the answer reached it.",
+    ),
     "extra-choices": (
         "unsupported",
         "Only the first of several alternative answers is asked for or delivered.",
@@ -22,7 +27,7 @@ _MATERIAL: dict[str, tuple[LossKind, str, str]] = {
     ),
     "finish-reason": (
         "approximated",
-        "The answer did not end normally, and the target has no word for how it ended.",
+        "The source did not say that the answer ended normally, and the target has no word for how it ended.",
         "Treat the answer as unfinished, and retry.",
     ),
     "guardrail": (
@@ -64,6 +69,11 @@ _MATERIAL: dict[str, tuple[LossKind, str, str]] = {
         "unsupported",
         "The target cannot force, limit or forbid tool calls in this way.",
         "Send only the tools that may be called.",
+    ),
+    "tool-limit": (
+        "unsupported",
+        "The target refuses so many tools, or the name of one of this tool's arguments.",
+        "Offer fewer tools, or rename the argument. If you allow the loss, the tool is left out.",
     ),
     "training-weight": (
         "unsupported",
@@ -147,7 +157,11 @@ _ADVISORY: dict[str, tuple[LossKind, str, str]] = {
         "A member that Milena does not know is gone.",
         "Look at it: the provider may have changed its API.",
     ),
-    "usage-detail": ("dropped", "A breakdown of usage is gone; the totals are right.", _NOTHING),
+    "usage-detail": (
+        "dropped",
+        "A count beside the totals is gone; the totals are as the provider gave them.",
+        _NOTHING,
+    ),
     "usage-missing": (
         "synthesized",
         "The source reported no usage and the target requires it, so the counts are zero.",

@@ -69,6 +69,10 @@ class ToolCall(Block, tag="tool_call"):
     """JSON text as it came, or free text if `custom`."""
     custom: bool = False
     namespace: str | None = None
+    broken: bool = False
+    """The arguments are cut off, or are not a JSON object."""
+    legacy: bool = False
+    """In the shape that goes with a `legacy` tool."""
 
 
 class ToolResult(Block, tag="tool_result"):

@@ -12,6 +12,8 @@ class FunctionTool(Block, tag="function"):
     strict: bool | None = None
     openapi: bool = False
     """The schema is in OpenAPI's dialect rather than JSON Schema."""
+    legacy: bool = False
+    """Declared in its format's older shape, in which the caller also expects the call."""
 
 
 class CustomTool(Block, tag="custom"):

@@ -52,7 +52,8 @@ class AnswerFitter:
         if len(response.choices) > 1 and "Response.choices" in self.target.lacks:
             self.drop_extra_choices(response)
         if not response.choices:
-            response.choices.append(Choice([], path=response.path))
+            self.report.add("finish-reason", response.path, "The source holds no answer at all.", "synthesized")
+            response.choices.append(Choice([], Finish("length"), path=response.path))
         calls = 0
         for choice in response.choices:
             calls = self._fit_choice(choice, calls)
@@ -93,7 +94,7 @@ class AnswerFitter:
                 fitted = self.begin(part, calls)
                 if type(fitted) is ToolCall:
                     calls += 1
-                    self.complete_call(fitted, self.wants_custom(fitted))
+                    self.complete_call(fitted, self.wants_custom(fitted), False)
                 elif type(fitted) is Reasoning:
                     self.sign(fitted)
                 elif type(fitted) is Text and fitted.citations:
@@ -102,6 +103,8 @@ class AnswerFitter:
                     kept.append(fitted)
             message.parts = kept
         choice.finish = self.fit_finish(choice.finish, choice.path, calls > calls_before, refused)
+        if choice.finish.reason == "length" and (last := parts_of(choice.messages)[-1:]) and type(last[0]) is ToolCall:
+            last[0].broken = last[0].broken or last[0].custom or last[0].arguments == "{}"
         return calls
 
     def sweep(self, node: Node) -> None:
@@ -156,14 +159,14 @@ class AnswerFitter:
         return None
 
     def _name_call(self, call: ToolCall, calls_before: int) -> None:
-        context = self.context
+        context, call.legacy = self.context, call.legacy and self.native
         reused = context is not None and not self.forward and call.id in context.call_ids
         if reused:
             self.report.add("tool-id", self.report.place(call, "id"), "The history already holds this id.")
         if reused or not (call.id or (self.native and self.target.optional_call_ids)):
             call.id = f"call_{digest(f'{self.seed}/{calls_before}/{call.name}', 24)}"
         if context and not self.forward and (tool := context.tools.get(call.name)):
-            call.name, call.namespace = tool.name, tool.namespace
+            call.name, call.namespace, call.legacy = tool.name, tool.namespace, tool.legacy and not calls_before
         elif not self.native and (call.namespace or (context and self.forward and context.tools)):
             self._flatten_name(call)
 
@@ -184,7 +187,8 @@ class AnswerFitter:
             return CallerTool(call.name, call.namespace, custom=True) in self.context.tools.values()
         return call.custom and "ToolCall.custom" not in self.target.lacks
 
-    def complete_call(self, call: ToolCall, custom: bool) -> None:
+    def complete_call(self, call: ToolCall, custom: bool, streamed: bool) -> None:
+        """Formats that hold arguments as an object can have broken ones only in a stream."""
         if call.custom and not custom:
             self.report.add("tool-shape", call.path, "A custom call arrives with one string argument.")
             call.arguments = wrap_input(call.arguments)
@@ -193,9 +197,14 @@ class AnswerFitter:
             if type(text) is str:
                 call.arguments = text
             else:
+                call.broken = not is_json_object(call.arguments)
                 self.report.add("tool-arguments", call.path, "The custom tool's input is the arguments as they came.")
         elif not custom and not call.arguments.strip():
             call.arguments = "{}"
+        elif not custom and (streamed or "ToolCall.broken" not in self.source.lacks):
+            call.broken = not is_json_object(call.arguments)
+            if call.broken and "ToolCall.broken" in self.target.lacks:
+                self.report.add("broken-call", call.path)
         call.custom = custom
 
     def sign(self, part: Reasoning) -> None:
@@ -235,7 +244,7 @@ class AnswerFitter:
 
     def fit_finish(self, finish: Finish | None, path: str, called: bool, refused: bool) -> Finish:
         if finish is None:
-            self.report.add("finish-detail", path, "The source gave no reason for ending.", "synthesized")
+            self.report.add("finish-reason", path, "The source gave no reason for ending.", "synthesized")
             finish = Finish("stop")
         if finish.sequence and "Finish.sequence" in self.target.lacks:
             self.report.add("finish-detail", self.report.place(finish, "sequence"))

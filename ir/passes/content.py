@@ -23,7 +23,10 @@ def fit_content(fit: Fitting) -> None:
 def _fit_message(fit: Fitting, message: Message) -> bool:
     """False if nothing is left of it."""
     if message.rest:
+        before = len(fit.report.losses)
         fit.sweep(message)
+        if not message.parts and any(loss.code == "unknown-member" for loss in fit.report.losses[before:]):
+            fit.report.add("provider-content", message.path, "The turn has no content but in unknown members.")
     if message.name and "Message.name" in fit.target.lacks:
         fit.drop_field(message, "name", "metadata")
     parts = message.parts

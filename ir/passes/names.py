@@ -15,8 +15,12 @@ _READABLE_LENGTH: Final = 55
 _LONGEST_NAME: Final = 256
 
 
+def is_legal(name: str, pattern: str) -> bool:
+    return len(name) <= _LONGEST_NAME and _matches(name, pattern)
+
+
 @lru_cache(maxsize=4096)
-def _is_legal(name: str, pattern: str) -> bool:
+def _matches(name: str, pattern: str) -> bool:
     """Cached, since every request of an application offers the same tools."""
     return _compile(pattern).fullmatch(name) is not None
 
@@ -33,7 +37,7 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 def legal_name(fit: Fitting, node: Node | None, name: str, namespace: str | None = None, custom: bool = False) -> str:
     """The target's name for a tool. The context learns of it, and the first `node` to use it is reported."""
-    as_it_is = not namespace and len(name) <= _LONGEST_NAME and _is_legal(name, fit.rules.tool_name)
+    as_it_is = not namespace and is_legal(name, fit.rules.tool_name)
     legal = name if as_it_is else flat_name(name, namespace)
     if (custom or legal != name) and node is not None and legal not in fit.context.tools:
         fit.context.tools[legal] = CallerTool(name, namespace, custom)

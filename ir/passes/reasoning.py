@@ -26,6 +26,8 @@ def fit_reasoning(fit: Fitting, limit_given: bool) -> None:
         detail, kind = "This model takes no reasoning settings.", "dropped"
     elif mode == "disabled" or effort == "none" or budget == 0:
         _switch_off(fit, settings)
+    elif fit.native and fit.rules.reasoning == "budget" and asked == {"reasoning_budget": -1}:
+        settings["reasoning_budget"] = -1
     elif asked and fit.rules.reasoning == "budget":
         if obstacle := _ask_for_budget(fit, settings, budget or BUDGET_OF_EFFORT.get(effort or "", 8192), limit_given):
             detail, kind = obstacle, "dropped"
@@ -74,6 +76,8 @@ def _ask_for_budget(fit: Fitting, settings: Json, budget: int, limit_given: bool
         if _lacks_signed_thinking(fit.request.messages):
             return "Thinking is off, because this turn's calls came without their signed thinking."
         if not limit_given:
+            if "max_tokens" not in settings:
+                fit.report.add("max-tokens", "request.max_tokens", "Thinking needs an output limit.", "synthesized")
             wanted = settings.get("max_tokens", 4096) + budget
             settings["max_tokens"] = min(wanted, rules.max_max_tokens or wanted)
         if settings["max_tokens"] <= rules.min_budget:

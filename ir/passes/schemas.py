@@ -1,6 +1,7 @@
 """JSON Schemas, walked by position: a property may be called `type` or `pattern` and is no keyword."""
 
 from collections.abc import Iterator
+from graphlib import CycleError, TopologicalSorter
 from typing import Any, Final
 
 from milena.ir.jsonio import dump
@@ -41,9 +42,12 @@ def subschemas(root: Json) -> Iterator[Json]:
                     stack += value.values()
 
 
-def to_json_schema(root: Json, openapi: bool) -> bool:
-    """Rewrite OpenAPI's dialect, which also turns up undeclared. True if something had to go."""
-    if not (openapi or root.get("type") == "OBJECT" or b'"nullable"' in dump(root)):
+def to_json_schema(root: Json, text: bytes, openapi: bool) -> bool:
+    """Rewrite OpenAPI's dialect, which also turns up undeclared. True if something had to go.
+
+    `text` is the schema as JSON, since a search in that spares most schemas the walk.
+    """
+    if not (openapi or root.get("type") == "OBJECT" or b'"nullable"' in text):
         return False
     dropped = False
     for schema in subschemas(root):
@@ -71,6 +75,13 @@ def _allow_null(schema: Json) -> None:
         schema["anyOf"].append({"type": "null"})
     if type(schema.get("enum")) is list and None not in schema["enum"]:
         schema["enum"].append(None)
+
+
+def give_arrays_items(root: Json) -> None:
+    """OpenAI refuses an array without `items`. The empty schema allows what their absence did."""
+    for schema in subschemas(root):
+        if schema.get("type") == "array" and "items" not in schema:
+            schema["items"] = {}
 
 
 def to_plain_object(root: Json) -> bool:
@@ -123,9 +134,10 @@ def can_enforce(root: Json, conditions: str) -> bool:
     """Whether a schema meets a provider's conditions for strict mode."""
     if conditions == "none":
         return False
-    refused = _NOT_FOR_CLAUDE if conditions == "claude" else _NOT_FOR_OPENAI
+    claudes = conditions == "claude"
+    refused = _NOT_FOR_CLAUDE if claudes else _NOT_FOR_OPENAI
     for schema in subschemas(root):
-        if not refused.isdisjoint(schema):
+        if not refused.isdisjoint(schema) or (claudes and _needs_several_items(schema)):
             return False
         if _is_object(schema):
             if schema.get("additionalProperties") is not False:
@@ -133,7 +145,48 @@ def can_enforce(root: Json, conditions: str) -> bool:
             properties = schema.get("properties")
             if conditions == "openai" and type(properties) is dict and not properties.keys() <= set(_required(schema)):
                 return False
-    return _is_object(root)
+    return _is_object(root) and not (claudes and _is_recursive(root))
+
+
+def _needs_several_items(schema: Json) -> bool:
+    return schema.get("minItems", 0) not in (0, 1)
+
+
+def _references(root: Json) -> set[str]:
+    return {schema["$ref"] for schema in subschemas(root) if type(schema.get("$ref")) is str}
+
+
+def _is_recursive(root: Json) -> bool:
+    sections = {name: root[name] for name in ("$defs", "definitions") if type(root.get(name)) is dict}
+    if not sections:
+        return b'"$ref"' in dump(root) and "#" in _references(root)
+    uses = {
+        f"#/{section}/{name}": _references(schema)
+        for section, definitions in sections.items()
+        for name, schema in definitions.items()
+        if type(schema) is dict
+    }
+    try:
+        TopologicalSorter(uses).prepare()
+    except CycleError:
+        return True
+    return "#" in _references(root)
+
+
+def is_beyond(root: Json, conditions: str) -> bool:
+    """Whether a provider could not take this output schema without changing what answers it allows."""
+    if conditions != "claude":
+        return conditions == "openai" and root.get("type", "object") != "object"
+    for schema in subschemas(root):
+        extra = schema.get("additionalProperties")
+        is_map = (
+            type(extra) is dict
+            or "patternProperties" in schema
+            or (extra is not False and not schema.get("properties"))
+        )
+        if _is_object(schema) and is_map:
+            return True
+    return _is_recursive(root)
 
 
 def fit_for_claude(root: Json) -> bool:
@@ -142,6 +195,7 @@ def fit_for_claude(root: Json) -> bool:
     for schema in subschemas(root):
         if _is_object(schema) and schema.get("additionalProperties") is not False:
             schema["additionalProperties"], changed = False, True
-        if bounds := {keyword: schema.pop(keyword) for keyword in sorted(_NOT_FOR_CLAUDE.intersection(schema))}:
+        refused = sorted(_NOT_FOR_CLAUDE.intersection(schema)) + (["minItems"] if _needs_several_items(schema) else [])
+        if bounds := {keyword: schema.pop(keyword) for keyword in refused}:
             schema["description"], changed = f"{schema.get('description') or ''} {dump(bounds).decode()}".lstrip(), True
     return changed

@@ -62,18 +62,22 @@ def _fit_sampling(fit: Fitting, settings: Json) -> None:
             fit.note_setting("temperature", "setting", "The temperature moved into the target's range.", "approximated")
         if "top_p" in settings and not rules.temperature_with_top_p:
             _drop(fit, settings, "top_p", "This model takes a temperature or top_p, not both.")
+    if "stop" in settings and not rules.blank_text and not all(map(str.strip, settings["stop"])):
+        fit.note_setting("stop", "output-constraint", "The target takes no stop sequence of white space alone.")
+        if kept := [sequence for sequence in settings.pop("stop") if sequence.strip()]:
+            settings["stop"] = kept
     if rules.max_stop_sequences is not None and len(settings.get("stop", ())) > rules.max_stop_sequences:
         del settings["stop"][rules.max_stop_sequences :]
         fit.note_setting("stop", "output-constraint", "The target takes fewer stop sequences.", "approximated")
 
 
 def _fit_extras(fit: Fitting, settings: Json) -> None:
+    if fit.native:
+        return
     user = settings.get("user", "")
     if len(user) > _MAX_USER_LENGTH or "@" in user:
         settings["user"] = digest(user, _MAX_USER_LENGTH)
         fit.note_setting("user", "metadata", "The user's id is too long or not opaque, so it is hashed.", "renamed")
-    if fit.native:
-        return
     if "service_tier" in settings and settings["service_tier"] not in fit.rules.service_tiers:
         _drop(fit, settings, "service_tier")
     if "parallel_calls" in settings and not fit.request.tools:

@@ -2,10 +2,12 @@
 
 from typing import Final
 
-from milena.ir.model import CustomTool, FunctionTool, Namespace, Raw, Tool, ToolCall, ToolChoice, WebSearch
+from milena.ir.context import CallerTool
+from milena.ir.jsonio import dump
+from milena.ir.model import CustomTool, FunctionTool, Json, Namespace, Raw, Tool, ToolCall, ToolChoice, WebSearch
 from milena.ir.passes import schemas
 from milena.ir.passes.fitting import Fitting
-from milena.ir.passes.names import legal_name
+from milena.ir.passes.names import is_legal, legal_name
 from milena.ir.wire.reading import json_text
 
 CUSTOM_ARGUMENT: Final = "input"
@@ -69,14 +71,21 @@ def _fit_tool(fit: Fitting, tool: Tool, group: Namespace | None, named: dict[str
         if fit.keeps_raw(tool):
             others.append(tool)
     else:
-        custom = isinstance(tool, CustomTool)
+        given_name, custom = tool.name, isinstance(tool, CustomTool)
         tool.name = legal_name(fit, tool, tool.name, group.name if group else None, custom)
+        if isinstance(tool, FunctionTool) and tool.legacy:
+            fit.context.tools[tool.name] = CallerTool(given_name, legacy=True)
         if group and group.description:
             tool.description = f"{group.description}\n\n{tool.description or ''}".rstrip()
         if tool.name in named:
             fit.drop(tool, "tool-shape", "An earlier tool has this name, so this one is left out.")
+        elif len(named) == fit.rules.max_tools:
+            fit.drop(tool, "tool-limit", "The target takes fewer tools.")
         elif isinstance(tool, FunctionTool):
-            named[tool.name] = _fit_function(fit, tool)
+            if _takes_arguments(fit, _fit_function(fit, tool)):
+                named[tool.name] = tool
+            else:
+                fit.drop(tool, "tool-limit", "The target refuses the name of one of its arguments.")
         else:
             named[tool.name] = tool if fit.rules.custom_tools else _as_function(fit, tool)
 
@@ -84,7 +93,7 @@ def _fit_tool(fit: Fitting, tool: Tool, group: Namespace | None, named: dict[str
 def _fit_function(fit: Fitting, tool: FunctionTool) -> FunctionTool:
     if tool.schema is None:
         tool.schema = {"type": "object", "properties": {}}
-    elif schemas.to_json_schema(tool.schema, tool.openapi) | schemas.to_plain_object(tool.schema):
+    elif _fit_schema(tool.schema, tool.openapi, fit.rules.strict_schemas):
         fit.report.add("tool-schema", fit.report.place(tool, "schema"), "The schema was loosened to suit the target.")
     tool.openapi = False
     if tool.strict and not schemas.can_enforce(tool.schema, fit.rules.strict_schemas):
@@ -92,6 +101,19 @@ def _fit_function(fit: Fitting, tool: FunctionTool) -> FunctionTool:
     elif not tool.strict:
         tool.strict = None
     return tool
+
+
+def _fit_schema(schema: Json, openapi: bool, conditions: str) -> bool:
+    text = dump(schema)
+    loosened = schemas.to_json_schema(schema, text, openapi) | schemas.to_plain_object(schema)
+    if conditions == "openai" and (openapi or b'"array"' in text):
+        schemas.give_arrays_items(schema)
+    return loosened
+
+
+def _takes_arguments(fit: Fitting, tool: FunctionTool) -> bool:
+    pattern = fit.rules.argument_name
+    return not (pattern and tool.schema) or all(is_legal(name, pattern) for name in tool.schema["properties"])
 
 
 def _as_function(fit: Fitting, tool: CustomTool) -> FunctionTool:
@@ -121,7 +143,7 @@ def _fit_search(fit: Fitting, search: WebSearch, beside_functions: bool) -> bool
 def _fit_call(fit: Fitting, call: ToolCall, namespaces: set[str]) -> None:
     if call.namespace and call.namespace not in namespaces:
         fit.drop_field(call, "namespace", "metadata", "The request declares no such namespace.")
-    call.name, call.namespace = legal_name(fit, call, call.name, call.namespace), None
+    call.name, call.namespace, call.legacy = legal_name(fit, call, call.name, call.namespace), None, False
     if call.custom:
         if not fit.rules.custom_tools:
             fit.report.add("tool-shape", call.path, "A custom call is replayed with one string argument.")

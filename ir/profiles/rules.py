@@ -36,6 +36,10 @@ class Rules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     tool_name: str = r"[A-Za-z0-9_-]{1,64}"
     """The pattern of a legal tool name."""
+    argument_name: str = ""
+    """The pattern of a legal name for a tool's argument. Empty for any."""
+    max_tools: int | None = None
+    """How many function tools are taken."""
     call_id: str = r"[A-Za-z0-9_-]{1,64}"
     """The pattern of a legal call id."""
     call_ids: bool = True
@@ -52,6 +56,8 @@ class Rules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Whose conditions a schema must meet to be enforced."""
     output_formats: tuple[Literal["json", "schema"], ...] = ("json", "schema")
     """The kinds of structured output."""
+    json_word: Literal["no", "prompt", "messages"] = "no"
+    """Where JSON mode needs the word "JSON": nowhere, anywhere in the prompt, or outside the system text."""
     output_with_tools: bool = True
     """Structured output can go with function tools."""
 

@@ -27,6 +27,9 @@ class Sink(ABC):
     def start(self, head: Response) -> None: ...
 
     @abstractmethod
+    def refuse_restart(self, path: str) -> None: ...
+
+    @abstractmethod
     def open(self, key: str, part: Part) -> None: ...
 
     @abstractmethod

@@ -230,15 +230,13 @@ class PartSequencer(Sink):
     def _complete_call(self, slot: Slot, call: ToolCall, text: str) -> None:
         call.arguments = text
         if self.fitter:
-            self.fitter.complete_call(call, slot.custom)
+            self.fitter.complete_call(call, slot.custom, True)
         if isinstance(call, self.writer.whole_parts):
             return
         if slot.held:
             self.writer.open(call, self.out)
         if call.arguments and (slot.held or call.arguments != text):
             self.out.chunks.append(self.writer.delta(call.arguments))
-        if self.fitter and not call.custom and not is_json_object(call.arguments):
-            self.out.report.add("tool-arguments", call.path, "The arguments were streamed as they came.")
 
     def _forget(self, slot: Slot) -> None:
         del self.state.slots[slot.key]

@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from milena.ir.exceptions import TranslationError
 from milena.ir.format import Format
 from milena.ir.formats import get_format
 from milena.ir.losses.report import Report
@@ -52,6 +53,11 @@ class Sequencer(PartSequencer):
             state.seed = self.fitter.seed
         self.writer.start(head, self.out)
         state.head = Response([], head.id, head.model, head.created)
+
+    def refuse_restart(self, path: str) -> None:
+        """For a chunk that only ever opens an answer. A proxy that retries in mid-stream sends one after content."""
+        if self.state.logs:
+            raise TranslationError("invalid-shape", "a second answer begins within the stream", path)
 
     def open(self, key: str, part: Part) -> None:
         if not self.state.head:

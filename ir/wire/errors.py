@@ -86,12 +86,15 @@ def read_error(body: Any, status: int | None, path: str) -> ApiError:
         body, path, spelling["form"] = body[0], f"{path}.0", "list"
     if type(body) is not dict:
         message = body if type(body) is str else json_text(body)
+        message = message.strip() or f"The provider answered with status {status} and no message."
         return ApiError(_classify([], message, status), message, status, delay_in(message), path=path)
 
     holder = body["error"] if type(body.get("error")) is dict else body
     member = next((key for key in (*_MESSAGE_MEMBERS, "error") if type(holder.get(key)) is str), None)
     # With no message to be found, the body itself says most.
     message = holder.pop(member) if member else json_text(body.get("error") or body)
+    if not (member or body.get("error")) and body.get("status") == "failed":
+        message = "The response failed."  # The body is an answer, which repeats its request.
     spelling["message"] = "" if member is None else member if holder is body else f"error.{member}"
     if holder is not body and member:
         leave(body, "error", body.pop("error"))

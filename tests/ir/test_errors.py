@@ -46,3 +46,9 @@ def test_a_delay_from_the_header_survives_in_the_body(target):
 def test_an_error_in_place_of_an_answer_stays_an_error():
     result = Translator(CHAT, GEMINI).response(error("Busy.", code=503))
     assert (result.status, json.loads(result.data)["error"]["status"]) == (503, "UNAVAILABLE")
+
+
+def test_an_error_without_a_message_gets_one_that_quotes_nothing():
+    assert b"status 504 and no message" in Translator(CHAT, GEMINI).error(b"", status=504).data
+    failed = {"status": "failed", "error": None, "instructions": "Secret."}
+    assert b"Secret" not in Translator("openai-responses", GEMINI).response(failed).data

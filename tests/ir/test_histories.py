@@ -4,8 +4,10 @@ import json
 import re
 
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletionChunk
 
-from milena.ir import Translator
+from milena.ir import LossError, Translator
 from tests.ir.bodies import (
     ANTHROPIC,
     ASK,
@@ -19,6 +21,7 @@ from tests.ir.bodies import (
     chat_result,
     chat_tool,
     claude,
+    claude_answer,
     claude_step,
     gemini,
     request,
@@ -207,3 +210,30 @@ def test_a_signature_in_a_litellm_id_goes_to_gemini_alone():
     source = chat(ASK, chat_calls("a__thought__c2ln"), chat_result("a__thought__c2ln"))
     assert request(CHAT, GEMINI, source)[0]["contents"][1]["parts"][0]["thoughtSignature"] == "c2ln"
     assert "c2ln" not in json.dumps(request(CHAT, RESPONSES, source)[0])
+
+
+def test_a_turn_whose_content_is_under_an_unknown_name_is_a_material_loss():
+    with pytest.raises(LossError, match=r"request\.messages\.0 \(provider-content\)"):
+        Translator(CHAT, ANTHROPIC).request(chat({"role": "user", "contents": "When?"}))
+
+
+@pytest.mark.parametrize("as_stream", [False, True])
+def test_thinking_between_calls_keeps_its_place_through_chat(as_stream):
+    blocks = [
+        block
+        for name in "ab"
+        for block in (
+            {"type": "thinking", "thinking": f"Now {name}.", "signature": f"c2ln{name}"},
+            {"type": "tool_use", "id": name, "name": "departures", "input": {}},
+        )
+    ]
+    answer, back = claude_answer(*blocks, stop="tool_use"), Translator(ANTHROPIC, CHAT)
+    if as_stream:
+        state = ChatCompletionStreamState()
+        for chunk in back.response_as_stream(answer).data[:-1]:
+            state.handle_chunk(ChatCompletionChunk.model_validate_json(chunk))
+        message = state.current_completion_snapshot.choices[0].message.model_dump(exclude_none=True)
+    else:
+        message = json.loads(back.response(answer).data)["choices"][0]["message"]
+    body, _ = request(CHAT, ANTHROPIC, chat(ASK, message, chat_result("a"), chat_result("b")))
+    assert body["messages"][1]["content"] == blocks

@@ -7,6 +7,7 @@ import pytest
 from milena.ir import TranslationError, Translator
 from tests.ir.bodies import (
     ANTHROPIC,
+    BEDROCK,
     CHAT,
     GEMINI,
     MODELS,
@@ -158,3 +159,30 @@ def test_the_head_of_the_state_does_not_grow_with_the_calls():
         stream.feed(fragment("{}", "f", index=index, id=f"call_{index}"))
         sizes.append(len(stream.checkpoint()[0]))
     assert sizes[-1] < sizes[50] + 20
+
+
+@pytest.mark.parametrize("source", [CHAT, RESPONSES, ANTHROPIC, BEDROCK])
+def test_a_second_answer_is_not_spliced_onto_the_first(source):
+    def chunks(answer_id):
+        answer = Translator(ANTHROPIC, "ir").response(claude_answer() | {"id": answer_id}).data
+        return Translator("ir", source).response_as_stream(answer).data
+
+    first = chunks("one")
+    cut = next(index for index, chunk in enumerate(first) if b"Soon." in chunk) + 1
+    with pytest.raises(TranslationError, match="a second answer begins"):
+        streamed(source, GEMINI, first[:cut] + chunks("two"))
+
+
+def test_a_server_may_give_each_chunk_an_id_of_its_own():
+    deltas = [{}, {"content": "So"}, {}, {"content": "on."}]
+    chunks = [chat_chunk({"role": "assistant", **delta}, id=f"c{n}") for n, delta in enumerate(deltas)]
+    assert folded(CHAT, ANTHROPIC, [*chunks, chat_chunk({}, "stop")])["content"][0]["text"] == "Soon."
+
+
+def test_text_that_only_its_closing_event_holds_arrives():
+    events = [
+        {"type": "response.output_text.delta", "output_index": 0, "delta": "So"},
+        {"type": "response.output_text.done", "output_index": 0, "text": "Soon."},
+        {"type": "response.completed", "response": {"status": "completed"}},
+    ]
+    assert folded(RESPONSES, ANTHROPIC, events)["content"][0]["text"] == "Soon."

@@ -22,6 +22,7 @@ from tests.ir.bodies import (
     claude,
     claude_answer,
     claude_step,
+    folded,
     gemini,
     request,
     response,
@@ -201,3 +202,85 @@ def test_a_cloud_takes_a_version_in_place_of_the_model(profile, version, streams
 def test_a_new_model_in_the_same_format_gets_its_own_member_for_the_limit():
     body, _ = request(CHAT, CHAT, chat(max_tokens=50, min_p=0.1), "gpt-5")
     assert body == chat(max_completion_tokens=50, min_p=0.1, model="gpt-5")
+
+
+def with_output(schema):
+    return chat(response_format={"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}})
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "object"},
+        {"type": "object", "properties": {"counts": {"type": "object", "additionalProperties": {"type": "integer"}}}},
+        {"type": "object", "properties": {"next": {"$ref": "#"}}},
+        {**SCHEMA, "$defs": {"a": {"items": {"$ref": "#/$defs/b"}}, "b": {"items": {"$ref": "#/$defs/a"}}}},
+    ],
+    ids=["any object", "map", "recursive root", "recursive definitions"],
+)
+def test_an_output_schema_that_claude_cannot_enforce_is_a_material_loss(schema):
+    body, losses = request(CHAT, ANTHROPIC, with_output(schema))
+    assert "output_config" not in body and losses["request.response_format"] == "output-constraint"
+
+
+def test_bounds_that_claude_refuses_move_to_the_description():
+    body, _ = request(CHAT, ANTHROPIC, with_output({"properties": {"stops": {"type": "array", "minItems": 3}}}))
+    stops = body["output_config"]["format"]["schema"]["properties"]["stops"]
+    assert stops == {"type": "array", "description": '{"minItems":3}'}
+
+
+def test_openai_takes_only_an_object_as_output_and_no_array_without_items():
+    config = {"responseMimeType": "application/json", "responseSchema": {"type": "ARRAY"}}
+    assert set(request(GEMINI, CHAT, gemini(generationConfig=config))[1].values()) == {"output-constraint"}
+    tool = {"name": "f", "input_schema": {"properties": {"stops": {"type": "array"}}}}
+    body, _ = request(ANTHROPIC, RESPONSES, claude(tools=[tool]))
+    assert body["tools"][0]["parameters"]["properties"]["stops"] == {"type": "array", "items": {}}
+
+
+def test_json_mode_gets_the_word_where_openai_looks_for_it():
+    body, _ = request(GEMINI, CHAT, gemini(generationConfig={"responseMimeType": "application/json"}))
+    assert body["messages"][0]["content"] == "Answer in JSON."
+    source = chat({"role": "system", "content": "Use JSON."}, ASK, response_format={"type": "json_object"})
+    body, _ = request(CHAT, RESPONSES, source)
+    assert (body["instructions"], body["input"][0]["content"]) == ("Use JSON.", "Answer in JSON.")
+
+
+@pytest.mark.parametrize(("given", "sent"), [(["\n"], None), (["\n", "END"], ["END"])])
+def test_claude_takes_no_blank_stop_sequence(given, sent):
+    body, losses = request(CHAT, ANTHROPIC, chat(stop=given))
+    assert (body.get("stop_sequences"), losses["request.stop"]) == (sent, "output-constraint")
+
+
+def test_tools_that_the_target_would_refuse_are_a_material_loss():
+    body, losses = request(
+        ANTHROPIC, CHAT, claude(tools=[{"name": f"t{n}", "input_schema": SCHEMA} for n in range(129)])
+    )
+    assert (len(body["tools"]), losses) == (128, {"request.tools.128": "tool-limit"})
+    _, losses = request(CHAT, ANTHROPIC, chat(tools=[chat_tool(schema={"properties": {"$filter": {}}})]))
+    assert losses["request.tools.0"] == "tool-limit"
+
+
+def test_edits_that_clear_thinking_go_with_the_thinking():
+    edits = [{"type": "clear_thinking_20251015"}, {"type": "clear_tool_uses_20250919"}]
+    source = claude(thinking={"type": "enabled", "budget_tokens": 2000}, context_management={"edits": edits})
+    assert request(ANTHROPIC, ANTHROPIC, source)[0]["context_management"]["edits"] == edits
+    body, losses = request(ANTHROPIC, ANTHROPIC, source, "claude-3-5-haiku-latest")
+    assert body["context_management"]["edits"] == edits[1:] and "request.context_management.edits.0" in losses
+
+
+def test_a_new_model_in_the_same_format_keeps_what_that_format_takes():
+    assert request(ANTHROPIC, ANTHROPIC, claude(metadata={"user_id": "u" * 150}))[1] == {}
+    dynamic = gemini(generationConfig={"thinkingConfig": {"thinkingBudget": -1}})
+    assert request(GEMINI, GEMINI, dynamic, "gemini-2.5-pro") == (dynamic, {})
+
+
+def test_a_caller_of_the_old_functions_gets_a_function_call():
+    context = Translator(CHAT, ANTHROPIC).request(chat(functions=[{"name": "next", "parameters": SCHEMA}])).context
+    answer = claude_answer({"type": "tool_use", "id": "a", "name": "next", "input": {}}, stop="tool_use")
+    [choice] = response(ANTHROPIC, CHAT, answer, context=context)[0]["choices"]
+    assert (choice["message"]["function_call"], choice["finish_reason"]) == (
+        {"name": "next", "arguments": "{}"},
+        "function_call",
+    )
+    chunks = Translator(ANTHROPIC, CHAT).response_as_stream(answer, context=context).data
+    assert folded(CHAT, ANTHROPIC, chunks)["content"][0]["name"] == "next" and b'"function_call"' in chunks[-2]

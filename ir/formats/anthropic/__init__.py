@@ -60,6 +60,7 @@ FORMAT = Format(
             "Message.name",
             "Media.detail",
             "ToolCall.custom",
+            "ToolCall.broken",
             "WebSearch.context_size",
             "OutputFormat.strict",
             "OutputFormat.name",

@@ -108,9 +108,21 @@ def write_request(request: Request, own: bool, rules: Rules, report: Report) -> 
     if rules.anthropic_version:
         out["anthropic_version"] = rules.anthropic_version
     restore(out, request, own)
+    if spelled(request, "reasoning", own) and "thinking" not in out:
+        _drop_thinking_edits(out, report)
     if "anthropic_version" in out:
         _leave_to_url(out, request, rules)
     return out
+
+
+def _drop_thinking_edits(out: Json, report: Report) -> None:
+    """Thinking was switched off for this model or history, and Claude then refuses edits that clear it."""
+    management = out.get("context_management")
+    edits = management.get("edits") if type(management) is dict else None
+    for index, edit in reversed(list(enumerate(edits))) if type(edits) is list else ():
+        if type(edit) is dict and str(edit.get("type")).startswith("clear_thinking"):
+            report.add("reasoning-setting", f"request.context_management.edits.{index}", "Thinking is off.", "dropped")
+            del out["context_management"]["edits"][index]
 
 
 def _leave_to_url(out: Json, request: Request, rules: Rules) -> None:

@@ -49,6 +49,7 @@ class MessagesReader(StreamReader):
         elif kind == "content_block_stop":
             self._close(str(need(chunk, "index", int, path)), sink)
         elif kind == "message_start":
+            sink.refuse_restart(path)
             self._start(need(chunk, "message", dict, path), f"{path}.message", sink)
         elif kind == "message_delta":
             self._read_ending(chunk, path, sink)

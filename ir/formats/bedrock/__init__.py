@@ -58,6 +58,7 @@ FORMAT = Format(
             "Message.name",
             "Media.detail",
             "ToolCall.custom",
+            "ToolCall.broken",
             "OutputFormat.strict",
             "Request.summary_length",
             "Response.id",

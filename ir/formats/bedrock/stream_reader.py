@@ -52,6 +52,8 @@ class ConverseReader(StreamReader):
             sink.leftover(chunk, path)
             sink.fail(read_error({"__type": kind, **event}, None, place))
             return
+        if kind == "messageStart":
+            sink.refuse_restart(path)
         sink.start(Response([], path=path, rest=chunk))
         if kind.startswith("contentBlock"):
             self._read_block_event(kind, event, place, sink)

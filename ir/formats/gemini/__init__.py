@@ -56,6 +56,7 @@ FORMAT = Format(
             "Media.detail",
             "Media.filename",
             "ToolCall.custom",
+            "ToolCall.broken",
             "WebSearch.allowed_domains",
             "WebSearch.blocked_domains",
             "WebSearch.max_uses",

@@ -38,6 +38,7 @@ FORMAT = Format(
         link_schemes=("https", "http"),
         call_id=r"[A-Za-z0-9_.:-]{1,40}",
         strict_schemas="openai",
+        json_word="prompt",
         reasoning="effort",
         refuses=("store", "metadata", "verbosity", "cache_key", "cache_retention", "cache_mode", "cache_ttl"),
         max_stop_sequences=4,

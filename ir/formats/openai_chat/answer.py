@@ -69,8 +69,10 @@ def take_finish(choice: Json, path: str) -> Finish | None:
     return Finish(_REASONS.get(word, "other"), word, path=path) if word else None
 
 
-def write_finish(finish: Finish, own: bool) -> str:
-    return finish_word(finish, own, _REASONS, _WORDS)
+def write_finish(finish: Finish, own: bool, legacy_call: bool) -> str:
+    return (
+        "function_call" if legacy_call and finish.reason == "tool_calls" else finish_word(finish, own, _REASONS, _WORDS)
+    )
 
 
 def write_response(response: Response, own: bool, report: Report) -> Json:
@@ -93,7 +95,7 @@ def _write_choice(choice: Choice, index: int, own: bool, report: Report) -> Json
         choice.messages[0].parts = parts_of(choice.messages)
         out["message"] = write_assistant(choice.messages[0], own, _NO_RULES, report)
     if choice.finish:
-        out["finish_reason"] = write_finish(choice.finish, own)
+        out["finish_reason"] = write_finish(choice.finish, own, not own and "function_call" in out["message"])
     return restore(out, choice, own)
 
 

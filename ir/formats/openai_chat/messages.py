@@ -58,6 +58,8 @@ def fill_message(item: Json, message: Message) -> None:
             signed.spelling = {"place": "message"}
             parts.append(signed)
         _take_calls(item, path, parts)
+        if len(parts) > 1 and type(parts[0]) is Reasoning and type(parts[-1]) is ToolCall:
+            message.parts = reasoning.restore_places(parts)
     message.rest = item or None
 
 
@@ -83,9 +85,9 @@ def _take_calls(item: Json, path: str, parts: list[Part]) -> None:
     legacy = item.get("function_call")
     if type(legacy) is dict and legacy.get("name"):
         place = f"{path}.function_call"
-        call = ToolCall("", need(item.pop("function_call"), "name", str, place), "", path=place)
+        call = ToolCall("", need(item.pop("function_call"), "name", str, place), "", legacy=True, path=place)
         call.arguments = take_filled(legacy, "arguments", str, place) or ""
-        call.rest, call.spelling = legacy or None, {"form": "legacy", "name": "name"}
+        call.rest, call.spelling = legacy or None, {"name": "name"}
         parts.append(call)
 
 
@@ -183,7 +185,7 @@ def sort_parts(parts: list[Part], own: bool, out: Json, report: Report) -> tuple
             content.append(part)
         elif type(part) is ToolCall:
             call = _write_call(part, own, report)
-            if spelled(part, "form", own) == "legacy":
+            if part.legacy:
                 out["function_call"] = call
                 continue
             before = parts[index - 1] if index else None
@@ -192,6 +194,8 @@ def sort_parts(parts: list[Part], own: bool, out: Json, report: Report) -> tuple
                 thoughts.pop()
             out.setdefault("tool_calls", []).append(restore(call, part, own))
         elif type(part) is Reasoning:
+            if not own and "tool_calls" in out:
+                reasoning.note_place(part, out["tool_calls"][-1].get("id", ""))
             thoughts.append(part)
         elif type(part) is Refusal:
             out["refusal"] = out.get("refusal", "") + part.text
@@ -207,7 +211,7 @@ def _write_call(call: ToolCall, own: bool, report: Report) -> Json:
         inner["arguments"] = arguments_object(call, report)
     elif call.arguments or not own:
         inner["input" if call.custom else "arguments"] = call.arguments
-    if form == "legacy":
+    if call.legacy:
         return restore(inner, call, own)
     return {"id": call.id, "type": kind, kind: inner} if call.id else {"type": kind, kind: inner}
 

@@ -2,7 +2,8 @@
 
 from typing import Final
 
-from milena.ir.model import Json, Message, Node, Part, Reasoning, Signature
+from milena.ir.model import Json, Message, Node, Part, Reasoning, Signature, ToolCall
+from milena.ir.signatures import WRAPPED_PREFIX, WRAPPER
 from milena.ir.wire.reading import leave, spell, take, take_filled, take_objects, take_usual
 from milena.ir.wire.writing import present, restore, spelled
 
@@ -76,6 +77,27 @@ def signs_call(part: Part | None) -> Signature | None:
     if type(part) is Reasoning and part.signature and part.signature.signs == "next" and not part.text:
         return part.signature
     return None
+
+
+def note_place(part: Reasoning, last_call_id: str) -> None:
+    """Claude thinks between calls and wants that order back, so a wrapper's `id` names the call that it follows."""
+    if last_call_id and part.signature and part.signature.issuer == WRAPPER:
+        part.signature.id = last_call_id
+
+
+def restore_places(parts: list[Part]) -> list[Part]:
+    """Undo what `note_place` recorded."""
+    following: dict[str, list[Part]] = {part.id: [] for part in parts if type(part) is ToolCall and part.id}
+    placed: list[Part] = []
+    for part in parts:
+        signature = part.signature if type(part) is Reasoning else None
+        if signature and signature.id and signature.id in following and signature.value.startswith(WRAPPED_PREFIX):
+            following[signature.id].append(part)
+            continue
+        placed.append(part)
+        if type(part) is ToolCall:
+            placed += following.pop(part.id, [])
+    return placed
 
 
 def write_detail(part: Reasoning, signature: Signature, index: int) -> Json:

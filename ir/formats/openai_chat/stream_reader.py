@@ -20,7 +20,13 @@ _REMEMBERED_CALLS: Final = 16
 class ChatReader(StreamReader):
     finish_is_enough: ClassVar[bool] = True
     ends_with_done: ClassVar[bool] = True
-    saved: ClassVar[dict[str, Any]] = {"labels": tuple[str | None, ...], "calls": dict[str, str], "last_call": str}
+    saved: ClassVar[dict[str, Any]] = {
+        "labels": tuple[str | None, ...],
+        "calls": dict[str, str],
+        "last_call": str,
+        "id": str | None,
+        "ids_vary": bool,
+    }
 
     def __init__(self) -> None:
         self.labels: tuple[str | None, ...] = ()
@@ -28,6 +34,9 @@ class ChatReader(StreamReader):
         self.calls: dict[str, str] = {}
         """The id at each key, for the open calls and the latest others."""
         self.last_call = ""
+        self.id: str | None = None
+        self.ids_vary = False
+        """Some servers give each chunk an id of its own."""
 
     def plain_delta(self, chunk: bytes, key: str) -> str | None:
         try:
@@ -57,6 +66,8 @@ class ChatReader(StreamReader):
         self._note_labels(chunk)
         head, choices = take_head(chunk, path), take_objects(chunk, "choices", path)
         if choices:  # Azure's first chunk has none, and no id or model either.
+            if head.id != self.id:
+                self._note_new_id(head.id, choices[0][0], path, sink)
             sink.start(head)
         failed = False
         for choice, place in choices:
@@ -70,6 +81,15 @@ class ChatReader(StreamReader):
             sink.fail(read_error({"error": error}, None, path))
         elif failed:
             sink.fail(ApiError(ErrorClass.SERVER, "The provider ended the answer with an error."))
+
+    def _note_new_id(self, new_id: str | None, choice: Json, path: str, sink: Sink) -> None:
+        if self.id and new_id and not self.ids_vary:
+            delta = choice.get("delta")
+            said = [name for name, value in delta.items() if value] if type(delta) is dict else []
+            if said == ["role"] and not choice.get("finish_reason"):
+                sink.refuse_restart(path)
+            self.ids_vary = True
+        self.id = new_id
 
     def _note_labels(self, chunk: Json) -> None:
         labels = tuple([label if type(label := chunk.get(name)) is str else None for name in _LABELS])

@@ -6,7 +6,7 @@ import msgspec
 
 from milena.ir.formats.openai_chat.answer import USAGE, write_finish
 from milena.ir.formats.openai_chat.messages import write_annotation
-from milena.ir.formats.openai_chat.reasoning import google_signature, signs_call, write_detail
+from milena.ir.formats.openai_chat.reasoning import google_signature, note_place, signs_call, write_detail
 from milena.ir.jsonio import dump
 from milena.ir.model import ApiError, Finish, Json, Part, Reasoning, Refusal, Response, Signature, Text, ToolCall, Usage
 from milena.ir.streams.grammar import DONE, Output, StreamWriter
@@ -26,6 +26,8 @@ class ChatWriter(StreamWriter):
         "offset": int,
         "calls": int,
         "details": int,
+        "legacy_call": bool,
+        "last_call_id": str,
         "call_signature": Signature | None,
     }
 
@@ -40,6 +42,8 @@ class ChatWriter(StreamWriter):
         """How much content came before it."""
         self.calls = 0
         self.details = 0
+        self.legacy_call = False
+        self.last_call_id = ""
         self.call_signature: Signature | None = None
 
     def start(self, head: Response, out: Output) -> None:
@@ -50,7 +54,11 @@ class ChatWriter(StreamWriter):
 
     def open(self, part: Part, out: Output) -> None:
         self.length = 0
-        if type(part) is ToolCall:
+        if type(part) is ToolCall and part.legacy:
+            self.legacy_call = True
+            self._send({"function_call": {"name": part.name, "arguments": ""}}, out)
+            self.before, self.after = _CHOICE + b'{"function_call":{"arguments":', b"}}" + _UNFINISHED
+        elif type(part) is ToolCall:
             self._open_call(part, out)
         elif type(part) in _MEMBERS:
             self.before, self.after = b'%b{"%b":' % (_CHOICE, _MEMBERS[type(part)]), b"}" + _UNFINISHED
@@ -65,7 +73,7 @@ class ChatWriter(StreamWriter):
         self._send({"tool_calls": [entry]}, out)
         self.before = _CHOICE + f'{{"tool_calls":[{{"index":{self.calls},"{kind}":{{"{member}":'.encode()
         self.after = b"}}]}" + _UNFINISHED
-        self.calls += 1
+        self.calls, self.last_call_id = self.calls + 1, call.id
 
     def delta(self, text: str) -> bytes:
         self.length += len(text)
@@ -84,6 +92,7 @@ class ChatWriter(StreamWriter):
             else:
                 if part.signature.issuer == "anthropic":
                     part.text = ""  # The deltas gave it.
+                note_place(part, self.last_call_id)
                 self._send_detail(part, part.signature, out)
 
     def finish(self, finish: Finish | None, usage: Usage | None, out: Output) -> None:
@@ -91,7 +100,7 @@ class ChatWriter(StreamWriter):
         # In one chunk, since the SDK cannot join lists whose entries have no index.
         if (annotations := out.journal.take_items("annotations")) != "[]":
             self._send({"annotations": msgspec.Raw(annotations)}, out)
-        word = write_finish(finish or Finish("stop"), out.own)
+        word = write_finish(finish or Finish("stop"), out.own, self.legacy_call)
         out.chunks.append(b'%b%b{},"finish_reason":%b}]}' % (self.head, _CHOICE, dump(word)))
         if usage and out.wants_usage:
             out.chunks.append(b'%b"choices":[],"usage":%b}' % (self.head, dump(USAGE.write(usage, False))))

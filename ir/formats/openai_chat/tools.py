@@ -9,15 +9,16 @@ from milena.ir.wire.tools import read_function, take_location, write_function
 from milena.ir.wire.writing import present, raw_data, restore, spelled
 
 MEMBERS: Final = frozenset({"tools", "functions", "web_search_options", "tool_choice", "function_call"})
-_LEGACY_SPELLING: Final = {"form": "legacy", "name": "name", "schema": "parameters", "strict": "strict"}
+_LEGACY_SPELLING: Final = {"name": "name", "schema": "parameters", "strict": "strict"}
 
 
 def take_tools(body: Json, request: Request) -> None:
     tools = request.tools = [_read_tool(item, path) for item, path in take_objects(body, "tools", "request")]
     for item, path in take_objects(body, "functions", "request"):
-        legacy = read_function(item, "parameters", path)
-        legacy.path, legacy.rest, legacy.spelling = path, item or None, dict(_LEGACY_SPELLING)
-        tools.append(legacy)
+        tool = read_function(item, "parameters", path)
+        tool.path, tool.rest, tool.spelling = path, item or None, dict(_LEGACY_SPELLING)
+        tool.legacy = True
+        tools.append(tool)
     if (options := take(body, "web_search_options", dict, "request")) is not None:
         tools.append(_read_search(options, "request.web_search_options"))
     member = "tool_choice" if body.get("tool_choice") else "function_call"
@@ -103,7 +104,7 @@ def add_tools(out: Json, request: Request, own: bool, claudes_markers: bool) -> 
             location = {"type": "approximate", "approximate": tool.location} if tool.location else None
             options = present(search_context_size=tool.context_size, user_location=location)
             out["web_search_options"] = restore(options, tool, own)
-        elif type(tool) is FunctionTool and spelled(tool, "form", own):
+        elif type(tool) is FunctionTool and tool.legacy and own:
             out.setdefault("functions", []).append(restore(write_function(tool, "parameters"), tool, own))
         else:
             out.setdefault("tools", []).append(add_marker(_write_tool(tool), tool, own, claudes_markers))

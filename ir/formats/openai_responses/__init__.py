@@ -40,6 +40,7 @@ FORMAT = Format(
         tool_choices=("none", "required", "named", "subset"),
         web_search="yes",
         strict_schemas="openai",
+        json_word="messages",
         reasoning="effort",
         signatures=("openai",),
         refuses=("verbosity", "cache_retention", "cache_mode", "cache_ttl"),

@@ -153,7 +153,8 @@ def output_part(part: Text | Refusal, native: bool) -> Json:
 
 def output_item(part: Part, number: str, native: bool) -> Json:
     if type(part) is ToolCall:
-        return {"id": f"{'ctc' if part.custom else 'fc'}_{number}", **write_call(part, False), "status": "completed"}
+        status = "incomplete" if part.broken else "completed"
+        return {"id": f"{'ctc' if part.custom else 'fc'}_{number}", **write_call(part, False), "status": status}
     if type(part) is not Reasoning:
         return write_other_item(part, False)
     item = {"summary": [], **write_reasoning([part], native)}

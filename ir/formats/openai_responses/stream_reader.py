@@ -130,6 +130,11 @@ class ResponsesReader(StreamReader):
                 self.closed_parts.setdefault(item, []).append(piece)
             else:
                 leave_new_members(given, f"{path}.part", sink)
+        elif kind == "response.output_text.done" and sink.is_open(f"{item}.{piece}"):
+            self._catch_up(f"{item}.{piece}", Text(take(chunk, "text", str, path) or ""), sink)
+        elif kind == "response.function_call_arguments.done" and sink.is_open(item):
+            self._catch_up(item, ToolCall("", "", take(chunk, "arguments", str, path) or ""), sink)
+            chunk.pop("name", None)
         elif "_call." in kind or kind.startswith(("response.mcp_", "response.code_interpreter", "response.shell")):
             return False
         else:
@@ -200,6 +205,8 @@ class ResponsesReader(StreamReader):
         head, items, finish = take_head(body, path), take_objects(body, "output", path), take_finish(body, path)
         usage, error = take_filled(body, "usage", dict, path), body.pop("error", None)
         head.rest = body
+        if kind == "response.created":
+            sink.refuse_restart(path)
         sink.start(head)
         if kind in _BEGINNINGS:
             return

@@ -72,7 +72,8 @@ def measure(samples, contenders, seconds):
     gc.freeze()  # The samples are no contender's garbage.
 
     deadline, rounds = time.monotonic() + seconds, 0
-    turns = [samples[start : start + 50] for start in range(0, len(samples), 50)]
+    kinds = [[sample for sample in samples if sample.kind == kind] for kind in KINDS]
+    turns = [alike[start : start + 50] for alike in kinds for start in range(0, len(alike), 50)]
     while rounds < MIN_ROUNDS or time.monotonic() < deadline:
         for turn in turns:
             for contender in contenders:
