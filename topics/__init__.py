@@ -3,6 +3,7 @@
 from milena.topics.client import Answer, CallFailed, Client
 from milena.topics.config import Config
 from milena.topics.config_file import load_config
+from milena.topics.contract import ContractError
 from milena.topics.errors import SetupError, Unreachable
 
-__all__ = ["Answer", "CallFailed", "Client", "Config", "SetupError", "Unreachable", "load_config"]
+__all__ = ["Answer", "CallFailed", "Client", "Config", "ContractError", "SetupError", "Unreachable", "load_config"]

@@ -33,14 +33,33 @@ class Answer(msgspec.Struct, frozen=True):
 
 
 class CallFailed(Exception):
-    """The request was rejected, the provider failed, or the stream broke. `error` is in the caller's format."""
+    """The request was rejected, the provider failed, or the stream broke. `error` is in the caller's format.
+
+    `message` is the cause in words. A provider's may quote the prompt, so it is kept out of str(), which gets logged.
+    """
 
     def __init__(self, envelope: Envelope, error: Answer) -> None:
         self.error = error
+        self.message = _message_of(error)
         self.status = envelope.status
         self.retry_after = envelope.retry_after
         self.outcome = envelope.outcome or "error"
-        super().__init__(f"the call ended in {self.outcome}" + (f" with status {self.status}" if self.status else ""))
+        status = f" with status {self.status}" if self.status else ""
+        super().__init__(f"the call ended in {self.outcome}{status}; see this exception's .message and .error")
+
+
+def _message_of(error: Answer) -> str:
+    """The message of an error body or of a stream's last chunk, in any format. Failing that, all of its text."""
+    try:
+        body = error.json()
+    except ir.TranslationError:
+        body = None
+    while isinstance(body, dict):
+        if isinstance(message := body.get("message"), str):
+            return message
+        # Responses ends with the failed response, and Bedrock wraps an event in its name.
+        body = next(iter(body.values())) if len(body) == 1 else body.get("error") or body.get("response")
+    return error.data.decode(errors="replace")
 
 
 class Client:
@@ -103,7 +122,10 @@ class Client:
         headers: Mapping[str, str] | None = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> AsyncIterator[Answer]:
-        """The chunks as they arrive. A stream that does not end whole raises CallFailed after its last chunk."""
+        """The chunks as they arrive. A stream that does not end whole raises CallFailed after its last chunk.
+
+        That last chunk is the format's own error event, and is yielded like any other so that it can be passed on.
+        """
         envelope = self._envelope(to, model, headers, stream=True)
         async with aclosing(self._exchange(body, envelope, timeout)) as chunks:
             async for chunk in chunks:

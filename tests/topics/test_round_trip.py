@@ -15,7 +15,9 @@ from pathlib import Path
 
 import pytest
 
-from milena.topics import CallFailed, Client
+from milena import ir
+from milena.topics import Answer, CallFailed, Client, ContractError
+from milena.topics.contract import Envelope
 from tests.support.kafka import PATIENCE, consume, milena, produce
 from tests.support.provider.server import GREETING, KEY, Provider
 from tests.topics.samples import (
@@ -194,6 +196,19 @@ def test_a_failure_reaches_the_caller_in_its_own_format(executed, prompt, status
         assert failure.status in statuses
         assert failure.retry_after == delay
         assert list(failure.error.json()) == ["error"]
+        assert failure.message == failure.error.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("format_name", ir.format_names())
+def test_a_failure_has_its_message_in_every_format_and_does_not_print_it(format_name):
+    said = "Cannot answer: my secret prompt"
+    stream = ir.Translator("anthropic", format_name).stream(key="k")
+    events = anthropic_events("Hi")[0], {"type": "error", "error": {"type": "api_error", "message": said}}
+    *_, last_chunk = (data for step in (*map(stream.feed, events), stream.end()) for data in step.data)
+    for data in (ir.error_result(format_name, said).data, last_chunk, said.encode()):
+        failure = CallFailed(Envelope("error", status=400), Answer(data))
+        assert failure.message == said
+        assert ".message" in str(failure) and "secret" not in f"{failure} {failure!r}"
 
 
 def test_a_cut_stream_raises_after_the_text_that_came(executed):
@@ -202,6 +217,7 @@ def test_a_cut_stream_raises_after_the_text_that_came(executed):
         with_client(executed, lambda client: read_stream(client, "cut", chunks))
     assert chat_text(chunks) == "Echo: "
     assert "error" in caught.value.error.json()
+    assert chunks[-1] == caught.value.error.json()
 
 
 def test_a_call_that_cannot_be_answered_does_not_wait_for_ever(executed):
@@ -209,6 +225,8 @@ def test_a_call_that_cannot_be_answered_does_not_wait_for_ever(executed):
         with_client(executed, lambda client: client.call(chat_request(), to="ir", timeout=0.2))
     with pytest.raises(ValueError, match="exactly one target"):
         with_client(executed, lambda client: client.call(chat_request()))
+    with pytest.raises(ContractError, match="format"):
+        with_client(executed, lambda client: client.call(chat_request(), to="antropic"))
     with pytest.raises(ValueError, match="record_bytes"):
         with_client(executed, lambda client: client.call(b" " * executed.limits.record_bytes, to="ir"))
 
