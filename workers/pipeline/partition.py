@@ -78,7 +78,7 @@ class PartitionPipeline:
     def expire(self, silent_before: Callable[[float], float]) -> None:
         timeout = self._desk.config.idle_timeout
         cutoff = silent_before(timeout)
-        silent = []
+        silent: list[OpenStream] = []
         for stream in self._open.values():
             if stream.heard_at >= cutoff or len(silent) == _TIMEOUTS_AT_ONCE:
                 break

@@ -36,7 +36,8 @@ def trial(place, fault):
         if fault != "no fault":
             agents.enter_context(place.contestant("counting_agent", prefix))
         send(range(ROUNDS // 4, ROUNDS + 1))
-        wait_for(lambda: committed() == KEYS * ROUNDS, "the last commit")
+        with contextlib.suppress(AssertionError):  # after a rebalance it may never commit its last offsets
+            wait_for(lambda: committed() == KEYS * ROUNDS)
     return [(record.key, *record.value.split()) for record in consume(place.servers, f"{prefix}.openai-chat.responses")]
 
 
@@ -46,7 +47,7 @@ def main():
         for fault in FAULTS:
             seen = trial(place, fault)
             distinct = len(Counter((key, number) for key, number, _ in seen))
-            print(f"  {fault:<15} repeated {len(seen) - distinct}, lost {KEYS * ROUNDS - distinct}", end=", ")
+            print(f"  {fault:<15} repeated {len(seen) - distinct}, missing {KEYS * ROUNDS - distinct}", end=", ")
             print(f"with wrong state {sum(number != count for _, number, count in seen)}", flush=True)
 
 
