@@ -1,5 +1,6 @@
 """Seeded traffic for a fault run, its producers, and the verdict on what came out."""
 
+import contextlib
 import json
 import random
 import time
@@ -86,7 +87,8 @@ class Feeder:
 
     def _feed_in_transactions(self, records, seconds):
         self._transactional.begin_transaction()
-        self._produce(self._transactional, [(side, key, b"aborted", more) for side, key, _, more in records[:50]])
+        with contextlib.suppress(KafkaException):  # a fault may spoil this transaction before its own abort does
+            self._produce(self._transactional, [(side, key, b"aborted", more) for side, key, _, more in records[:50]])
         self._transactional.flush(PATIENCE)
         _insist(self._transactional.abort_transaction)
         for portion in _paced(records, seconds):
