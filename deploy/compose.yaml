@@ -16,7 +16,7 @@ x-milena: &milena
 
 services:
   kafka:
-    image: apache/kafka:4.4.0
+    image: apache/kafka:4.2.2
     ports: ["127.0.0.1:9092:9092"]
     environment:
       KAFKA_NODE_ID: 1

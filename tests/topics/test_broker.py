@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -84,5 +85,9 @@ def test_what_to_install_is_named(tmp_path, java_says, advice):
     assert advice in run.stderr
 
 
-def test_maven_is_asked_for_the_version_that_the_code_names():
+def test_maven_and_compose_ask_for_the_version_that_the_code_names():
+    assert (
+        f"image: apache/kafka:{KAFKA_VERSION}\n"
+        in Path(__file__).parents[2].joinpath("deploy/compose.yaml").read_text()
+    )
     assert f"<version>{KAFKA_VERSION}</version>" in install._POM.read_text()

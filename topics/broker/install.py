@@ -13,7 +13,8 @@ from platformdirs import user_cache_path
 
 from milena.topics.errors import SetupError
 
-KAFKA_VERSION = "4.4.0"
+# 4.3.0 to 4.4.0 can leave a transaction open for ever after a crash (KAFKA-20734): see docs/guarantees.md.
+KAFKA_VERSION = "4.2.2"
 OLDEST_JAVA = 17
 
 _POM = Path(__file__).with_name("pom.xml")

@@ -10,7 +10,7 @@
     <dependency>
       <groupId>org.apache.kafka</groupId>
       <artifactId>kafka_2.13</artifactId>
-      <version>4.4.0</version>
+      <version>4.2.2</version>
     </dependency>
     <!-- Kafka names no logging back end; without one, a broker that fails to start says nothing. -->
     <dependency>
