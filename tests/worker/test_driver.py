@@ -1,5 +1,6 @@
 """The parts of the driver whose corner cases a broker will not produce on demand."""
 
+import asyncio
 import math
 import struct
 import time
@@ -7,6 +8,7 @@ import time
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
 from milena.workers.driver import Garbled, Partition
+from milena.workers.driver.cluster import Cluster
 from milena.workers.driver.outbox import RecordBatch
 from milena.workers.driver.reader import Cursor
 from milena.workers.driver.records import committed_records
@@ -65,6 +67,32 @@ def test_silence_does_not_count_behind_an_open_transaction_or_across_an_outage()
     cursor.lost_contact()
     cursor.advance(12, stable_end=12, end=12, asked_at=time.monotonic() + 4)
     assert cursor.silent_before(5) == -math.inf
+
+
+def test_only_one_long_transaction_earns_a_warning_and_then_once_a_minute():
+    def warned_at(position_at):
+        cursor, warnings = Cursor(0), []
+        for second in range(100):
+            position = position_at(second)
+            cursor.advance(position, stable_end=position, end=position + 5, asked_at=second)
+            warnings += [second] * cursor.take_warning(second)
+        return warnings
+
+    assert warned_at(lambda second: 0) == [10, 70]
+    assert warned_at(lambda second: second // 5) == []
+
+
+def test_a_task_that_is_cancelled_while_it_closes_its_connections_ends():
+    async def cancel_while_closing():
+        cluster = Cluster({"request_timeout_ms": 1000}, [])
+        cluster._sync_task = asyncio.create_task(cluster._md_synchronizer())
+        closing = asyncio.create_task(cluster.close())
+        await asyncio.sleep(0)
+        closing.cancel()
+        await asyncio.wait([closing])
+        return closing.cancelled()
+
+    assert asyncio.run(cancel_while_closing())
 
 
 def test_sequence_numbers_wrap_to_zero_as_the_broker_expects():

@@ -45,6 +45,13 @@ class Site:
     def send(self, name, records, **settings):
         produce(self.servers, ((self.topic(name), *record) for record in records), **settings)
 
+    def open_transaction(self):
+        """A producer whose transaction stays open for as long as the test likes."""
+        holder = Producer({"bootstrap.servers": self.servers, "transactional.id": self.prefix, **LONG_LIVED})
+        holder.init_transactions(PATIENCE)
+        holder.begin_transaction()
+        return holder
+
     def read(self, name, **options):
         return consume(self.servers, self.topic(name), **options)
 
@@ -227,10 +234,7 @@ def test_health_fails_on_lag_without_progress_and_nothing_is_skipped(site):
 
 
 def test_a_worker_is_not_ready_until_every_partition_has_recovered(site):
-    # An open transaction in the changelog keeps its end out of reach for as long as the test likes.
-    holder = Producer({"bootstrap.servers": site.servers, "transactional.id": site.prefix, **LONG_LIVED})
-    holder.init_transactions(PATIENCE)
-    holder.begin_transaction()
+    holder = site.open_transaction()
     holder.produce(site.topic("changelog"), b"\x09", site.topic("responses") + "\0hs", partition=2)
     assert holder.flush(PATIENCE) == 0
     with site.worker() as worker:
@@ -240,13 +244,35 @@ def test_a_worker_is_not_ready_until_every_partition_has_recovered(site):
         worker.await_ready()  # the aborted record, which no release could read, was left out
 
 
+def test_a_transaction_that_hangs_is_named_and_counts_as_lag(site):
+    """In the changelog it also fails the worker's health. In an input it is the producer's to end."""
+    holder = site.open_transaction()
+    holder.produce(site.topic("changelog"), b"\x09", site.topic("responses") + "\0hs", partition=2)
+    holder.produce(site.topic("requests"), encode(chat_request()), headers=OUT, partition=1)
+    assert holder.flush(PATIENCE) == 0
+    producer = Producer({"bootstrap.servers": site.servers})
+    with site.worker(toml="stall_timeout = 2") as worker:
+
+        def held_up():
+            lines = worker.logged("an open transaction holds up the partition")
+            return {(line["topic"], line["partition"], line["offset"]) for line in lines}
+
+        wait_for(lambda: held_up() == {(site.topic("changelog"), 2, 0), (site.topic("requests"), 1, 0)})
+        assert (worker.metric("milena_consumer_lag_records"), worker.get("/healthz")[0]) == (1, 200)
+        producer.produce(site.topic("requests"), encode(chat_request()), headers=OUT, partition=2)
+        assert producer.flush(PATIENCE) == 0
+        assert f"{site.topic('requests')}[2]" in worker.await_status("/healthz", 503).get("/healthz")[1]
+        holder.abort_transaction(PATIENCE)
+        assert len(site.read("anthropic.requests", count=1)) == 1
+        worker.await_status("/healthz", 200)
+        wait_for(lambda: not worker.metric("milena_consumer_lag_records"))
+
+
 def test_a_lane_starts_from_offsets_that_no_transaction_can_still_change(site):
     """A coordinator that has just taken over is in the same position: it has offsets that it does not show yet."""
     site.send("requests", [("k", chat_request(text), OUT) for text in ("translated already", "new")])
     first = site.read("requests", count=2)[0]
-    holder = Producer({"bootstrap.servers": site.servers, "transactional.id": site.prefix, **LONG_LIVED})
-    holder.init_transactions(PATIENCE)
-    holder.begin_transaction()
+    holder = site.open_transaction()
     with contextlib.closing(Consumer({"bootstrap.servers": site.servers, "group.id": site.prefix})) as member:
         past_the_first = [TopicPartition(first.topic, first.partition, 1)]
         holder.send_offsets_to_transaction(past_the_first, member.consumer_group_metadata(), PATIENCE)

@@ -75,6 +75,10 @@ class Cluster(AIOKafkaClient):  # type: ignore[misc]
     async def __aexit__(self, *failure: object) -> None:
         await self.close()
 
+    async def close(self) -> None:
+        # aiokafka's swallows its caller's cancellation, and a lane that misses one holds up the rebalance for ever.
+        await asyncio.shield(super().close())
+
     async def _metadata_update(self, metadata: Any, topics: Iterable[str]) -> bool:
         # aiokafka's own version lets the broker create any topic that it asks about.
         request = MetadataRequest(list(topics), allow_auto_topic_creation=False)

@@ -84,7 +84,7 @@ class Lane:
         self.number = number
         self.inputs = inputs
         self.live = False
-        self.recovering = False
+        self.recovering = False  # loading state, and getting on with it
         self._around = around
         self._failures = 0
         self._commit: asyncio.Task[None] | None = None
@@ -110,13 +110,13 @@ class Lane:
             started = time.monotonic()
             await outbox.destinations.refresh(cluster)
             await writer.fence(config.kafka.transaction_timeout_ms)
-            self.recovering = True
-            await table.recover(cluster, self.number, self.inputs, outbox)
+            await table.recover(cluster, self.number, self.inputs, outbox, self._set_recovering)
+            self.recovering = False
             reset = RESET_POLICIES[config.kafka.auto_offset_reset]
             positions = await cluster.starting_points(config.group_id, self.inputs, reset)
             if reset == LATEST:
                 await writer.commit({}, positions)  # or the next owner would skip to a later end
-            self.recovering, self.live = False, True
+            self.live = True
             log.info("partition ready", extra={"partition": self.number, "seconds": time.monotonic() - started})
             with contextlib.closing(Reader(cluster, positions)) as reader:
                 await self._pump(reader, writer, outbox)
@@ -125,6 +125,9 @@ class Lane:
             for source in self.inputs:
                 table.pop(source, None)  # memory may be ahead of Kafka
             await self._finish_commit()
+
+    def _set_recovering(self, moving: bool) -> None:
+        self.recovering = moving
 
     async def _pump(self, reader: Reader, writer: TransactionalWriter, outbox: Outbox) -> None:
         """Memory is bounded by bytes: one fetch is being translated while at most one transaction is on its way."""
@@ -174,7 +177,8 @@ class Lane:
         commit, self._commit = self._commit, None
         if commit:
             with contextlib.suppress(Exception):
-                await asyncio.wait_for(commit, 5)
+                async with asyncio.timeout(5):  # Python 3.11's wait_for can swallow the lane's cancellation
+                    await commit
 
     def _pause_after(self, error: Exception) -> float:
         config = self._around.config

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from aiokafka import errors
 
-from milena.workers.driver.cluster import LATEST, Cluster, Partition
+from milena.workers.driver.cluster import LATEST, READ_UNCOMMITTED, Cluster, Partition
 from milena.workers.driver.lane import RESET_POLICIES, Lane, Surroundings
 
 _INTERVAL_SECONDS = 1.0
@@ -74,10 +74,12 @@ class Watchdog:
     async def _look_at_offsets(self, cluster: Cluster) -> None:
         config = self._around.config
         owners = {source: lane for lane in self._lanes.values() for source in lane.inputs}
-        ends = await cluster.offsets(owners, LATEST)
+        ends = await cluster.offsets(owners, LATEST, READ_UNCOMMITTED)
         reset = RESET_POLICIES[config.kafka.auto_offset_reset]
         # A busy lane nearly always has a transaction open, so its offsets are seldom stable.
         committed = await cluster.starting_points(config.group_id, list(owners), reset, stable=False) if owners else {}
+        # Records behind a producer's open transaction are lag, but no fault of this worker's.
+        readable = await cluster.offsets((source for source in owners if committed[source] < ends[source]), LATEST)
         known, self.partitions = self.partitions, {}
         for source, lane in owners.items():
             progress = known.get(source)
@@ -85,6 +87,8 @@ class Watchdog:
                 progress = Progress(committed[source], time.time())
             elif not progress.lag:
                 progress.moved_at, progress.stalled_seconds = time.time(), 0.0
+            elif readable.get(source, 0) <= progress.committed:
+                progress.stalled_seconds = 0.0
             elif not lane.recovering:
                 progress.stalled_seconds += _INTERVAL_SECONDS
             progress.lag = max(ends[source] - committed[source], 0)

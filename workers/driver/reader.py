@@ -25,6 +25,7 @@ from milena.workers.logs import at
 FETCH_BYTES = 1 << 20  # for each partition; a broker still hands over a larger record when it comes first
 _LONG_POLL_MS = 500
 _SLOW_FETCH_SECONDS = 3.0
+_FIRST_WARNING_SECONDS, _NEXT_WARNING_SECONDS = 10.0, 60.0  # about a transaction that stays open
 _FETCH_CONNECTION = "fetch"  # a broker serves a connection in order, so a long poll must not share one
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,8 @@ class Cursor:
     def __init__(self, position: int) -> None:
         self.position = position
         self.behind = False
+        self.held_up = False  # the next record is in a transaction that is still open
+        self._warning_due = math.inf
         self._in_contact_since = time.monotonic()
         self._read_up_to = -math.inf
         self._milestone: tuple[float, int] | None = None
@@ -53,13 +56,22 @@ class Cursor:
         self._in_contact_since = time.monotonic()
 
     def advance(self, position: int, stable_end: int, end: int, asked_at: float) -> None:
-        self.position, self.behind = position, position < stable_end
+        if position != self.position or not self.held_up:
+            self._warning_due = asked_at + _FIRST_WARNING_SECONDS
+        self.position, self.behind, self.held_up = position, position < stable_end, stable_end <= position < end
         if position >= end:
             self._read_up_to, self._milestone = asked_at, None
         elif self._milestone is None:
             self._milestone = (asked_at, end)
         elif position >= self._milestone[1]:
             self._read_up_to, self._milestone = self._milestone[0], (asked_at, end)
+
+    def take_warning(self, now: float) -> bool:
+        """Whether it is time to say that one open transaction has long held this partition up."""
+        if not self.held_up or now < self._warning_due:
+            return False
+        self._warning_due = now + _NEXT_WARNING_SECONDS
+        return True
 
 
 class _Poll(NamedTuple):
@@ -124,6 +136,8 @@ class Reader:
             cursor = self.cursors[partition]
             fetched[partition], position = committed_records(data or b"", cursor.position, aborted or ())
             cursor.advance(position, stable_end, end, asked_at)
+            if cursor.take_warning(asked_at):
+                log.warning("an open transaction holds up the partition", extra=at(*partition, position))
             if slow:
                 cursor.lost_contact()
         return fetched

@@ -41,14 +41,21 @@ class PartitionTable(faust.Table[Partition, Any]):
     def on_key_del(self, key: Partition) -> None:
         """A partition that moves to another worker leaves its state in the changelog."""
 
-    async def recover(self, cluster: Cluster, number: int, inputs: Iterable[Partition], outbox: Outbox) -> None:
-        """Load the state of these inputs. The partition's last writer must be fenced by now."""
+    async def recover(
+        self, cluster: Cluster, number: int, inputs: Iterable[Partition], outbox: Outbox, moving: Callable[[bool], None]
+    ) -> None:
+        """Load the state of these inputs. The partition's last writer must be fenced by now.
+
+        `moving` hears whether the load is getting on, or waits for a transaction that the fence did not end.
+        """
         changelog = Partition(self.changelog_topic_name, number)
         end = (await cluster.offsets([changelog], LATEST, READ_UNCOMMITTED))[changelog]
         reader = Reader(cluster, await cluster.offsets([changelog], EARLIEST))
+        cursor = reader.cursors[changelog]
         latest: dict[bytes, bytes] = {}
         try:
-            while reader.cursors[changelog].position < end:
+            while cursor.position < end:
+                moving(not cursor.held_up)
                 for record in (await reader.fetch()).get(changelog, ()):
                     key = record.key or b""
                     latest.pop(key, None)  # so that the entries end up in the order of their last write
@@ -56,6 +63,7 @@ class PartitionTable(faust.Table[Partition, Any]):
                         latest[key] = record.value
         finally:
             reader.close()
+        moving(True)
         for source in inputs:
             prefix = source.topic.encode() + _SEPARATOR
             entries = {key[len(prefix) :]: value for key, value in latest.items() if key.startswith(prefix)}
