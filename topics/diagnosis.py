@@ -12,12 +12,14 @@ from milena.topics.admin import ClusterState, access_problems, describe, setting
 from milena.topics.config import Config
 from milena.topics.connection import connect
 from milena.topics.errors import SetupError
-from milena.topics.metadata import DescribeGroup, allowed_operations
+from milena.topics.metadata import DescribeFeatures, DescribeGroup, allowed_operations
 from milena.topics.plan import planned_topics, worker_acls
 
 _GROUP, _TRANSACTION = 0, 1
 _REFUSED = (errors.GroupAuthorizationFailedError.errno, errors.TransactionalIdAuthorizationFailed.errno)
 _SEE_ACLS = "`milena topics` prints the ACLs needed."
+# A broker does not tell its release. The newest metadata.version that it supports gives the line, not the patch.
+_LINES_THAT_LOSE_MARKERS = {30: "4.3", 33: "4.4"}
 
 
 class Finding(Struct, frozen=True):
@@ -55,11 +57,19 @@ async def diagnose(config: Config) -> AsyncIterator[Finding]:
 
 async def _reach(config: Config, node: int, address: tuple[str, int]) -> Finding:
     try:
-        async with connect(config.kafka, address):
-            return Finding("ok", "brokers", f"broker {node} answers at {address[0]}:{address[1]}")
+        async with connect(config.kafka, address) as connection:
+            features = (await connection.send(DescribeFeatures())).features
     except SetupError as error:
         advice = "Clients use the address in each broker's advertised.listeners, whatever they bootstrap from."
         return Finding("error", "brokers", f"Broker {node} cannot be reached. {advice} {error}")
+    if line := _LINES_THAT_LOSE_MARKERS.get(features.get("metadata.version", 0)):
+        return Finding(
+            "warning",
+            "brokers",
+            f"Broker {node} runs Kafka {line}. Releases 4.3.0 to 4.3.2 and 4.4.0 can leave a transaction open for ever "
+            "when a partition has no leader, which stops its readers. Use 4.2, or a release that fixes KAFKA-20734.",
+        )
+    return Finding("ok", "brokers", f"broker {node} answers at {address[0]}:{address[1]}")
 
 
 def _topic_findings(config: Config, cluster: ClusterState) -> list[Finding]:

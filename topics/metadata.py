@@ -1,10 +1,25 @@
-"""Two requests that tell a client what its ACLs allow, in versions that aiokafka lacks or misreads."""
+"""Requests that describe a cluster and what its ACLs allow, in versions that aiokafka lacks or misreads."""
+
+from io import BytesIO
 
 from aiokafka.protocol.admin import DescribeGroupsRequest_v3, DescribeGroupsResponse_v3
-from aiokafka.protocol.api import Request, RequestStruct, Response
-from aiokafka.protocol.types import Array, Boolean, Int16, Int32, Schema, String
+from aiokafka.protocol.api import Request, RequestStruct, Response, ResponseHeader_v0
+from aiokafka.protocol.types import (
+    Array,
+    Boolean,
+    CompactArray,
+    CompactString,
+    Int16,
+    Int32,
+    Schema,
+    String,
+    TaggedFields,
+)
 
 _TEXT = String("utf-8")
+_COMPACT_TEXT = CompactString("utf-8")
+_TAGS = ("tags", TaggedFields)
+_SUPPORTED_FEATURES_TAG = 0
 _OPERATION_BITS = {"Read": 3, "Write": 4, "Describe": 8, "DescribeConfigs": 10}
 _NOT_REPORTED = -(2**31)
 
@@ -79,3 +94,40 @@ class DescribeGroup(Request[_GroupsRequest]):  # type: ignore[misc]
 
     def build(self, request_struct_class: type[_GroupsRequest]) -> _GroupsRequest:
         return request_struct_class([self._group], True)
+
+
+class _VersionsResponse(Response):  # type: ignore[misc]
+    API_KEY = 18
+    API_VERSION = 3
+    _FEATURES = CompactArray(("name", _COMPACT_TEXT), ("oldest", Int16), ("newest", Int16), _TAGS)
+    SCHEMA = Schema(
+        ("error_code", Int16),
+        ("apis", CompactArray(("key", Int16), ("oldest", Int16), ("newest", Int16), _TAGS)),
+        ("throttle_time_ms", Int32),
+        _TAGS,
+    )
+
+    @property
+    def features(self) -> dict[str, int]:
+        """The newest level of each feature that the broker's release supports."""
+        field = self.tags.get(_SUPPORTED_FEATURES_TAG)
+        return {name: newest for name, _, newest, _ in self._FEATURES.decode(BytesIO(field))} if field else {}
+
+
+class _VersionsRequest(RequestStruct):  # type: ignore[misc]
+    FLEXIBLE_VERSION = True
+    API_KEY = 18
+    API_VERSION = 3
+    RESPONSE_TYPE = _VersionsResponse
+    SCHEMA = Schema(("software_name", _COMPACT_TEXT), ("software_version", _COMPACT_TEXT), _TAGS)
+
+    def parse_response_header(self, read_buffer: BytesIO) -> ResponseHeader_v0:
+        """This one answer keeps the old header, so that any client can read it."""
+        return ResponseHeader_v0.decode(read_buffer)
+
+
+class DescribeFeatures(Request[_VersionsRequest]):  # type: ignore[misc]
+    API_KEY = 18
+
+    def build(self, request_struct_class: type[_VersionsRequest]) -> _VersionsRequest:
+        return request_struct_class("milena", "unknown", {})

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from confluent_kafka.admin import AdminClient, NewTopic
 
-from milena.topics import SetupError, load_config
+from milena.topics import SetupError, diagnosis, load_config
 from milena.topics.admin import create_topics, describe, require_topics
 from milena.topics.broker import free_port
 from tests.support.kafka import milena, wait_for
@@ -62,6 +62,16 @@ def test_a_changelog_that_would_lose_state_is_refused(kafka, prefix):
     make_topic(kafka, f"{prefix}.changelog", 1)
     with pytest.raises(SetupError, match=r"(?s)Set cleanup.policy=compact.*has 1 partitions.*which has 2"):
         asyncio.run(create_topics(config, partitions=2))
+
+
+def test_check_warns_of_a_kafka_line_that_loses_transaction_markers(kafka, prefix, monkeypatch):
+    async def about_brokers():
+        config = load_config(bootstrap_servers=kafka.bootstrap_servers, prefix=prefix)
+        return [finding async for finding in diagnosis.diagnose(config) if finding.subject == "brokers"]
+
+    monkeypatch.setitem(diagnosis._LINES_THAT_LOSE_MARKERS, 29, "4.2")  # the local broker stands in for one
+    (finding,) = asyncio.run(about_brokers())
+    assert finding.level == "warning" and "Broker 1 runs Kafka 4.2" in finding.message
 
 
 def test_check_fails_on_a_compacted_output_as_a_worker_would(kafka, prefix):
