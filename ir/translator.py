@@ -60,6 +60,10 @@ class Translator:
         self._max_kept_bytes = max_kept_bytes
         self._choose = lru_cache(maxsize=256)(self._choose_model)
 
+    def check_profile(self) -> None:
+        """Raises now what every request would, if the profile is for another format. Answers use no profile."""
+        self._choose(None)
+
     def request(self, body: Body, *, model: str | None = None, stream: bool | None = None) -> Result:
         """`model` and `stream` are for what HTTP keeps outside the body."""
         data = as_bytes(body, "request")

@@ -151,6 +151,9 @@ def _check_route(config: Config, name: str) -> None:
         return
     for target in (*as_names(route.to), *route.targets) or formats[:1]:
         try:
-            config.translator(name, target, target)
+            translator = config.translator(name, target, target)
+            # A route's own profile also reaches the callers' formats, which get only answers.
+            if (route.requests and target in as_names(route.to)) or route.targets.get(target, Target()).profile:
+                translator.check_profile()
         except (ir.TranslationError, OSError) as error:
             raise SetupError(f"{place}, for {target}: {error}") from None

@@ -109,6 +109,8 @@ def test_a_route_has_its_own_topics_headers_and_policy_for_each_target(load):
         ("[routes.default]\nheaders = { llm-kind = 'prompt' }", "routes.default.headers: header llm-kind must be"),
         ("[routes.default]\nallow_loss = 'no-such-code'", "no-such-code"),
         ("[routes.default.targets.anthropic]\nprofile = 'no-such-profile'", "no-such-profile"),
+        ("[routes.default.targets.gemini]\nprofile = 'claude-vertex'", "is for anthropic, not for gemini"),
+        ("[routes.default]\nto = ['anthropic', 'gemini']\nprofile = 'claude-vertex'", "not for gemini"),
         ("[routes.default]\nmodel = { gpt-4.1 = 'a' }", "routes.default.model: a name with a dot needs quotes"),
         ("[routes.default]\nto = ['ir', 1]", "routes.default.to[1]: Expected `str`"),
         (SASL + "ssl.ca.location = ''", "ssl.ca.location must be the path of a file"),

@@ -141,7 +141,9 @@ def _plan(job: Job) -> Step:
         raise JobError("--side-file, --max-requests and --max-bytes are for writing a batch; add --as batch")
     if layout == "fine-tuning" and target not in training.TARGETS:
         raise JobError(f"--as fine-tuning needs --to {', '.join(training.TARGETS)}")
-    Converter(policy).translator(job.inputs.format or target, target)  # raises for a bad format, profile or loss code
+    translator = Converter(policy).translator(job.inputs.format or target, target)  # raises for a bad option
+    if not job.back:
+        translator.check_profile()
     return Step(
         job.inputs,
         policy,
