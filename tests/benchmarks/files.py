@@ -1,7 +1,7 @@
 """The file job at scale: peak memory, two cores against one, and the same bytes twice.
 
-python -m tests.benchmarks.files          # everything; writes 2 GB to the temporary folder
-python -m tests.benchmarks.files cores    # about two minutes, and needs a quiet machine
+python -m tests.benchmarks.files          # everything; writes 4 GB to the temporary folder
+python -m tests.benchmarks.files cores    # about six minutes, and needs a quiet machine
 python -m tests.benchmarks.files memory-log memory-batch memory-array
 """
 
@@ -118,8 +118,8 @@ def main():
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", choices=[*parts, "all"], default="all")
-    parser.add_argument("--megabytes", type=int, default=200, help="size of the log for cores")
-    parser.add_argument("--rounds", type=int, default=3, help="runs with each number of cores; the median counts")
+    parser.add_argument("--megabytes", type=int, default=1000, help="size of the log for cores")
+    parser.add_argument("--rounds", type=int, default=5, help="runs with each number of cores; the median counts")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         met = [

@@ -7,6 +7,7 @@ import signal
 import stat
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,8 @@ from pathlib import Path
 import pytest
 
 from milena.workers.files import layouts, parallel
+from milena.workers.files.containers import Records
+from milena.workers.files.progress import progress_bar
 from tests.files.support import CLAUDE, batch_line, chat_request, exchange, jsonl, milena, save, translate
 
 COMMAND = [sys.executable, "-m", "milena.workers", "translate", "--to", "anthropic"]
@@ -23,7 +26,9 @@ def files(folder="."):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
-def test_many_processes_give_the_bytes_of_one(monkeypatch):
+@pytest.mark.parametrize("start_method", sorted({parallel._START_METHOD, "spawn"}))
+def test_many_processes_give_the_bytes_of_one(monkeypatch, start_method):
+    monkeypatch.setattr(parallel, "_START_METHOD", start_method)
     monkeypatch.setattr(parallel, "_BATCH_RECORDS", 7)
     lines = [batch_line(f"n/{number % 150}", chat_request(str(number), seed=number)) for number in range(200)]
     save("in.jsonl", *({} if number % 13 == 0 else line for number, line in enumerate(lines)))
@@ -133,8 +138,15 @@ def test_a_terminal_gets_a_progress_bar():
             while data := os.read(screen, 4096):
                 shown += data
     os.close(screen)
-    assert b"64 records" in shown
+    assert b"record 1 " in shown
     assert b"in.jsonl:65: rejected" in shown
+
+
+def test_the_progress_bar_starts_no_thread_that_a_fork_could_catch_with_a_lock(monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    before = set(threading.enumerate())
+    with progress_bar(Records([]), [], writes_to_stdout=False):
+        assert set(threading.enumerate()) <= before
 
 
 def test_a_fault_of_milenas_own_costs_one_record_and_quotes_nothing(monkeypatch):
@@ -146,3 +158,8 @@ def test_a_fault_of_milenas_own_costs_one_record_and_quotes_nothing(monkeypatch)
     monkeypatch.setitem(layouts.LAYOUTS, "log", failing)
     report = milena("inspect", "--json", stdin=jsonl(exchange("a"), exchange("b"))).out.decode()
     assert '"written": 1' in report and "KeyError" in report and "private" not in report
+
+
+def test_a_profile_for_another_format_stops_the_run_before_any_record():
+    run = translate("gemini", "--profile", "claude-vertex", stdin=jsonl(exchange()))
+    assert (run.status, "is for anthropic, not for gemini" in run.err, "rejected" in run.err) == (2, True, False)

@@ -15,6 +15,7 @@ from milena.workers.files.problems import JobError
 from milena.workers.files.sources import STANDARD_INPUT
 
 _COMPRESSIONS = (".gz", ".zst", ".bz2", ".xz")
+_BUFFER_BYTES = 1 << 17  # the default is smaller than many a record, which makes a system call of each
 
 
 def beside(path: Path, label: str, extension: str | None = None) -> Path:
@@ -45,9 +46,10 @@ class Output:
             # Replacing a private file must not make its contents public.
             mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else 0o666
             try:
-                self._stored = open(os.open(self._hidden, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb")  # noqa: SIM115
+                descriptor = os.open(self._hidden, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
             except OSError as error:
                 raise JobError(f"cannot write {path}: {error.strerror}") from None
+            self._stored = open(descriptor, "wb", _BUFFER_BYTES)  # noqa: SIM115
             compression = path.suffix.lower()[1:] if path.suffix.lower() in _COMPRESSIONS else None
             self._file = xopen(self._stored, "wb", threads=0, format=compression) if compression else self._stored
         self.write = self._file.write

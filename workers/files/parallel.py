@@ -1,7 +1,9 @@
 """Running a step over records on every core, in order and in constant memory."""
 
+import gc
 import os
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -18,6 +20,8 @@ T = TypeVar("T")
 _BATCH_CHARACTERS = 1 << 19
 _BATCH_RECORDS = 1000
 _BATCHES_WORTH_A_POOL = 8  # starting the processes takes about as long as translating this many
+# A forked process has nothing to import, but is safe only on Linux, and only while the job has started no thread.
+_START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 _step: Callable[[Record], Any]
 
@@ -29,7 +33,7 @@ def available_cores() -> int:
 def run_in_order(
     step: Callable[[Record], T], records: Iterable[Record], jobs: int
 ) -> Generator[tuple[Record, T], None, None]:
-    """Each record with what `step` made of it. `step` is pickled once for each process."""
+    """Each record with what `step` made of it. Each process gets a copy of `step`, perhaps by pickle."""
     batches = _batches(records)
     leading = list(islice(batches, _BATCHES_WORTH_A_POOL if jobs > 1 else 0))
     is_short = len(leading) < _BATCHES_WORTH_A_POOL
@@ -46,8 +50,8 @@ def _run_in_pool(step: Callable[[Record], T], batches: Iterator[list[Record]], j
     from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
     from multiprocessing import get_context
 
-    # Not forked: the progress bar has a thread running by now.
-    pool = ProcessPoolExecutor(jobs, get_context("spawn"), initializer=_start_process, initargs=(step,))
+    _keep_freed_buffers()
+    pool = ProcessPoolExecutor(jobs, get_context(_START_METHOD), initializer=_start_process, initargs=(step,))
     pending: deque[tuple[list[Record], Future[list[T]]]] = deque()
     try:
         for batch in batches:
@@ -61,6 +65,14 @@ def _run_in_pool(step: Callable[[Record], T], batches: Iterator[list[Record]], j
         raise JobError("a translating process was killed, perhaps for want of memory; try fewer --jobs") from None
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _keep_freed_buffers() -> None:
+    """glibc would give each batch's buffers back to the kernel, and fault them in again for the next one.
+
+    Once it has freed a block, it keeps up to twice that size: see M_MMAP_THRESHOLD in mallopt(3).
+    """
+    bytes(16 * _BATCH_CHARACTERS)
 
 
 def _held(pending: Iterable[tuple[list[Record], object]]) -> int:
@@ -90,6 +102,8 @@ def _start_process(step: Callable[[Record], Any]) -> None:
     global _step
     _step = step
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent handles it
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a fork inherits the parent's handler
+    gc.freeze()  # or each full collection would copy the pages that it shares with the parent
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 

@@ -2,13 +2,14 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from milena.workers.files.containers import Records
 from milena.workers.files.problems import Record
 
-_RECORDS_PER_UPDATE = 32
+_SECONDS_PER_UPDATE = 0.1
 
 
 @contextmanager
@@ -21,13 +22,17 @@ def progress_bar(records: Records, files: list[str], *, writes_to_stdout: bool) 
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-    columns = (TextColumn("{task.fields[count]:,} records"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+    columns = (TextColumn("record {task.fields[count]:,}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
     total = sum(map(os.path.getsize, files)) if all(map(os.path.isfile, files)) else None
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("", total=total, count=0)
+    # auto_refresh would start a thread, which must not be running when the job forks.
+    bar = Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
+    with bar:
+        task, due = bar.add_task("", total=total, count=0), 0.0
 
         def advance(record: Record) -> None:
-            if record.number % _RECORDS_PER_UPDATE == 0:
-                bar.update(task, completed=records.bytes_read, count=record.number)
+            nonlocal due
+            if (now := time.monotonic()) >= due:
+                due = now + _SECONDS_PER_UPDATE
+                bar.update(task, completed=records.bytes_read, count=record.number, refresh=True)
 
         yield advance

@@ -44,6 +44,12 @@ class Cursor:
             self.indent += len(text) - len(content)
             self._in_margin = not content
 
+    def skip_line(self, line: str) -> None:
+        """`skip` for what `peek_line` gave, line feed included. It need not be searched again."""
+        self._position += len(line)
+        self.line += 1
+        self.indent, self._in_margin = 0, True
+
     def skip_blank(self) -> str:
         """Move past white space, and return the next character, which is empty at the end."""
         while (character := self.peek(1)) and character in " \t\n\ufeff":
