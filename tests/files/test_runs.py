@@ -22,6 +22,12 @@ from tests.files.support import CLAUDE, batch_line, chat_request, exchange, json
 COMMAND = [sys.executable, "-m", "milena.workers", "translate", "--to", "anthropic"]
 
 
+def heed_signals():
+    """A background job inherits these ignored."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def files(folder="."):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
@@ -89,14 +95,14 @@ def test_a_private_output_stays_private():
     assert stat.S_IMODE(Path("out.jsonl").stat().st_mode) == 0o600
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_an_interrupted_run_leaves_the_earlier_output_and_no_process(stop):
     Path("out.jsonl").write_text("earlier")
     process = subprocess.Popen(
         [*COMMAND, "-j", "2", "-o", "out.jsonl"],
         stdin=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
+        preexec_fn=heed_signals,
     )
     with process:
         deadline = time.monotonic() + 300
@@ -111,6 +117,18 @@ def test_an_interrupted_run_leaves_the_earlier_output_and_no_process(stop):
     left = files()
     assert left.pop("out.jsonl") == b"earlier"
     assert all(name.startswith(".") and stop == signal.SIGKILL for name in left)
+
+
+@pytest.mark.skipif(parallel._START_METHOD != "fork", reason="the signal is sent from a fork's hook")
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_the_processes_start_ends_the_run(stop):
+    save("in.jsonl", *[exchange(request=chat_request("x" * 600_000))] * 10)
+    hook = f"import os, runpy; os.register_at_fork(after_in_parent=lambda: os.kill(os.getpid(), {stop:d}))"
+    command = [sys.executable, "-c", f"{hook}; runpy.run_module('milena.workers')", *COMMAND[3:]]
+    run = subprocess.run(
+        [*command, "-j", "3", "-o", "out.jsonl", "in.jsonl"], capture_output=True, preexec_fn=heed_signals, timeout=300
+    )
+    assert (run.returncode, b"Traceback" in run.stderr, list(files())) == (128 + stop, False, ["in.jsonl"])
 
 
 def test_a_closed_pipe_ends_the_run_quietly():
@@ -163,3 +181,4 @@ def test_a_fault_of_milenas_own_costs_one_record_and_quotes_nothing(monkeypatch)
 def test_a_profile_for_another_format_stops_the_run_before_any_record():
     run = translate("gemini", "--profile", "claude-vertex", stdin=jsonl(exchange()))
     assert (run.status, "is for anthropic, not for gemini" in run.err, "rejected" in run.err) == (2, True, False)
+    assert "add --to" in milena("inspect", "--profile", "claude-vertex", stdin=jsonl(exchange())).err

@@ -42,9 +42,14 @@ def shown_errors() -> Iterator[None]:
     import sqlite3
 
     from milena.ir import TranslationError
+    from milena.workers.files.parallel import STOP_SIGNALS
     from milena.workers.files.problems import JobError, printable
 
-    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    previous = {
+        stop: signal.signal(stop, lambda number, frame: sys.exit(128 + number))
+        for stop in STOP_SIGNALS
+        if signal.getsignal(stop) is not signal.SIG_IGN  # as under nohup
+    }
     try:
         yield
     except (JobError, TranslationError) as error:
@@ -60,7 +65,8 @@ def shown_errors() -> Iterator[None]:
         click.echo("Interrupted.", err=True)
         sys.exit(130)
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for stop, handler in previous.items():
+            signal.signal(stop, handler)
 
 
 def input_options(command: Command) -> Command:

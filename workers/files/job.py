@@ -142,7 +142,9 @@ def _plan(job: Job) -> Step:
     if layout == "fine-tuning" and target not in training.TARGETS:
         raise JobError(f"--as fine-tuning needs --to {', '.join(training.TARGETS)}")
     translator = Converter(policy).translator(job.inputs.format or target, target)  # raises for a bad option
-    if not job.back:
+    if policy.profile and not job.back:
+        if not job.target:
+            raise JobError("--profile describes the target; add --to")
         translator.check_profile()
     return Step(
         job.inputs,

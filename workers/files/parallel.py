@@ -7,6 +7,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -22,6 +23,7 @@ _BATCH_RECORDS = 1000
 _BATCHES_WORTH_A_POOL = 8  # starting the processes takes about as long as translating this many
 # A forked process has nothing to import, but is safe only on Linux, and only while the job has started no thread.
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 _step: Callable[[Record], Any]
 
@@ -55,7 +57,8 @@ def _run_in_pool(step: Callable[[Record], T], batches: Iterator[list[Record]], j
     pending: deque[tuple[list[Record], Future[list[T]]]] = deque()
     try:
         for batch in batches:
-            pending.append((batch, pool.submit(_run_batch, batch)))
+            with _signals_deferred():
+                pending.append((batch, pool.submit(_run_batch, batch)))
             while len(pending) > 3 * jobs or (len(pending) > jobs and _held(pending) > 16 * jobs * _BATCH_CHARACTERS):
                 done, future = pending.popleft()
                 yield from zip(done, future.result(), strict=True)
@@ -65,6 +68,21 @@ def _run_in_pool(step: Callable[[Record], T], batches: Iterator[list[Record]], j
         raise JobError("a translating process was killed, perhaps for want of memory; try fewer --jobs") from None
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """`submit` starts processes. A handler that raised meanwhile would be ignored, or leave the pool half made."""
+    _mask_signals(blocked=True)
+    try:
+        yield
+    finally:
+        _mask_signals(blocked=False)
+
+
+def _mask_signals(*, blocked: bool) -> None:
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_BLOCK if blocked else signal.SIG_UNBLOCK, [signal.SIGINT, *STOP_SIGNALS])
 
 
 def _keep_freed_buffers() -> None:
@@ -102,7 +120,10 @@ def _start_process(step: Callable[[Record], Any]) -> None:
     global _step
     _step = step
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent handles it
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a fork inherits the parent's handler
+    for number in STOP_SIGNALS:
+        if callable(signal.getsignal(number)):  # a fork inherits the parent's handlers
+            signal.signal(number, signal.SIG_DFL)
+    _mask_signals(blocked=False)
     gc.freeze()  # or each full collection would copy the pages that it shares with the parent
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
