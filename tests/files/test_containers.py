@@ -102,8 +102,29 @@ def test_a_cut_archive_gives_its_first_records_and_the_next_file_is_read():
     packed = gzip.compress(many.encode())
     Path("a.gz").write_bytes(packed[: len(packed) // 2])
     run = translate("anthropic", "a.gz", save("b.jsonl", exchange("last")))
-    assert (run.status, run.lines[0]["id"], run.lines[-1]["id"]) == (1, "n0", "last")
-    assert "cannot be read from here on" in run.err
+    whole = zlib.decompressobj(wbits=31).decompress(packed[: len(packed) // 2]).count(b"\n")
+    assert (run.status, [line["id"] for line in run.lines]) == (1, [*(f"n{number}" for number in range(whole)), "last"])
+    assert f"a.gz:{whole + 1}: rejected (unreadable-file): the file cannot be read from here on" in run.err
+
+
+@pytest.mark.parametrize("damage", [lambda packed: packed[:-8], lambda packed: packed + b"garbage"])
+def test_damage_after_an_archives_last_record_costs_none(damage):
+    found = kinds(read(damage(gzip.compress(CLEAN.encode()))))
+    assert found == [*(record["id"] for record in RECORDS), (len(RECORDS) + 1, "unreadable-file")]
+
+
+@pytest.mark.parametrize(
+    ("added", "options", "cause"),
+    [
+        ('{"id": "\N{TRAM}'.encode()[:-1], (), "cut off inside a character"),
+        (CLEAN.encode("utf-16"), (), "added UTF-16 to a UTF-8 file"),
+        (b'{"id": "\x81"}', ("--encoding", "cp1252"), "the text is not cp1252"),
+    ],
+)
+def test_bytes_that_do_not_decode_get_advice_that_fits(added, options, cause):
+    run = translate("anthropic", *options, stdin=jsonl(exchange("first")).encode() + added)
+    assert [line["id"] for line in run.lines] == ["first"]
+    assert cause in run.err and "as in --encoding" not in run.err
 
 
 @pytest.mark.parametrize(

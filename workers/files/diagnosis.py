@@ -2,7 +2,8 @@
 
 import re
 
-from milena.workers.files.problems import Record
+from milena.ir import TranslationError
+from milena.workers.files.problems import Record, Rejected
 
 _OFFSET = re.compile(r" \(byte (\d+)\)$")
 _PREFIXED = re.compile(r'[^{"]{1,200}\{"')
@@ -16,7 +17,21 @@ _MISTAKES = (
 )
 
 
-def explain(message: str, record: Record) -> str:
+def why_unparsed(error: UnicodeEncodeError | TranslationError, record: Record, encoding: str | None) -> Rejected:
+    """A UnicodeEncodeError stands for bytes that the file's encoding did not decode."""
+    if "\0" in record.text:
+        cause = "the line holds NUL bytes, as after a crash, or where PowerShell's >> added UTF-16 to a UTF-8 file"
+        return Rejected("invalid-encoding", cause)
+    if isinstance(error, TranslationError):
+        return Rejected(error.code, _explain(str(error), record))
+    if error.end == len(record.text):
+        return Rejected("invalid-json", "not valid JSON: the record is cut off inside a character")
+    if encoding:
+        return Rejected("invalid-encoding", f"the text is not {encoding}, which --encoding names")
+    return Rejected("invalid-encoding", "the text is not UTF-8; name its encoding, as in --encoding cp1252")
+
+
+def _explain(message: str, record: Record) -> str:
     """The parser's message, with a line and column in place of its byte offset, and a hint if one fits."""
     if not (offset := _OFFSET.search(message)):
         # Near the end of a record, the parser takes half of a pair for a record that was cut.

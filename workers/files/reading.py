@@ -9,7 +9,7 @@ from milena.workers.files import rejects
 from milena.workers.files.containers import Records
 from milena.workers.files.containers.sse import looks_like_sse, sse_chunks
 from milena.workers.files.containers.streams import DONE, parse, parsed
-from milena.workers.files.diagnosis import explain
+from milena.workers.files.diagnosis import why_unparsed
 from milena.workers.files.envelopes import unwrap
 from milena.workers.files.envelopes.fields import read_fields
 from milena.workers.files.exchange import Exchange, Json, id_text
@@ -36,7 +36,7 @@ def problem_of(record: Record, error: Rejected | Skipped | TranslationError) -> 
 
 
 def read_record(record: Record, inputs: Inputs) -> Exchange:
-    value = _parse(record)
+    value = _parse(record, inputs.encoding)
     origin = rejects.take_origin(value, record)
     exchange = read_fields(value, inputs.fields, origin.file) if inputs.fields else unwrap(value, origin.file)
     exchange.key = f"record-{origin.number}" if exchange.id in (None, "") else id_text(exchange.id)
@@ -49,16 +49,13 @@ def read_record(record: Record, inputs: Inputs) -> Exchange:
     return exchange
 
 
-def _parse(record: Record) -> Json:
+def _parse(record: Record, encoding: str | None) -> Json:
     if record.fault:
         raise Rejected(*record.fault)
     try:
         value = parse(record.text.encode())
-    except UnicodeEncodeError:
-        cause = "the text is not UTF-8; name its encoding, as in --encoding cp1252"
-        raise Rejected("invalid-encoding", cause) from None
-    except TranslationError as error:
-        raise Rejected(error.code, explain(str(error), record)) from None
+    except (UnicodeEncodeError, TranslationError) as error:
+        raise why_unparsed(error, record, encoding) from None
     if isinstance(value, str):  # a record that was encoded twice
         value = parsed(value)
     if not isinstance(value, dict):

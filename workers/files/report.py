@@ -30,6 +30,8 @@ def summary(tally: Tally, job: Job) -> Iterator[str]:
     yield from (f"  {line}" for line in _advice(report))
     if job.rejects and tally.rejected:
         yield f"{job.rejects}: {counted(tally.rejected, 'rejected record')}, ready to be run again"
+        if any(group["code"] == "unreadable-file" for group in report["rejections"]):
+            yield "  of a file that cannot be read it holds only the place: mend the file itself"
     elif abridged:
         yield "  --rejects FILE keeps the rejected records, and --verbose prints every cause"
 

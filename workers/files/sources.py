@@ -1,5 +1,6 @@
 """Finding the input files and opening them as text."""
 
+import gzip
 import io
 import json
 import os
@@ -22,6 +23,7 @@ _LOG_NAME = re.compile(r"\.(jsonl?|ndjson|z?har|sse|log|txt|out)(\.\d+)?$|\.(gz|
 # Files that lie among logs and hold no records of their own: a Bedrock job's manifest, the large bodies that a
 # Bedrock log points to, and what Milena writes beside a batch.
 _COMPANION = re.compile(r"(^|/)(manifest\.json\.out|data/[^/]+_(input|output)\.json\.gz|.*\.(side|missing)\.jsonl)$")
+_GZIP = b"\x1f\x8b"
 _OTHER_FILES = {b"PK\x03\x04": "a zip archive; unpack it", b"PAR1": "a Parquet file; export it as JSON Lines"}
 
 
@@ -82,12 +84,23 @@ def as_text_stream(stored: BinaryIO, path: str, encoding: str | None) -> IO[str]
 
     Bytes that do not decode survive as surrogates, so they cost one record and reach the rejects file intact.
     """
-    unpacked = _Inflated(stored) if path.lower().endswith(".zhar") else xopen(stored, "rb", threads=0)
-    data = cast("io.BufferedReader[Any]", unpacked if hasattr(unpacked, "peek") else io.BufferedReader(unpacked))
+    data = _with_peek(_unpacked(_with_peek(stored), path))
     head = data.peek(4)[:4]
     if head in _OTHER_FILES:
         raise Rejected("unreadable-file", f"this is {_OTHER_FILES[head]}")
     return io.TextIOWrapper(data, encoding or json.detect_encoding(head), errors="surrogateescape")
+
+
+def _unpacked(stored: "io.BufferedReader[Any]", path: str) -> Any:
+    if path.lower().endswith(".zhar"):
+        return _Inflated(stored)
+    if stored.peek(2).startswith(_GZIP):
+        return gzip.open(stored)  # xopen's faster reader drops the last records of a file that was cut
+    return xopen(stored, "rb", threads=0)
+
+
+def _with_peek(stream: Any) -> "io.BufferedReader[Any]":
+    return cast("io.BufferedReader[Any]", stream if hasattr(stream, "peek") else io.BufferedReader(stream))
 
 
 class _Inflated(io.RawIOBase):
