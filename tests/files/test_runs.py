@@ -1,6 +1,7 @@
 """Whole runs: many processes, interruptions, and files that must not be harmed."""
 
 import gzip
+import multiprocessing
 import os
 import pty
 import signal
@@ -14,8 +15,9 @@ from pathlib import Path
 
 import pytest
 
-from milena.workers.files import layouts, parallel
+from milena.workers.files import layouts, parallel, processes
 from milena.workers.files.containers import Records
+from milena.workers.files.problems import JobError, Record
 from milena.workers.files.progress import progress_bar
 from tests.files.support import CLAUDE, batch_line, chat_request, exchange, jsonl, milena, save, translate
 
@@ -32,9 +34,9 @@ def files(folder="."):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
-@pytest.mark.parametrize("start_method", sorted({parallel._START_METHOD, "spawn"}))
+@pytest.mark.parametrize("start_method", sorted({processes._START_METHOD, "spawn"}))
 def test_many_processes_give_the_bytes_of_one(monkeypatch, start_method):
-    monkeypatch.setattr(parallel, "_START_METHOD", start_method)
+    monkeypatch.setattr(processes, "_START_METHOD", start_method)
     monkeypatch.setattr(parallel, "_BATCH_RECORDS", 7)
     lines = [batch_line(f"n/{number % 150}", chat_request(str(number), seed=number)) for number in range(200)]
     save("in.jsonl", *({} if number % 13 == 0 else line for number, line in enumerate(lines)))
@@ -119,7 +121,7 @@ def test_an_interrupted_run_leaves_the_earlier_output_and_no_process(stop):
     assert all(name.startswith(".") and stop == signal.SIGKILL for name in left)
 
 
-@pytest.mark.skipif(parallel._START_METHOD != "fork", reason="the signal is sent from a fork's hook")
+@pytest.mark.skipif(processes._START_METHOD != "fork", reason="the signal is sent from a fork's hook")
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_while_the_processes_start_ends_the_run(stop):
     save("in.jsonl", *[exchange(request=chat_request("x" * 600_000))] * 10)
@@ -129,6 +131,20 @@ def test_a_signal_while_the_processes_start_ends_the_run(stop):
         [*command, "-j", "3", "-o", "out.jsonl", "in.jsonl"], capture_output=True, preexec_fn=heed_signals, timeout=300
     )
     assert (run.returncode, b"Traceback" in run.stderr, list(files())) == (128 + stop, False, ["in.jsonl"])
+
+
+def test_a_process_that_dies_while_it_sends_its_results_ends_the_run():
+    with processes.started(larger_than_any_pipe, 2) as (connection, _):
+        connection.send([Record("", 1)])
+        assert connection.poll(300)
+        for child in multiprocessing.active_children():
+            child.kill()
+        with pytest.raises(JobError, match="was killed"), processes.death_explained():
+            connection.recv()
+
+
+def larger_than_any_pipe(record):
+    return bytes(20_000_000)
 
 
 def test_a_closed_pipe_ends_the_run_quietly():

@@ -42,8 +42,8 @@ def shown_errors() -> Iterator[None]:
     import sqlite3
 
     from milena.ir import TranslationError
-    from milena.workers.files.parallel import STOP_SIGNALS
     from milena.workers.files.problems import JobError, printable
+    from milena.workers.files.processes import STOP_SIGNALS
 
     previous = {
         stop: signal.signal(stop, lambda number, frame: sys.exit(128 + number))

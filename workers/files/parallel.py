@@ -1,31 +1,26 @@
 """Running a step over records on every core, in order and in constant memory."""
 
-import gc
 import os
-import signal
-import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Generic, TypeVar
 
-from milena.workers.files.problems import JobError, Record
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
+from milena.workers.files import processes
+from milena.workers.files.problems import Record
 
 T = TypeVar("T")
 
 _BATCH_CHARACTERS = 1 << 19
 _BATCH_RECORDS = 1000
 _BATCHES_WORTH_A_POOL = 8  # starting the processes takes about as long as translating this many
-# A forked process has nothing to import, but is safe only on Linux, and only while the job has started no thread.
-_START_METHOD = "fork" if sys.platform == "linux" else "spawn"
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
-_step: Callable[[Record], Any]
+
+@dataclass
+class _Task(Generic[T]):
+    batch: list[Record]
+    results: list[T] | None = None
 
 
 def available_cores() -> int:
@@ -48,41 +43,27 @@ def run_in_order(
 
 
 def _run_in_pool(step: Callable[[Record], T], batches: Iterator[list[Record]], jobs: int) -> Iterator[tuple[Record, T]]:
-    # Imported here because most runs are too short to need them.
-    from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-    from multiprocessing import get_context
+    from multiprocessing.connection import wait  # here, because most runs are too short to need it
 
     _keep_freed_buffers()
-    pool = ProcessPoolExecutor(jobs, get_context(_START_METHOD), initializer=_start_process, initargs=(step,))
-    pending: deque[tuple[list[Record], Future[list[T]]]] = deque()
-    try:
-        for batch in batches:
-            with _signals_deferred():
-                pending.append((batch, pool.submit(_run_batch, batch)))
-            while len(pending) > 3 * jobs or (len(pending) > jobs and _held(pending) > 16 * jobs * _BATCH_CHARACTERS):
-                done, future = pending.popleft()
-                yield from zip(done, future.result(), strict=True)
-        for done, future in pending:
-            yield from zip(done, future.result(), strict=True)
-    except BrokenExecutor:
-        raise JobError("a translating process was killed, perhaps for want of memory; try fewer --jobs") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def _signals_deferred() -> Iterator[None]:
-    """`submit` starts processes. A handler that raised meanwhile would be ignored, or leave the pool half made."""
-    _mask_signals(blocked=True)
-    try:
-        yield
-    finally:
-        _mask_signals(blocked=False)
-
-
-def _mask_signals(*, blocked: bool) -> None:
-    if sys.platform != "win32":
-        signal.pthread_sigmask(signal.SIG_BLOCK if blocked else signal.SIG_UNBLOCK, [signal.SIGINT, *STOP_SIGNALS])
+    pending: deque[_Task[T]] = deque()
+    busy: dict[Any, _Task[T]] = {}
+    with processes.started(step, jobs) as idle:
+        batch = next(batches, None)
+        while batch or pending:
+            if batch and idle and _has_room(pending, jobs):
+                pending.append(_Task(batch))
+                with processes.death_explained():
+                    idle[-1].send(batch)
+                busy[idle.pop()] = pending[-1]
+                batch = next(batches, None)  # read ahead, so that the next process to finish need not wait for it
+            elif (results := pending[0].results) is not None:
+                yield from zip(pending.popleft().batch, results, strict=True)
+            else:
+                finished: Any = wait(busy)[0]
+                with processes.death_explained():
+                    busy.pop(finished).results = finished.recv()
+                idle.append(finished)
 
 
 def _keep_freed_buffers() -> None:
@@ -93,9 +74,10 @@ def _keep_freed_buffers() -> None:
     bytes(16 * _BATCH_CHARACTERS)
 
 
-def _held(pending: Iterable[tuple[list[Record], object]]) -> int:
-    """Roughly the characters in flight. Only a batch's last record can make it larger than usual."""
-    return sum(_BATCH_CHARACTERS + len(batch[-1].text) for batch, _ in pending)
+def _has_room(pending: deque[_Task[T]], jobs: int) -> bool:
+    """Bounds what waits behind a slow batch. Only a batch's last record can make it larger than usual."""
+    held = sum(_BATCH_CHARACTERS + len(task.batch[-1].text) for task in pending)
+    return len(pending) < jobs or (len(pending) < 3 * jobs and held < 16 * jobs * _BATCH_CHARACTERS)
 
 
 def _drained(batches: list[list[Record]]) -> Iterator[list[Record]]:
@@ -114,28 +96,3 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def _start_process(step: Callable[[Record], Any]) -> None:
-    global _step
-    _step = step
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent handles it
-    for number in STOP_SIGNALS:
-        if callable(signal.getsignal(number)):  # a fork inherits the parent's handlers
-            signal.signal(number, signal.SIG_DFL)
-    _mask_signals(blocked=False)
-    gc.freeze()  # or each full collection would copy the pages that it shares with the parent
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    """A pool's processes would otherwise wait for ever after the parent is killed."""
-    from multiprocessing import parent_process
-
-    if parent := parent_process():
-        parent.join()
-        os._exit(1)
-
-
-def _run_batch(batch: list[Record]) -> list[Any]:
-    return [_step(record) for record in batch]
