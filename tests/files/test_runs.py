@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from milena.workers.files import layouts, parallel, processes
+from milena.workers.files import layouts, outputs, parallel, processes, sinks, stopping
 from milena.workers.files.containers import Records
 from milena.workers.files.problems import JobError, Record
 from milena.workers.files.progress import progress_bar
@@ -131,6 +131,30 @@ def test_a_signal_while_the_processes_start_ends_the_run(stop):
         [*command, "-j", "3", "-o", "out.jsonl", "in.jsonl"], capture_output=True, preexec_fn=heed_signals, timeout=300
     )
     assert (run.returncode, b"Traceback" in run.stderr, list(files())) == (128 + stop, False, ["in.jsonl"])
+
+
+@pytest.mark.parametrize("replacement", [None, ValueError("write to closed file")])
+def test_a_signal_whose_exception_a_library_swallows_still_ends_the_run(monkeypatch, replacement):
+    def write(*arguments):
+        with suppress(SystemExit):
+            signal.raise_signal(signal.SIGTERM)
+        if replacement:
+            raise replacement
+
+    monkeypatch.setattr(sinks.PlainSink, "write", write)
+    assert (translate("anthropic", "-o", "out.jsonl", stdin=jsonl(exchange())).status, files()) == (143, {})
+
+
+def test_a_second_signal_does_not_cut_the_clean_up_short(monkeypatch):
+    def discard(output, original=outputs.Output.discard):
+        signal.raise_signal(signal.SIGTERM)
+        original(output)
+
+    monkeypatch.setattr(sinks.PlainSink, "write", lambda *arguments: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(outputs.Output, "discard", discard)
+    monkeypatch.setattr(stopping, "_CLEAN_UP_SECONDS", 3600)
+    run = translate("anthropic", "-o", "out.jsonl", "--losses", "losses.jsonl", stdin=jsonl(exchange()))
+    assert (run.status, files()) == (143, {})
 
 
 def test_a_process_that_dies_while_it_sends_its_results_ends_the_run():

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -42,16 +41,12 @@ def shown_errors() -> Iterator[None]:
     import sqlite3
 
     from milena.ir import TranslationError
+    from milena.workers.files import stopping
     from milena.workers.files.problems import JobError, printable
-    from milena.workers.files.processes import STOP_SIGNALS
 
-    previous = {
-        stop: signal.signal(stop, lambda number, frame: sys.exit(128 + number))
-        for stop in STOP_SIGNALS
-        if signal.getsignal(stop) is not signal.SIG_IGN  # as under nohup
-    }
     try:
-        yield
+        with stopping.raised_on(stopping.TERMINATIONS):  # Ctrl-C stays with Python, or with asyncio
+            yield
     except (JobError, TranslationError) as error:
         raise _Refusal(printable(str(error))) from None
     except sqlite3.Error as error:
@@ -64,9 +59,6 @@ def shown_errors() -> Iterator[None]:
     except KeyboardInterrupt:
         click.echo("Interrupted.", err=True)
         sys.exit(130)
-    finally:
-        for stop, handler in previous.items():
-            signal.signal(stop, handler)
 
 
 def input_options(command: Command) -> Command:

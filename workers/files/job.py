@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from milena.workers.files import pairing, training
+from milena.workers.files import pairing, stopping, training
 from milena.workers.files.answers import Answers
 from milena.workers.files.containers import Records
 from milena.workers.files.convert import Converter, Policy
@@ -48,6 +48,7 @@ def run(job: Job, say: Callable[[str], None]) -> tuple[Tally, list[str]]:
     step = _plan(job)
     listing = list_files(job.inputs.paths)
     with ExitStack() as stack:
+        check_signals = stack.enter_context(stopping.raised_on(stopping.SIGNALS))
         outputs = stack.enter_context(Outputs([*listing.files, *job.back, *list_files(job.requests).files]))
         state = _Run(job, step, outputs, say)
         state.tally.ignored_files = listing.ignored
@@ -58,9 +59,12 @@ def run(job: Job, say: Callable[[str], None]) -> tuple[Tally, list[str]]:
         results = stack.enter_context(closing(run_in_order(step, records, job.jobs or available_cores())))
         with progress_bar(records, listing.files, writes_to_stdout=not job.dry_run and not job.output) as advance:
             for record, outcome in results:
+                check_signals()
                 state.add(record, outcome)
                 advance(record)
-        return state.tally, state.finish()
+        files = state.finish()
+        check_signals()
+        return state.tally, files
 
 
 class _Run:

@@ -11,6 +11,7 @@ from typing import IO
 
 from xopen import xopen
 
+from milena.workers.files import stopping
 from milena.workers.files.problems import JobError
 from milena.workers.files.sources import STANDARD_INPUT
 
@@ -70,10 +71,9 @@ class Output:
             self._hidden.replace(self.path.resolve())
 
     def discard(self) -> None:
-        with suppress(OSError, ValueError):
-            self.close()
         if self._hidden:
             self._hidden.unlink(missing_ok=True)
+            self._hidden = None
 
 
 class Outputs:
@@ -120,17 +120,21 @@ class Outputs:
                 self._publish()
         finally:
             for output in self._open:
-                output.discard()
+                output.discard()  # before any is closed, which can take long
+            for output in self._open:
+                with suppress(OSError, ValueError):
+                    output.close()
 
     def _publish(self) -> None:
         for output in self._open:
             output.close()
         written = {output.path for output in self._open}
-        for path in self._stale:
-            if path not in written:
-                path.unlink(missing_ok=True)
-        for output in self._open:
-            output.publish()
+        with stopping.deferred():  # or this run's files could be left among an earlier run's
+            for path in self._stale:
+                if path not in written:
+                    path.unlink(missing_ok=True)
+            for output in self._open:
+                output.publish()
 
 
 def _identity(file: Path | str | int) -> tuple[int, int] | None:

@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+from milena.workers.files import stopping
 from milena.workers.files.problems import JobError, Record
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
-
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 # A forked process has nothing to import, but is safe only on Linux, and only while the job has started no thread.
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
@@ -29,7 +28,7 @@ def started(step: Callable[[Record], Any], count: int) -> Iterator[list["Connect
     context: Any = get_context(_START_METHOD)
     connections = []
     with ExitStack() as stack:
-        with _signals_deferred():
+        with stopping.deferred():  # or a new process would run the parent's handlers
             for _ in range(count):
                 ours, theirs = context.Pipe()
                 connections.append(stack.enter_context(ours))
@@ -50,19 +49,9 @@ def death_explained() -> Iterator[None]:
         raise JobError("a translating process was killed, perhaps for want of memory; try fewer --jobs") from None
 
 
-@contextmanager
-def _signals_deferred() -> Iterator[None]:
-    """Python ignores what a handler raises during a fork, and the run would go on."""
-    with ExitStack() as stack:
-        if sys.platform != "win32":
-            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, *STOP_SIGNALS])
-            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
-        yield
-
-
 def _serve(step: Callable[[Record], Any], connection: "Connection", parents_end: "Connection") -> None:
     parents_end.close()  # or this process would not notice that its parent has died
-    for number in (signal.SIGINT, *STOP_SIGNALS):
+    for number in stopping.SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # these may reach the whole group, and the parent handles them
     gc.freeze()  # or each full collection would copy the pages that it shares with the parent
     with suppress(EOFError, OSError):
