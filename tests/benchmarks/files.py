@@ -92,6 +92,8 @@ def cores(folder, options):
     count = write_log(log, options.megabytes * MB)
     runs, side_by_side, digests = {1: [], 2: []}, [], set()
     for jobs in (1, 2) * options.rounds:
+        for earlier in folder.glob("*.jsonl"):
+            earlier.unlink()  # or the run would be charged for deleting a file of this size
         runs[jobs].append(run("-j", jobs, "-o", out, log))
         with out.open("rb") as file:
             digests.add(hashlib.file_digest(file, "sha256").digest())
@@ -102,7 +104,8 @@ def cores(folder, options):
         cpu = statistics.median(cpu for _, cpu, _ in runs[jobs])
         speed = f"{options.megabytes / wall:.1f} MB/s, {count / wall:,.0f} exchanges/s"
         print(f"--jobs {jobs}: {wall:.1f} s ({cpu:.1f} s of CPU), {speed}")
-    print(f"two cores against one: {seconds[1] / seconds[2]:.2f} times as fast")
+    rounds = ", ".join(f"{one[0] / two[0]:.2f}" for one, two in zip(runs[1], runs[2], strict=True))
+    print(f"two cores against one: {seconds[1] / seconds[2]:.2f} times as fast (by round: {rounds})")
     limit = 2 * seconds[1] / statistics.median(side_by_side)
     print(f"the machine's limit, two separate runs at once: {limit:.2f} times as fast")
     print(f"{2 * options.rounds} runs gave {'the same' if len(digests) == 1 else 'DIFFERENT'} bytes")

@@ -1,7 +1,6 @@
 """Whole runs: many processes, interruptions, and files that must not be harmed."""
 
 import gzip
-import multiprocessing
 import os
 import pty
 import signal
@@ -11,6 +10,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import pytest
@@ -158,17 +158,16 @@ def test_a_second_signal_does_not_cut_the_clean_up_short(monkeypatch):
 
 
 def test_a_process_that_dies_while_it_sends_its_results_ends_the_run():
-    with processes.started(larger_than_any_pipe, 2) as (connection, _):
-        connection.send([Record("", 1)])
-        assert connection.poll(300)
-        for child in multiprocessing.active_children():
-            child.kill()
-        with pytest.raises(JobError, match="was killed"), processes.death_explained():
-            connection.recv()
+    with processes.started(die_halfway_through_the_answer, 2) as submit, pytest.raises(JobError, match="was killed"):
+        submit([Record("", 1)]).result(300)
 
 
-def larger_than_any_pipe(record):
-    return bytes(20_000_000)
+def die_halfway_through_the_answer(record):
+    def send(connection, data):
+        os.write(connection.fileno(), data[: len(data) // 2])
+        os._exit(1)
+
+    Connection._send = send
 
 
 def test_a_closed_pipe_ends_the_run_quietly():

@@ -3,24 +3,20 @@
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from milena.workers.files import processes
 from milena.workers.files.problems import Record
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 T = TypeVar("T")
 
 _BATCH_CHARACTERS = 1 << 19
 _BATCH_RECORDS = 1000
 _BATCHES_WORTH_A_POOL = 8  # starting the processes takes about as long as translating this many
-
-
-@dataclass
-class _Task(Generic[T]):
-    batch: list[Record]
-    results: list[T] | None = None
 
 
 def available_cores() -> int:
@@ -43,27 +39,16 @@ def run_in_order(
 
 
 def _run_in_pool(step: Callable[[Record], T], batches: Iterator[list[Record]], jobs: int) -> Iterator[tuple[Record, T]]:
-    from multiprocessing.connection import wait  # here, because most runs are too short to need it
-
     _keep_freed_buffers()
-    pending: deque[_Task[T]] = deque()
-    busy: dict[Any, _Task[T]] = {}
-    with processes.started(step, jobs) as idle:
-        batch = next(batches, None)
-        while batch or pending:
-            if batch and idle and _has_room(pending, jobs):
-                pending.append(_Task(batch))
-                with processes.death_explained():
-                    idle[-1].send(batch)
-                busy[idle.pop()] = pending[-1]
-                batch = next(batches, None)  # read ahead, so that the next process to finish need not wait for it
-            elif (results := pending[0].results) is not None:
-                yield from zip(pending.popleft().batch, results, strict=True)
-            else:
-                finished: Any = wait(busy)[0]
-                with processes.death_explained():
-                    busy.pop(finished).results = finished.recv()
-                idle.append(finished)
+    pending: deque[tuple[list[Record], Future[list[T]]]] = deque()
+    with processes.started(step, jobs) as submit:
+        for batch in batches:
+            pending.append((batch, submit(batch)))
+            while len(pending) > 3 * jobs or (len(pending) > jobs and _held(pending) > 16 * jobs * _BATCH_CHARACTERS):
+                done, future = pending.popleft()
+                yield from zip(done, future.result(), strict=True)
+        for done, future in pending:
+            yield from zip(done, future.result(), strict=True)
 
 
 def _keep_freed_buffers() -> None:
@@ -74,10 +59,9 @@ def _keep_freed_buffers() -> None:
     bytes(16 * _BATCH_CHARACTERS)
 
 
-def _has_room(pending: deque[_Task[T]], jobs: int) -> bool:
-    """Bounds what waits behind a slow batch. Only a batch's last record can make it larger than usual."""
-    held = sum(_BATCH_CHARACTERS + len(task.batch[-1].text) for task in pending)
-    return len(pending) < jobs or (len(pending) < 3 * jobs and held < 16 * jobs * _BATCH_CHARACTERS)
+def _held(pending: Iterable[tuple[list[Record], object]]) -> int:
+    """Roughly the characters in flight. Only a batch's last record can make it larger than usual."""
+    return sum(_BATCH_CHARACTERS + len(batch[-1].text) for batch, _ in pending)
 
 
 def _drained(batches: list[list[Record]]) -> Iterator[list[Record]]:

@@ -8,45 +8,61 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from milena.workers.files import stopping
 from milena.workers.files.problems import JobError, Record
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
     from multiprocessing.connection import Connection
+
+T = TypeVar("T")
 
 # A forked process has nothing to import, but is safe only on Linux, and only while the job has started no thread.
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 
 @contextmanager
-def started(step: Callable[[Record], Any], count: int) -> Iterator[list["Connection"]]:
-    """Send a connection one batch, and receive its results before sending the next."""
-    from multiprocessing import get_context  # here, because most runs are too short to need it
+def started(step: Callable[[Record], T], count: int) -> Iterator[Callable[[list[Record]], "Future[list[T]]"]]:
+    """Gives a function that queues a batch for the next free process."""
+    # Imported here because most runs are too short to need them.
+    from concurrent.futures import ThreadPoolExecutor
+    from multiprocessing import get_context
+    from queue import SimpleQueue
 
     context: Any = get_context(_START_METHOD)
-    connections = []
-    with ExitStack() as stack:
+    idle: SimpleQueue[Connection] = SimpleQueue()
+
+    def run(batch: list[Record]) -> list[T]:
+        connection = idle.get()
+        try:
+            return _ask(connection, batch)
+        finally:
+            idle.put(connection)
+
+    # The threads keep the processes fed while the caller reads and writes. None starts before the first batch.
+    with ExitStack() as connections, ThreadPoolExecutor(count) as threads, ExitStack() as children:
         with stopping.deferred():  # or a new process would run the parent's handlers
             for _ in range(count):
                 ours, theirs = context.Pipe()
-                connections.append(stack.enter_context(ours))
+                idle.put(connections.enter_context(ours))
                 with theirs:
                     process = context.Process(target=_serve, args=(step, theirs, ours), daemon=True)
                     process.start()
-                stack.callback(process.join)
-                stack.callback(process.kill)
-        yield connections
+                children.callback(process.join)
+                children.callback(process.kill)
+        yield partial(threads.submit, run)
 
 
-@contextmanager
-def death_explained() -> Iterator[None]:
-    """For sending and receiving."""
+def _ask(connection: "Connection", batch: list[Record]) -> list[Any]:
     try:
-        yield
+        connection.send(batch)
+        results: list[Any] = connection.recv()
     except (EOFError, OSError):
         raise JobError("a translating process was killed, perhaps for want of memory; try fewer --jobs") from None
+    return results
 
 
 def _serve(step: Callable[[Record], Any], connection: "Connection", parents_end: "Connection") -> None:
