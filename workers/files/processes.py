@@ -8,7 +8,6 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from milena.workers.files import stopping
@@ -53,7 +52,7 @@ def started(step: Callable[[Record], T], count: int) -> Iterator[Callable[[list[
                     process.start()
                 children.callback(process.join)
                 children.callback(process.kill)
-        yield partial(threads.submit, run)
+        yield lambda batch: threads.submit(run, batch)
 
 
 def _ask(connection: "Connection", batch: list[Record]) -> list[Any]:
