@@ -56,7 +56,11 @@ def exchanges(seed, records):
 
 
 class Feeder:
-    """Sends every other exchange in transactions, among aborted ones whose records would spoil any stream."""
+    """Sends what has no llm-seq in transactions, among aborted ones whose records would spoil any stream.
+
+    Outside a transaction even an idempotent producer can write a record twice, when it raises its epoch after an
+    outage. Only llm-seq lets the worker know such a repeat.
+    """
 
     def __init__(self, servers, prefix):
         settings = {"bootstrap.servers": servers, "message.timeout.ms": 600_000, "log_level": 0}
@@ -71,10 +75,10 @@ class Feeder:
 
     def feed(self, records, seconds):
         """Returns at once. The records are spread over `seconds`, after those of earlier calls."""
-        odd = [record for record in records if int(record[1][1:]) % 2]
-        even = [record for record in records if not int(record[1][1:]) % 2]
-        self._work.append(self._threads[0].submit(self._feed_plainly, odd, seconds))
-        self._work.append(self._threads[1].submit(self._feed_in_transactions, even, seconds))
+        numbered = [record for record in records if "llm-seq" in record[3]]
+        others = [record for record in records if "llm-seq" not in record[3]]
+        self._work.append(self._threads[0].submit(self._feed_plainly, numbered, seconds))
+        self._work.append(self._threads[1].submit(self._feed_in_transactions, others, seconds))
 
     def finish(self):
         while self._work:
