@@ -188,14 +188,16 @@ def test_a_terminal_gets_a_progress_bar():
     save("in.jsonl", *[exchange()] * 64, {})
     screen, terminal = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
-    with subprocess.Popen([*COMMAND, "-o", "out.jsonl", "in.jsonl"], stderr=terminal, env=environment):
+    unthrottled = "import runpy, milena.workers.files.progress as bar; bar._SECONDS_PER_UPDATE = 0"
+    command = [sys.executable, "-c", f"{unthrottled}; runpy.run_module('milena.workers')", *COMMAND[3:]]
+    with subprocess.Popen([*command, "-o", "out.jsonl", "in.jsonl"], stderr=terminal, env=environment):
         os.close(terminal)
         shown = b""
         with suppress(OSError):  # Linux's way of saying that the terminal has closed
             while data := os.read(screen, 4096):
                 shown += data
     os.close(screen)
-    assert b"record 1 " in shown
+    assert b"record 1 " in shown and b"record 64 " in shown
     assert b"in.jsonl:65: rejected" in shown
 
 

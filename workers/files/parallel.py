@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 _BATCH_CHARACTERS = 1 << 19
 _BATCH_RECORDS = 1000
-_BATCHES_WORTH_A_POOL = 8  # starting the processes takes about as long as translating this many
+_BATCHES_WORTH_A_POOL = 8  # spawning the processes takes about as long as translating this many; a fork takes less
 
 
 def available_cores() -> int:
