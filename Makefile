@@ -49,9 +49,11 @@ $(BIN)/pip:
 	$(INSTALL) --editable .
 	touch $@
 
+# The tests read only a table of LiteLLM's, so its dependencies are left out.
 # mypy and import-linter name a module by its folders, so they read the sources through these links.
 .venv/dev.stamp: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-deps litellm
 	mkdir -p .venv/namespace/milena
 	for folder in ir topics workers; do ln -sfn ../../../$$folder .venv/namespace/milena/$$folder; done
 	touch $@ .venv/run.stamp

@@ -17,6 +17,7 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 COMPILED = (
     "translator.py",
     "jsonio.py",
+    "bodies.py",
     "losses/policy.py",
     "losses/remainders.py",
     "losses/report.py",
@@ -25,7 +26,7 @@ COMPILED = (
     "wire/**/*.py",
     "formats/*/*.py",
 )
-EXCEPT = ("__init__.py", "plain.py", "streams/state.py", "formats/ir/*.py")
+EXCEPT = ("__init__.py", "plain.py", "streams/state.py", "stream_state.py", "formats/ir/*.py")
 
 
 class BuildIfPossible(build_ext):

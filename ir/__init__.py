@@ -2,11 +2,11 @@
 
 from milena.ir.context import Context
 from milena.ir.detection import detect_format
-from milena.ir.exceptions import LossError, TranslationError
+from milena.ir.exceptions import LossError, OptionNames, TranslationError
 from milena.ir.formats import format_names
 from milena.ir.jsonio import MAX_BODY_BYTES, MAX_DEPTH, parse_json
 from milena.ir.losses.codes import LOSS_CODES
-from milena.ir.losses.loss import Loss
+from milena.ir.losses.loss import Loss, is_lossy
 from milena.ir.model import ErrorClass, Usage
 from milena.ir.profiles import Profiles
 from milena.ir.results import Result, StreamResult
@@ -23,6 +23,7 @@ __all__ = [
     "ErrorClass",
     "Loss",
     "LossError",
+    "OptionNames",
     "Profiles",
     "Result",
     "Stream",
@@ -33,5 +34,6 @@ __all__ = [
     "detect_format",
     "error_result",
     "format_names",
+    "is_lossy",
     "parse_json",
 ]

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+from typing import Literal
 
 import msgspec
 
@@ -19,6 +20,7 @@ class CallerTool(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     namespace: str | None = None
     custom: bool = False
     legacy: bool = False
+    search: bool = False
 
 
 class Context(msgspec.Struct, omit_defaults=True, gc=False):
@@ -36,6 +38,19 @@ class Context(msgspec.Struct, omit_defaults=True, gc=False):
     """How many messages the history holds, which keeps made-up ids apart from turn to turn."""
     call_ids: list[str] = msgspec.field(default_factory=list)
     """The history's short ids. Servers that count their calls from zero in each turn will use them again."""
+    stop: list[str] = msgspec.field(default_factory=list)
+    """The stop sequences that the provider was not given, and at which the answer must be cut."""
+    json: Literal["object", "any"] | None = None
+    """The JSON that the caller was promised, where the provider could only be asked for it in words."""
+
+    @property
+    def constrains_text(self) -> bool:
+        return bool(self.stop or self.json)
+
+    @property
+    def changes_answer(self) -> bool:
+        """Whether even an answer in the caller's own format needs more than its model's name put back."""
+        return bool(self.tools) or self.constrains_text
 
     def encode(self) -> str:
         """ASCII that is safe in a Kafka or HTTP header."""

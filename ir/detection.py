@@ -4,13 +4,14 @@ from typing import Any
 
 import msgspec
 
-from milena.ir.exceptions import TranslationError
+from milena.ir.exceptions import DetectionError, TranslationError
 from milena.ir.format import Format, Kind
 from milena.ir.formats import format_names, get_format
 from milena.ir.jsonio import as_bytes, parse_json
 from milena.ir.losses.remainders import nodes_of
 from milena.ir.losses.report import Report
 from milena.ir.model import Raw, Request
+from milena.ir.wire.other_apis import is_bare_input, refuse_other_answer, refuse_other_request
 
 _MOST_USUAL = "openai-chat"
 
@@ -19,7 +20,17 @@ def detect_format(body: Any, kind: Kind) -> str:
     """For `chunk`, the body is one chunk or a list of them."""
     formats = [get_format(name) for name in sorted(format_names(), key=lambda name: name != _MOST_USUAL)]
     for sample in body if type(body) is list else [body]:
-        fitting = [each for each in formats if type(sample) is dict and each.recognises(sample, kind)]
+        if type(sample) is not dict:
+            continue
+        if kind == "request":
+            refuse_other_request(sample)
+            if is_bare_input(sample):
+                raise DetectionError(
+                    "unknown-format", "the request has an `input`, but nothing shows that it is a chat"
+                )
+        elif kind != "error":
+            refuse_other_answer(sample, kind)
+        fitting = [each for each in formats if each.recognises(sample, kind)]
         if len(fitting) > 1 and kind == "request":
             return _best_reader(as_bytes(sample, "request"), fitting)
         if fitting:
@@ -28,7 +39,7 @@ def detect_format(body: Any, kind: Kind) -> str:
         return _MOST_USUAL  # Every format reads errors alike.
     if kind != "request" and any(type(sample) is dict and sample.get("error") for sample in _listed(body)):
         return detect_format(body, "error")
-    raise TranslationError("unknown-format", f"not a {kind} of any known format; name the format with --from")
+    raise DetectionError("unknown-format", f"not a {kind} of any known format")
 
 
 def _listed(body: Any) -> list[Any]:
@@ -53,9 +64,7 @@ def _best_reader(data: bytes, formats: list[Format]) -> str:
         if not any(other < missed for other, _ in readings.values())
     }
     if len({_meaning(request) for request in best.values()}) > 1:
-        raise TranslationError(
-            "ambiguous-format", f"could be {' or '.join(best)}, and the readings differ; choose one with --from"
-        )
+        raise DetectionError("ambiguous-format", f"could be {' or '.join(best)}, and the readings differ")
     return next(iter(best))
 
 

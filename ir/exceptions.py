@@ -1,7 +1,7 @@
 """Why a translation was refused. No message quotes the payload, so every one is safe to log."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from milena.ir.losses.loss import Loss
 
@@ -21,13 +21,36 @@ ErrorCode: TypeAlias = Literal[
 _LISTED_LOSSES = 5
 
 
+class OptionNames(NamedTuple):
+    """What the options are called where an error is shown, so that its advice can be followed there."""
+
+    format: str
+    model: str
+    allow_loss: str
+
+
+LIBRARY_OPTIONS = OptionNames("the `source` of a Translator", "`model`", "allow_loss=")
+
+
 class TranslationError(Exception):
+    """`cause` says what is wrong. `explain` adds the place and what to do about it."""
+
     def __init__(self, code: ErrorCode, cause: str, path: str = "") -> None:
-        super().__init__(f"{path}: {cause}" if path else cause)
         self.code, self.cause, self.path = code, cause, path
+        super().__init__(self.explain(LIBRARY_OPTIONS))
+
+    def explain(self, options: OptionNames) -> str:
+        return f"{self.path}: {self.cause}" if self.path else self.cause
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TranslationError, (self.code, self.cause, self.path)
+        return type(self), (self.code, self.cause, self.path)
+
+
+class DetectionError(TranslationError):
+    """The body alone does not show its format."""
+
+    def explain(self, options: OptionNames) -> str:
+        return f"{self.cause}; name the format with {options.format}"
 
 
 class LossError(TranslationError):
@@ -36,11 +59,21 @@ class LossError(TranslationError):
     def __init__(self, losses: Sequence[Loss], denied: Sequence[Loss]) -> None:
         self.losses, self.denied = list(losses), list(denied)
         places = ", ".join(f"{loss.path} ({loss.code})" for loss in denied[:_LISTED_LOSSES])
-        if len(denied) > _LISTED_LOSSES:
-            places += f" and {len(denied) - _LISTED_LOSSES} more"
-        codes = ",".join(sorted({loss.code for loss in denied}))
-        super().__init__("loss-denied", f"would lose {places}; to accept that, use --allow-loss {codes}")
-        self.path = denied[0].path
+        unlisted = sum(1 + len(loss.repeats) for loss in denied) - len(denied[:_LISTED_LOSSES])
+        if unlisted:
+            places += f" and {unlisted} more"
+        super().__init__("loss-denied", f"would lose {places}", denied[0].path)
+
+    def explain(self, options: OptionNames) -> str:
+        codes = {loss.code for loss in self.denied}
+        advice = []
+        # Allowing this loss would only move the refusal to the provider.
+        if "model-missing" in codes:
+            codes.remove("model-missing")
+            advice.append(f"name the target's model with {options.model}")
+        if codes:
+            advice.append(f"to accept that, use {options.allow_loss}{','.join(sorted(codes))}")
+        return "; ".join([self.cause, *advice])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LossError, (self.losses, self.denied)

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 from milena.ir.losses.remainders import Remainders
 from milena.ir.losses.report import Report
-from milena.ir.model import ApiError, FinishReason, Json, Request, Response
+from milena.ir.model import ApiError, ErrorClass, FinishReason, Json, MediaKind, Request, Response
 from milena.ir.profiles.rules import Rules
 from milena.ir.streams.grammar import StreamReader, StreamWriter
 
@@ -64,6 +64,13 @@ class Format:
     """Where a chunk names the model."""
     read_error: Callable[[Any], ApiError] | None = None
     """Only for errors that the shared reader cannot know."""
-    overloaded_status: int = 503
+    statuses: dict[ErrorClass, int] = field(default_factory=dict)
+    """The HTTP status by which this format's clients know a class of error, where formats differ in it."""
+    answer_media: tuple[MediaKind, ...] = ()
+    """The kinds of generated media that an answer can hold."""
+    answer_tiers: tuple[str, ...] = ()
+    """The service tiers that an answer can name."""
+    json_is_object: bool = True
+    """JSON mode promises an object, and not any JSON value."""
     neutral: bool = False
     """This is the IR itself, so nothing is fitted or lost."""

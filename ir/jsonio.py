@@ -1,6 +1,7 @@
 """JSON in and out, within stated limits. msgspec does it because orjson turns large integers into floats."""
 
 import gc
+import json
 import re
 from hashlib import blake2s
 from typing import Any, Final, TypeAlias, TypeVar
@@ -8,6 +9,7 @@ from typing import Any, Final, TypeAlias, TypeVar
 import msgspec
 
 from milena.ir.exceptions import ErrorCode, TranslationError
+from milena.ir.surrogates import replace_halves
 
 Body: TypeAlias = object
 """JSON as bytes or a string, or already parsed."""
@@ -36,18 +38,37 @@ def as_bytes(body: Body, path: str) -> bytes:
         return body
     try:
         if isinstance(body, str):
-            return body.encode()
-        return bytes(body) if isinstance(body, bytearray | memoryview) else dump(body)
+            return body.encode(errors="backslashreplace")  # Which spells half of a surrogate pair as JSON does.
+        return bytes(body) if isinstance(body, bytearray | memoryview) else _dump_with_halves(body)
     except RecursionError:
         raise TranslationError("too-deep", _TOO_DEEP, path) from None
-    except UnicodeEncodeError:
-        raise TranslationError("invalid-json", "holds half of a surrogate pair", path) from None
-    except TypeError:
+    except (TypeError, ValueError):
         raise TranslationError("invalid-json", "holds a value that JSON cannot express", path) from None
 
 
+def _dump_with_halves(value: object) -> bytes:
+    try:
+        return dump(value)
+    except UnicodeEncodeError:
+        return json.dumps(value, allow_nan=False).encode()
+
+
 def parse_json(data: bytes | str, path: str = "", *, exact: bool = False) -> Any:
-    """Parse JSON. With `exact`, a number that a float would change stays a `msgspec.Raw`."""
+    """Parse JSON. With `exact`, a number that a float would change stays a `msgspec.Raw`.
+
+    Half of a surrogate pair becomes the replacement character.
+    """
+    try:
+        return parse_unicode(data, path, exact)
+    except TranslationError as refusal:
+        mended = replace_halves(as_bytes(data, path)) if refusal.code == "invalid-json" else None
+        if mended is None:
+            raise
+    return parse_unicode(mended, path, exact)
+
+
+def parse_unicode(data: bytes | str, path: str, exact: bool) -> Any:
+    """Like `parse_json`, but half of a surrogate pair is refused."""
     size = len(data)
     if size > MAX_BODY_BYTES:
         raise TranslationError("too-large", f"{size} bytes is over the limit of {MAX_BODY_BYTES}", path)

@@ -5,17 +5,19 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any, Final
 
+from milena.ir.bodies import parse_body
 from milena.ir.context import Context, as_context
 from milena.ir.exceptions import TranslationError
 from milena.ir.format import Format
 from milena.ir.formats import get_format
 from milena.ir.jsonio import Body, as_bytes, dump, parse_json
-from milena.ir.losses.loss import Loss
+from milena.ir.losses.loss import Loss, fold_repeats
 from milena.ir.losses.policy import LossPolicy
 from milena.ir.losses.remainders import Remainders, strip
 from milena.ir.losses.report import Report
 from milena.ir.model import ApiError, Document, ErrorClass
 from milena.ir.passes.answer import AnswerFitter
+from milena.ir.passes.constraints import enforce
 from milena.ir.passes.fitting import Fitting
 from milena.ir.passes.request import fit_own_request, fit_request
 from milena.ir.profiles import Profiles
@@ -48,6 +50,7 @@ class Translator:
         auto_cache: bool = False,
         training: bool = False,
         max_kept_bytes: int = MAX_KEPT_BYTES,
+        fast_path: bool = True,
     ) -> None:
         self.source, self.target = source, target
         self._source, self._target = get_format(source), get_format(target)
@@ -57,7 +60,7 @@ class Translator:
         if profile:
             self._profiles.check_name(profile)
         self._strip, self._auto_cache, self._training = strip, auto_cache, training
-        self._max_kept_bytes = max_kept_bytes
+        self._max_kept_bytes, self._fast_path = max_kept_bytes, fast_path
         self._choose = lru_cache(maxsize=256)(self._choose_model)
 
     def check_profile(self) -> None:
@@ -67,14 +70,20 @@ class Translator:
     def request(self, body: Body, *, model: str | None = None, stream: bool | None = None) -> Result:
         """`model` and `stream` are for what HTTP keeps outside the body."""
         data = as_bytes(body, "request")
-        request = self._source.read_request(_parse_object(data, "request"), model)
+        parsing = Report()
+        parsed = parse_body(data, "request", parsing)
+        if type(parsed) is not dict:
+            raise wrong_shape("request", dict, parsed)
+        request = self._source.read_request(parsed, model)
         source, target = self._origin(request), self._target
         report = Report(source.members, request.respelled)
         stripped = self._stripped(request, source.request_remainders, report) if self._strip else None
 
-        changed = stream is not None and stream != bool(request.stream)
-        if changed:
-            request.stream = stream
+        report.losses += parsing.losses
+
+        changed = bool(parsing.losses)
+        if stream is not None and stream != bool(request.stream):
+            request.stream, changed = stream, True
         asked = request.model or model
         if model and request.model is None:
             spell(request, "model_in_url", model)
@@ -98,15 +107,15 @@ class Translator:
             self._policy.check_request(losses)
         if stripped:
             losses += stripped
-        losses.sort()
-        return Result(data, losses, context, context.provider_model, context.stream, fit.signatures)
+        return Result(data, fold_repeats(losses), context, context.provider_model, context.stream, fit.signatures)
 
     def response(
         self, body: Body, *, context: Context | str | bytes | None = None, model: str | None = None, key: str = ""
     ) -> Result:
         """`key`, the exchange's id, seeds any id that must be made up. An error in place of the answer stays one."""
         data = as_bytes(body, "response")
-        parsed = parse_json(data, "response", exact=True)
+        parsing = Report()
+        parsed = parse_body(data, "response", parsing)
         if is_error(parsed):
             return self._error(data, parsed, None, None)
         if type(parsed) is not dict:
@@ -118,10 +127,18 @@ class Translator:
         report = Report(source.members, response.respelled)
         stripped = self._stripped(response, source.answer_remainders, report) if self._strip else None
 
+        report.losses += parsing.losses
+        if context and context.constrains_text and context.format == target.name:
+            error = enforce(response, context, target, report)
+            if error:
+                error.status = status_for(error, target.statuses)
+                losses = self._checked(report.losses, stripped)
+                return Result(dump(target.write_error(error)), losses, usage=response.usage, status=error.status)
+
         own = source is target and not response.stripped
         fitter = AnswerFitter(self._source, target, report, context, key, model)
         fitter.source = source
-        usage, changed = response.usage, self._source is not target or not own
+        usage, changed = response.usage, self._source is not target or not own or bool(parsing.losses)
         if own:
             changed |= not fitter.forward and fitter.restore_own_response(response)
         elif not target.neutral:
@@ -158,19 +175,21 @@ class Translator:
     ) -> Stream:
         """With `buffered`, nothing comes out until the end, and then one response or one error body."""
         context = as_context(context)
-        passing = self._source is self._target and not (buffered or self._strip or (context and context.tools))
+        passing = self._source is self._target and not (buffered or self._strip or (context and context.changes_answer))
         return self._open_stream(context, model, key, buffered, passing)
 
     def resume(self, state: bytes, journal: Iterable[bytes] = ()) -> Stream:
         """Go on from `Stream.save`, or from the last head and every segment of `Stream.checkpoint`."""
-        return Stream.load(state, journal, self._source, self._target, self._policy, Journal(self._max_kept_bytes))
+        return Stream.load(
+            state, journal, self._source, self._target, self._policy, Journal(self._max_kept_bytes), self._fast_path
+        )
 
     def response_as_stream(
         self, body: Body, *, context: Context | str | bytes | None = None, model: str | None = None, key: str = ""
     ) -> StreamResult:
         """Every chunk of a stream that delivers a buffered answer."""
         stream = self._open_stream(as_context(context), model, key, buffered=False, passing=False)
-        parsed = parse_json(as_bytes(body, "response"), "response", exact=True)
+        parsed = parse_body(as_bytes(body, "response"), "response", stream.report)
         if is_error(parsed):
             return stream.replay(self._read_error(parsed, None))
         if type(parsed) is not dict:
@@ -181,8 +200,10 @@ class Translator:
         self, context: Context | None, model: str | None, key: str, buffered: bool, passing: bool
     ) -> Stream:
         model = model or (context.provider_model if context else None)
-        state = StreamState(STATE_VERSION, self.source, self.target, context, key, model, buffered, passing)
-        return Stream(state, self._source, self._target, self._policy, Journal(self._max_kept_bytes))
+        state = StreamState(
+            STATE_VERSION, self.source, self.target, context, key, model, buffered, passing, self._strip
+        )
+        return Stream(state, self._source, self._target, self._policy, Journal(self._max_kept_bytes), self._fast_path)
 
     def _choose_model(self, asked: str | None) -> tuple[str | None, Rules]:
         """The model that the user's map gives, if any, and the rules of the model that will answer."""
@@ -205,9 +226,10 @@ class Translator:
             return False
         new_model = new_model or self._profile is not None
         wrapped = _WRAPPED in data
+        settings = len(fit.request.settings)
         if new_model or wrapped or self._source is self._target:
             fit_own_request(fit, new_model)
-        return wrapped or self._profile is not None or bool(fit.report.losses)
+        return wrapped or self._profile is not None or bool(fit.report.losses) or len(fit.request.settings) != settings
 
     @staticmethod
     def _stripped(document: Document, remainders: Remainders, report: Report) -> list[Loss]:
@@ -221,8 +243,7 @@ class Translator:
             self._policy.check_answer(losses)
         if stripped:
             losses += stripped
-        losses.sort()
-        return losses
+        return fold_repeats(losses)
 
     def _read_error(self, parsed: Any, status: int | None) -> ApiError:
         if self._source.read_error:
@@ -239,11 +260,11 @@ class Translator:
         report = Report()
         own = rewrite_error(error) if error.format == target.name and not self._strip else None
         if own is not None or (target.neutral and not self._strip):
-            status = error.status or status_for(error, target.overloaded_status)
+            status = error.status or status_for(error, target.statuses)
         else:
             ERROR_REMAINDERS.sweep(error.rest or {}, error.path, report)
             error.rest, error.spelling = None, None
-            status = error.status = status_for(error, target.overloaded_status)
+            status = error.status = status_for(error, target.statuses)
         if own is None or self._source is not target:
             data = dump(target.write_error(error) if own is None else own)
         return Result(data, sorted(report.losses), status=status, retry_after=error.retry_after)
@@ -252,12 +273,5 @@ class Translator:
 def error_result(format_name: str, message: str, error_class: ErrorClass = ErrorClass.INVALID_REQUEST) -> Result:
     """An error of your own, as a caller of that format expects it."""
     target, error = get_format(format_name), ApiError(error_class, message)
-    error.status = status_for(error, target.overloaded_status)
+    error.status = status_for(error, target.statuses)
     return Result(dump(target.write_error(error)), [], status=error.status)
-
-
-def _parse_object(data: bytes, path: str) -> dict[str, Any]:
-    parsed = parse_json(data, path, exact=True)
-    if type(parsed) is not dict:
-        raise wrong_shape(path, dict, parsed)
-    return parsed

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple, TypeAlias
 
-Severity: TypeAlias = Literal["material", "advisory"]
+Severity: TypeAlias = Literal["material", "advisory", "info"]
 LossKind: TypeAlias = Literal["unsupported", "dropped", "approximated", "renamed", "synthesized"]
 
 
@@ -16,9 +16,14 @@ class LossCode(NamedTuple):
 
 _MATERIAL: dict[str, tuple[LossKind, str, str]] = {
     "broken-call": (
-        "approximated",
-        "A call's arguments are cut off or are not a JSON object, and the target cannot show that.",
-        "Do not run the call. Retry, with a higher output limit if the answer reached it.",
+        "dropped",
+        "A call's arguments are cut off or are not a JSON object, or its provider withdrew it. It cannot be run.",
+        "Retry, with a higher output limit if the answer reached it.",
+    ),
+    "duplicate-key": (
+        "dropped",
+        "An answer gives this member twice, with different values. Only the last is read.",
+        "Mend the server or proxy that wrote it.",
     ),
     "extra-choices": (
         "unsupported",
@@ -40,6 +45,11 @@ _MATERIAL: dict[str, tuple[LossKind, str, str]] = {
         "A tool that the provider defines or runs, or a limit on one, has no counterpart.",
         "Offer a function tool that you run yourself.",
     ),
+    "logprobs-unavailable": (
+        "unsupported",
+        "The request asks for log probabilities, and the target or its model gives none.",
+        "Choose a model that has them.",
+    ),
     "media": (
         "unsupported",
         "The target cannot take this image, sound, video or file.",
@@ -48,11 +58,11 @@ _MATERIAL: dict[str, tuple[LossKind, str, str]] = {
     "model-missing": (
         "unsupported",
         "The target needs a model's name, and the source has none.",
-        "Give `--model`, or the `llm-model` header.",
+        "Name the model: `--model` on the command line, `model` in a route or in the library.",
     ),
     "output-constraint": (
         "unsupported",
-        "A constraint on the output (format, stop sequence, modality) is gone.",
+        "A constraint on the output (a schema, a grammar, a modality) is gone or was not met.",
         "Check the answer yourself, or choose a model that has it.",
     ),
     "provider-content": (
@@ -72,8 +82,8 @@ _MATERIAL: dict[str, tuple[LossKind, str, str]] = {
     ),
     "tool-limit": (
         "unsupported",
-        "The target refuses so many tools, or the name of one of this tool's arguments.",
-        "Offer fewer tools, or rename the argument. If you allow the loss, the tool is left out.",
+        "The target refuses any tools, so many tools, or the name of one of this tool's arguments.",
+        "Choose another model or format, offer fewer tools, or rename the argument. If allowed, the tool is left out.",
     ),
     "training-weight": (
         "unsupported",
@@ -85,21 +95,31 @@ _MATERIAL: dict[str, tuple[LossKind, str, str]] = {
 _NOTHING = "Nothing."
 _ADVISORY: dict[str, tuple[LossKind, str, str]] = {
     "after-end": ("dropped", "The source sent more after its error.", _NOTHING),
-    "billing-line": ("dropped", "A line for Anthropic's billing, which would defeat prompt caches, is gone.", _NOTHING),
+    "broken-character": ("approximated", "Half of a surrogate pair, such as a cut emoji, was replaced.", _NOTHING),
     "cache-control": (
         "dropped",
         "The target has no such prompt-cache marker or setting.",
         "Watch the cached tokens. OpenAI and Gemini cache unasked.",
     ),
     "citation": ("dropped", "The target has no place for this citation, or for all of it.", _NOTHING),
+    "content-reshaped": (
+        "approximated",
+        "A search result, a summary or guarded content arrives in the nearest form that the target has.",
+        _NOTHING,
+    ),
     "context-missing": (
         "synthesized",
         "The answer came without its request's context, so tool names and the caller's wishes were not restored.",
         "Copy `llm-context` from the request onto each record of the answer.",
     ),
+    "emulated": (
+        "approximated",
+        "The model lacks JSON mode or these stop sequences, so Milena enforces them on the answer.",
+        "Pass the context back. Tokens after a stop sequence are still billed.",
+    ),
     "empty-content": ("dropped", "Blank text or an empty turn, which the target refuses, is gone.", _NOTHING),
     "finish-detail": ("dropped", "A detail of how the answer ended is gone.", _NOTHING),
-    "logprobs": ("unsupported", "Token probabilities are not translated.", "Call the provider in its own format."),
+    "logprobs": ("unsupported", "The target has no place for these log probabilities.", _NOTHING),
     "max-tokens": (
         "approximated",
         "The output limit was added or moved into the target's range.",
@@ -107,7 +127,7 @@ _ADVISORY: dict[str, tuple[LossKind, str, str]] = {
     ),
     "media-detail": ("dropped", "A medium arrives without its name or a hint about it.", _NOTHING),
     "media-reshaped": ("approximated", "A medium arrives in another place or form.", _NOTHING),
-    "metadata": ("dropped", "An id, label or note about the call has no place in the target.", _NOTHING),
+    "metadata": ("dropped", "A label or note that a caller might use has no place in the target.", _NOTHING),
     "reasoning": ("dropped", "Earlier reasoning is not replayed to a provider that did not write it.", _NOTHING),
     "reasoning-setting": (
         "approximated",
@@ -132,7 +152,7 @@ _ADVISORY: dict[str, tuple[LossKind, str, str]] = {
         "A call's arguments are not a JSON object.",
         "Look for an output limit that cut the call short.",
     ),
-    "tool-error-flag": ("dropped", "A result is no longer marked as an error; its text is intact.", _NOTHING),
+    "tool-error-flag": ("approximated", "A failed result says in its text that it failed.", _NOTHING),
     "tool-id": ("renamed", "A call's id was illegal or used before, and is replaced on call and result.", _NOTHING),
     "tool-name": ("renamed", "A tool has another name at the target.", "Pass the context back to restore it."),
     "tool-result-missing": (
@@ -157,19 +177,26 @@ _ADVISORY: dict[str, tuple[LossKind, str, str]] = {
         "A member that Milena does not know is gone.",
         "Look at it: the provider may have changed its API.",
     ),
-    "usage-detail": (
-        "dropped",
-        "A count beside the totals is gone; the totals are as the provider gave them.",
-        _NOTHING,
-    ),
     "usage-missing": (
         "synthesized",
         "The source reported no usage and the target requires it, so the counts are zero.",
         "Do not bill from this answer.",
     ),
+    "usage-total": (
+        "approximated",
+        "The source counts more cached tokens than input tokens, so the cached ones were added to the input.",
+        "Compare one answer with the provider's bill.",
+    ),
+}
+
+_INFO: dict[str, tuple[LossKind, str, str]] = {
+    "billing-line": ("dropped", "A line for Anthropic's billing, which would defeat prompt caches, is gone.", _NOTHING),
+    "bookkeeping": ("dropped", "An id, fingerprint, tier, timing or setting that changes nothing is gone.", _NOTHING),
+    "usage-detail": ("dropped", "A detail beside the usage totals is gone. The totals are whole.", _NOTHING),
 }
 
 LOSS_CODES: dict[str, LossCode] = {
     **{code: LossCode("material", *entry) for code, entry in _MATERIAL.items()},
     **{code: LossCode("advisory", *entry) for code, entry in _ADVISORY.items()},
+    **{code: LossCode("info", *entry) for code, entry in _INFO.items()},
 }

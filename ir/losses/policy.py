@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from milena.ir.exceptions import LossError, TranslationError
 from milena.ir.losses.codes import LOSS_CODES
-from milena.ir.losses.loss import Loss
+from milena.ir.losses.loss import Loss, fold_repeats
 
 _NO_MATCH, _ALL, _CODE, _PATH = range(4)
 
@@ -68,4 +68,4 @@ class LossPolicy:
     @staticmethod
     def _refuse(losses: list[Loss], denied: list[Loss]) -> None:
         if denied:
-            raise LossError(sorted(losses), sorted(denied))
+            raise LossError(fold_repeats(losses), fold_repeats(denied))

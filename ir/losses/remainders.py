@@ -1,12 +1,18 @@
 """Turning what a reader left over into losses. A member that nobody listed is reported all the same."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Final
 
 from milena.ir.losses.report import Report
 from milena.ir.model import Document, Json, Node
 
 _SILENT, _CONTAINER = "silent", "container"
+_LEDGER: Final = re.compile(r"\.(usage|usageMetadata|metrics)\b")
+
+ANSWER_BOOKKEEPING: Final = """id provider service_tier serviceTier system_fingerprint request_id native_finish_reason
+    timings time_info billing cost copilot_usage tool_usage x_groq metrics padding p obfuscation avgLogprobs caller"""
+"""Servers and gateways add these to answers of any format."""
 
 
 class Remainders:
@@ -39,7 +45,7 @@ class Remainders:
                 continue
             if rule is None:
                 if value or value == 0:
-                    report.add("unknown-member", f"{path}.{name}")
+                    report.add(_code_of_unknown(value, path), f"{path}.{name}")
             elif rule is _CONTAINER:
                 self._sweep_inside(value, f"{path}.{name}", report)
             elif name in self._defaults:
@@ -56,6 +62,19 @@ class Remainders:
                 self._sweep_inside(item, f"{path}.{index}", report)
         elif value:
             report.add("unknown-member", path)
+
+
+def _code_of_unknown(value: Any, path: str) -> str:
+    """Every server adds counts of its own to the usage. Anything else that is new may matter."""
+    return "usage-detail" if _LEDGER.search(path) and not _holds_prose(value) else "unknown-member"
+
+
+def _holds_prose(value: Any) -> bool:
+    if type(value) is dict:
+        return any(_holds_prose(member) for member in value.values())
+    if type(value) is list:
+        return any(_holds_prose(item) for item in value)
+    return type(value) is str and " " in value
 
 
 def _says_something(members: Json) -> bool:

@@ -1,8 +1,10 @@
 """The IR: plain typed data that no provider's shape dictates."""
 
-from milena.ir.model.answer import ApiError, Choice, ErrorClass, Finish, FinishReason, Response, Usage
+from milena.ir.model.answer import NORMAL_ENDINGS, ApiError, Choice, ErrorClass, Finish, FinishReason, Response, Usage
 from milena.ir.model.content import (
     Citation,
+    Compaction,
+    Logprob,
     Media,
     MediaKind,
     Message,
@@ -10,29 +12,50 @@ from milena.ir.model.content import (
     Reasoning,
     Refusal,
     Role,
+    SearchResult,
     Signature,
     Text,
     ToolCall,
+    ToolChange,
     ToolList,
     ToolResult,
 )
 from milena.ir.model.node import Block, Cache, Document, Json, Node, Raw
 from milena.ir.model.request import OutputFormat, Request, Settings
-from milena.ir.model.tools import CustomTool, FunctionTool, Namespace, Tool, ToolChoice, WebSearch
+from milena.ir.model.tools import (
+    TOOL_SEARCH_NAME,
+    CustomTool,
+    FunctionTool,
+    HostedKind,
+    HostedTool,
+    McpServer,
+    Namespace,
+    Tool,
+    ToolChoice,
+    ToolSearch,
+    WebSearch,
+)
 
 __all__ = [
+    "NORMAL_ENDINGS",
+    "TOOL_SEARCH_NAME",
     "ApiError",
     "Block",
     "Cache",
     "Choice",
     "Citation",
+    "Compaction",
     "CustomTool",
     "Document",
     "ErrorClass",
     "Finish",
     "FinishReason",
     "FunctionTool",
+    "HostedKind",
+    "HostedTool",
     "Json",
+    "Logprob",
+    "McpServer",
     "Media",
     "MediaKind",
     "Message",
@@ -46,14 +69,17 @@ __all__ = [
     "Request",
     "Response",
     "Role",
+    "SearchResult",
     "Settings",
     "Signature",
     "Text",
     "Tool",
     "ToolCall",
+    "ToolChange",
     "ToolChoice",
     "ToolList",
     "ToolResult",
+    "ToolSearch",
     "Usage",
     "WebSearch",
 ]

@@ -9,6 +9,7 @@ from milena.ir.model.node import Document, Node
 FinishReason: TypeAlias = Literal[
     "stop", "stop_sequence", "tool_calls", "length", "context_window", "filter", "pause", "malformed", "other"
 ]
+NORMAL_ENDINGS: tuple[FinishReason, ...] = ("stop", "stop_sequence", "tool_calls")
 
 
 class Finish(Node):
@@ -16,6 +17,8 @@ class Finish(Node):
     word: str | None = None
     """The provider's own word for it."""
     sequence: str | None = None
+    message: str | None = None
+    """The provider's explanation."""
 
 
 class Usage(Node):
@@ -26,6 +29,8 @@ class Usage(Node):
     cache_read_tokens: int | None = None
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
+    service_tier: str | None = None
+    """The tier at which the tokens were served, if it is `flex` or `priority`."""
 
 
 class Choice(Node):

@@ -20,9 +20,23 @@ class Citation(Node):
     end: int | None = None
 
 
+class Logprob(Node):
+    """A token and the logarithm of its probability."""
+
+    token: str
+    logprob: int | float
+    utf8: list[int] | None = None
+    """The token's bytes, which may be only part of a character."""
+    top: "list[Logprob] | None" = None
+    """The likeliest tokens at this position."""
+
+
 class Text(Block, tag="text"):
     text: str
     citations: list[Citation] | None = None
+    phase: str | None = None
+    """`commentary` for what a model says while it works, `final_answer` for its answer."""
+    logprobs: list[Logprob] | None = None
 
 
 class Refusal(Block, tag="refusal"):
@@ -70,9 +84,11 @@ class ToolCall(Block, tag="tool_call"):
     custom: bool = False
     namespace: str | None = None
     broken: bool = False
-    """The arguments are cut off, or are not a JSON object."""
+    """It must not be run: its arguments are cut off or are not a JSON object, or its provider withdrew it."""
     legacy: bool = False
     """In the shape that goes with a `legacy` tool."""
+    search: bool = False
+    """It calls the caller's own `ToolSearch`."""
 
 
 class ToolResult(Block, tag="tool_result"):
@@ -89,7 +105,31 @@ class ToolList(Block, tag="tool_list"):
     tools: list[Tool]
 
 
-Part: TypeAlias = Text | Refusal | Media | Reasoning | ToolCall | ToolResult | ToolList | Raw
+class ToolChange(Block, tag="tool_change"):
+    """From here on, a tool that the request declares is available, or no longer is."""
+
+    name: str
+    available: bool
+
+
+class SearchResult(Block, tag="search_result"):
+    """A passage that the caller found, and that the model may cite."""
+
+    source: str
+    title: str
+    parts: "list[Part]"
+    citable: bool | None = None
+
+
+class Compaction(Block, tag="compaction"):
+    """A summary that stands for the conversation before it."""
+
+    text: str
+
+
+Part: TypeAlias = (
+    Text | Refusal | Media | Reasoning | ToolCall | ToolResult | ToolList | ToolChange | SearchResult | Compaction | Raw
+)
 
 
 class Message(Node):
@@ -98,3 +138,5 @@ class Message(Node):
     role: Role
     parts: list[Part]
     name: str | None = None
+    effort: str | None = None
+    """The reasoning effort from this turn on."""

@@ -24,7 +24,7 @@ class Settings(TypedDict, total=False):
     parallel_calls: bool
     verbosity: str
     reasoning: str
-    """`enabled`, `adaptive` or `disabled`."""
+    """`enabled`, `adaptive`, `disabled`, or `between_tools`, which is how some Claudes say disabled."""
     effort: str
     reasoning_budget: int
     reasoning_summary: str
@@ -34,6 +34,10 @@ class Settings(TypedDict, total=False):
     metadata: dict[str, Any]
     store: bool
     service_tier: str
+    speed: str
+    logprobs: bool
+    top_logprobs: int
+    moderation: dict[str, Any]
     cache_key: str
     cache_retention: str
     cache_mode: str

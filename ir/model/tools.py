@@ -4,6 +4,9 @@ from typing import Literal, TypeAlias
 
 from milena.ir.model.node import Block, Json, Node, Raw
 
+TOOL_SEARCH_NAME = "tool_search"
+"""The name in a call of a `ToolSearch`, which has none of its own."""
+
 
 class FunctionTool(Block, tag="function"):
     name: str
@@ -14,6 +17,8 @@ class FunctionTool(Block, tag="function"):
     """The schema is in OpenAPI's dialect rather than JSON Schema."""
     legacy: bool = False
     """Declared in its format's older shape, in which the caller also expects the call."""
+    deferred: bool | None = None
+    """The model sees it only once a search or a `ToolChange` has made it available."""
 
 
 class CustomTool(Block, tag="custom"):
@@ -35,13 +40,43 @@ class WebSearch(Block, tag="web_search"):
     location: dict[str, str] | None = None
 
 
+HostedKind: TypeAlias = Literal["code_execution", "web_fetch", "tool_search", "image_generation"]
+
+
+class HostedTool(Block, tag="hosted"):
+    """Something else that the provider runs, and that several providers offer in their own ways."""
+
+    kind: HostedKind
+
+
+class McpServer(Block, tag="mcp_server"):
+    """A remote MCP server whose tools the provider calls."""
+
+    name: str
+    url: str
+    token: str | None = None
+    """Sent to the server as a bearer token."""
+    headers: dict[str, str] | None = None
+    allowed_tools: list[str] | None = None
+    blocked_tools: list[str] | None = None
+    needs_approval: bool = False
+    """Some calls wait for the caller's consent."""
+
+
+class ToolSearch(Block, tag="tool_search"):
+    """A search for further tools that the caller runs itself."""
+
+    description: str | None = None
+    schema: Json | None = None
+
+
 class Namespace(Block, tag="namespace"):
     name: str
     description: str | None
     tools: "list[Tool]"
 
 
-Tool: TypeAlias = FunctionTool | CustomTool | WebSearch | Namespace | Raw
+Tool: TypeAlias = FunctionTool | CustomTool | WebSearch | HostedTool | McpServer | ToolSearch | Namespace | Raw
 
 
 class ToolChoice(Node):

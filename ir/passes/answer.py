@@ -1,16 +1,20 @@
 """Fitting an answer to its caller. Buffered answers and streams share every step, so they agree."""
 
 from typing import Final
+from zlib import crc32
 
 from milena.ir.context import CallerTool, Context
 from milena.ir.format import Format
 from milena.ir.jsonio import digest, parse_json
 from milena.ir.losses.report import Report
 from milena.ir.model import (
+    NORMAL_ENDINGS,
     Choice,
     Citation,
+    Compaction,
     Finish,
     FinishReason,
+    Logprob,
     Media,
     Node,
     Part,
@@ -23,7 +27,7 @@ from milena.ir.model import (
     ToolCall,
     Usage,
 )
-from milena.ir.passes.fitting import holds_content
+from milena.ir.passes.fitting import place_of_phase, report_raw
 from milena.ir.passes.media import standard_base64
 from milena.ir.passes.names import flat_name
 from milena.ir.passes.tools import CUSTOM_ARGUMENT, wrap_input
@@ -31,6 +35,9 @@ from milena.ir.signatures import UNSIGNED, WRAPPER, wrap
 from milena.ir.wire.writing import is_json_object, parts_of
 
 _NEAREST_REASON: Final[dict[FinishReason, FinishReason]] = {"stop_sequence": "stop", "context_window": "length"}
+_REMEMBERED_CALLS: Final = 32  # They are part of a stream's state, which must stay small.
+AFTER_COMMENTARY: Final = "\n\n"
+"""Parts commentary from the next text, for callers that cannot tell the two apart."""
 
 
 class AnswerFitter:
@@ -45,6 +52,8 @@ class AnswerFitter:
         self.model = model
         """The model, as the caller will know it."""
         self.native = False
+        self.call_ids: list[int] = []
+        """Checksums of the ids that the answer's calls have so far."""
 
     def fit_response(self, response: Response) -> None:
         self.sweep(response)
@@ -65,7 +74,7 @@ class AnswerFitter:
     def restore_own_response(self, response: Response) -> bool:
         """Undo a request's renames in an answer that is already in the caller's format. True if there were any."""
         context = self.context
-        if not context or not (context.tools or context.model != context.provider_model):
+        if not context or not (context.changes_answer or context.model != context.provider_model):
             return False
         if response.model and context.model:
             response.model = context.model
@@ -76,36 +85,58 @@ class AnswerFitter:
         return True
 
     def _fit_choice(self, choice: Choice, calls_before: int) -> int:
-        calls, refused = calls_before, False
+        calls, refused, has_broken_call = calls_before, False, False
+        finish, parts = choice.finish, parts_of(choice.messages)
+        cut_off_part = parts[-1] if parts and finish and finish.reason not in NORMAL_ENDINGS else None
+        last_text: Text | None = None
+        self.call_ids = []
         self.sweep(choice)
         for message in choice.messages:
             self.sweep(message)
             if message.name:
-                self.report.add("metadata", self.report.place(message, "name"))
+                self.report.add("bookkeeping", self.report.place(message, "name"))
                 message.name = None
             kept: list[Part] = []
             for part in message.parts:
-                if type(part) is Text and not (part.citations or part.cache):
-                    self.sweep(part)
-                    if part.text:
-                        kept.append(part)
-                    continue
                 refused = refused or (type(part) is Refusal and bool(part.text))
                 fitted = self.begin(part, calls)
-                if type(fitted) is ToolCall:
+                if type(fitted) is Text:
+                    self._complete_text(fitted, last_text)
+                    last_text = fitted if fitted.text else last_text
+                elif type(fitted) is ToolCall:
                     calls += 1
-                    self.complete_call(fitted, self.wants_custom(fitted), False)
+                    self.complete_call(fitted, self.wants_custom(fitted), part is cut_off_part, False)
+                    has_broken_call = has_broken_call or fitted.broken
+                    if fitted.broken and not self.shows_break(fitted):
+                        continue
                 elif type(fitted) is Reasoning:
                     self.sign(fitted)
-                elif type(fitted) is Text and fitted.citations:
-                    fitted.citations = [cited for cited in fitted.citations if self.keeps_citation(cited)]
                 if fitted and not is_empty(fitted):
                     kept.append(fitted)
             message.parts = kept
-        choice.finish = self.fit_finish(choice.finish, choice.path, calls > calls_before, refused)
-        if choice.finish.reason == "length" and (last := parts_of(choice.messages)[-1:]) and type(last[0]) is ToolCall:
-            last[0].broken = last[0].broken or last[0].custom or last[0].arguments == "{}"
+        choice.finish = self.fit_finish(finish, choice.path, calls > calls_before, refused, has_broken_call)
         return calls
+
+    def _complete_text(self, text: Text, previous: Text | None) -> None:
+        if text.logprobs and not self.keeps_logprobs(text.logprobs):
+            text.logprobs = None
+        if text.citations:
+            text.citations = [cited for cited in text.citations if self.keeps_citation(cited)]
+        if not text.text:
+            # Nova cites in a block of its own, after the text.
+            for citation in text.citations or ():
+                if previous:
+                    citation.start = citation.end = None
+                    previous.citations = [*(previous.citations or ()), citation]
+                else:
+                    self.report.add("citation", citation.path, "It has no text to belong to.")
+        elif previous and self.needs_parting(previous):
+            text.text = AFTER_COMMENTARY + text.text
+            for citation in text.citations or ():
+                shift_span(citation, len(AFTER_COMMENTARY))
+
+    def needs_parting(self, text: Text) -> bool:
+        return text.phase == "commentary" and "Text.phase" in self.target.lacks
 
     def sweep(self, node: Node) -> None:
         if node.rest:
@@ -121,7 +152,7 @@ class AnswerFitter:
         if "Response.id" in self.target.lacks:
             for field in ("id", "model"):
                 if getattr(response, field):
-                    self.report.add("metadata", self.report.place(response, field))
+                    self.report.add("bookkeeping", self.report.place(response, field))
         self.seed = f"{self.seed}/{context.turn if context else 0}/{response.id}"
         response.id = response.id or f"milena-{digest(self.seed, 24)}"
         if context and context.model and not self.forward:
@@ -134,7 +165,11 @@ class AnswerFitter:
         if part.cache:
             self.report.add("cache-control", part.cache.path)
             part.cache = None
-        if type(part) is Text or type(part) is Reasoning:
+        if type(part) is Text:
+            if part.phase and "Text.phase" in self.target.lacks:
+                self.report.add("bookkeeping", place_of_phase(part))
+            return part
+        if type(part) is Reasoning:
             return part
         if type(part) is ToolCall:
             self._name_call(part, calls_before)
@@ -144,29 +179,40 @@ class AnswerFitter:
                 return part
             self.report.add("refusal", part.path)
             return Text(part.text, path=part.path)
+        if type(part) is Compaction:
+            if self.native:
+                return part
+            self.report.add("content-reshaped", part.path, "The summary of the conversation arrives as reasoning.")
+            return Reasoning(part.text, None, True, path=part.path)
         if type(part) is Media:
-            if self.target.rules.assistant_media and part.data:
+            if part.kind in self.target.answer_media and part.data:
                 part.data = standard_base64(part.data)
                 return part
-            self.report.add("media", part.path, "The target's answers hold no media.")
+            self.report.add("media", part.path, "The target's answers hold no such media.")
         elif type(part) is Raw:
             if self.native:
                 return part
-            if holds_content(part):
-                self.report.add(part.code, part.path)
+            report_raw(part, self.report)
         else:
             self.report.add("provider-content", part.path)
         return None
 
     def _name_call(self, call: ToolCall, calls_before: int) -> None:
         context, call.legacy = self.context, call.legacy and self.native
-        reused = context is not None and not self.forward and call.id in context.call_ids
+        in_history = context is not None and not self.forward and call.id in context.call_ids
+        reused = bool(call.id) and (in_history or crc32(call.id.encode()) in self.call_ids)
         if reused:
-            self.report.add("tool-id", self.report.place(call, "id"), "The history already holds this id.")
+            self.report.add("tool-id", self.report.place(call, "id"), "An earlier call has this id.")
         if reused or not (call.id or (self.native and self.target.optional_call_ids)):
             call.id = f"call_{digest(f'{self.seed}/{calls_before}/{call.name}', 24)}"
+        self.call_ids.append(crc32(call.id.encode()))
+        del self.call_ids[:-_REMEMBERED_CALLS]
+        if call.search and not self.native:
+            self.report.add("tool-shape", call.path, "A tool search arrives as the call of a function.")
+            call.search = False
         if context and not self.forward and (tool := context.tools.get(call.name)):
             call.name, call.namespace, call.legacy = tool.name, tool.namespace, tool.legacy and not calls_before
+            call.search = tool.search
         elif not self.native and (call.namespace or (context and self.forward and context.tools)):
             self._flatten_name(call)
 
@@ -176,7 +222,9 @@ class AnswerFitter:
             self.report.add("tool-name", call.path)
             call.name = flat
         elif call.namespace:
-            self.report.add("metadata", self.report.place(call, "namespace"), "The request declares no such namespace.")
+            self.report.add(
+                "bookkeeping", self.report.place(call, "namespace"), "The request declares no such namespace."
+            )
         call.namespace = None
 
     def wants_custom(self, call: ToolCall) -> bool:
@@ -187,25 +235,41 @@ class AnswerFitter:
             return CallerTool(call.name, call.namespace, custom=True) in self.context.tools.values()
         return call.custom and "ToolCall.custom" not in self.target.lacks
 
-    def complete_call(self, call: ToolCall, custom: bool, streamed: bool) -> None:
-        """Formats that hold arguments as an object can have broken ones only in a stream."""
+    def complete_call(self, call: ToolCall, custom: bool, cut_off: bool, streamed: bool) -> None:
+        """Decide whether the call is broken, and give a whole one the form that its caller expects.
+
+        `cut_off` says that the answer ended abnormally right after it. No arguments at all, or free text, may then
+        be only a beginning.
+        """
+        if call.custom:
+            call.broken = call.broken or cut_off
+        elif has_no_arguments(call.arguments):
+            call.broken = call.broken or cut_off
+            if not call.broken:
+                call.arguments = "{}"
+        elif streamed or "ToolCall.broken" not in self.source.lacks:  # Otherwise they were parsed as an object.
+            call.broken = call.broken or not is_json_object(call.arguments)
+
+        if call.broken:
+            self.report.add("broken-call", call.path)
+            call.custom = call.custom or custom
+            return
         if call.custom and not custom:
             self.report.add("tool-shape", call.path, "A custom call arrives with one string argument.")
             call.arguments = wrap_input(call.arguments)
         elif custom and not call.custom:
-            text = parse_json(call.arguments).get(CUSTOM_ARGUMENT) if is_json_object(call.arguments) else None
+            text = parse_json(call.arguments).get(CUSTOM_ARGUMENT)
             if type(text) is str:
                 call.arguments = text
             else:
-                call.broken = not is_json_object(call.arguments)
                 self.report.add("tool-arguments", call.path, "The custom tool's input is the arguments as they came.")
-        elif not custom and not call.arguments.strip():
-            call.arguments = "{}"
-        elif not custom and (streamed or "ToolCall.broken" not in self.source.lacks):
-            call.broken = not is_json_object(call.arguments)
-            if call.broken and "ToolCall.broken" in self.target.lacks:
-                self.report.add("broken-call", call.path)
         call.custom = custom
+
+    def shows_break(self, call: ToolCall) -> bool:
+        """Whether a caller that is given this broken call cannot take it for a good one. Otherwise it is left out."""
+        if call.custom or call.search or "ToolCall.broken" in self.target.lacks:
+            return False
+        return not (has_no_arguments(call.arguments) or is_json_object(call.arguments))
 
     def sign(self, part: Reasoning) -> None:
         """Wrap a signature that is not the caller's provider's own."""
@@ -229,8 +293,21 @@ class AnswerFitter:
             self.report.add("citation", citation.path, "It arrives without its quote or its span.", "approximated")
         return True
 
+    def keeps_logprobs(self, logprobs: list[Logprob]) -> bool:
+        if "Text.logprobs" in self.target.lacks:
+            self.report.add("logprobs", path_of_logprobs(logprobs))
+            return False
+        for logprob in logprobs:
+            for node in (logprob, *(logprob.top or ())):
+                self.sweep(node)
+        return True
+
     def fit_usage(self, usage: Usage) -> None:
         self.sweep(usage)
+        if usage.spelling and "cache_beside_input" in usage.spelling:
+            self.report.add("usage-total", usage.path)
+        if usage.service_tier and usage.service_tier not in self.target.answer_tiers:
+            self.report.add("bookkeeping", (usage.spelling or {}).get("tier_path", usage.path))
         if usage.reasoning_tokens and "Usage.reasoning_tokens" in self.target.lacks:
             self.report.add("usage-detail", self.report.place(usage, "reasoning_tokens"))
         if usage.cache_write_tokens and "Usage.cache_write_tokens" in self.target.lacks:
@@ -242,13 +319,23 @@ class AnswerFitter:
         self.report.add("usage-missing", f"{path}.usage")
         return Usage()
 
-    def fit_finish(self, finish: Finish | None, path: str, called: bool, refused: bool) -> Finish:
+    def fit_finish(
+        self, finish: Finish | None, path: str, called: bool, refused: bool, has_broken_call: bool
+    ) -> Finish:
         if finish is None:
             self.report.add("finish-reason", path, "The source gave no reason for ending.", "synthesized")
             finish = Finish("stop")
         if finish.sequence and "Finish.sequence" in self.target.lacks:
             self.report.add("finish-detail", self.report.place(finish, "sequence"))
             finish.sequence = None
+        is_normal = finish.reason in NORMAL_ENDINGS
+        if finish.message and not self.native:
+            code = "bookkeeping" if is_normal or finish.reason == "length" else "finish-detail"
+            self.report.add(code, self.report.place(finish, "message"))
+            finish.message = None
+        if has_broken_call and is_normal:
+            # A target with no word for this writes its word for an answer that was cut off.
+            return Finish("malformed", path=finish.path)
         if finish.reason not in self.target.finish_reasons and not self.native:
             if finish.reason not in _NEAREST_REASON:
                 self.report.add("finish-reason", self.report.place(finish, "reason"))
@@ -264,3 +351,18 @@ def is_empty(part: Part) -> bool:
     if type(part) is Reasoning:
         return not (part.text or part.signature)
     return (type(part) is Text or type(part) is Refusal) and not part.text
+
+
+def has_no_arguments(text: str) -> bool:
+    return (len(text) < 16 and text.strip() in ("", "{}", "null")) or text.isspace()
+
+
+def shift_span(citation: Citation, characters: int) -> None:
+    if citation.start is not None and citation.end is not None:
+        citation.start, citation.end = max(citation.start + characters, 0), max(citation.end + characters, 0)
+
+
+def path_of_logprobs(logprobs: list[Logprob]) -> str:
+    """The member that holds them all."""
+    path = logprobs[0].path
+    return path.rpartition(".")[0].removesuffix(".content").removesuffix(".chosenCandidates")

@@ -2,19 +2,39 @@
 
 from itertools import groupby
 
-from milena.ir.model import Media, Message, Part, Raw, Reasoning, Refusal, Text, ToolCall, ToolList, ToolResult
-from milena.ir.passes.fitting import Fitting
+from milena.ir.model import (
+    Compaction,
+    Media,
+    Message,
+    Part,
+    Raw,
+    Reasoning,
+    Refusal,
+    SearchResult,
+    Text,
+    ToolCall,
+    ToolChange,
+    ToolList,
+    ToolResult,
+)
+from milena.ir.passes.fitting import Fitting, place_of_phase
 from milena.ir.passes.media import fit_media
-from milena.ir.passes.signatures import ID_WITH_SIGNATURE, fit_signatures
+from milena.ir.passes.reshaping import as_text, names_of_tools
+from milena.ir.passes.signatures import ID_WITH_SIGNATURE, fit_signatures, lead_with_reasoning
+from milena.ir.wire.reading import spell
 
 
 def fit_content(fit: Fitting) -> None:
     request = fit.request
     if request.system:
         request.system = [message for message in request.system if _fit_message(fit, message)]
+    if fit.source.splits_text:
+        request.messages = _join_turns(fit, request.messages)
     request.messages = [message for message in request.messages if _fit_message(fit, message)]
     if fit.source.splits_text:
-        _join_fragments(request.messages)
+        for message in request.messages:
+            if message.role == "assistant" and len(message.parts) > 1:
+                message.parts = _join_texts(lead_with_reasoning(message.parts))
     if not fit.rules.blank_text:
         request.system = _without_blanks(fit, request.system)
         request.messages = _without_blanks(fit, request.messages)
@@ -30,9 +50,17 @@ def _fit_message(fit: Fitting, message: Message) -> bool:
     if message.name and "Message.name" in fit.target.lacks:
         fit.drop_field(message, "name", "metadata")
     parts = message.parts
+    if message.effort:
+        _adopt_effort(fit, message, message.effort)
+        if not parts:
+            return False
     if len(parts) == 1:
         only = parts[0]
-        if type(only) is Text and only.text and not (only.rest or only.cache or only.citations):
+        if (
+            type(only) is Text
+            and only.text
+            and not (only.rest or only.cache or only.citations or only.phase or only.logprobs or only.spelling)
+        ):
             return True
     if any(type(part) is Reasoning or (type(part) is ToolCall and ID_WITH_SIGNATURE in part.id) for part in parts):
         fit_signatures(fit, message)
@@ -40,6 +68,16 @@ def _fit_message(fit: Fitting, message: Message) -> bool:
     if not message.parts and all(type(part) is Text for part in parts):
         fit.report.add("empty-content", message.path)
     return bool(message.parts)
+
+
+def _adopt_effort(fit: Fitting, message: Message, effort: str) -> None:
+    """Only the next answer is still to be written, so the last effort that the conversation sets is the request's."""
+    request, place = fit.request, fit.report.place(message, "effort")
+    if request.settings.get("effort", effort) != effort:
+        fit.note_setting("effort", "bookkeeping", "A later turn sets another effort.")
+    fit.report.add("bookkeeping", place, "The effort is set for the whole request.", "approximated")
+    request.settings["effort"], message.effort = effort, None
+    spell(request, "effort", place.removeprefix(f"{request.path}."))
 
 
 def _fit_parts(fit: Fitting, parts: list[Part], role: str) -> list[Part]:
@@ -50,8 +88,7 @@ def _fit_parts(fit: Fitting, parts: list[Part], role: str) -> list[Part]:
         if part.cache:
             fit.has_markers = True
         if type(part) is Text:
-            if part.citations:
-                _drop_citations(fit, part)
+            _fit_text(fit, part)
             if part.text:
                 kept.append(part)
             else:
@@ -66,8 +103,6 @@ def _fit_other_part(fit: Fitting, part: Part, role: str) -> Part | None:
         fit.calls.append(part)
     elif type(part) is ToolResult and role == "user":
         part.parts = _fit_parts(fit, part.parts, "tool")
-        if part.is_error and "ToolResult.is_error" in fit.target.lacks:
-            fit.drop_field(part, "is_error", "tool-error-flag")
     elif type(part) is Media:
         return fit_media(fit, part, role)
     elif type(part) is Refusal:
@@ -75,7 +110,13 @@ def _fit_other_part(fit: Fitting, part: Part, role: str) -> Part | None:
         return Text(part.text, path=part.path, cache=part.cache) if part.text else None
     elif type(part) is ToolList:
         fit.tool_lists.append(part)
-        return None
+        return Text(names_of_tools(fit, part), path=part.path, cache=part.cache) if role == "tool" else None
+    elif type(part) is SearchResult:
+        part.parts = _fit_parts(fit, part.parts, role)
+        keeps_block = fit.rules.search_results and part.parts and role in ("user", "tool")
+        return part if keeps_block else as_text(fit, part)
+    elif type(part) is ToolChange or type(part) is Compaction:
+        return as_text(fit, part)
     elif type(part) is Raw:
         return part if fit.keeps_raw(part) else None
     elif type(part) is not Reasoning or role != "assistant":
@@ -84,29 +125,42 @@ def _fit_other_part(fit: Fitting, part: Part, role: str) -> Part | None:
     return part
 
 
-def _drop_citations(fit: Fitting, text: Text) -> None:
+def _fit_text(fit: Fitting, text: Text) -> None:
+    """Drop what an earlier answer said about its text."""
     for citation in text.citations or ():
         fit.report.add("citation", citation.path or text.path, "A citation in the history is not replayed.")
     text.citations = None
+    if text.logprobs:
+        fit.drop_field(text, "logprobs", "bookkeeping")
+    if text.phase and not fit.rules.phases:
+        fit.report.add("bookkeeping", place_of_phase(text))
+        text.phase = None
+    if text.spelling and "guarded" in text.spelling:
+        fit.report.add("content-reshaped", text.path, "Text that was marked for a guardrail arrives unmarked.")
 
 
-def _join_fragments(messages: list[Message]) -> None:
-    """Give back the one text that a client kept as a part, or a turn, for each chunk."""
+def _join_turns(fit: Fitting, messages: list[Message]) -> list[Message]:
+    """Give back the one turn that a client kept as a turn for each chunk."""
     joined: list[Message] = []
     for message in messages:
         if joined and message.role == "assistant" == joined[-1].role:
+            fit.sweep(message)
             joined[-1].parts += message.parts
         else:
             joined.append(message)
-    messages[:] = joined
-    for message in messages:
-        if message.role == "assistant" and len(message.parts) > 1:
-            parts: list[Part] = []
-            for is_text, group in groupby(message.parts, lambda part: type(part) is Text):
-                run = list(group)
-                texts = [part.text for part in run if type(part) is Text]
-                parts += [Text("".join(texts), path=run[0].path)] if is_text else run
-            message.parts = parts
+    return joined
+
+
+def _join_texts(fragments: list[Part]) -> list[Part]:
+    """Give back the one text that a client kept as a part for each chunk."""
+    parts: list[Part] = []
+    for is_text, group in groupby(fragments, lambda part: type(part) is Text):
+        run = list(group)
+        if is_text:
+            parts.append(Text("".join([part.text for part in run if type(part) is Text]), path=run[0].path))
+        else:
+            parts += run
+    return parts
 
 
 def _without_blanks(fit: Fitting, messages: list[Message]) -> list[Message]:

@@ -4,7 +4,7 @@ from milena.ir.context import Context
 from milena.ir.format import Format
 from milena.ir.losses.codes import LossKind
 from milena.ir.losses.report import Report
-from milena.ir.model import Block, Node, Raw, Request, ToolCall, ToolList
+from milena.ir.model import Block, Node, Raw, Request, Text, ToolCall, ToolList
 from milena.ir.profiles.rules import Rules
 
 
@@ -27,6 +27,8 @@ class Fitting:
         self.signatures: dict[str, int] = {}
         self.calls: list[ToolCall] = []
         self.tool_lists: list[ToolList] = []
+        self.loaded_tools: set[str] = set()
+        """The deferred tools that the conversation has made available, by the target's names."""
         self.has_markers = False
         self.reasoning_on = False
 
@@ -46,8 +48,7 @@ class Fitting:
     def keeps_raw(self, raw: Raw) -> bool:
         if raw.format == self.target.name and not self.request.stripped:
             return True
-        if holds_content(raw):
-            self.report.add(raw.code, raw.path)
+        report_raw(raw, self.report)
         self.drop_marker(raw)
         return False
 
@@ -62,5 +63,12 @@ class Fitting:
         self.signatures[outcome] = self.signatures.get(outcome, 0) + 1
 
 
-def holds_content(raw: Raw) -> bool:
-    return any(value is not None and value != [] for value in raw.data.values())
+def report_raw(raw: Raw, report: Report) -> None:
+    """Report raw content that the target does not get, unless it is empty."""
+    if any(value is not None and value != [] for value in raw.data.values()):
+        report.add(raw.code, raw.path, kind="dropped" if raw.code == "tool-shape" else None)
+
+
+def place_of_phase(text: Text) -> str:
+    """The phase is a member of the item that holds the text."""
+    return f"{text.path.rpartition('.content')[0]}.phase" if ".content" in text.path else text.path

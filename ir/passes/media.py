@@ -5,7 +5,7 @@ from typing import Final
 
 from milena.ir.model import Media, Text
 from milena.ir.passes.fitting import Fitting
-from milena.ir.wire.media import guess_type, kind_of
+from milena.ir.wire.media import guess_type, kind_of, type_of_bytes
 
 _USUAL_TYPE: Final = {"image/jpg": "image/jpeg", "audio/mp3": "audio/mpeg", "audio/x-wav": "audio/wav"}
 _STANDARD_ALPHABET: Final = str.maketrans("-_", "+/")
@@ -20,6 +20,7 @@ def fit_media(fit: Fitting, media: Media, role: str) -> Media | Text | None:
         media.kind = kind_of(media.media_type)
     if media.data:
         media.data = standard_base64(media.data)
+        _correct_type(fit, media, media.data)
 
     if cause := _obstacle(fit, media, role):
         if text := _as_text(media):
@@ -40,6 +41,16 @@ def fit_media(fit: Fitting, media: Media, role: str) -> Media | Text | None:
     if media.filename and (media.kind != "file" or "Media.filename" in fit.target.lacks):
         fit.drop_field(media, "filename", "media-detail")
     return media
+
+
+def _correct_type(fit: Fitting, media: Media, data: str) -> None:
+    """Clients call every image a PNG, and Claude refuses a type that is not that of the bytes."""
+    if media.kind != "image" and media.media_type:
+        return
+    actual = type_of_bytes(data)
+    if actual and actual != media.media_type and (not media.media_type or kind_of(actual) == "image"):
+        fit.report.add("media-reshaped", media.path, "The medium is given the type that its bytes have.")
+        media.media_type, media.kind = actual, kind_of(actual)
 
 
 def standard_base64(data: str) -> str:

@@ -1,7 +1,11 @@
-"""Structured output."""
+"""Structured output.
+
+A model that has no JSON mode is asked for JSON in words. Words promise nothing, so the context notes the wish, and the
+answer is checked on its way back (see `constraints.py`).
+"""
 
 from milena.ir.jsonio import dump
-from milena.ir.model import FunctionTool, Message, OutputFormat, Text
+from milena.ir.model import FunctionTool, Json, Message, OutputFormat, Text
 from milena.ir.passes import schemas
 from milena.ir.passes.fitting import Fitting
 from milena.ir.wire.writing import parts_of
@@ -10,50 +14,76 @@ from milena.ir.wire.writing import parts_of
 def fit_output_format(fit: Fitting, output: OutputFormat) -> None:
     request, rules = fit.request, fit.rules
     fit.sweep(output)
+    kinds = rules.output_formats
     if not rules.output_with_tools and any(type(tool) is FunctionTool for tool in request.tools):
-        fit.report.add("output-constraint", output.path, "This model takes no output format beside function tools.")
-        request.output_format = None
-    elif output.schema is not None and "schema" in rules.output_formats:
-        _fit_schema(fit, output)
-    elif "json" in rules.output_formats:
-        if output.kind == "schema":
-            fit.report.add("output-constraint", output.path, "The answer is JSON of any shape.", "approximated")
-        request.output_format = OutputFormat("json")
-        _ask_for_json(fit, output)
-    else:
-        fit.report.add("output-constraint", output.path)
-        request.output_format = None
-
-
-def _fit_schema(fit: Fitting, output: OutputFormat) -> None:
-    schema, conditions = output.schema or {}, fit.rules.strict_schemas
-    changed = schemas.to_json_schema(schema, dump(schema), output.openapi)
-    output.openapi = False
-    if schemas.is_beyond(schema, conditions):
-        detail = "The target cannot enforce a map, a recursive schema or a root of this type."
-        fit.report.add("output-constraint", output.path, detail)
-        fit.request.output_format = None
+        kinds = ()
+    if output.schema is None:
+        _ask_for_json(fit, output, "json" in kinds)
         return
+
+    schema, text = output.schema, dump(output.schema)
+    changed = schemas.to_json_schema(schema, text, output.openapi)
+    schemas.to_current_draft(schema, text)
+    output.openapi = False
+    if "schema" not in kinds:
+        detail = "The model enforces no schema here. The answer is JSON, and the schema is asked for in words."
+    elif schemas.is_beyond(schema, rules.strict_schemas):
+        detail = "The target cannot enforce a map, a recursive schema or a root of this type. It is asked for in words."
+        kinds = ()
+    else:
+        _fit_schema(fit, output, schema, text, changed)
+        return
+    fit.report.add("output-constraint", output.path, detail, "approximated")
+    _ask_for_json(fit, output, "json" in kinds)
+
+
+def _fit_schema(fit: Fitting, output: OutputFormat, schema: Json, text: bytes, changed: bool) -> None:
+    conditions = fit.rules.strict_schemas
     if conditions == "openai":
         schemas.give_arrays_items(schema)
+        changed |= schemas.describe_unicode_patterns(schema, text)
     if conditions == "claude":
         changed |= schemas.fit_for_claude(schema)
     if changed:
         fit.report.add("tool-schema", fit.report.place(output, "schema"), "The schema was fitted to the target.")
     if "OutputFormat.strict" in fit.target.lacks:
         if output.strict and "OutputFormat.strict" not in fit.source.lacks:
-            fit.drop_field(output, "strict", "setting", "The target always enforces the schema.")
+            fit.drop_field(output, "strict", "bookkeeping", "The target always enforces the schema.")
     elif output.strict and not schemas.can_enforce(schema, conditions):
         fit.drop_field(output, "strict", "tool-schema", "The schema guides the answer, but is not enforced.")
-    for field in ("name", "description"):
-        if getattr(output, field) and f"OutputFormat.{field}" in fit.target.lacks:
-            fit.drop_field(output, field, "metadata")
+    if output.name and "OutputFormat.name" in fit.target.lacks:
+        fit.drop_field(output, "name", "bookkeeping")
+    if output.description and "OutputFormat.description" in fit.target.lacks:
+        fit.drop_field(output, "description", "metadata")
 
 
-def _ask_for_json(fit: Fitting, output: OutputFormat) -> None:
+def _ask_for_json(fit: Fitting, output: OutputFormat, has_json_mode: bool) -> None:
+    wants_object = fit.source.json_is_object and output.schema is None
+    fit.request.output_format = OutputFormat("json") if has_json_mode else None
+    if not has_json_mode:
+        fit.context.json = "object" if wants_object else "any"
+        if output.schema is None:
+            fit.report.add("emulated", output.path, "JSON is asked for in words, and the answer is checked.")
+    elif output.schema is None:
+        if _lacks_the_word_json(fit):
+            fit.report.add("turn-order", output.path, "An instruction to answer in JSON was added.", "synthesized")
+            _instruct(fit, "Answer in JSON.")
+        return
+    what = "one JSON object" if wants_object else "valid JSON"
+    instruction = f"Answer with {what} and nothing else: no code fence, and no text before or after it."
+    if output.schema is not None:
+        instruction += f" It must fit this JSON Schema:\n{dump(output.schema).decode()}"
+    _instruct(fit, instruction)
+
+
+def _lacks_the_word_json(fit: Fitting) -> bool:
     """OpenAI refuses JSON mode unless the prompt says "JSON". Only its start counts here, so every turn is alike."""
     request, place = fit.request, fit.rules.json_word
+    if place == "no":
+        return False
     searched = request.messages[:1] + (request.system if place == "prompt" else [])
-    if place != "no" and not any(type(part) is Text and "json" in part.text.lower() for part in parts_of(searched)):
-        fit.report.add("turn-order", output.path, "An instruction to answer in JSON was added.", "synthesized")
-        request.system.append(Message("developer", [Text("Answer in JSON.")]))
+    return not any(type(part) is Text and "json" in part.text.lower() for part in parts_of(searched))
+
+
+def _instruct(fit: Fitting, instruction: str) -> None:
+    fit.request.system.append(Message("developer" if fit.rules.developer_role else "system", [Text(instruction)]))

@@ -9,6 +9,7 @@ from milena.ir.passes.names import legal_id, made_up_id
 from milena.ir.passes.signatures import plain_id
 
 _NO_RESULT: Final = "No result: the call was interrupted."
+_FAILED: Final = "Error: the tool call failed."
 _SEE_ATTACHMENT: Final = "The result is attached to the next message."
 # A provider's random ids are longer than this, and never come twice.
 _SHORT_ID_LENGTH: Final = 23
@@ -75,10 +76,29 @@ class Pairing:
                         continue
                     self._fit.report.add("tool-result-missing", call.path)
                     result = ToolResult("", [Text(_NO_RESULT)], is_error=True)
+                if not self._fit.rules.call_ids:
+                    call.id = ""
                 result.call_id, result.name, result.custom = call.id, call.name, call.custom
                 if len(result.parts) != 1 or type(result.parts[0]) is not Text:
                     media.parts += self._take_media(result)
+                if result.is_error:
+                    self._mark_failure(result)
                 results.parts.append(result)
+
+    def _mark_failure(self, result: ToolResult) -> None:
+        """A failed result needs a text, and where it cannot be flagged, one that says so."""
+        fit = self._fit
+        has_flag = fit.rules.error_flag and "ToolResult.is_error" not in fit.target.lacks
+        first = result.parts[0] if result.parts else None
+        if type(first) is not Text:
+            if first is None or not has_flag:
+                result.parts.insert(0, Text(_FAILED))
+        elif not has_flag and first.text[:5].lower() != "error":
+            first.text = f"Error: {first.text}"
+        if not has_flag:
+            if result.path:
+                fit.report.add("tool-error-flag", fit.report.place(result, "is_error"))
+            result.is_error = None
 
     def _next_waiting(self, by: str, key: str) -> _Slot | None:
         queue = self._waiting.get((by, key))
@@ -101,7 +121,8 @@ class Pairing:
             remembered.append(given)
 
     def _take_media(self, result: ToolResult) -> list[Part]:
-        allowed = self._fit.rules.result_media
+        rules = self._fit.rules
+        allowed = rules.result_media if rules.failed_result_media or not result.is_error else ()
         moved: list[Part] = [part for part in result.parts if type(part) is Media and part.kind not in allowed]
         if moved:
             for part in moved:

@@ -8,13 +8,17 @@ from milena.ir.passes.fitting import Fitting
 
 EFFORTS: Final = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 BUDGET_OF_EFFORT: Final = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576, "max": 32768}
+_OFF: Final = ("disabled", "between_tools")
 _ASKING: Final = ("reasoning", "effort", "reasoning_budget")
 _SETTINGS: Final = frozenset({*_ASKING, "reasoning_summary"})
 
 
 def fit_reasoning(fit: Fitting, limit_given: bool) -> None:
     settings = cast(Json, fit.request.settings)
-    if _SETTINGS.isdisjoint(settings):
+    rules = fit.rules
+    need_for_off = _why_reasoning_must_be_off(fit)
+    fit.reasoning_on = rules.reasons_by_default
+    if _SETTINGS.isdisjoint(settings) and not (need_for_off and rules.reasons_by_default):
         return
     asked = {name: settings.pop(name) for name in _ASKING if name in settings}
     mode, effort, budget = asked.get("reasoning"), asked.get("effort"), asked.get("reasoning_budget")
@@ -22,13 +26,18 @@ def fit_reasoning(fit: Fitting, limit_given: bool) -> None:
         budget = None
     detail = "The model is asked for the nearest that it takes."
     kind: LossKind = "approximated"
-    if fit.rules.reasoning == "none":
+    if rules.reasoning == "none":
         detail, kind = "This model takes no reasoning settings.", "dropped"
-    elif mode == "disabled" or effort == "none" or budget == 0:
+    elif mode in _OFF or effort == "none" or budget == 0:
         _switch_off(fit, settings)
-    elif fit.native and fit.rules.reasoning == "budget" and asked == {"reasoning_budget": -1}:
+    elif need_for_off:
+        _switch_off(fit, settings)
+        detail = need_for_off
+        if not asked:
+            fit.report.add("reasoning-setting", "request.reasoning", detail, "synthesized")
+    elif fit.native and rules.reasoning == "budget" and asked == {"reasoning_budget": -1}:
         settings["reasoning_budget"] = -1
-    elif asked and fit.rules.reasoning == "budget":
+    elif asked and rules.reasoning == "budget":
         if obstacle := _ask_for_budget(fit, settings, budget or BUDGET_OF_EFFORT.get(effort or "", 8192), limit_given):
             detail, kind = obstacle, "dropped"
     elif asked:
@@ -40,6 +49,20 @@ def fit_reasoning(fit: Fitting, limit_given: bool) -> None:
     _fit_summary(fit, settings)
 
 
+def _why_reasoning_must_be_off(fit: Fitting) -> str | None:
+    """What the request needs that this model does only without reasoning, if it can do without."""
+    request, rules = fit.request, fit.rules
+    if "none" not in rules.efforts:
+        return None
+    if rules.tools_when_reasoning == "none" and request.tools:
+        return "Reasoning is off, because this model takes tools in this format only then."
+    if rules.tools_when_reasoning == "unforced" and request.tool_choice and request.tool_choice.mode == "required":
+        return "Reasoning is off, because a tool is forced."
+    if request.settings.get("logprobs") and "logprobs" in rules.refuses_when_reasoning:
+        return "Reasoning is off, because this model gives log probabilities only then."
+    return None
+
+
 def _switch_off(fit: Fitting, settings: Json) -> None:
     rules = fit.rules
     if "none" not in rules.efforts:
@@ -47,8 +70,10 @@ def _switch_off(fit: Fitting, settings: Json) -> None:
             settings["reasoning_budget"] = rules.min_budget
         else:
             settings["effort"] = _nearest("none", rules.efforts)
-    elif "reasoning" in fit.target.settings and rules.reasoning != "effort":
-        settings["reasoning"] = "disabled"
+        return
+    fit.reasoning_on = False
+    if rules.reasoning_off or ("reasoning" in fit.target.settings and rules.reasoning != "effort"):
+        settings["reasoning"] = rules.reasoning_off or "disabled"
     elif rules.reasoning == "budget":
         settings["reasoning_budget"] = 0
     else:
@@ -57,7 +82,7 @@ def _switch_off(fit: Fitting, settings: Json) -> None:
 
 def _ask_for_effort(fit: Fitting, settings: Json, effort: str | None) -> None:
     fit.reasoning_on = True
-    levels = tuple(level for level in fit.rules.efforts if level != "none")
+    levels = tuple(level for level in fit.rules.efforts if level != "none" and level not in fit.rules.refuses_efforts)
     if fit.rules.reasoning == "adaptive":
         settings["reasoning"] = "adaptive"
     else:
@@ -109,7 +134,8 @@ def _fit_summary(fit: Fitting, settings: Json) -> None:
     if summary is None:
         return
     carried = "reasoning_summary" in fit.target.settings and fit.rules.reasoning != "none"
-    if carried and (fit.reasoning_on or not fit.rules.manual_thinking):
+    # Claude's wish for a summary is a member of its thinking settings, and cannot stand alone.
+    if carried and (settings.get("reasoning") in ("enabled", "adaptive") or not fit.rules.manual_thinking):
         # A format either chooses a summary's length, or has a switch.
         exact = ("auto", "none") if "Request.summary_length" in fit.target.lacks else ("auto", "concise", "detailed")
         if fit.native or summary in exact:

@@ -1,6 +1,6 @@
 """The order of the passes over a request."""
 
-from milena.ir.model import ToolCall, ToolResult
+from milena.ir.model import Message, Text, ToolCall, ToolResult
 from milena.ir.passes.cache import fit_cache
 from milena.ir.passes.content import fit_content
 from milena.ir.passes.fitting import Fitting
@@ -9,8 +9,8 @@ from milena.ir.passes.output import fit_output_format
 from milena.ir.passes.reasoning import fit_reasoning
 from milena.ir.passes.settings import fit_max_tokens, fit_settings
 from milena.ir.passes.signatures import add_placeholders, fit_signatures
-from milena.ir.passes.tools import fit_tools, rename_own_tools
-from milena.ir.passes.turns import fit_ends, fit_turns
+from milena.ir.passes.tools import fit_tools, fit_tools_to_model, rename_own_tools
+from milena.ir.passes.turns import fit_ends, fit_last_turn, fit_turns
 
 
 def fit_request(fit: Fitting, auto_cache: bool) -> None:
@@ -44,14 +44,25 @@ def fit_own_request(fit: Fitting, new_model: bool) -> None:
     if new_model:
         rename_own_tools(fit)
         _rename_own_calls(fit)
+        if request.output_format and request.output_format.kind == "json" and "json" not in fit.rules.output_formats:
+            fit_output_format(fit, request.output_format)
         _fit_to_model(fit)
+        if fit.rules.last_turn == "user" and _ends_in_prefill(request.messages):
+            fit_last_turn(fit)
         fit_settings(fit)
         if fit.rules.max_tokens_member and request.spelling:
             request.spelling.pop("max_tokens", None)  # The model decides which member holds it, not the caller.
 
 
+def _ends_in_prefill(turns: list[Message]) -> bool:
+    """A turn that holds a hosted tool's steps was paused, and its provider goes on with it."""
+    return bool(turns) and turns[-1].role == "assistant" and all(type(part) is Text for part in turns[-1].parts)
+
+
 def _fit_to_model(fit: Fitting) -> None:
     limit_given = "max_tokens" in fit.request.settings
+    if fit.request.tools:
+        fit_tools_to_model(fit)
     fit_max_tokens(fit)
     fit_reasoning(fit, limit_given)
 

@@ -21,7 +21,11 @@ _OPENAPI_NAMES: Final = {
     **{f"{count[:3]}_{count[3:].lower()}": count for count in _COUNTS},
 }
 _NOT_FOR_CLAUDE: Final = frozenset(
-    {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength", "maxLength", "maxItems"}
+    {
+        *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength", "maxLength"),
+        *("maxItems", "uniqueItems", "contains", "minContains", "maxContains", "minProperties", "maxProperties"),
+        *("propertyNames", "dependentRequired", "not", "if", "then", "else", "oneOf"),
+    }
 )
 _NOT_FOR_OPENAI: Final = frozenset({"oneOf", "allOf", "not", "if", "patternProperties"})
 
@@ -75,6 +79,55 @@ def _allow_null(schema: Json) -> None:
         schema["anyOf"].append({"type": "null"})
     if type(schema.get("enum")) is list and None not in schema["enum"]:
         schema["enum"].append(None)
+
+
+def to_current_draft(root: Json, text: bytes) -> None:
+    """Write the tuples and boolean bounds of older drafts as 2020-12 does, which is all that Claude takes."""
+    if b'"items":[' not in text and b'"exclusiveM' not in text:
+        return
+    for schema in subschemas(root):
+        if type(schema.get("items")) is list:
+            schema["prefixItems"] = schema.pop("items")
+            if "additionalItems" in schema:
+                schema["items"] = schema.pop("additionalItems")
+            root.pop("$schema", None)
+        for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+            if type(schema.get(exclusive)) is bool:
+                if schema.pop(exclusive) and bound in schema:
+                    schema[exclusive] = schema.pop(bound)
+                root.pop("$schema", None)
+
+
+def describe_unicode_patterns(root: Json, text: bytes) -> bool:
+    """OpenAI refuses Unicode property escapes, so such a pattern moves to the description. True on a change."""
+    if b"\\p{" not in text and b"\\P{" not in text:
+        return False
+    changed = False
+    for schema in subschemas(root):
+        pattern = schema.get("pattern")
+        if type(pattern) is str and "\\p{" in pattern.lower():
+            _move_to_description(schema, ["pattern"])
+            changed = True
+    return changed
+
+
+def _move_to_description(schema: Json, keywords: list[str]) -> None:
+    moved = {keyword: schema.pop(keyword) for keyword in keywords}
+    schema["description"] = f"{schema.get('description') or ''} {dump(moved).decode()}".lstrip()
+
+
+def count_loose_arguments(root: Json) -> tuple[int, int]:
+    """How many arguments are optional, and how many are unions. Claude limits both across its strict tools."""
+    optional = unions = 0
+    for schema in subschemas(root):
+        properties = schema.get("properties")
+        if type(properties) is not dict:
+            continue
+        optional += len(properties.keys() - set(_required(schema)))
+        for argument in properties.values():
+            if type(argument) is dict and ("anyOf" in argument or type(argument.get("type")) is list):
+                unions += 1
+    return optional, unions
 
 
 def give_arrays_items(root: Json) -> None:
@@ -195,7 +248,12 @@ def fit_for_claude(root: Json) -> bool:
     for schema in subschemas(root):
         if _is_object(schema) and schema.get("additionalProperties") is not False:
             schema["additionalProperties"], changed = False, True
-        refused = sorted(_NOT_FOR_CLAUDE.intersection(schema)) + (["minItems"] if _needs_several_items(schema) else [])
-        if bounds := {keyword: schema.pop(keyword) for keyword in refused}:
-            schema["description"], changed = f"{schema.get('description') or ''} {dump(bounds).decode()}".lstrip(), True
+        if "oneOf" in schema and "anyOf" not in schema:
+            schema["anyOf"], changed = schema.pop("oneOf"), True
+        refused = sorted(_NOT_FOR_CLAUDE.intersection(schema))
+        if _needs_several_items(schema):
+            refused.append("minItems")
+        if refused:
+            _move_to_description(schema, refused)
+            changed = True
     return changed

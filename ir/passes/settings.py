@@ -5,6 +5,7 @@ from typing import Any, Final, cast
 from milena.ir.jsonio import digest
 from milena.ir.model import Json
 from milena.ir.passes.fitting import Fitting
+from milena.ir.wire.reading import spell
 
 _DEFAULTS: Final[dict[str, tuple[Any, ...]]] = {
     "choices": (1,),
@@ -12,18 +13,26 @@ _DEFAULTS: Final[dict[str, tuple[Any, ...]]] = {
     "presence_penalty": (0,),
     "parallel_calls": (True,),
     "store": (False,),
-    "service_tier": ("auto", "default", "standard"),
+    "speed": ("standard",),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "service_tier": ("auto", "default", "standard", "standard_only", "unspecified"),
     "stream_usage": (True, False),  # The context carries this wish.
 }
 _CODES: Final = {
-    "stop": "output-constraint",
+    "logprobs": "logprobs-unavailable",
+    "top_logprobs": "logprobs-unavailable",
+    "moderation": "guardrail",
     "choices": "extra-choices",
     "user": "metadata",
     "metadata": "metadata",
     **dict.fromkeys(("cache_key", "cache_retention", "cache_mode", "cache_ttl"), "cache-control"),
 }
-_LIMITED: Final = frozenset({"temperature", "stop", "user", "service_tier", "parallel_calls", "metadata"})
+_LIMITED: Final = frozenset({"temperature", "user", "service_tier", "parallel_calls", "metadata", "choices"})
 _MAX_USER_LENGTH: Final = 64
+# The context travels in a header, and each chunk of the answer is searched for each sequence.
+_MAX_EMULATED_STOPS: Final = 64
+_MAX_EMULATED_STOP_LENGTH: Final = 256
 
 
 def fit_max_tokens(fit: Fitting) -> None:
@@ -41,6 +50,14 @@ def fit_max_tokens(fit: Fitting) -> None:
 def fit_settings(fit: Fitting) -> None:
     settings, rules, placed = cast(Json, fit.request.settings), fit.rules, fit.target.settings
     refused = rules.refuses + rules.refuses_when_reasoning if fit.reasoning_on else rules.refuses
+    if rules.reasoning_off:
+        placed = placed | {"reasoning"}
+    if "stop" in settings:
+        _fit_stop(fit, settings, "stop" in placed and "stop" not in refused)
+    if "logprobs" in refused:
+        refused += ("top_logprobs",)
+    if not fit.native and ("speed" in settings or "service_tier" in settings):
+        _fit_tier(fit, settings, "speed" in placed and "speed" not in refused)
     for name in [name for name in settings if name in refused or not (name in placed or fit.native)]:
         _drop(fit, settings, name)
     if not _LIMITED.isdisjoint(settings):
@@ -62,16 +79,49 @@ def _fit_sampling(fit: Fitting, settings: Json) -> None:
             fit.note_setting("temperature", "setting", "The temperature moved into the target's range.", "approximated")
         if "top_p" in settings and not rules.temperature_with_top_p:
             _drop(fit, settings, "top_p", "This model takes a temperature or top_p, not both.")
-    if "stop" in settings and not rules.blank_text and not all(map(str.strip, settings["stop"])):
-        fit.note_setting("stop", "output-constraint", "The target takes no stop sequence of white space alone.")
-        if kept := [sequence for sequence in settings.pop("stop") if sequence.strip()]:
-            settings["stop"] = kept
-    if rules.max_stop_sequences is not None and len(settings.get("stop", ())) > rules.max_stop_sequences:
-        del settings["stop"][rules.max_stop_sequences :]
-        fit.note_setting("stop", "output-constraint", "The target takes fewer stop sequences.", "approximated")
+
+
+def _fit_stop(fit: Fitting, settings: Json, takes_stop: bool) -> None:
+    """The sequences that the model does not take go into the context, and the answer is cut at them."""
+    rules = fit.rules
+    room = rules.max_stop_sequences if takes_stop else 0
+    sent: list[str] = []
+    left: list[str] = []
+    for sequence in settings.pop("stop"):
+        is_taken = bool(sequence.strip()) or rules.blank_text
+        if is_taken and len(sent) != room:
+            sent.append(sequence)
+        elif sequence:
+            left.append(sequence)
+    if sent:
+        settings["stop"] = sent
+    if len(left) > _MAX_EMULATED_STOPS or any(len(sequence) > _MAX_EMULATED_STOP_LENGTH for sequence in left):
+        fit.note_setting("stop", "output-constraint", "The stop sequences are too many or too long to emulate.")
+    elif left:
+        fit.context.stop = left
+        fit.note_setting("stop", "emulated", "The model does not take these stop sequences, so the answer is cut.")
+
+
+def _fit_tier(fit: Fitting, settings: Json, takes_speed: bool) -> None:
+    """Anthropic's `speed` is the tier `fast` elsewhere, and `priority` is the nearest to that."""
+    request, tiers = fit.request, fit.rules.service_tiers
+    if settings.get("speed") == "fast" and not takes_speed and "priority" in tiers:
+        if "service_tier" in settings:
+            _drop(fit, settings, "service_tier")
+        settings["service_tier"] = settings.pop("speed")
+        spell(request, "service_tier", (request.spelling or {}).get("speed", ""))
+    if settings.get("service_tier") != "fast" or "fast" in tiers:
+        return
+    if takes_speed:
+        settings["speed"] = settings.pop("service_tier")
+    elif "priority" in tiers:
+        settings["service_tier"] = "priority"
+        fit.note_setting("service_tier", "setting", "The target's fastest tier is `priority`.", "approximated")
 
 
 def _fit_extras(fit: Fitting, settings: Json) -> None:
+    if settings.get("choices") == 1:
+        del settings["choices"]  # OpenAI's newer models refuse even that.
     if fit.native:
         return
     user = settings.get("user", "")

@@ -9,6 +9,13 @@ from milena.ir.signatures import UNSIGNED, WRAPPED_PREFIX, unwrap
 ID_WITH_SIGNATURE: Final = "__thought__"
 """LiteLLM appends Gemini's signature to the call's id, after this."""
 _FULL_SEARCHES: Final = 64
+# What Gemini's clients send when they have no signature, as text and in base64.
+_PLACEHOLDERS: Final = (
+    "skip_thought_signature",
+    "c2tpcF90aG91Z2h0X3NpZ25hdHVy",
+    "context_engineering_is",
+    "Y29udGV4dF9lbmdpbmVlcmluZ19pc",
+)
 
 
 def fit_signatures(fit: Fitting, message: Message) -> bool:
@@ -32,10 +39,12 @@ def fit_signatures(fit: Fitting, message: Message) -> bool:
             fit.count_signature("restored")
             kept.append(part)
             continue
-        if signature:
+        if signature and signature.value.startswith(_PLACEHOLDERS):
+            fit.report.add("bookkeeping", signature.path or part.path, "The signature is only a placeholder.")
+        elif signature:
             fit.report.add("signature", signature.path or part.path)
             fit.count_signature("dropped")
-            part.signature = None
+        part.signature = None
         if part.text and fit.rules.reasoning_member:
             kept.append(part)
         shown.append(part)
@@ -65,6 +74,16 @@ def _found_in(whole: str, parts: list[Reasoning]) -> set[int]:
             found.add(id(part))
             start = place + len(part.text)
     return found
+
+
+def lead_with_reasoning(parts: list[Part]) -> list[Part]:
+    """Gemini's clients bring a signature back on the first call. Its issuer wants it where it was, at the start."""
+    for index, part in enumerate(parts):
+        if type(part) is ToolCall:
+            break
+        if type(part) is Reasoning and part.signature and part.signature.signs == "self":
+            return [part, *parts[:index], *parts[index + 1 :]]
+    return parts
 
 
 def add_placeholders(fit: Fitting) -> None:

@@ -1,48 +1,79 @@
 """Tools, tool choice and the calls in the history, in the shapes and under the names that the target takes."""
 
+from collections.abc import Iterable
 from typing import Final
 
 from milena.ir.context import CallerTool
 from milena.ir.jsonio import dump
-from milena.ir.model import CustomTool, FunctionTool, Json, Namespace, Raw, Tool, ToolCall, ToolChoice, WebSearch
+from milena.ir.model import (
+    TOOL_SEARCH_NAME,
+    CustomTool,
+    FunctionTool,
+    HostedTool,
+    Json,
+    McpServer,
+    Namespace,
+    Raw,
+    Tool,
+    ToolCall,
+    ToolChoice,
+    ToolSearch,
+    WebSearch,
+)
 from milena.ir.passes import schemas
 from milena.ir.passes.fitting import Fitting
+from milena.ir.passes.hosted import fit_hosted_tools
 from milena.ir.passes.names import is_legal, legal_name
 from milena.ir.wire.reading import json_text
 
 CUSTOM_ARGUMENT: Final = "input"
 """The one argument of the function that stands in for a custom tool."""
-_SEARCH_LOSSES: Final = {
-    "allowed_domains": "hosted-tool",
-    "blocked_domains": "hosted-tool",
-    "max_uses": "setting",
-    "context_size": "setting",
-    "location": "setting",
-}
+# What Claude takes across the strict tools of one request.
+_MAX_STRICT_TOOLS: Final = 20
+_MAX_OPTIONAL_ARGUMENTS: Final = 24
+_MAX_UNION_ARGUMENTS: Final = 16
 
 
 def fit_tools(fit: Fitting) -> None:
     request = fit.request
     declared = request.tools
+    named: dict[str, Tool] = {}
+    hosted: list[Tool] = []
+    for tool in declared:
+        _fit_tool(fit, tool, None, named, hosted)
     for late in fit.tool_lists:
         fit.report.add("tool-shape", late.path, "Tools from the conversation are offered with the request's own.")
         declared = declared + late.tools
-    named: dict[str, Tool] = {}
-    others: list[Tool] = []
-    for tool in declared:
-        _fit_tool(fit, tool, None, named, others)
-    request.tools = list(named.values())
-    if others:
-        request.tools += [tool for tool in others if type(tool) is not WebSearch or _fit_search(fit, tool, bool(named))]
+        _add_late_tools(fit, late.tools, named, hosted)
+    if fit.rules.strict_schemas == "claude":
+        _limit_strict_tools(fit, named.values())
 
     if fit.calls:
         namespaces = {tool.name for tool in declared if type(tool) is Namespace}
         for call in fit.calls:
             _fit_call(fit, call, namespaces)
-        if fit.rules.tools_for_history and not request.tools:
-            _declare_history(fit)
+    request.tools = list(named.values())
+    request.tools += fit_hosted_tools(fit, hosted, request.tools)
+    if fit.calls and fit.rules.tools_for_history and not named:
+        _declare_history(fit)
     if request.tool_choice:
         request.tool_choice = _fit_choice(fit, request.tool_choice, named)
+
+
+def fit_tools_to_model(fit: Fitting) -> None:
+    """Refusals that also meet a request in the target's own format."""
+    request, rules = fit.request, fit.rules
+    if rules.tools_when_reasoning == "none" and "none" not in rules.efforts:
+        for tool in request.tools:
+            fit.drop(tool, "tool-limit", "This model takes no tools in this format. OpenAI's take them in Responses.")
+        request.tools = []
+        if request.tool_choice:
+            fit.report.add("setting", request.tool_choice.path, "No tool is left to choose from.")
+            request.tool_choice = None
+    choice = request.tool_choice
+    if choice and choice.mode == "required" and "required" not in rules.tool_choices:
+        fit.report.add("tool-choice", choice.path)
+        request.tool_choice = None
 
 
 def rename_own_tools(fit: Fitting) -> None:
@@ -57,19 +88,57 @@ def wrap_input(text: str) -> str:
     return json_text({CUSTOM_ARGUMENT: text})
 
 
-def _fit_tool(fit: Fitting, tool: Tool, group: Namespace | None, named: dict[str, Tool], others: list[Tool]) -> None:
+def _add_late_tools(fit: Fitting, tools: list[Tool], named: dict[str, Tool], hosted: list[Tool]) -> None:
+    """A search often finds a tool that is already declared. It keeps its place, with its latest definition."""
+    late: dict[str, Tool] = {}
+    for tool in tools:
+        _fit_tool(fit, tool, None, late, hosted)
+    for name, tool in late.items():
+        if name not in named and len(named) == fit.rules.max_tools:
+            fit.drop(tool, "tool-limit", "The target takes fewer tools.")
+            continue
+        if name in named:
+            fit.drop(named[name], "tool-shape", "A later definition of this tool replaces it.")
+        named[name] = tool
+        fit.loaded_tools.add(name)
+
+
+def _limit_strict_tools(fit: Fitting, tools: Iterable[Tool]) -> None:
+    strict = optional = unions = 0
+    for tool in tools:
+        if type(tool) is not FunctionTool or not tool.strict:
+            continue
+        more_optional, more_unions = schemas.count_loose_arguments(tool.schema or {})
+        if (
+            strict == _MAX_STRICT_TOOLS
+            or optional + more_optional > _MAX_OPTIONAL_ARGUMENTS
+            or unions + more_unions > _MAX_UNION_ARGUMENTS
+        ):
+            fit.drop_field(tool, "strict", "tool-schema", "The target enforces no more schemas in one request.")
+        else:
+            strict, optional, unions = strict + 1, optional + more_optional, unions + more_unions
+
+
+def _fit_tool(fit: Fitting, tool: Tool, group: Namespace | None, named: dict[str, Tool], hosted: list[Tool]) -> None:
     if tool.rest:
         fit.sweep(tool)
     if tool.cache:
         fit.has_markers = True
     if isinstance(tool, Namespace):
         for member in tool.tools:
-            _fit_tool(fit, member, tool, named, others)
-    elif isinstance(tool, WebSearch):
-        others.append(tool)
+            _fit_tool(fit, member, tool, named, hosted)
+    elif isinstance(tool, WebSearch | HostedTool | McpServer):
+        hosted.append(tool)
     elif isinstance(tool, Raw):
         if fit.keeps_raw(tool):
-            others.append(tool)
+            hosted.append(tool)
+    elif isinstance(tool, ToolSearch):
+        fit.report.add("tool-shape", tool.path, "The caller's tool search is offered as a function.")
+        if TOOL_SEARCH_NAME not in named:
+            fit.context.tools[TOOL_SEARCH_NAME] = CallerTool(TOOL_SEARCH_NAME, search=True)
+        _fit_tool(
+            fit, FunctionTool(TOOL_SEARCH_NAME, tool.description, tool.schema, path=tool.path), None, named, hosted
+        )
     else:
         given_name, custom = tool.name, isinstance(tool, CustomTool)
         tool.name = legal_name(fit, tool, tool.name, group.name if group else None, custom)
@@ -106,8 +175,11 @@ def _fit_function(fit: Fitting, tool: FunctionTool) -> FunctionTool:
 def _fit_schema(schema: Json, openapi: bool, conditions: str) -> bool:
     text = dump(schema)
     loosened = schemas.to_json_schema(schema, text, openapi) | schemas.to_plain_object(schema)
-    if conditions == "openai" and (openapi or b'"array"' in text):
-        schemas.give_arrays_items(schema)
+    schemas.to_current_draft(schema, text)
+    if conditions == "openai":
+        if openapi or b'"array"' in text:
+            schemas.give_arrays_items(schema)
+        loosened |= schemas.describe_unicode_patterns(schema, text)
     return loosened
 
 
@@ -129,21 +201,13 @@ def _as_function(fit: Fitting, tool: CustomTool) -> FunctionTool:
     return FunctionTool(tool.name, tool.description, schema, path=tool.path, cache=tool.cache)
 
 
-def _fit_search(fit: Fitting, search: WebSearch, beside_functions: bool) -> bool:
-    if fit.rules.web_search == "none" or (fit.rules.web_search == "alone" and beside_functions):
-        fit.drop(search, "hosted-tool", "This model has no hosted web search, or none beside function tools.")
-        return False
-    fit.report.add("tool-shape", search.path, "The target's own web search stands in.")
-    for field, code in _SEARCH_LOSSES.items():
-        if getattr(search, field) and f"WebSearch.{field}" in fit.target.lacks:
-            fit.drop_field(search, field, code, "The target's web search has no such option.")
-    return True
-
-
 def _fit_call(fit: Fitting, call: ToolCall, namespaces: set[str]) -> None:
     if call.namespace and call.namespace not in namespaces:
-        fit.drop_field(call, "namespace", "metadata", "The request declares no such namespace.")
+        fit.drop_field(call, "namespace", "bookkeeping", "The request declares no such namespace.")
     call.name, call.namespace, call.legacy = legal_name(fit, call, call.name, call.namespace), None, False
+    if call.search:
+        fit.report.add("tool-shape", call.path, "A tool search is replayed as the call of a function.")
+        call.search = False
     if call.custom:
         if not fit.rules.custom_tools:
             fit.report.add("tool-shape", call.path, "A custom call is replayed with one string argument.")
@@ -155,7 +219,7 @@ def _fit_call(fit: Fitting, call: ToolCall, namespaces: set[str]) -> None:
 def _declare_history(fit: Fitting) -> None:
     names = dict.fromkeys(call.name for call in fit.calls)
     schema = {"type": "object", "properties": {}}
-    fit.request.tools = [FunctionTool(name, "No longer available. Do not call it.", schema) for name in names]
+    fit.request.tools += [FunctionTool(name, "No longer available. Do not call it.", schema) for name in names]
     fit.report.add("tool-shape", fit.calls[0].path, "The history's tools are declared, as they must be.", "synthesized")
 
 

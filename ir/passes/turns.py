@@ -2,11 +2,12 @@
 
 from typing import Final
 
-from milena.ir.model import Message, Part, Text, ToolCall, ToolResult
+from milena.ir.model import Message, Part, Reasoning, Text, ToolCall, ToolResult
 from milena.ir.passes.fitting import Fitting
 from milena.ir.passes.pairing import Pairing
 
 _GO_ON: Final = "Continue."
+_ACKNOWLEDGEMENT: Final = "I have the results."
 
 
 def fit_turns(fit: Fitting) -> None:
@@ -17,10 +18,12 @@ def fit_turns(fit: Fitting) -> None:
     turns = request.messages
     if len(turns) == 1 and turns[0].role == "user" and len(turns[0].parts) == 1 and type(turns[0].parts[0]) is Text:
         return
-    turns = _pair(fit, _merge(turns, "assistant"))
+    turns = _pair(fit, _fit_assistant_turns(fit, _merge(turns, "assistant")))
     for index, turn in enumerate(turns):
         if turn.role == "system" or turn.role == "developer":
             _fit_late_system(fit, turns, index)
+    if rules.results_alone:
+        turns = _answer_results(fit, turns)
     request.messages = _merge(turns, "user") if rules.merge_turns else turns
 
 
@@ -31,6 +34,11 @@ def fit_ends(fit: Fitting) -> None:
         path = turns[0].path if turns else "request"
         fit.report.add("turn-order", path, "A user turn was added at the start.", "synthesized")
         turns.insert(0, Message("user", [Text(_GO_ON)]))
+    fit_last_turn(fit)
+
+
+def fit_last_turn(fit: Fitting) -> None:
+    rules, turns = fit.rules, fit.request.messages
     if not turns or turns[-1].role != "assistant" or fit.training:
         return
     last = turns[-1]
@@ -39,10 +47,60 @@ def fit_ends(fit: Fitting) -> None:
         turns.append(Message("user", [Text(_GO_ON)]))
     elif fit.source.continues_last_turn != (rules.last_turn == "prefill"):
         fit.report.add("turn-order", last.path, "One format continues a last assistant turn, and the other answers it.")
-    ending = last.parts[-1]
-    if turns[-1] is last and rules.last_turn == "prefill" and type(ending) is Text and ending.text[-1].isspace():
+    ending = last.parts[-1] if last.parts else None
+    if turns[-1] is last and rules.last_turn == "prefill" and type(ending) is Text and ending.text[-1:].isspace():
         fit.report.add("empty-content", ending.path, "A turn that is continued cannot end in white space.")
         ending.text = ending.text.rstrip()
+
+
+def _fit_assistant_turns(fit: Fitting, turns: list[Message]) -> list[Message]:
+    rules = fit.rules
+    if not (rules.manual_thinking or rules.text_before_calls or rules.phases):
+        return turns
+    for turn in turns:
+        if turn.role != "assistant":
+            continue
+        if rules.text_before_calls:
+            _put_text_first(fit, turn)
+        if rules.phases:
+            _infer_phases(turn)
+        while rules.manual_thinking and turn.parts and type(turn.parts[-1]) is Reasoning:
+            fit.drop(turn.parts.pop(), "reasoning", "Claude refuses a turn that ends in thinking.")
+    return [turn for turn in turns if turn.parts]
+
+
+def _put_text_first(fit: Fitting, turn: Message) -> None:
+    opening: list[Part] = []
+    from_first_call: list[Part] = []
+    for part in turn.parts:
+        if type(part) is Text and from_first_call:
+            fit.report.add("turn-order", part.path, "The text moved ahead of its turn's calls.")
+            opening.append(part)
+        elif from_first_call or type(part) is ToolCall:
+            from_first_call.append(part)
+        else:
+            opening.append(part)
+    turn.parts = opening + from_first_call
+
+
+def _infer_phases(turn: Message) -> None:
+    """A model that takes its own commentary for an answer learns to stop early."""
+    calls_tools = any(type(part) is ToolCall for part in turn.parts)
+    for part in turn.parts:
+        if type(part) is Text and not part.phase:
+            part.phase = "commentary" if calls_tools else "final_answer"
+
+
+def _answer_results(fit: Fitting, turns: list[Message]) -> list[Message]:
+    """Put a turn of the assistant between tool results and whatever else the user says."""
+    parted: list[Message] = []
+    for turn in turns:
+        if turn.role != "assistant" and parted and type(parted[-1].parts[-1]) is ToolResult:
+            detail = "A turn of the assistant was added after the tool results."
+            fit.report.add("turn-order", turn.path or turn.parts[0].path, detail, "synthesized")
+            parted.append(Message("assistant", [Text(_ACKNOWLEDGEMENT)]))
+        parted.append(turn)
+    return parted
 
 
 def _merge(turns: list[Message], role: str) -> list[Message]:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from milena.ir.model import MediaKind
+from milena.ir.model import HostedKind, MediaKind
 
 COMMON_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
@@ -20,6 +20,14 @@ class Rules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The first turn must be the user's."""
     last_turn: Literal["any", "prefill", "user"] = "any"
     """A last turn of the assistant is history, is continued, or is refused."""
+    results_alone: bool = False
+    """Only the assistant may speak after tool results."""
+    text_before_calls: bool = False
+    """An assistant's turn can hold no text after a call."""
+    phases: bool = False
+    """The assistant's earlier texts should say whether they were commentary or a final answer."""
+    search_results: bool = False
+    """Search results have a block of their own. Otherwise they are text."""
     blank_text: bool = True
     """Text of white space alone is accepted."""
 
@@ -31,6 +39,10 @@ class Rules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The schemes of those URLs."""
     result_media: tuple[MediaKind, ...] = ()
     """Kinds of media that a tool result can hold. Others move to the next user turn."""
+    failed_result_media: bool = True
+    """A failed result can hold them too."""
+    error_flag: bool = True
+    """A result can be marked as failed, if the format has such a mark. Otherwise its text says so."""
     assistant_media: bool = False
     """The assistant's turns can hold media."""
 
@@ -52,6 +64,12 @@ class Rules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Calls in the history need a tool list."""
     web_search: Literal["none", "alone", "yes"] = "none"
     """Hosted web search: absent, only without function tools, or freely."""
+    hosted_tools: tuple[HostedKind, ...] = ()
+    """The other tools that the provider runs. With `web_search = "alone"`, they too go only without functions."""
+    mcp_servers: bool = False
+    """The provider calls remote MCP servers."""
+    hosted_tools_flag: bool = False
+    """Gemini: hosted tools beside functions need `includeServerSideToolInvocations`."""
     strict_schemas: Literal["none", "openai", "claude"] = "none"
     """Whose conditions a schema must meet to be enforced."""
     output_formats: tuple[Literal["json", "schema"], ...] = ("json", "schema")
@@ -65,6 +83,14 @@ class Rules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """How reasoning is asked for."""
     efforts: tuple[str, ...] = ("low", "medium", "high")
     """The efforts that exist. With `none` among them, reasoning can be switched off."""
+    refuses_efforts: tuple[str, ...] = ()
+    """Efforts that the model has, and that this API does not take."""
+    reasons_by_default: bool = False
+    """The model reasons when it is not told whether to."""
+    reasoning_off: Literal["", "disabled", "between_tools"] = ""
+    """The thinking type that switches reasoning off, where the format's usual way does not."""
+    tools_when_reasoning: Literal["any", "unforced", "none"] = "any"
+    """The tools that the model takes while it reasons: any, any that are not forced, or none."""
     min_budget: int = 1024
     """The least reasoning budget."""
     max_budget: int | None = None

@@ -11,7 +11,7 @@ from mypy_extensions import mypyc_attr
 
 from milena.ir.jsonio import dump
 from milena.ir.losses.report import Report
-from milena.ir.model import ApiError, Citation, Finish, Json, Part, Response, Signature, Usage
+from milena.ir.model import ApiError, Citation, Finish, Json, Logprob, Part, Response, Signature, Usage
 from milena.ir.streams.journal import Journal
 
 DONE: Final = b"[DONE]"
@@ -37,6 +37,18 @@ class Sink(ABC):
 
     @abstractmethod
     def length(self, key: str) -> int: ...
+
+    @abstractmethod
+    def arguments(self, key: str) -> str:
+        """What an open call has been given so far."""
+
+    @abstractmethod
+    def withdraw(self, key: str) -> None:
+        """The provider says that this open call must not be run."""
+
+    @abstractmethod
+    def score(self, key: str, logprobs: list[Logprob]) -> None:
+        """Add the log probabilities of an open text's latest tokens."""
 
     @abstractmethod
     def delta(self, key: str, text: str) -> None: ...
@@ -102,6 +114,9 @@ class StreamReader:
     def read(self, chunk: Json, path: str, sink: Sink) -> None:
         raise NotImplementedError
 
+    def flush(self, sink: Sink) -> None:
+        """The source has ended. Tell the sink what was held back."""
+
     def plain_delta(self, chunk: bytes, key: str) -> str | None:
         """The short path: the chunk's text, if that is all it holds and it continues the part `key`."""
         return None
@@ -127,7 +142,7 @@ class StreamWriter:
         return b""
 
     def close(self, part: Part, out: Output) -> None:
-        """The part now has its citations and signature."""
+        """The part now has its citations, log probabilities and signature."""
 
     def raw(self, rest: Json, path: str, out: Output) -> None:
         """Members that the reader left. Only the IR hears of them."""

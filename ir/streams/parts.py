@@ -1,7 +1,19 @@
 """Putting a stream's parts one after another.
 
-Text goes out as it comes. A part that cuts into text ends it, and the rest follows as a new part. Only a call cannot
-be split, so whatever begins within a call's arguments waits until they are whole.
+A source may have several parts open at once, and a writer hears one at a time. Each open part has a `Slot`. One slot
+is *current*: the writer has it open, and its deltas go straight out. A part that begins within a text ends that text,
+and the rest of the text follows as a new part. Only a call cannot be split, so whatever begins within a call's
+arguments *waits* in the journal until they are whole.
+
+A call whose arguments are not whole when it closes stays current, because what comes next decides what it is:
+
+| The call                          | What follows             | The caller gets                                  |
+|-----------------------------------|--------------------------|--------------------------------------------------|
+| has no arguments                  | a part, or a normal end  | a call with `{}`                                 |
+| is broken, and was not sent yet   | anything                 | no call, and an ending that is not normal        |
+| is broken, and was partly sent    | an abnormal end          | the call as far as it came, and that ending      |
+| is plainly broken, and was sent   | a part, or a normal end  | the call as it came, and an abnormal ending      |
+| looks whole or may be repaired    | a part, or a normal end  | an error, since the call cannot be taken back    |
 """
 
 import copy
@@ -11,16 +23,38 @@ import msgspec
 
 from milena.ir.exceptions import TranslationError
 from milena.ir.jsonio import keep_digits
-from milena.ir.model import Citation, Part, Reasoning, Refusal, Signature, Text, ToolCall
-from milena.ir.passes.answer import AnswerFitter
+from milena.ir.model import (
+    NORMAL_ENDINGS,
+    Citation,
+    Compaction,
+    Logprob,
+    Part,
+    Reasoning,
+    Refusal,
+    Response,
+    Signature,
+    Text,
+    ToolCall,
+)
+from milena.ir.passes.answer import AFTER_COMMENTARY, AnswerFitter, has_no_arguments, path_of_logprobs, shift_span
 from milena.ir.streams.grammar import Output, Sink, StreamWriter
+from milena.ir.streams.journal import Journal
 from milena.ir.streams.state import Slot, StreamState
 from milena.ir.wire.writing import is_json_object
 
 MAX_OPEN_PARTS: Final = 1024
 
 _decode_citations: Final = msgspec.json.Decoder(list[Citation], float_hook=keep_digits).decode
+_decode_logprobs: Final = msgspec.json.Decoder(list[list[Logprob]], float_hook=keep_digits).decode
 _TEXTS: Final = (Text, Reasoning, Refusal)
+
+
+class BrokenCallSent(Exception):
+    """A call that must not be run has reached the caller, so the stream has to fail."""
+
+
+def take_logprobs(journal: Journal, name: str) -> list[Logprob]:
+    return [logprob for batch in _decode_logprobs(journal.take_items(name)) for logprob in batch]
 
 
 class PartSequencer(Sink):
@@ -35,8 +69,7 @@ class PartSequencer(Sink):
         state = self.state
         if key in state.slots:
             self.close(key)
-        if len(state.slots) >= MAX_OPEN_PARTS:
-            raise TranslationError("too-large", f"more than {MAX_OPEN_PARTS} parts are open at once", part.path)
+        self.check_room(len(state.slots), part)
         state.refused = state.refused or type(part) is Refusal
         fitted = self.fitter.begin(part, state.calls) if self.fitter else part
         if fitted is None:
@@ -48,16 +81,39 @@ class PartSequencer(Sink):
         if type(fitted) is ToolCall:
             state.calls += 1
             slot.custom = self.fitter.wants_custom(fitted) if self.fitter else fitted.custom
-            slot.kept, slot.held = True, held or slot.custom != fitted.custom
+            is_reshaped = slot.custom != fitted.custom or fitted.search
+            slot.kept, slot.held = True, held or is_reshaped or fitted.broken
             self._take_turn(slot)
         elif type(fitted) is Reasoning and self.fitter:
             slot.kept = True
+
+    @staticmethod
+    def check_room(open_parts: int, part: Part) -> None:
+        if open_parts >= MAX_OPEN_PARTS:
+            raise TranslationError("too-large", f"more than {MAX_OPEN_PARTS} parts are open at once", part.path)
 
     def is_open(self, key: str) -> bool:
         return key in self.state.slots
 
     def length(self, key: str) -> int:
-        return self.state.slots[key].length if key in self.state.slots else 0
+        slot = self.state.slots.get(key)
+        return slot.length - slot.inserted if slot else 0
+
+    def arguments(self, key: str) -> str:
+        return self.journal.read(self.state.slots[key].log) if key in self.state.slots else ""
+
+    def withdraw(self, key: str) -> None:
+        slot = self.state.slots.get(key)
+        if slot and type(slot.part) is ToolCall:
+            slot.part.broken = True
+
+    def score(self, key: str, logprobs: list[Logprob]) -> None:
+        slot = self.state.slots.get(key)
+        if slot is None:
+            self.out.report.add("logprobs", path_of_logprobs(logprobs))
+        elif not self.fitter or self.fitter.keeps_logprobs(logprobs):
+            slot.scored = True
+            self.journal.add_item(f"{slot.log}.scored", logprobs)
 
     def delta(self, key: str, text: str) -> None:
         state = self.state
@@ -72,6 +128,10 @@ class PartSequencer(Sink):
             raise TranslationError("invalid-shape", "a delta for a part that holds no text", self.place)
         if state.current != key and key not in state.waiting:
             self._take_turn(slot)
+        if not slot.length and self.fitter and type(slot.part) is Text:
+            if state.after_commentary:
+                text, slot.inserted = AFTER_COMMENTARY + text, len(AFTER_COMMENTARY)
+            state.after_commentary = self.fitter.needs_parting(slot.part)
         slot.length += len(text)
         if slot.kept or slot is not self.flowing:
             self.journal.add(slot.log, text)
@@ -80,7 +140,7 @@ class PartSequencer(Sink):
 
     def append(self, key: str, part: Part, text: str) -> None:
         """A delta, for formats that do not announce their parts. `part` is opened if none is open under `key`."""
-        if key not in self.state.slots:
+        if not self.is_open(key):
             self.open(key, part)
         self.delta(key, text)
 
@@ -107,31 +167,51 @@ class PartSequencer(Sink):
                 self._forget(slot)
                 return
             self._take_turn(slot)
-        if state.current == key:
+        if state.current != key:
+            state.waiting[state.waiting.index(key)] = self._free_key(slot)
+        elif self._awaits_what_follows(slot):
+            state.current, self.flowing = self._free_key(slot), None
+        else:
             self._end_current(last=True)
             self._release_waiting()
-        else:
-            # Its key is free for the reader to use again.
-            slot.key, slot.closed = f"closed {slot.log}", True
-            state.slots[slot.key] = state.slots.pop(key)
-            state.waiting[state.waiting.index(key)] = slot.key
+
+    def _free_key(self, slot: Slot) -> str:
+        """Keep a closed part under another key, so that the reader can use its own again."""
+        del self.state.slots[slot.key]
+        slot.key, slot.closed = f"closed {slot.log}", True
+        self.state.slots[slot.key] = slot
+        return slot.key
+
+    def _awaits_what_follows(self, slot: Slot) -> bool:
+        state, call = self.state, slot.part
+        if type(call) is not ToolCall or not self.fitter or slot.closed or state.finish or state.waiting:
+            return False
+        if call.custom:
+            return call.broken
+        return has_no_arguments(self.journal.read(slot.log)) or not self.current_is_whole()
 
     def whole(self, part: Part) -> None:
         if type(part) is Reasoning and part.text and not _takes_text(part):
             self.whole(Reasoning(part.text, None, part.summary, path=part.path))
             part.text = ""
-        text, citations = "", None
+        if type(part) is Compaction and self.fitter:
+            part = self.fitter.begin(part, 0) or part
+        text, citations, logprobs = "", None, None
         if isinstance(part, _TEXTS):
             text, part.text = part.text, ""
         elif type(part) is ToolCall:
             text, part.arguments = part.arguments, ""
+            if self.fitter and not (part.custom or has_no_arguments(text) or is_json_object(text)):
+                part.broken = True
         if type(part) is Text:
-            citations, part.citations = part.citations, None
+            citations, logprobs, part.citations, part.logprobs = part.citations, part.logprobs, None, None
         self.open("whole", part)
         if self.is_open("whole"):
             self.delta("whole", text)
             for citation in citations or ():
                 self.cite("whole", citation)
+            if logprobs:
+                self.score("whole", logprobs)
             self.close("whole")
 
     @property
@@ -147,9 +227,21 @@ class PartSequencer(Sink):
         slot = self.state.slots.get(self.state.current or "")
         if slot is None or type(slot.part) is not ToolCall:
             return True
-        return (
-            not slot.part.custom and self.journal.last(slot.log) == "}" and is_json_object(self.journal.read(slot.log))
-        )
+        if slot.part.custom or slot.part.broken:
+            return False
+        return self.journal.last(slot.log) == "}" and is_json_object(self.journal.read(slot.log))
+
+    def current_has_ended(self) -> bool:
+        return self.state.current is None or self.state.slots[self.state.current].closed or self.current_is_whole()
+
+    def start_writer(self) -> None:
+        """The start waits for the first content, so that an error before any can still be the only event."""
+        state = self.state
+        if state.start_owed and state.head:
+            state.start_owed = False
+            head = Response([], state.head.id, state.head.model, state.head.created, state.usage)
+            head.format = state.origin or state.source
+            self.writer.start(head, self.out)
 
     def _new_log(self) -> str:
         self.state.logs += 1
@@ -157,8 +249,8 @@ class PartSequencer(Sink):
 
     def _take_turn(self, slot: Slot) -> None:
         state = self.state
-        while state.current is not None and self.current_is_whole():
-            self._end_current(last=type(state.slots[state.current].part) is ToolCall)
+        while state.current is not None and self.current_has_ended():
+            self._end_current(last=type(state.slots[state.current].part) is ToolCall, is_followed=True)
             self._release_waiting()
         if state.current is None:
             self._begin(slot)
@@ -175,6 +267,7 @@ class PartSequencer(Sink):
 
     def _begin(self, slot: Slot) -> None:
         self.state.current = slot.key
+        self.start_writer()
         if slot.held:
             return
         part = slot.part
@@ -186,22 +279,25 @@ class PartSequencer(Sink):
         if slot.length > slot.shown:
             self.out.chunks.append(self.writer.delta(self.journal.read(slot.log)))
 
-    def _end_current(self, last: bool) -> None:
+    def _end_current(self, last: bool, is_followed: bool = False) -> None:
         """Close the writer's part. Unless it is the `last` of its slot, more text may follow in a new one."""
         state = self.state
         slot = state.slots[state.current or ""]
         state.current = self.flowing = None
         part = slot.part if last else copy.copy(slot.part)
         text = self.journal.take(slot.log)
+        is_delivered = True
         if type(part) is ToolCall:
-            self._complete_call(slot, part, text)
+            is_delivered = self._complete_call(slot, part, text, is_followed or bool(state.waiting))
         elif isinstance(part, _TEXTS):
             part.text = text
             if type(part) is Reasoning:
                 self._complete_reasoning(slot, part, last)
-            elif type(part) is Text and slot.cited:
-                part.citations = self._take_citations(slot)
-        self.writer.close(part, self.out)
+            elif type(part) is Text:
+                part.citations = self._take_citations(slot) if slot.cited else None
+                part.logprobs = self._take_logprobs(slot) if slot.scored else None
+        if is_delivered:
+            self.writer.close(part, self.out)
         if last:
             self._forget(slot)
         else:
@@ -223,20 +319,34 @@ class PartSequencer(Sink):
         slot.cited = False
         citations = _decode_citations(self.journal.take_items(f"{slot.log}.cited"))
         for citation in citations:
-            if citation.start is not None and citation.end is not None:
-                citation.start, citation.end = max(citation.start - slot.shown, 0), max(citation.end - slot.shown, 0)
+            shift_span(citation, slot.inserted - slot.shown)
         return citations
 
-    def _complete_call(self, slot: Slot, call: ToolCall, text: str) -> None:
+    def _take_logprobs(self, slot: Slot) -> list[Logprob]:
+        slot.scored = False
+        return take_logprobs(self.journal, f"{slot.log}.scored")
+
+    def _complete_call(self, slot: Slot, call: ToolCall, text: str, is_followed: bool) -> bool:
+        """False if the call is left out."""
         call.arguments = text
         if self.fitter:
-            self.fitter.complete_call(call, slot.custom, True)
+            finish = self.state.finish
+            cut_off = finish is not None and finish.reason not in NORMAL_ENDINGS and not is_followed
+            self.fitter.complete_call(call, slot.custom, cut_off, True)
+            if call.broken:
+                self.state.has_broken_call = True
+                if not self.fitter.shows_break(call):
+                    if slot.held:
+                        return False
+                    if not cut_off:
+                        raise BrokenCallSent
         if isinstance(call, self.writer.whole_parts):
-            return
+            return True
         if slot.held:
             self.writer.open(call, self.out)
-        if call.arguments and (slot.held or call.arguments != text):
+        if call.arguments and not call.search and (slot.held or (call.arguments != text and not text.strip())):
             self.out.chunks.append(self.writer.delta(call.arguments))
+        return True
 
     def _forget(self, slot: Slot) -> None:
         del self.state.slots[slot.key]
@@ -244,6 +354,8 @@ class PartSequencer(Sink):
             self.journal.take(slot.earlier)
         for citation in self._take_citations(slot) if slot.cited else ():
             self.out.report.add("citation", citation.path, "It came after its text had ended.")
+        if slot.scored:
+            self.out.report.add("logprobs", path_of_logprobs(self._take_logprobs(slot)))
 
 
 def _takes_text(part: Part) -> bool:

@@ -1,5 +1,6 @@
 """The sink between a reader and a writer: one start, parts in order, and exactly one ending."""
 
+from contextlib import suppress
 from typing import Final
 
 from milena.ir.exceptions import TranslationError
@@ -9,7 +10,7 @@ from milena.ir.losses.report import Report
 from milena.ir.model import ApiError, ErrorClass, Finish, Json, Part, Reasoning, Response, Text, Usage
 from milena.ir.passes.answer import AnswerFitter
 from milena.ir.streams.grammar import Output, StreamWriter
-from milena.ir.streams.parts import PartSequencer
+from milena.ir.streams.parts import BrokenCallSent, PartSequencer
 from milena.ir.streams.state import Outcome, StreamState
 from milena.ir.wire.errors import ERROR_REMAINDERS, status_for
 from milena.ir.wire.writing import parts_of
@@ -24,6 +25,7 @@ class Sequencer(PartSequencer):
         if not (state.passing or target.neutral):
             model = state.head.model if state.head else state.model
             fitter = AnswerFitter(source, target, out.report, state.context, state.seed, model)
+            fitter.call_ids = state.call_ids
             out.wants_usage = state.context is None or fitter.forward or state.context.usage
         super().__init__(state, writer, out, fitter)
         self._adopt_origin()
@@ -34,12 +36,12 @@ class Sequencer(PartSequencer):
             self.out.report.members = self.source.members
         if self.fitter:
             self.fitter.source = self.source
-            self.fitter.native = self.out.own = self.source is self.target
+            self.fitter.native = self.out.own = self.source is self.target and not self.state.stripped
 
     def start(self, head: Response) -> None:
         state = self.state
         if self.source.neutral and head.format and not state.head:
-            state.origin = head.format
+            state.origin, state.stripped = head.format, state.stripped or head.stripped
             self._adopt_origin()
         if head.rest:
             self.leftover(head.rest, head.path)
@@ -50,8 +52,10 @@ class Sequencer(PartSequencer):
             self.usage(head.usage)
         if self.fitter:
             self.fitter.fit_head(head)
-            state.seed = self.fitter.seed
-        self.writer.start(head, self.out)
+            state.seed, state.start_owed = self.fitter.seed, True
+        else:
+            head.stripped = state.stripped
+            self.writer.start(head, self.out)
         state.head = Response([], head.id, head.model, head.created)
 
     def refuse_restart(self, path: str) -> None:
@@ -62,7 +66,7 @@ class Sequencer(PartSequencer):
     def open(self, key: str, part: Part) -> None:
         if not self.state.head:
             self.start(Response([]))
-        if not self.fitter and part.rest and (type(part) is Text or type(part) is Reasoning):
+        if not self.fitter and part.rest and (self.state.stripped or type(part) is Text or type(part) is Reasoning):
             self.leftover(part.rest, part.path)  # If it stays empty, the writer never hears of the part.
             part.rest = None
         super().open(key, part)
@@ -75,6 +79,16 @@ class Sequencer(PartSequencer):
         elif stated.rest:
             self.leftover(stated.rest, stated.path)
         totals.rest = None
+        earlier = self.state.usage
+        if earlier and not totals.input_tokens:
+            # The counts are running totals, and some gateways fill the last ones with zeros.
+            totals.input_tokens, totals.output_tokens = (
+                earlier.input_tokens,
+                totals.output_tokens or earlier.output_tokens,
+            )
+            totals.cache_read_tokens, totals.cache_write_tokens = earlier.cache_read_tokens, earlier.cache_write_tokens
+        if earlier and not totals.service_tier:
+            totals.service_tier = earlier.service_tier
         self.state.usage = totals
 
     def finish(self, finish: Finish) -> None:
@@ -83,21 +97,27 @@ class Sequencer(PartSequencer):
     def end(self) -> None:
         state = self.state
         finish = state.finish
-        if finish is None and not (state.head and self.current_is_whole()):
+        if finish is None and not (state.head and self.current_has_ended()):
             self.cut()
-        elif finish and finish.reason == "malformed" and self.fitter and "malformed" not in self.target.finish_reasons:
+        elif finish and finish.reason == "malformed" and self.fitter and self._cannot_end_as_malformed():
             self.out.report.add("finish-reason", self.out.report.place(finish, "reason"))
             self.fail(ApiError(ErrorClass.SERVER, "The model's answer was malformed."))
         else:
-            self._complete(finish, state.usage)
+            self.complete()
 
-    def _complete(self, finish: Finish | None, usage: Usage | None) -> None:
+    def _cannot_end_as_malformed(self) -> bool:
+        """Some clients run the calls that they were given whatever the ending says."""
+        return self.state.calls > 0 or "malformed" not in self.target.finish_reasons
+
+    def complete(self) -> None:
         state = self.state
         if not state.head:
             self.start(Response([]))
         self.close_all()
+        self.start_writer()
+        finish, usage = state.finish, state.usage
         if self.fitter:
-            finish = self.fitter.fit_finish(finish, self.place, state.calls > 0, state.refused)
+            finish = self.fitter.fit_finish(finish, self.place, state.calls > 0, state.refused, state.has_broken_call)
             usage = usage or self.fitter.missing_usage(self.place)
         self.writer.finish(finish, usage, self.out)
         state.outcome = "complete"
@@ -107,16 +127,18 @@ class Sequencer(PartSequencer):
 
     def fail(self, error: ApiError, outcome: Outcome = "error") -> None:
         state = self.state
-        if error.rest and not self.target.neutral:
+        if error.rest and (state.stripped or not self.target.neutral):
             ERROR_REMAINDERS.sweep(error.rest, error.path, self.out.report)
+            error.rest, error.spelling = None, None
         # Whole calls that were only waiting for their turn are still delivered. Half a call never is.
-        while state.current and (state.waiting or state.slots[state.current].held) and self.current_is_whole():
-            self.close(state.current)
+        with suppress(BrokenCallSent):
+            while state.current and (state.waiting or state.slots[state.current].held) and self.current_is_whole():
+                self.close(state.current)
         self.abort(error, outcome)
 
     def abort(self, error: ApiError, outcome: Outcome = "error") -> None:
         state = self.state
-        state.status = status_for(error, self.target.overloaded_status)
+        state.status = status_for(error, self.target.statuses)
         if not self.target.neutral:
             error.status = state.status
         self.writer.fail(error, self.out)
@@ -126,7 +148,7 @@ class Sequencer(PartSequencer):
     def leftover(self, rest: Json, path: str) -> None:
         if not rest or self.state.passing:
             return
-        if self.fitter:
+        if self.fitter or self.state.stripped:
             self.source.answer_remainders.sweep(rest, path, self.out.report)
             return
         would_lose = Report()
@@ -143,7 +165,7 @@ class Sequencer(PartSequencer):
 
     def replay(self, response: Response) -> None:
         """Take a buffered answer as if it were streamed."""
-        choices, usage = response.choices, response.usage
+        choices = response.choices
         self.respell(response.respelled)
         for extra in choices[1:]:
             self.lose("extra-choices", extra.path)
@@ -160,4 +182,4 @@ class Sequencer(PartSequencer):
             self.finish(finish)
             self.end()
         else:
-            self._complete(None, usage)
+            self.complete()

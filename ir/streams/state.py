@@ -35,6 +35,22 @@ class Slot(msgspec.Struct, omit_defaults=True, gc=False):
     """The journal's name for those earlier parts, if they are reasoning."""
     cited: bool = False
     closed: bool = False
+    scored: bool = False
+    inserted: int = 0
+    """How many characters were put ahead of the source's text."""
+
+
+class HeldText(msgspec.Struct, omit_defaults=True, gc=False):
+    """The text of a stream whose stop sequences or JSON mode Milena enforces."""
+
+    parts: dict[str, tuple[int, int]] = msgspec.field(default_factory=dict)
+    """For each text that the source has open: its place within the whole text, and its length."""
+    path: str = ""
+    length: int = 0
+    undecided: str = ""
+    """The end of the text so far, which may be the beginning of a stop sequence."""
+    stop: str | None = None
+    """The sequence at which the answer was cut."""
 
 
 class StreamState(msgspec.Struct, omit_defaults=True, gc=False):
@@ -49,10 +65,17 @@ class StreamState(msgspec.Struct, omit_defaults=True, gc=False):
     passing: bool = False
     """The chunks are passed on untouched, and read only to learn how the stream ends."""
 
+    stripped: bool = False
+    """What Milena does not understand is dropped, even for its own format."""
+
     origin: str | None = None
     """The format that a stream of IR events was read from."""
     head: Response | None = None
+    start_owed: bool = False
+    """The writer has not heard of the head yet, since no content has come."""
     chunks: int = 0
+    half_character: bytes = b""
+    """The first half of a surrogate pair, with which the last chunk ended."""
     slots: dict[str, Slot] = msgspec.field(default_factory=dict)
     current: str | None = None
     """The part that the writer has open, or that is held for it."""
@@ -60,6 +83,10 @@ class StreamState(msgspec.Struct, omit_defaults=True, gc=False):
     """Parts that began within a call's arguments."""
     logs: int = 0
     calls: int = 0
+    call_ids: list[int] = msgspec.field(default_factory=list)
+    has_broken_call: bool = False
+    after_commentary: bool = False
+    held_text: HeldText | None = None
     refused: bool = False
     finish: Finish | None = None
     usage: Usage | None = None

@@ -1,6 +1,5 @@
 """One stream under translation."""
 
-import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, Final, Self
@@ -8,19 +7,23 @@ from zlib import crc32
 
 import msgspec
 
+from milena.ir.bodies import parse_record
 from milena.ir.exceptions import TranslationError
 from milena.ir.format import Format
-from milena.ir.jsonio import Body, as_bytes, decode_as, dump, keep_digits, parse_json
-from milena.ir.losses.loss import Loss
+from milena.ir.jsonio import Body, as_bytes, decode_as, dump, keep_digits, parse_unicode
+from milena.ir.losses.loss import Loss, without_positions
 from milena.ir.losses.policy import LossPolicy
 from milena.ir.losses.report import Report
 from milena.ir.model import ApiError, ErrorClass, Json, Response, Usage
 from milena.ir.results import StreamResult
+from milena.ir.streams.constraints import ConstrainingSequencer
 from milena.ir.streams.folding import FoldingWriter
 from milena.ir.streams.grammar import DONE, Output, StreamWriter
 from milena.ir.streams.journal import Journal
+from milena.ir.streams.parts import BrokenCallSent
 from milena.ir.streams.sequencer import Sequencer
 from milena.ir.streams.state import STATE_VERSION, Outcome, SavedStream, StreamState, load_attributes, save_attributes
+from milena.ir.surrogates import Mender
 from milena.ir.wire.errors import is_error, read_error
 from milena.ir.wire.reading import wrong_shape
 
@@ -28,7 +31,7 @@ _TERMINATORS: Final = (DONE, b'"[DONE]"')
 _SHORT_PATH_BYTES: Final = 1 << 16
 _REMEMBERED_LOSSES: Final = 256
 _LONGEST_MEMBER: Final = 300
-_without_positions = re.compile(r"\.\d+").sub
+_BROKEN_CALL: Final = "The model's tool call was broken or withdrawn, and must not be run."
 _SEAL_BYTES: Final = len(b',"crc":"00000000"}')
 _SAVED: Final = msgspec.json.Decoder(SavedStream, float_hook=keep_digits)
 
@@ -36,7 +39,7 @@ _SAVED: Final = msgspec.json.Decoder(SavedStream, float_hook=keep_digits)
 class Stream:
     """Made by `Translator.stream` and `Translator.resume`."""
 
-    __slots__ = ("_journal", "_out", "_policy", "_reader", "_sequencer", "_state", "_target", "_writer")
+    __slots__ = ("_fast_path", "_journal", "_out", "_policy", "_reader", "_sequencer", "_state", "_target", "_writer")
 
     def __init__(
         self,
@@ -45,6 +48,7 @@ class Stream:
         target: Format,
         policy: LossPolicy,
         journal: Journal,
+        fast_path: bool,
         saved: SavedStream | None = None,
     ) -> None:
         self._state, self._target, self._policy, self._journal = state, target, policy, journal
@@ -54,7 +58,13 @@ class Stream:
             load_attributes(self._reader, saved.reader)
             load_attributes(self._writer, saved.writer)
         self._out = Output(journal, Report(source.members))
-        self._sequencer = Sequencer(state, source, target, self._writer, self._out)
+        self._fast_path = fast_path
+        context = state.context
+        if context and context.constrains_text and context.format == target.name:
+            self._fast_path = False  # It would let text past unsearched.
+            self._sequencer: Sequencer = ConstrainingSequencer(state, source, target, self._writer, self._out, context)
+        else:
+            self._sequencer = Sequencer(state, source, target, self._writer, self._out)
 
     def _new_writer(self) -> StreamWriter:
         if self._state.buffered:
@@ -70,6 +80,7 @@ class Stream:
         target: Format,
         policy: LossPolicy,
         journal: Journal,
+        fast_path: bool,
     ) -> Self:
         if not head.startswith(b'{"state":{"version":%d,' % STATE_VERSION):
             raise TranslationError("invalid-state", "not a stream's state, or one from a newer release")
@@ -79,7 +90,7 @@ class Stream:
         journal.load(saved.journal, segments, saved.kept)
         if _sealed(head[:-_SEAL_BYTES], journal.checksum) != head:
             raise TranslationError("invalid-state", "the state is damaged, or these are not all its segments")
-        return cls(saved.state, source, target, policy, journal, saved)
+        return cls(saved.state, source, target, policy, journal, fast_path, saved)
 
     @property
     def outcome(self) -> Outcome | None:
@@ -99,6 +110,11 @@ class Stream:
         return self._state.head.model if self._state.head else self._state.model
 
     @property
+    def report(self) -> Report:
+        """The losses that the next step will give."""
+        return self._out.report
+
+    @property
     def kept_bytes(self) -> int:
         return self._journal.size
 
@@ -106,7 +122,7 @@ class Stream:
         """Translate the data of one event. After a `TranslationError`, only `abort` is of use."""
         state = self._state
         data = chunk if type(chunk) is bytes else as_bytes(chunk, f"chunks.{state.chunks}")
-        slot = self._sequencer.flowing
+        slot = self._sequencer.flowing if self._fast_path else None
         if slot is not None and len(data) < _SHORT_PATH_BYTES and (text := self._reader.plain_delta(data, slot.key)):
             state.chunks += 1
             slot.length += len(text)
@@ -148,9 +164,14 @@ class Stream:
 
     def _step(self, action: Callable[[Any], None], argument: Any) -> StreamResult:
         state, report = self._state, self._out.report
-        outcome, started = state.outcome, state.head is not None
+        outcome, started = state.outcome, state.head is not None and not state.start_owed
         try:
-            action(argument)
+            try:
+                action(argument)
+            except BrokenCallSent:
+                self._sequencer.abort(ApiError(ErrorClass.SERVER, _BROKEN_CALL, 502))
+            if state.outcome and state.half_character:
+                report.add("broken-character", self._sequencer.place)
             losses = self._new_losses(report.losses) if report.losses else []
             if losses:
                 self._policy.check_answer(losses)
@@ -159,7 +180,7 @@ class Stream:
             state.outcome, self._sequencer.flowing = outcome, None
             self._out.chunks, report.losses = [], []
             if not started:
-                state.head = None
+                state.head, state.start_owed = None, False
                 self._sequencer.writer = self._writer = self._new_writer()
             raise
         return self._result(losses) if outcome is None else StreamResult([], losses)
@@ -179,7 +200,7 @@ class Stream:
             if not state.outcome:
                 self._close(DONE if self._reader.ends_with_done else None)
             return
-        chunk = parse_json(data, path, exact=True)
+        chunk = self._parse(data, path)
         if state.outcome:
             self._read_after_end(chunk, path)
             return
@@ -192,9 +213,24 @@ class Stream:
         if state.passing:
             self._out.chunks = [self._with_callers_model(data)]
 
+    def _parse(self, data: bytes, path: str) -> Any:
+        """Parse a chunk, which may end or begin with half of a character."""
+        try:
+            return parse_unicode(data, path, True)
+        except TranslationError as refusal:
+            if refusal.code != "invalid-json":
+                raise
+        mender = Mender(True, self._state.half_character)
+        chunk = parse_unicode(mender.mend(data), path, True)
+        self._state.half_character = mender.held
+        if mender.replaced:
+            self._out.report.add("broken-character", path)
+        return chunk
+
     def _close(self, terminator: bytes | None) -> None:
         state = self._state
         if terminator or (state.finish and self._reader.finish_is_enough):
+            self._reader.flush(self._sequencer)
             self._sequencer.end()
         if state.passing and state.outcome == "complete":
             self._out.chunks = [terminator] if terminator else []
@@ -225,7 +261,7 @@ class Stream:
         context, steps = self._state.context, self._target.chunk_model
         if not (context and context.model and steps) or context.model == context.provider_model:
             return data
-        holder: Json = parse_json(data, exact=True)
+        holder: Json = parse_record(data)
         chunk = holder
         for step in steps[:-1]:
             holder = holder[step] if type(holder.get(step)) is dict else {}
@@ -253,7 +289,7 @@ class Stream:
 
 @lru_cache(maxsize=1024)
 def _kind_of_loss(code: str, member: str) -> int:
-    return crc32(f"{code} {_without_positions('', member)}".encode())
+    return crc32(f"{code} {without_positions('', member)}".encode())
 
 
 def _sealed(open_object: bytes, segments_checksum: int) -> bytes:

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from milena.ir.model import Cache, Json, Settings, Usage
+from milena.ir.model import Cache, Finish, Json, Part, Settings, ToolCall, Usage
 from milena.ir.wire.reading import need, take, take_count, take_usual
 from milena.ir.wire.writing import restore
 
@@ -55,3 +55,10 @@ def take_counts(source: Json, names: tuple[str, str, str, str], path: str) -> Us
     usage.input_tokens = take_count(source, names[0], usage) + (read or 0) + (written or 0)
     usage.output_tokens = take_count(source, names[3], usage)
     return usage
+
+
+def mark_unfinished_call(parts: list[Part], finish: Finish | None) -> None:
+    """A call that the output limit cuts still arrives with an object, which holds only its first arguments."""
+    last = parts[-1] if parts else None
+    if type(last) is ToolCall and finish and finish.reason in ("length", "context_window"):
+        last.broken = True

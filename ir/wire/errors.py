@@ -1,8 +1,11 @@
 """Reading any provider's error body, and deciding what its caller should do."""
 
 import re
+from contextlib import suppress
 from typing import Any, Final
 
+from milena.ir.exceptions import TranslationError
+from milena.ir.jsonio import parse_json
 from milena.ir.losses.remainders import Remainders
 from milena.ir.model import ApiError, ErrorClass, Json
 from milena.ir.wire.reading import json_text, leave
@@ -11,7 +14,7 @@ from milena.ir.wire.writing import put, restore
 ERROR_REMAINDERS: Final = Remainders(
     silent="type code status status_code object __type retry_after",
     containers="error",
-    codes={"metadata": "param request_id details metadata user_id failed_generation errors"},
+    codes={"metadata": "param details metadata failed_generation errors", "bookkeeping": "request_id user_id"},
 )
 
 STATUS_OF_CLASS: Final = {
@@ -35,37 +38,41 @@ _CLASS_OF_STATUS: Final = {status: name for name, status in reversed(STATUS_OF_C
 # Types, codes and statuses, in lower case without separators or a closing "error" or "exception".
 _WORDS: Final = {
     ErrorClass.CONTEXT_OVERFLOW: "contextlengthexceeded contextwindowexceeded exceedcontextsize",
-    ErrorClass.QUOTA: "insufficientquota billing billinghardlimitreached insufficientbalance",
+    ErrorClass.QUOTA: """insufficientquota billing billinghardlimitreached billingnotactive insufficientbalance
+        insufficientcredits enforcedspendlimitreached exceededcurrentquota servicequotaexceeded usagelimitreached
+        budgetexceeded paymentrequired""",
     ErrorClass.RATE_LIMIT: "ratelimit ratelimitexceeded resourceexhausted throttling toomanyrequests",
     ErrorClass.AUTHENTICATION: "authentication invalidapikey unauthenticated unrecognizedclient expiredtoken",
-    ErrorClass.PERMISSION: "permission permissiondenied accessdenied",
+    ErrorClass.PERMISSION: "permission permissiondenied accessdenied dataresidencymismatch",
     ErrorClass.NOT_FOUND: "notfound modelnotfound resourcenotfound",
     ErrorClass.TOO_LARGE: "requesttoolarge",
     ErrorClass.OVERLOADED: "overloaded unavailable serviceunavailable modelnotready serverisoverloaded slowdown",
-    ErrorClass.TIMEOUT: "timeout deadlineexceeded modeltimeout",
+    ErrorClass.TIMEOUT: "timeout deadlineexceeded modeltimeout vectorstoretimeout",
 }
 _CLASS_OF_WORD: Final = {word: name for name, words in _WORDS.items() for word in words.split()}
-_CALLER_WORDS: Final = frozenset(
-    {"invalidrequest", "invalidargument", "invalidprompt", "validation", "failedprecondition"}
-)
+_CALLER_WORD: Final = re.compile(r"^invalid|^validation|^failedprecondition|^unsupported|image|policy|contentfilter")
 
 # Providers file these under a plain 400, so only the wording tells.
-_WORDING: Final = [
-    (
-        ErrorClass.CONTEXT_OVERFLOW,
-        re.compile(
-            r"prompt is too long|input is too long|maximum context length|exceeds? (the )?context (window|limit)"
-            r"|input token count.{0,40}exceeds|context length exceeded|reduce the length of the messages",
-            re.IGNORECASE,
-        ),
-    ),
-    (ErrorClass.AUTHENTICATION, re.compile(r"api key (not valid|expired)|(invalid|incorrect) api key", re.IGNORECASE)),
-    (ErrorClass.QUOTA, re.compile(r"credit balance is too low", re.IGNORECASE)),
-]
-_DELAY: Final = re.compile(
-    r"(?:try again|retry) (?:in|after) (?:(\d{1,6})h)?(?:(\d{1,6})m(?!s))?(?:(\d{1,9}(?:\.\d{1,12})?) ?(ms|s))?",
+_OVERFLOW: Final = re.compile(
+    r"(prompt|input) (is )?too long|max(imum)? (context|prompt|input|model) length|context length exceeded"
+    r"|exceed(s|ed)? (the )?(model'?s? )?(available )?(context (window|limit|size|length)|token limit)"
+    r"|input token(s| count).{0,40}exceed|reduce the length of the messages|too many (input|prompt) tokens"
+    r"|longer than the (model'?s )?(max\w* )?(context|model) length|too large for model with"
+    r"|(input|prompt|messages?)( \w+){0,3} (length|tokens).{0,60}(exceeds?|longer than) (the )?(max|allowed|limit)"
+    r"|messages (have|has) \d+ tokens.{0,20}exceeds|total length of all messages is too long",
     re.IGNORECASE,
 )
+_BAD_KEY: Final = re.compile(r"api key (not valid|expired)|(invalid|incorrect) api key", re.IGNORECASE)
+# Not "exceeded your current quota", which Google also says of a limit that passes within a minute.
+_QUOTA: Final = re.compile(
+    r"credit balance is too low|spend(ing)? (cap|limit)|specified (workspace )?api usage limits"
+    r"|budget has been exceeded|insufficient (account )?(balance|credits?|funds)"
+    r"|(credits|balance) (are|is) (depleted|exhausted)",
+    re.IGNORECASE,
+)
+_DELAY: Final = re.compile(r"(?:(?:try again|retry) (?:in|after)|wait(?: for)?) (\d[\w. ]{0,60})", re.IGNORECASE)
+_DURATION: Final = re.compile(r" ?(\d{1,9}(?:\.\d{1,12})?) ?(ms|millisecond|s|m|h)[a-z]*", re.IGNORECASE)
+_SECONDS_OF_UNIT: Final = {"ms": 0.001, "millisecond": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
 _MESSAGE_MEMBERS: Final = ("message", "Message", "detail", "errorMessage")
 _SEARCHED_CHARACTERS: Final = 4096
 
@@ -99,12 +106,42 @@ def read_error(body: Any, status: int | None, path: str) -> ApiError:
     if holder is not body and member:
         leave(body, "error", body.pop("error"))
 
-    marks = [holder.get(key) for key in ("code", "status", "type", "__type", "status_code", "errorCode")]
+    marks = _marks(holder)
     status = status or next((mark for mark in marks if type(mark) is int and 400 <= mark < 600), None)
-    error_class = _classify([_plain_word(mark) for mark in marks if type(mark) is str], message, status)
+    if upstream := _upstream_error(holder):
+        marks = _marks(upstream) + marks
+        spelling["upstream"] = f": {upstream['message']}"
+        message += spelling["upstream"]
+    error_class = _classify([_bare_word(mark) for mark in marks if type(mark) is str], message, status)
     spelling["class"] = error_class
     delay = _stated_delay(holder) or delay_in(message)
     return ApiError(error_class, message, status, delay, path=path, rest=body or None, spelling=spelling)
+
+
+def _marks(holder: Json) -> list[Any]:
+    """The members that may name the kind of error, the most particular first."""
+    details = holder.get("details")
+    particular = details.get("error_code") if type(details) is dict else None
+    return [particular, *[holder.get(key) for key in ("code", "status", "type", "__type", "status_code", "errorCode")]]
+
+
+def _upstream_error(holder: Json) -> Json | None:
+    """OpenRouter says only "Provider returned error", and keeps the provider's own error in `metadata.raw`."""
+    metadata = holder.get("metadata")
+    raw = metadata.get("raw") if type(metadata) is dict else None
+    if not raw:
+        return None
+    upstream = raw
+    if type(raw) is str:
+        with suppress(TranslationError):
+            upstream = parse_json(raw)
+    if type(upstream) is list and upstream:
+        upstream = upstream[0]
+    if type(upstream) is dict and type(upstream.get("error")) is dict:
+        upstream = upstream["error"]
+    if type(upstream) is dict and type(upstream.get("message")) is str:
+        return upstream
+    return {"message": raw if type(raw) is str else json_text(raw)}
 
 
 def rewrite_error(error: ApiError) -> Json | list[Json] | None:
@@ -114,15 +151,17 @@ def rewrite_error(error: ApiError) -> Json | list[Json] | None:
         return None
     out: Json = {}
     if member := spelling.get("message"):
-        put(out, member, error.message)
+        put(out, member, error.message.removesuffix(spelling.get("upstream", "")))
     restore(out, error, own=True)
     return [out] if spelling.get("form") == "list" else out
 
 
-def status_for(error: ApiError, overloaded_status: int) -> int:
-    """The source's status, unless it would mislead the target's clients."""
+def status_for(error: ApiError, statuses: dict[ErrorClass, int]) -> int:
+    """The source's status, unless it would mislead the target's clients. `statuses` are the target's own."""
+    if error.error_class is ErrorClass.QUOTA:
+        return statuses.get(ErrorClass.QUOTA, STATUS_OF_CLASS[ErrorClass.QUOTA])
     if error.error_class is ErrorClass.OVERLOADED and error.status != 429:
-        return overloaded_status
+        return statuses.get(ErrorClass.OVERLOADED, STATUS_OF_CLASS[ErrorClass.OVERLOADED])
     if error.status and (error.status == 429 or _class_of_status(error.status) is error.error_class):
         return error.status
     return STATUS_OF_CLASS[error.error_class]
@@ -136,11 +175,15 @@ def message_with_delay(error: ApiError) -> str:
 
 
 def delay_in(message: str) -> float | None:
-    match = _DELAY.search(message, 0, _SEARCHED_CHARACTERS)
-    if not match or not any(match.groups()):
+    """The seconds in wordings such as "try again in 1m30s" and "wait 2 minutes"."""
+    advice = _DELAY.search(message, 0, _SEARCHED_CHARACTERS)
+    if advice is None:
         return None
-    hours, minutes, amount, unit = match.groups("0")
-    return int(hours) * 3600 + int(minutes) * 60 + float(amount) / (1000 if unit.lower() == "ms" else 1)
+    seconds, position = 0.0, 0
+    while duration := _DURATION.match(advice[1], position):
+        seconds += float(duration[1]) * _SECONDS_OF_UNIT[duration[2].lower()]
+        position = duration.end()
+    return round(seconds, 12) if position else None
 
 
 def _stated_delay(holder: Json) -> float | None:
@@ -152,7 +195,7 @@ def _stated_delay(holder: Json) -> float | None:
     return float(seconds) if isinstance(seconds, int | float) and 0 <= seconds < 1e9 else None
 
 
-def _plain_word(word: str) -> str:
+def _bare_word(word: str) -> str:
     return re.sub(r"[^a-z]", "", word.rpartition("#")[2].lower()).removesuffix("error").removesuffix("exception")
 
 
@@ -161,15 +204,18 @@ def _class_of_status(status: int) -> ErrorClass:
 
 
 def _classify(words: list[str], message: str, status: int | None) -> ErrorClass:
+    message = message[:_SEARCHED_CHARACTERS]
+    if _QUOTA.search(message):
+        return ErrorClass.QUOTA  # Providers send it as a rate limit or as a bad request, and waiting mends neither.
     named = next((_CLASS_OF_WORD[word] for word in words if word in _CLASS_OF_WORD), None)
     if named not in (None, ErrorClass.TOO_LARGE):
         return named
-    if status != 429:
-        for error_class, wording in _WORDING:
-            if wording.search(message, 0, _SEARCHED_CHARACTERS):
-                return error_class
+    if status != 429 and _OVERFLOW.search(message):
+        return ErrorClass.CONTEXT_OVERFLOW
+    if status != 429 and _BAD_KEY.search(message):
+        return ErrorClass.AUTHENTICATION
     if named:
         return named
     if status:
         return _class_of_status(status)
-    return ErrorClass.SERVER if _CALLER_WORDS.isdisjoint(words) else ErrorClass.INVALID_REQUEST
+    return ErrorClass.INVALID_REQUEST if any(_CALLER_WORD.search(word) for word in words) else ErrorClass.SERVER

@@ -34,12 +34,36 @@ TYPE_OF_EXTENSION: Final = {
     "json": "application/json",
     "doc": "application/msword",
     "docx": "application/vnd.openxmlformats-officedocument.wordprocessingml.document",
+    "pptx": "application/vnd.openxmlformats-officedocument.presentationml.presentation",
     "xls": "application/vnd.ms-excel",
     "xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
 }
 EXTENSION_OF_TYPE: Final = {media_type: extension for extension, media_type in reversed(TYPE_OF_EXTENSION.items())}
 _KINDS: Final[dict[str, MediaKind]] = {"image": "image", "audio": "audio", "video": "video"}
 _DATA_URL: Final = re.compile(r"data:([^;,]*)(?:;[^;,]*)*?;base64,")
+_TYPE_OF_MAGIC: Final = (
+    (re.compile(rb"\x89PNG"), "image/png"),
+    (re.compile(rb"\xff\xd8\xff"), "image/jpeg"),
+    (re.compile(rb"GIF8"), "image/gif"),
+    (re.compile(rb"RIFF....WEBP", re.DOTALL), "image/webp"),
+    (re.compile(rb"RIFF....WAVE", re.DOTALL), "audio/wav"),
+    (re.compile(rb"ID3|\xff[\xf2\xf3\xfb]"), "audio/mpeg"),
+    (re.compile(rb"OggS"), "audio/ogg"),
+    (re.compile(rb"fLaC"), "audio/flac"),
+    (re.compile(rb"%PDF"), "application/pdf"),
+)
+
+
+def type_of_bytes(data: str) -> str | None:
+    """From the first bytes of a file in base64."""
+    try:
+        head = base64.b64decode(data[:16])
+    except ValueError:
+        return None
+    for magic, media_type in _TYPE_OF_MAGIC:
+        if magic.match(head):
+            return media_type
+    return None
 
 
 def kind_of(media_type: str | None) -> MediaKind:

@@ -7,9 +7,11 @@ import msgspec
 
 from milena.ir.exceptions import TranslationError
 from milena.ir.jsonio import dump
-from milena.ir.model import Json, Message, Node
+from milena.ir.model import Json, Message, Node, Usage
 
 T = TypeVar("T")
+
+SHARED_TIERS: Final = ("flex", "priority")
 
 _TYPE_NAMES: Final[dict[type, str]] = {
     str: "a string",
@@ -190,3 +192,10 @@ def take_joined(source: Json, key: str, path: str, separator: str) -> tuple[str,
     if any(entry for entry, _ in entries):
         source[key] = [entry for entry, _ in entries]
     return separator.join(texts), {"lengths": " ".join([str(len(text)) for text in texts])}
+
+
+def take_tier(source: Json, key: str, usage: Usage, path: str) -> None:
+    """Take a service tier that other formats know too. `path` is that of `source`."""
+    if source.get(key) in SHARED_TIERS:
+        usage.service_tier = source.pop(key)
+        spell(usage, "tier_path", f"{path}.{key}")

@@ -8,7 +8,8 @@ import msgspec
 from milena.ir.exceptions import TranslationError
 from milena.ir.jsonio import parse_json
 from milena.ir.losses.report import Report
-from milena.ir.model import Finish, FinishReason, Json, Message, Node, Part, Raw, Request, Text, ToolCall
+from milena.ir.model import Finish, FinishReason, Json, Logprob, Message, Node, Part, Raw, Request, Text, ToolCall
+from milena.ir.surrogates import replace_halves
 
 
 def restore(out: Json, node: Node, own: bool) -> Json:
@@ -57,6 +58,14 @@ def parts_of(messages: list[Message]) -> list[Part]:
     return messages[0].parts if len(messages) == 1 else [part for message in messages for part in message.parts]
 
 
+def first_text(parts: list[Part]) -> Text | None:
+    return next((part for part in parts if type(part) is Text), None)
+
+
+def logprobs_in(parts: list[Part]) -> list[Logprob]:
+    return [logprob for part in parts if type(part) is Text for logprob in part.logprobs or ()]
+
+
 def lone_text(parts: list[Part], holder: Node, own: bool) -> str | None:
     """Content as a string, where that says all and the source did not use a list."""
     if len(parts) == 1:
@@ -99,7 +108,9 @@ def is_json_object(text: str) -> bool:
 
 def on_one_line(valid_json: str) -> msgspec.Raw:
     """In valid JSON a line break is only white space, and it would break JSON Lines and SSE."""
-    return msgspec.Raw(valid_json.replace("\n", " ").replace("\r", " "))
+    line = valid_json.replace("\n", " ").replace("\r", " ")
+    mended = replace_halves(line.encode()) if "\\ud" in line or "\\uD" in line else None
+    return msgspec.Raw(mended or line)
 
 
 def arguments_object(call: ToolCall, report: Report) -> Json | msgspec.Raw:

@@ -30,9 +30,13 @@ class Client:
 
     failure: type[Exception]
     """What the SDK raises for an error status."""
+    ending = "end_turn"
+    """How an answer without calls must end, in the formats that have a word for a stop sequence."""
 
-    def __init__(self, url, key, model, tools=(), stream=False):
+    def __init__(self, url, key, model, tools=(), stream=False, extra=None):
+        """`extra` holds further members of each request, in the SDK's own words."""
         self.model, self.tools, self.stream, self.history = model, tools, stream, []
+        self.extra = extra or {}
         self.sdk = self.connect(url, key)
 
     def say(self, text):
@@ -67,6 +71,7 @@ class ChatClient(Client):
             "messages": [{"role": "system", "content": SYSTEM}, *self.history],
             "tools": tools or openai.omit,
             "reasoning_effort": "low",
+            **self.extra,
         }
         if self.stream:
             with self.sdk.chat.completions.stream(**request, stream_options={"include_usage": True}) as stream:
@@ -96,6 +101,7 @@ class ResponsesClient(ChatClient):
             "reasoning": {"effort": "low", "summary": "auto"},
             "store": False,
             "include": ["reasoning.encrypted_content"],
+            **self.extra,
         }
         if self.stream:
             with self.sdk.responses.stream(**request) as stream:
@@ -127,6 +133,7 @@ class AnthropicClient(Client):
             "messages": self.history,
             "tools": [{"name": name, "input_schema": SCHEMA} for name in self.tools] or anthropic.omit,
             "thinking": {"type": "enabled", "budget_tokens": 2048},
+            **self.extra,
         }
         if self.stream:
             with self.sdk.messages.stream(**request) as stream:
@@ -135,7 +142,7 @@ class AnthropicClient(Client):
             message = self.sdk.messages.create(**request)
         self.history.append({"role": "assistant", "content": message.content})
         calls = [Call(block.id, block.name, block.input) for block in message.content if block.type == "tool_use"]
-        assert message.stop_reason == ("tool_use" if calls else "end_turn")
+        assert message.stop_reason == ("tool_use" if calls else self.ending)
         usage, cached = message.usage, message.usage.cache_read_input_tokens
         text = "".join(block.text for block in message.content if block.type == "text")
         return Reply(text, calls, Usage(usage.input_tokens + cached, usage.output_tokens, cached), message.model)
@@ -155,6 +162,7 @@ class GeminiClient(Client):
             "tools": [{"function_declarations": declarations}] if declarations else None,
             "thinking_config": {"include_thoughts": True, "thinking_budget": 2048},
             "automatic_function_calling": {"disable": True},
+            **self.extra,
         }
         self.chat = sdk.chats.create(model=self.model, config=config)
         return sdk
@@ -213,6 +221,7 @@ class BedrockClient(Client):
             "messages": self.history,
             "inferenceConfig": {"maxTokens": 4096},
             "additionalModelRequestFields": {"thinking": {"type": "enabled", "budget_tokens": 2048}},
+            **self.extra,
         }
         if self.tools:
             specs = [{"toolSpec": {"name": name, "inputSchema": {"json": SCHEMA}}} for name in self.tools]
@@ -223,7 +232,7 @@ class BedrockClient(Client):
         calls = [
             Call(x["toolUseId"], x["name"], x["input"]) for part in message["content"] if (x := part.get("toolUse"))
         ]
-        assert response["stopReason"] == ("tool_use" if calls else "end_turn")
+        assert response["stopReason"] == ("tool_use" if calls else self.ending)
         text, cached = "".join(block.get("text", "") for block in message["content"]), usage["cacheReadInputTokens"]
         return Reply(text, calls, Usage(usage["inputTokens"] + cached, usage["outputTokens"], cached), None)
 

@@ -32,7 +32,8 @@ class Gateway(Endpoint):
                 error = back.error(answer.read(), status=answer.status, context=context)
                 return error.status, json.loads(error.data)
             if not request.stream:
-                return 200, json.loads(back.response(answer.read(), context=context).data)
+                result = back.response(answer.read(), context=context)
+                return result.status, json.loads(result.data)
             stream = back.stream(context=context)
             steps = [*map(stream.feed, _chunks(provider.format, answer)), stream.end()]
         return 200, ["[DONE]" if data == b"[DONE]" else json.loads(data) for step in steps for data in step.data]

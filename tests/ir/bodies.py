@@ -119,3 +119,39 @@ def blocks_of(body, kind):
     """The blocks of one type in an Anthropic request."""
     lists = [message["content"] for message in body["messages"] if isinstance(message["content"], list)]
     return [block for blocks in lists for block in blocks if block["type"] == kind]
+
+
+def claude_events(*blocks, stop="end_turn"):
+    """A stream from (opening block, deltas, members of the closing event) for each block."""
+    events = [{"type": "message_start", "message": claude_answer() | {"content": [], "stop_reason": None}}]
+    for index, (block, deltas, closing) in enumerate(blocks):
+        events.append({"type": "content_block_start", "index": index, "content_block": block})
+        events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
+        events.append({"type": "content_block_stop", "index": index, **closing})
+    ending = {"type": "message_delta", "delta": {"stop_reason": stop}, "usage": {"output_tokens": 2}}
+    return [*events, ending, {"type": "message_stop"}]
+
+
+def responses_answer(*items, **members):
+    head = {"id": "resp_1", "object": "response", "created_at": 1, "model": "m", "status": "completed"}
+    return head | {"output": list(items), **members}
+
+
+def responses_message(text, item_id="msg_1", **members):
+    content = [{"type": "output_text", "text": text, "annotations": []}]
+    return {"id": item_id, "type": "message", "role": "assistant", "content": content, **members}
+
+
+def call_chunks(*pieces, finish="tool_calls"):
+    """A Chat stream with one delta for each (index, id, name, arguments)."""
+    entries = [
+        {"index": index, "id": call_id, "function": {"name": name, "arguments": arguments}}
+        for index, call_id, name, arguments in pieces
+    ]
+    return [*(chat_chunk({"tool_calls": [entry]}) for entry in entries), chat_chunk({}, finish), "[DONE]"]
+
+
+def material(source, target, body, model=None, **options):
+    """The codes of a request's material losses."""
+    result = Translator(source, target, model=model or MODELS[target], allow_loss="all", **options).request(body)
+    return {loss.code for loss in result.losses if loss.severity == "material"}

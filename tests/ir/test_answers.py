@@ -1,7 +1,5 @@
 """Endings and token counts mean the same after translation."""
 
-import json
-
 import pytest
 
 from milena.ir import Translator
@@ -12,7 +10,6 @@ from tests.ir.bodies import (
     GEMINI,
     RESPONSES,
     chat_answer,
-    chat_calls,
     claude_answer,
     gemini_answer,
     response,
@@ -136,17 +133,3 @@ def test_geminis_spans_count_bytes():
 @pytest.mark.parametrize("answer", [chat_answer(choices=[]), chat_answer(finish=None)], ids=["no choice", "no reason"])
 def test_an_answer_that_does_not_say_it_ended_is_a_material_loss(answer):
     assert "finish-reason" in response(CHAT, GEMINI, answer)[1].values()
-
-
-def test_broken_arguments_do_not_pass_for_a_sound_call():
-    answer = chat_answer(chat_calls("a", arguments='{"path":"/tm'), "tool_calls")
-    assert "broken-call" in [loss.code for loss in Translator(CHAT, ANTHROPIC).response(answer).losses]
-    assert "broken-call" in [loss.code for loss in Translator(CHAT, GEMINI).response_as_stream(answer).losses]
-    assert response(CHAT, RESPONSES, answer)[0]["output"][0]["status"] == "incomplete"
-    done = json.loads(Translator(CHAT, RESPONSES).response_as_stream(answer).data[-2])
-    assert done["item"]["status"] == "incomplete"
-
-
-def test_a_call_that_the_limit_cut_off_is_incomplete():
-    answer = claude_answer({"type": "tool_use", "id": "a", "name": "f", "input": {}}, stop="max_tokens")
-    assert response(ANTHROPIC, RESPONSES, answer)[0]["output"][0]["status"] == "incomplete"

@@ -126,7 +126,10 @@ def test_only_some_claudes_continue_a_last_turn(model, last):
 def test_a_late_system_message_keeps_its_place():
     source = claude(ASK, {"role": "system", "content": "It is night."}, system="Be brief.")
     body, _ = request(ANTHROPIC, RESPONSES, source)
-    assert (body["instructions"], body["input"][1]) == ("Be brief.", {"role": "system", "content": "It is night."})
+    assert (body["instructions"], body["input"][1]) == (
+        "Be brief.",
+        {"type": "message", "role": "system", "content": "It is night."},
+    )
     body, losses = request(ANTHROPIC, GEMINI, source)
     assert body["contents"][1] == {"role": "user", "parts": [{"text": "It is night."}]}
     assert losses == {"request.messages.1": "system-position"}

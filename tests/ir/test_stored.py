@@ -37,9 +37,12 @@ def test_a_context(stored):
 
 def test_a_wrapped_signature(stored):
     details = [{"type": "reasoning.encrypted", "data": stored["signature"]}]
-    body, _ = request(CHAT, ANTHROPIC, chat(ASK, {"role": "assistant", "reasoning_details": details}, ASK))
+    body, _ = request(
+        CHAT, ANTHROPIC, chat(ASK, {"role": "assistant", "content": "Soon.", "reasoning_details": details}, ASK)
+    )
     assert body["messages"][1]["content"] == [
-        {"type": "thinking", "thinking": "The tram, then.", "signature": "c2lnbmVk"}
+        {"type": "thinking", "thinking": "The tram, then.", "signature": "c2lnbmVk"},
+        {"type": "text", "text": "Soon."},
     ]
 
 

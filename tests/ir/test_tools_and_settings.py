@@ -248,7 +248,7 @@ def test_json_mode_gets_the_word_where_openai_looks_for_it():
 @pytest.mark.parametrize(("given", "sent"), [(["\n"], None), (["\n", "END"], ["END"])])
 def test_claude_takes_no_blank_stop_sequence(given, sent):
     body, losses = request(CHAT, ANTHROPIC, chat(stop=given))
-    assert (body.get("stop_sequences"), losses["request.stop"]) == (sent, "output-constraint")
+    assert (body.get("stop_sequences"), losses["request.stop"]) == (sent, "emulated")
 
 
 def test_tools_that_the_target_would_refuse_are_a_material_loss():

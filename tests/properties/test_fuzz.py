@@ -49,7 +49,7 @@ def donors_in(values):
 
 def pick(rng, traffic):
     """Half the time a specimen, since those reach the corners of a format."""
-    return rng.choice(traffic[:10] if rng.random() < 0.5 else traffic)
+    return rng.choice(traffic[:16] if rng.random() < 0.5 else traffic)
 
 
 def fuzz_bodies(source, traffic, as_ir, rng, count):
@@ -135,6 +135,7 @@ def test_contexts(source):
     asked = [(name, x) for name in WIRES for x in exchanges(name, 10) if x.request]
     encoded = [translator(name, source).request(x.request, model=x.model).context.encode() for name, x in asked]
     seeds = [json.loads(base64.urlsafe_b64decode(context.removeprefix("v1."))) for context in encoded]
+    seeds += [{"format": name, "stop": ["e ", "ra"], "json": kind} for name in WIRES for kind in (None, "any")]
     donors = donors_in(seeds)
     for _ in range(400 * SCALE):
         context = b"v1." + base64.urlsafe_b64encode(mutant(rng, rng.choice(seeds), donors))

@@ -61,7 +61,8 @@ def is_hosted(node):
     if not isinstance(node, dict) or node.keys() & {"executableCode", "codeExecutionResult"}:
         return isinstance(node, dict)
     return re.search(
-        r"(?<!function)(?<!custom_tool)_call|_tool_use|_tool_result|mcp_|tool_search", str(node.get("type"))
+        r"(?<!function)(?<!custom_tool)(?<!image_generation)_call|_tool_use|_tool_result|mcp_|tool_search",
+        str(node.get("type")),
     )
 
 

@@ -5,8 +5,8 @@ from milena.ir.formats.anthropic import answer, request
 from milena.ir.formats.anthropic.errors import write_error
 from milena.ir.formats.anthropic.stream_reader import MessagesReader
 from milena.ir.formats.anthropic.stream_writer import MessagesWriter
-from milena.ir.losses.remainders import Remainders
-from milena.ir.model import Json
+from milena.ir.losses.remainders import ANSWER_BOOKKEEPING, Remainders
+from milena.ir.model import ErrorClass, Json
 from milena.ir.profiles.rules import COMMON_IMAGES, Rules
 
 
@@ -40,6 +40,7 @@ FORMAT = Format(
         inline_media=(*COMMON_IMAGES, "application/pdf", "text/plain"),
         linked_media=("image", "file"),
         result_media=("image", "file"),
+        failed_result_media=False,
         web_search="yes",
         strict_schemas="claude",
         output_formats=("schema",),
@@ -48,6 +49,7 @@ FORMAT = Format(
         manual_thinking=True,
         refuses_when_reasoning=("temperature", "top_p", "top_k"),
         signatures=("anthropic",),
+        refuses=("speed",),
         max_temperature=1,
         temperature_with_top_p=False,
         default_max_tokens=4096,
@@ -58,6 +60,10 @@ FORMAT = Format(
     lacks=frozenset(
         {
             "Message.name",
+            "Text.phase",
+            "Text.logprobs",
+            "McpServer.headers",
+            "McpServer.needs_approval",
             "Media.detail",
             "ToolCall.custom",
             "ToolCall.broken",
@@ -72,6 +78,8 @@ FORMAT = Format(
         }
     ),
     members={
+        "Message.effort": "output_config.effort",
+        "FunctionTool.deferred": "defer_loading",
         "ToolCall.id": "id",
         "ToolCall.name": "name",
         "ToolResult.is_error": "is_error",
@@ -93,28 +101,31 @@ FORMAT = Format(
     },
     request_remainders=Remainders(
         silent="type",
-        containers="source thinking output_config metadata user_location",
+        containers="source thinking output_config metadata user_location tool",
         codes={
+            "bookkeeping": """caller anthropic_version anthropic_beta betas eager_input_streaming diagnostics
+                encrypted_content signature""",
             "citation": "citations",
-            "hosted-tool": "mcp_servers",
+            "hosted-tool": "allowed_domains blocked_domains url_sources",
             "media-detail": "context",
-            "metadata": "caller anthropic_version anthropic_beta betas",
             "output-constraint": "format output_format",
             "provider-state": "container thread",
-            "setting": "context_management compaction task_budget inference_geo speed fallbacks",
-            "tool-choice": "tool_choice",
-            "tool-shape": "defer_loading eager_input_streaming input_examples allowed_callers name",
+            "setting": """context_management compaction task_budget inference_geo fallbacks max_uses max_content_tokens
+                clear_at status""",
+            "tool-choice": "tool_choice tool_changes",
+            "tool-shape": "defer_loading input_examples allowed_callers name tool_configuration",
         },
+        defaults={"status": ("completed",), "clear_at": ("never",)},
     ),
     answer_remainders=Remainders(
-        silent="type role index",
+        silent="type role index incomplete",
         containers="message delta content_block output_tokens_details",
         codes={
+            "bookkeeping": f"{ANSWER_BOOKKEEPING} inference_geo speed amazon-bedrock-invocationMetrics",
             "citation": "encrypted_index",
             "finish-detail": "stop_details stop_sequence",
-            "metadata": """caller container context_management service_tier inference_geo speed
-                amazon-bedrock-invocationMetrics""",
-            "usage-detail": "cache_creation server_tool_use iterations",
+            "metadata": "container context_management diagnostics",
+            "signature": "encrypted_content signature",
         },
         defaults={"service_tier": ("standard",)},
     ),
@@ -124,5 +135,6 @@ FORMAT = Format(
     needs_usage=True,
     continues_last_turn=True,
     chunk_model=("message", "model"),
-    overloaded_status=529,
+    statuses={ErrorClass.OVERLOADED: 529},
+    answer_tiers=("priority",),
 )

@@ -1,13 +1,23 @@
 """Buffered answers, with the usage and stop reasons that streams share."""
 
+import copy
 from typing import Final
 
 from milena.ir.formats.anthropic.content import read_block, write_block
 from milena.ir.losses.report import Report
-from milena.ir.model import Choice, Finish, FinishReason, Json, Message, Response, Usage
-from milena.ir.wire.claude import take_counts, uncached_tokens
-from milena.ir.wire.reading import need_objects, take, take_filled, take_inside, take_usual
-from milena.ir.wire.writing import finish_word, parts_of, present, restore
+from milena.ir.model import Choice, Finish, FinishReason, Json, Message, Response, ToolCall, Usage
+from milena.ir.wire.claude import mark_unfinished_call, take_counts, uncached_tokens
+from milena.ir.wire.reading import (
+    mark_absent,
+    need_objects,
+    spell,
+    take,
+    take_filled,
+    take_inside,
+    take_tier,
+    take_usual,
+)
+from milena.ir.wire.writing import finish_word, parts_of, present, restore, spelled
 
 COUNTS: Final = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
 _WORDS: Final[dict[FinishReason, str]] = {
@@ -22,6 +32,7 @@ _WORDS: Final[dict[FinishReason, str]] = {
 _REASONS: Final[dict[str, FinishReason]] = {
     **{word: reason for reason, word in _WORDS.items()},
     "compaction": "pause",
+    "server_timeout": "pause",
     "schema_enforcement_failed": "malformed",
 }
 
@@ -29,7 +40,13 @@ _REASONS: Final[dict[str, FinishReason]] = {
 def read_response(body: Json, model: str | None) -> Response:
     parts = [read_block(item, path) for item, path in need_objects(body, "content", "response")]
     response = take_head(body, "response")
-    response.choices = [Choice([Message("assistant", parts)], take_finish(body, "response"), path="response")]
+    finish = take_finish(body, "response")
+    mark_unfinished_call(parts, finish)
+    if finish and finish.reason == "malformed":
+        for part in parts:
+            if type(part) is ToolCall:
+                part.broken = True
+    response.choices = [Choice([Message("assistant", parts)], finish, path="response")]
     if usage := take_filled(body, "usage", dict, "response"):
         response.usage = read_usage(usage, "response.usage")
     response.rest = body or None
@@ -53,11 +70,36 @@ def take_finish(source: Json, path: str) -> Finish | None:
 def read_usage(source: Json, path: str) -> Usage:
     usage = take_counts(source, COUNTS, path)
     usage.reasoning_tokens = take_inside(source, "output_tokens_details", "thinking_tokens", int, path)
-    usage.rest = source or None
+    if source:
+        if source.get("iterations"):
+            for name, count in ((COUNTS[1], usage.cache_read_tokens), (COUNTS[2], usage.cache_write_tokens)):
+                if count is None:
+                    mark_absent(usage, name)
+            _count_iterations(source["iterations"], usage, 1)
+            spell(usage, "iterations", "counted")
+        take_tier(source, "service_tier", usage, path)
+        usage.rest = source or None
     return usage
 
 
+def _count_iterations(iterations: object, usage: Usage, sign: int) -> None:
+    """A compaction and an advisor are billed beside the top-level counts. A `sign` of -1 takes them out again."""
+    for iteration in iterations if type(iterations) is list else ():
+        if type(iteration) is not dict or iteration.get("type") not in ("compaction", "advisor_message"):
+            continue
+        fresh, read, written, output = [sign * n if type(n := iteration.get(name)) is int else 0 for name in COUNTS]
+        usage.input_tokens += fresh + read + written
+        usage.output_tokens += output
+        if read:
+            usage.cache_read_tokens = (usage.cache_read_tokens or 0) + read
+        if written:
+            usage.cache_write_tokens = (usage.cache_write_tokens or 0) + written
+
+
 def write_usage(usage: Usage, own: bool) -> Json:
+    if spelled(usage, "iterations", own) and usage.rest:
+        usage = copy.copy(usage)
+        _count_iterations((usage.rest or {}).get("iterations"), usage, -1)
     out: Json = {"input_tokens": uncached_tokens(usage), "output_tokens": usage.output_tokens}
     if usage.cache_read_tokens is not None or not own:
         out["cache_read_input_tokens"] = usage.cache_read_tokens or 0
@@ -65,6 +107,8 @@ def write_usage(usage: Usage, own: bool) -> Json:
         out["cache_creation_input_tokens"] = usage.cache_write_tokens or 0
     if usage.reasoning_tokens or (own and usage.reasoning_tokens is not None):
         out["output_tokens_details"] = {"thinking_tokens": usage.reasoning_tokens}
+    if usage.service_tier == "priority" or (own and usage.service_tier):
+        out["service_tier"] = usage.service_tier
     return restore(out, usage, own)
 
 

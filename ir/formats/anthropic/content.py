@@ -2,8 +2,25 @@
 
 from typing import Final
 
+from milena.ir.formats.anthropic.tools import read_tool, write_tool
 from milena.ir.losses.report import Report
-from milena.ir.model import Citation, Json, Media, Node, Part, Raw, Reasoning, Signature, Text, ToolCall, ToolResult
+from milena.ir.model import (
+    Citation,
+    Compaction,
+    Json,
+    Media,
+    Node,
+    Part,
+    Raw,
+    Reasoning,
+    SearchResult,
+    Signature,
+    Text,
+    ToolCall,
+    ToolChange,
+    ToolList,
+    ToolResult,
+)
 from milena.ir.signatures import UNSIGNED
 from milena.ir.wire.claude import take_cache_control, write_cache_control
 from milena.ir.wire.media import plain_text, read_plain_text
@@ -12,8 +29,10 @@ from milena.ir.wire.reading import (
     leave,
     need,
     objects,
+    spell,
     take,
     take_filled,
+    take_inside,
     take_objects,
     wrong_shape,
 )
@@ -47,9 +66,12 @@ def read_block(item: Json, path: str) -> Part:
     elif kind == "tool_use":
         arguments = json_text(need(item, "input", dict, path))
         part = ToolCall(need(item, "id", str, path), need(item, "name", str, path), arguments, path=path)
+        part.broken = item.get("incomplete") is True
     elif kind == "tool_result":
         part = ToolResult(need(item, "tool_use_id", str, path), [], None, take(item, "is_error", bool, path), path=path)
         part.parts = take_content(item, "content", part, f"{path}.content")
+        if item.get("status") == "failed" and not part.is_error:
+            _take_failed_status(item, part)
     elif kind == "thinking":
         part = Reasoning(need(item, "thinking", str, path), path=path)
         if value := take_filled(item, "signature", str, path):
@@ -59,12 +81,58 @@ def read_block(item: Json, path: str) -> Part:
         part = Reasoning("", signature, path=path)
     elif kind in ("image", "document") and type(item.get("source")) is dict and item["source"].get("type") in _SOURCES:
         part = _read_media(item, kind, path)
+    elif rarer := _read_rarer_block(item, kind, path):
+        part = rarer
     else:
-        return Raw("anthropic", {"type": kind, **item}, path=path)
+        return Raw("anthropic", {"type": kind, **item}, code_of_raw(kind, item), path=path)
     if item:
         part.cache = take_cache_control(item, path)
         part.rest = item or None
     return part
+
+
+def _take_failed_status(item: Json, result: ToolResult) -> None:
+    if result.is_error is not None:
+        item["is_error"] = result.is_error
+    del item["status"]
+    result.is_error = True
+    spell(result, "is_error", "status")
+
+
+def _read_rarer_block(item: Json, kind: str, path: str) -> Part | None:
+    if kind == "search_result":
+        result = SearchResult(need(item, "source", str, path), need(item, "title", str, path), [], path=path)
+        result.parts = [read_block(*entry) for entry in take_objects(item, "content", path)]
+        result.citable = take_inside(item, "citations", "enabled", bool, path)
+        return result
+    if kind == "compaction" and item.get("content"):
+        return Compaction(need(item, "content", str, path), path=path)
+    if kind == "tool_reference":
+        return ToolChange(need(item, "tool_name", str, path), True, path=path, spelling={"form": "reference"})
+    if kind in ("tool_addition", "tool_removal") and type(item.get("tool")) is dict:
+        return _read_tool_change(item, kind == "tool_addition", path)
+    return None
+
+
+def _read_tool_change(item: Json, available: bool, path: str) -> Part | None:
+    """None for a change to an MCP server's tools."""
+    tool, place = item["tool"], f"{path}.tool"
+    part: Part
+    if tool.get("type") == "tool_reference":
+        part = ToolChange(need(tool, "name", str, place), available, path=path)
+    elif tool.get("type") == "tool_definition" and available:
+        part = ToolList([read_tool(need(tool, "definition", dict, place), f"{place}.definition")], path=path)
+    else:
+        return None
+    del tool["type"]
+    leave(item, "tool", item.pop("tool"))
+    return part
+
+
+def code_of_raw(kind: str, block: Json) -> str:
+    """The steps of a tool search say only which tools to offer, and another target is offered those anyway."""
+    is_search = kind == "server_tool_use" and str(block.get("name")).startswith("tool_search_tool")
+    return "tool-shape" if is_search or kind == "tool_search_tool_result" else "provider-content"
 
 
 def _read_media(item: Json, kind: str, path: str) -> Media:
@@ -123,7 +191,9 @@ def write_block(part: Part, own: bool, report: Report) -> Json:
         out = {"type": "tool_result", "tool_use_id": part.call_id}
         if part.parts:
             out["content"] = write_content(part.parts, part, own, report)
-        if part.is_error is not None:
+        if part.is_error and spelled(part, "is_error", own):
+            out["status"] = "failed"
+        elif part.is_error is not None:
             out["is_error"] = part.is_error
     elif type(part) is Reasoning:
         out = _write_reasoning(part)
@@ -132,10 +202,32 @@ def write_block(part: Part, own: bool, report: Report) -> Json:
         if part.filename is not None:
             out["title"] = part.filename
     else:
-        out = raw_data(part, "anthropic")
+        out = _write_rarer_block(part, own, report)
     if part.cache:
         out["cache_control"] = write_cache_control(part.cache, own)
     return restore(out, part, own) if own else out
+
+
+def _write_rarer_block(part: Part, own: bool, report: Report) -> Json:
+    if type(part) is SearchResult:
+        return present(
+            type="search_result",
+            source=part.source,
+            title=part.title,
+            content=[write_block(passage, own, report) for passage in part.parts] or None,
+            citations=None if part.citable is None else {"enabled": part.citable},
+        )
+    if type(part) is Compaction:
+        return {"type": "compaction", "content": part.text}
+    if type(part) is ToolChange:
+        if spelled(part, "form", own):
+            return {"type": "tool_reference", "tool_name": part.name}
+        kind = "tool_addition" if part.available else "tool_removal"
+        return {"type": kind, "tool": {"type": "tool_reference", "name": part.name}}
+    if type(part) is ToolList and len(part.tools) == 1:
+        definition = write_tool(part.tools[0], own)
+        return {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": definition}}
+    return raw_data(part, "anthropic")
 
 
 def _write_reasoning(part: Reasoning) -> Json:

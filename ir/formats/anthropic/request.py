@@ -14,7 +14,7 @@ from milena.ir.wire.claude import (
     write_cache_control,
     write_display,
 )
-from milena.ir.wire.reading import leave, need, need_objects, one_of, take
+from milena.ir.wire.reading import leave, need, need_objects, one_of, take, take_inside
 from milena.ir.wire.settings import SettingsTable
 from milena.ir.wire.writing import begin_request, parts_of, put, restore, spelled
 
@@ -29,6 +29,7 @@ SETTINGS: Final = SettingsTable(
         "output_config.effort": "effort",
         "metadata.user_id": "user",
         "service_tier": "service_tier",
+        "speed": "speed",
     }
 )
 _ROLES: Final[dict[str, Role]] = {"user": "user", "assistant": "assistant", "system": "system"}
@@ -43,7 +44,7 @@ def read_request(body: Json, model: str | None) -> Request:
         take(body, "stream", bool, "request"),
         path="request",
     )
-    if "tools" in body or "tool_choice" in body:
+    if "tools" in body or "tool_choice" in body or "mcp_servers" in body:
         tools.take_tools(body, request)
     SETTINGS.read(body, request)
     read_display(request.settings)
@@ -71,7 +72,9 @@ def _take_system(body: Json) -> list[Message]:
 def _read_message(item: Json, path: str) -> Message:
     message = Message(one_of(need(item, "role", str, path), _ROLES, f"{path}.role"), [], path=path)
     message.parts = take_content(item, "content", message, f"{path}.content")
-    message.rest = item or None
+    if item:
+        message.effort = take_inside(item, "output_config", "effort", str, path)
+        message.rest = item or None
     return message
 
 
@@ -137,4 +140,6 @@ def _write_message(message: Message, own: bool, report: Report) -> Json:
     out: Json = {"role": message.role}
     if message.parts:
         out["content"] = write_content(message.parts, message, own, report)
+    if message.effort is not None:
+        out["output_config"] = {"effort": message.effort}
     return restore(out, message, own) if own else out

@@ -2,11 +2,12 @@
 
 from typing import Any, ClassVar, Final
 
+from milena.ir.exceptions import TranslationError
 from milena.ir.formats.anthropic.answer import COUNTS, read_usage, take_finish, take_head
 from milena.ir.formats.anthropic.content import read_block, read_citation
 from milena.ir.formats.anthropic.plain import decode_plain
 from milena.ir.jsonio import parse_json
-from milena.ir.model import Json, Raw, Reasoning, Signature, Text, ToolCall
+from milena.ir.model import Json, Part, Reasoning, Signature, Text, ToolCall
 from milena.ir.streams.grammar import Sink, StreamReader
 from milena.ir.streams.plain import NOT_PLAIN
 from milena.ir.wire.errors import read_error
@@ -14,16 +15,20 @@ from milena.ir.wire.reading import leave, need, take_filled, take_objects
 from milena.ir.wire.writing import is_json_object
 
 _TEXT_MEMBERS: Final = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
+_STREAMED_BLOCKS: Final = ("text", "thinking", "redacted_thinking", "tool_use")
+_KIND_OF_DELTA: Final[dict[type, str]] = {Text: "text_delta", Reasoning: "thinking_delta", ToolCall: "input_json_delta"}
 
 
 class MessagesReader(StreamReader):
-    saved: ClassVar[dict[str, Any]] = {"counts": dict[str, int], "raw_blocks": dict[str, str]}
+    saved: ClassVar[dict[str, Any]] = {"counts": dict[str, int], "raw_blocks": dict[str, str], "kinds": dict[str, str]}
 
     def __init__(self) -> None:
         self.counts: dict[str, int] = {}
         """Usage comes as running totals, and an event may repeat only some."""
         self.raw_blocks: dict[str, str] = {}
-        """Open blocks that only this format understands: the path of each, under which the journal holds it."""
+        """Open blocks that are read whole when they close: the path of each, under which the journal holds it."""
+        self.kinds: dict[str, str] = {}
+        """The type of delta that each other open block takes."""
 
     def plain_delta(self, chunk: bytes, key: str) -> str | None:
         if b'_delta"' not in chunk:  # A failed decoding costs more than a search.
@@ -33,7 +38,7 @@ class MessagesReader(StreamReader):
         except NOT_PLAIN:
             return None
         delta = event.delta
-        return delta.text + delta.thinking + delta.partial_json if str(event.index) == key else None
+        return delta.text if str(event.index) == key and self.kinds.get(key) == delta.kind else None
 
     def read(self, chunk: Json, path: str, sink: Sink) -> None:
         if chunk.get("type") == "error" or chunk.get("error"):
@@ -47,7 +52,10 @@ class MessagesReader(StreamReader):
             key, block = str(need(chunk, "index", int, path)), need(chunk, "content_block", dict, path)
             self._open(key, block, f"{path}.content_block", sink)
         elif kind == "content_block_stop":
-            self._close(str(need(chunk, "index", int, path)), sink)
+            key = str(need(chunk, "index", int, path))
+            if chunk.get("incomplete") is True:
+                sink.withdraw(key)
+            self._close(key, sink)
         elif kind == "message_start":
             sink.refuse_restart(path)
             self._start(need(chunk, "message", dict, path), f"{path}.message", sink)
@@ -79,11 +87,12 @@ class MessagesReader(StreamReader):
     def _open(self, key: str, block: Json, path: str, sink: Sink) -> None:
         if block.get("type") == "tool_use":
             block.setdefault("input", {})
-        part, text, citations = read_block(block, path), "", None
-        if type(part) is Raw:
+        if block.get("type") not in _STREAMED_BLOCKS:
             self.raw_blocks[key] = path
-            sink.journal.add_item(path, part.data)
+            sink.journal.add_item(path, block)
             return
+        part, text, citations = read_block(block, path), "", None
+        self.kinds[key] = _KIND_OF_DELTA[type(part)]
         if type(part) is ToolCall:
             text, part.arguments = "" if part.arguments == "{}" else part.arguments, ""
         elif type(part) is Text:
@@ -97,11 +106,18 @@ class MessagesReader(StreamReader):
 
     def _read_delta(self, key: str, delta: Json, path: str, sink: Sink) -> None:
         kind = need(delta, "type", str, path)
-        if key in self.raw_blocks:
+        if key in self.raw_blocks and kind == "compaction_delta":
+            summary = {name: delta.pop(name) for name in ("content", "encrypted_content") if name in delta}
+            sink.journal.add_item(self.raw_blocks[key], summary)
+        elif key in self.raw_blocks:
             sink.journal.add_item(self.raw_blocks[key], delta)
             return
-        if kind in _TEXT_MEMBERS:
-            sink.delta(key, need(delta, _TEXT_MEMBERS[kind], str, path))
+        elif kind in _TEXT_MEMBERS:
+            text = need(delta, _TEXT_MEMBERS[kind], str, path)
+            if self.kinds.get(key, kind) == kind:
+                sink.delta(key, text)
+            elif text:
+                sink.append(f"{key} stray {kind}", _stray_part(kind, path), text)
         elif kind == "signature_delta":
             if value := need(delta, "signature", str, path):
                 sink.sign(key, Signature("anthropic", value, path=f"{path}.signature"))
@@ -112,10 +128,12 @@ class MessagesReader(StreamReader):
     def _close(self, key: str, sink: Sink) -> None:
         path = self.raw_blocks.pop(key, None)
         if path is None:
-            sink.close(key)
+            self.kinds.pop(key, None)
+            for open_key in (key, f"{key} stray thinking_delta", f"{key} stray text_delta"):
+                sink.close(open_key)
         else:
             block, *deltas = parse_json(sink.journal.take_items(path), path, exact=True)
-            sink.whole(Raw("anthropic", _fold(block, deltas), path=path))
+            sink.whole(read_block(_fold(block, deltas), path))
 
     def _read_ending(self, chunk: Json, path: str, sink: Sink) -> None:
         if delta := take_filled(chunk, "delta", dict, path):
@@ -125,12 +143,23 @@ class MessagesReader(StreamReader):
         if given := take_filled(chunk, "usage", dict, path):
             self._note_counts(given)
             stated = read_usage(given, f"{path}.usage")
-            totals = read_usage(dict(self.counts), stated.path)
-            totals.reasoning_tokens = stated.reasoning_tokens
+            totals = read_usage({**self.counts, "iterations": given.get("iterations")}, stated.path)
+            totals.reasoning_tokens, totals.service_tier = stated.reasoning_tokens, stated.service_tier
             sink.usage(totals, stated)
 
     def _note_counts(self, usage: Json) -> None:
-        self.counts |= {name: usage[name] for name in COUNTS if type(usage.get(name)) is int}
+        stated = {name: usage[name] for name in COUNTS if type(usage.get(name)) is int}
+        if self.counts and not any(stated.get(name) for name in COUNTS[:3]):
+            # Some gateways end with zeros in place of the input counts.
+            stated = {name: count for name, count in stated.items() if name not in COUNTS[:3]}
+        self.counts |= stated
+
+
+def _stray_part(kind: str, path: str) -> Part:
+    """Some compatible servers send thinking within a text block, or the reverse. The two must not be joined."""
+    if kind == "input_json_delta":
+        raise TranslationError("invalid-shape", "arguments for a block that is no call", path)
+    return Text("", path=path) if kind == "text_delta" else Reasoning("", path=path)
 
 
 def _fold(block: Json, deltas: list[Json]) -> Json:

@@ -2,13 +2,31 @@
 
 from typing import Final, Literal
 
-from milena.ir.model import FunctionTool, Json, Raw, Request, Tool, ToolChoice, WebSearch
+from milena.ir.formats.anthropic import mcp
+from milena.ir.model import (
+    FunctionTool,
+    HostedKind,
+    HostedTool,
+    Json,
+    McpServer,
+    Raw,
+    Request,
+    Tool,
+    ToolChoice,
+    WebSearch,
+)
 from milena.ir.wire.claude import take_cache_control, write_cache_control
 from milena.ir.wire.reading import need, spell, take, take_objects, take_strings, take_usual
 from milena.ir.wire.tools import read_function, take_location, write_function
 from milena.ir.wire.writing import present, raw_data, restore
 
 _SEARCH: Final = "web_search_20250305"
+# The type and name to write. These versions are the ones that every model takes.
+_HOSTED: Final[dict[HostedKind, tuple[str, str]]] = {
+    "code_execution": ("code_execution_20250825", "code_execution"),
+    "web_fetch": ("web_fetch_20250910", "web_fetch"),
+    "tool_search": ("tool_search_tool_bm25_20251119", "tool_search_tool_bm25"),
+}
 _MODES: Final[dict[str, Literal["auto", "none", "required"]]] = {
     "auto": "auto",
     "none": "none",
@@ -19,7 +37,9 @@ _SERIAL: Final = "disable_parallel_tool_use"
 
 
 def take_tools(body: Json, request: Request) -> None:
-    request.tools = [_read_tool(item, path) for item, path in take_objects(body, "tools", "request")]
+    request.tools = [read_tool(item, path) for item, path in take_objects(body, "tools", "request")]
+    if body.get("mcp_servers"):
+        request.tools += mcp.take_servers(body, request.tools)
     given, path = body.get("tool_choice"), "request.tool_choice"
     if type(given) is not dict or str(given.get("type")) not in _MODES:
         return
@@ -31,11 +51,12 @@ def take_tools(body: Json, request: Request) -> None:
     request.tool_choice = ToolChoice(_MODES[kind], names, path=path, rest=given or None)
 
 
-def _read_tool(item: Json, path: str) -> Tool:
+def read_tool(item: Json, path: str) -> Tool:
     kind = item.get("type")
     tool: Tool
     if kind is None or kind == "custom":
         tool = read_function(item, "input_schema", path)
+        tool.deferred = take(item, "defer_loading", bool, path)
     elif type(kind) is str and kind.startswith("web_search_"):
         tool = WebSearch(
             take_strings(item, "allowed_domains", path),
@@ -45,6 +66,10 @@ def _read_tool(item: Json, path: str) -> Tool:
         take_location(item.get("user_location"), tool)
         take_usual(item, "type", _SEARCH, tool)
         take_usual(item, "name", "web_search", tool)
+    elif hosted := next((name for name in _HOSTED if str(kind).startswith(name)), None):
+        tool = HostedTool(hosted)
+        take_usual(item, "type", _HOSTED[hosted][0], tool)
+        take_usual(item, "name", _HOSTED[hosted][1], tool)
     else:
         return Raw("anthropic", item, "hosted-tool", path=path)
     tool.path = path
@@ -55,8 +80,11 @@ def _read_tool(item: Json, path: str) -> Tool:
 
 
 def add_tools(out: Json, request: Request, own: bool) -> None:
-    if request.tools:
-        out["tools"] = [_write_tool(tool, own) for tool in request.tools]
+    for tool in request.tools:
+        if type(tool) is McpServer:
+            mcp.add_server(out, tool, own)
+        else:
+            out.setdefault("tools", []).append(write_tool(tool, own))
     parallel, choice = request.settings.get("parallel_calls"), request.tool_choice
     if choice is None and parallel is not False:
         return
@@ -69,9 +97,11 @@ def add_tools(out: Json, request: Request, own: bool) -> None:
     out["tool_choice"] = restore(written, choice, own)
 
 
-def _write_tool(tool: Tool, own: bool) -> Json:
+def write_tool(tool: Tool, own: bool) -> Json:
     if type(tool) is FunctionTool:
         out = write_function(tool, "input_schema")
+    elif type(tool) is HostedTool and tool.kind in _HOSTED:
+        out = {"type": _HOSTED[tool.kind][0], "name": _HOSTED[tool.kind][1]}
     elif type(tool) is WebSearch:
         out = present(
             type=_SEARCH,

@@ -6,12 +6,13 @@ from milena.ir.formats.bedrock.content import issuer_of
 from milena.ir.formats.bedrock.errors import write_error
 from milena.ir.formats.bedrock.stream_reader import EVENTS, ConverseReader
 from milena.ir.formats.bedrock.stream_writer import ConverseWriter
-from milena.ir.losses.remainders import Remainders
-from milena.ir.model import Json
+from milena.ir.losses.remainders import ANSWER_BOOKKEEPING, Remainders
+from milena.ir.model import ErrorClass, Json
 from milena.ir.profiles.rules import COMMON_IMAGES, Rules
+from milena.ir.wire.reading import SHARED_TIERS
 
 _IN_BLOCKS = """toolUse toolResult reasoningContent reasoningText image document video audio source s3Location
-    cachePoint citationsContent"""
+    cachePoint citationsContent searchResult guardContent text toolAddition toolRemoval"""
 _IN_OTHER_REQUESTS = ("model", "max_tokens", "tools")
 
 
@@ -45,6 +46,7 @@ FORMAT = Format(
         call_id=r"[A-Za-z0-9_-]{1,64}",
         tool_choices=("required", "named"),
         tools_for_history=True,
+        error_flag=False,
         output_formats=("schema",),
         strict_schemas="claude",
         signatures=("bedrock",),
@@ -56,9 +58,16 @@ FORMAT = Format(
     lacks=frozenset(
         {
             "Message.name",
+            "Text.phase",
+            "Text.logprobs",
             "Media.detail",
             "ToolCall.custom",
             "ToolCall.broken",
+            "WebSearch.allowed_domains",
+            "WebSearch.blocked_domains",
+            "WebSearch.max_uses",
+            "WebSearch.context_size",
+            "WebSearch.location",
             "OutputFormat.strict",
             "Request.summary_length",
             "Response.id",
@@ -84,16 +93,17 @@ FORMAT = Format(
     request_remainders=Remainders(
         silent="type",
         containers=f"""{_IN_BLOCKS} toolConfig toolSpec inputSchema tool auto any inferenceConfig outputConfig structure
-            jsonSchema additionalModelRequestFields thinking serviceTier""",
+            jsonSchema additionalModelRequestFields thinking serviceTier systemTool""",
         codes={
             "citation": "citations",
             "guardrail": "guardrailConfig",
             "media-detail": "context bucketOwner",
-            "metadata": "requestMetadata additionalModelResponseFieldPaths anthropic_beta",
+            "bookkeeping": "anthropic_beta",
+            "metadata": "requestMetadata additionalModelResponseFieldPaths",
             "output-constraint": "textFormat",
             "provider-state": "promptVariables",
             "reasoning-setting": "reasoning_config reasoningConfig",
-            "setting": "performanceConfig topK",
+            "setting": "performanceConfig topK qualifiers",
             "tool-choice": "toolChoice",
         },
     ),
@@ -102,8 +112,8 @@ FORMAT = Format(
         containers=f"{_IN_BLOCKS} output message metrics delta start location web",
         codes={
             "citation": "domain",
-            "metadata": "additionalModelResponseFields trace performanceConfig serviceTier ResponseMetadata",
-            "usage-detail": "cacheDetails serverToolUsage",
+            "bookkeeping": f"{ANSWER_BOOKKEEPING} performanceConfig ResponseMetadata",
+            "metadata": "additionalModelResponseFields trace",
         },
     ),
     finish_reasons=frozenset(
@@ -114,4 +124,6 @@ FORMAT = Format(
     needs_usage=True,
     needs_model=False,
     continues_last_turn=True,
+    statuses={ErrorClass.QUOTA: 400},
+    answer_tiers=SHARED_TIERS,
 )

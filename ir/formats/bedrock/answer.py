@@ -6,8 +6,8 @@ from milena.ir.formats.bedrock.content import issuer_of
 from milena.ir.formats.bedrock.request import read_message, write_message
 from milena.ir.losses.report import Report
 from milena.ir.model import Choice, Finish, FinishReason, Json, Message, Response, Usage
-from milena.ir.wire.claude import take_counts, uncached_tokens
-from milena.ir.wire.reading import leave, need, take_filled, take_usual
+from milena.ir.wire.claude import mark_unfinished_call, take_counts, uncached_tokens
+from milena.ir.wire.reading import leave, need, take_filled, take_tier, take_usual
 from milena.ir.wire.writing import finish_word, parts_of, present, restore
 
 NO_METRICS: Final = {"latencyMs": 0}
@@ -36,8 +36,8 @@ def read_response(body: Json, model: str | None) -> Response:
     message = read_message(given, "response.output.message", issuer_of(model))
     leave(body, "output", output)
     response = Response([Choice([message], take_finish(body, "response"), path="response")], path="response")
-    if usage := take_filled(body, "usage", dict, "response"):
-        response.usage = read_usage(usage, "response.usage")
+    mark_unfinished_call(message.parts, response.choices[0].finish)
+    response.usage = take_usage(body, "response")
     response.rest = body or None
     return response
 
@@ -51,8 +51,14 @@ def write_finish(finish: Finish, own: bool) -> str:
     return finish_word(finish, own, _REASONS, _WORDS)
 
 
-def read_usage(source: Json, path: str) -> Usage:
-    usage = take_counts(source, COUNTS, path)
+def take_usage(holder: Json, path: str) -> Usage | None:
+    source = take_filled(holder, "usage", dict, path)
+    if source is None:
+        return None
+    usage = take_counts(source, COUNTS, f"{path}.usage")
+    if type(holder.get("serviceTier")) is dict and holder["serviceTier"]:
+        take_tier(holder["serviceTier"], "type", usage, f"{path}.serviceTier")
+        leave(holder, "serviceTier", holder.pop("serviceTier"))
     take_usual(source, "totalTokens", usage.input_tokens + usage.output_tokens, usage)
     usage.rest = source or None
     return usage
@@ -69,6 +75,10 @@ def write_usage(usage: Usage, own: bool) -> Json:
     return restore(out, usage, own)
 
 
+def write_tier(usage: Usage | None) -> Json | None:
+    return {"type": usage.service_tier} if usage and usage.service_tier else None
+
+
 def write_response(response: Response, own: bool, report: Report) -> Json:
     choice = response.choices[0] if response.choices else Choice([])
     message = choice.messages[0] if own and choice.messages else Message("assistant", [])
@@ -77,6 +87,7 @@ def write_response(response: Response, own: bool, report: Report) -> Json:
         output={"message": write_message(message, own, report)},
         stopReason=choice.finish and write_finish(choice.finish, own),
         usage=response.usage and write_usage(response.usage, own),
+        serviceTier=write_tier(response.usage),
         metrics=None if own else NO_METRICS,
     )
     return restore(out, response, own)

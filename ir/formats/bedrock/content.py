@@ -15,9 +15,11 @@ from milena.ir.model import (
     Part,
     Raw,
     Reasoning,
+    SearchResult,
     Signature,
     Text,
     ToolCall,
+    ToolChange,
     ToolResult,
 )
 from milena.ir.wire.reading import (
@@ -94,6 +96,12 @@ def read_block(block: Json, path: str, issuer: str) -> Part:
         part = Text(json_text(block.pop("json")), spelling={"form": "json"})
     elif "citationsContent" in block:
         part = _take_cited_text(block, path)
+    elif "searchResult" in block:
+        part = _take_search_result(block, path, issuer)
+    elif "guardContent" in block:
+        part = _take_guarded(block, path)
+    elif "toolAddition" in block or "toolRemoval" in block:
+        part = _take_tool_change(block, path)
     elif member := next((name for name in block if name in KINDS), None):
         part = take_media(block, member, path)
     elif "type" in block:
@@ -102,6 +110,47 @@ def read_block(block: Json, path: str, issuer: str) -> Part:
         return raw_block(block, path, "provider-content")
     part.path, part.rest = path, block or None
     return part
+
+
+def _take_search_result(block: Json, path: str, issuer: str) -> SearchResult:
+    inner, place = need(block, "searchResult", dict, path), f"{path}.searchResult"
+    result = SearchResult(
+        need(inner, "source", str, place),
+        need(inner, "title", str, place),
+        take_blocks(inner, "content", place, issuer),
+        take_inside(inner, "citations", "enabled", bool, place),
+    )
+    leave(block, "searchResult", inner)
+    return result
+
+
+def _take_guarded(block: Json, path: str) -> Part | None:
+    """Content that a guardrail is to judge. The model reads it like any other."""
+    inner, place = block["guardContent"], f"{path}.guardContent"
+    part: Part | None = None
+    if type(inner) is not dict:
+        return None
+    if (text := take_inside(inner, "text", "text", str, place)) is not None:
+        part = Text(text)
+    elif "image" in inner:
+        part = take_media(inner, "image", place)
+    if part:
+        spell(part, "guarded", "guardContent")
+        leave(block, "guardContent", block.pop("guardContent"))
+    return part
+
+
+def _take_tool_change(block: Json, path: str) -> ToolChange | None:
+    """None for a change to an MCP server's tools."""
+    member = "toolAddition" if "toolAddition" in block else "toolRemoval"
+    inner = block[member]
+    if type(inner) is not dict or type(inner.get("tool")) is not dict or inner["tool"].get("serverName"):
+        return None
+    name = take_inside(inner, "tool", "name", str, f"{path}.{member}")
+    if name is None:
+        return None
+    leave(block, member, block.pop(member))
+    return ToolChange(name, member == "toolAddition")
 
 
 def is_hosted(tool_use: object) -> bool:
@@ -203,6 +252,11 @@ def write_blocks(parts: list[Part], own: bool, report: Report) -> list[Json]:
 
 
 def write_block(part: Part, own: bool, report: Report) -> Json:
+    if spelled(part, "guarded", own):
+        if type(part) is Text:
+            return {"guardContent": {"text": {"text": part.text}}}
+        if type(part) is Media:
+            return {"guardContent": write_media(part, own, report)}
     if type(part) is Text:
         return _write_text(part, own)
     if type(part) is ToolCall:
@@ -217,6 +271,12 @@ def write_block(part: Part, own: bool, report: Report) -> Json:
         if signature and signature.redacted:
             return {"reasoningContent": {"redactedContent": write_redacted(signature)}}
         return {"reasoningContent": {"reasoningText": present(text=part.text, signature=signature and signature.value)}}
+    if type(part) is SearchResult:
+        content = write_blocks(part.parts, own, report) or None
+        citations = None if part.citable is None else {"enabled": part.citable}
+        return {"searchResult": present(source=part.source, title=part.title, content=content, citations=citations)}
+    if type(part) is ToolChange:
+        return {"toolAddition" if part.available else "toolRemoval": {"tool": {"name": part.name}}}
     return write_media(part, own, report) if type(part) is Media else raw_data(part, "bedrock")
 
 

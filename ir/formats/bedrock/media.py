@@ -1,11 +1,12 @@
 """Image, document, video and audio blocks."""
 
+import base64
 from typing import Final
 
 from milena.ir.losses.report import Report
 from milena.ir.model import Json, Media, MediaKind
 from milena.ir.wire.media import EXTENSION_OF_TYPE, TYPE_OF_EXTENSION, plain_text, read_plain_text
-from milena.ir.wire.reading import leave, need, spell, take, take_inside
+from milena.ir.wire.reading import leave, need, spell, take, take_inside, wrong_shape
 from milena.ir.wire.writing import present, spelled
 
 KINDS: Final[dict[str, MediaKind]] = {"image": "image", "document": "file", "video": "video", "audio": "audio"}
@@ -23,6 +24,8 @@ def take_media(block: Json, member: str, path: str) -> Media | None:
         spell(media, "extension", extension)
     if member == "document":
         media.filename = take(inner, "name", str, place)
+    if type(source.get("bytes")) is dict:
+        _convert_logged_bytes(source, media, f"{place}.source.bytes")
     media.data = take(source, "bytes", str, f"{place}.source")
     if media.data is None:
         media.url = take_inside(source, "s3Location", "uri", str, f"{place}.source")
@@ -34,6 +37,27 @@ def take_media(block: Json, member: str, path: str) -> Media | None:
     leave(inner, "source", inner.pop("source"))
     leave(block, member, block.pop(member))
     return media
+
+
+def _convert_logged_bytes(source: Json, media: Media, path: str) -> None:
+    """JavaScript logs bytes as `{"0": 37, "1": 80}`, or as `{"type": "Buffer", "data": [37, 80]}`."""
+    logged = source["bytes"]
+    is_buffer = logged.keys() == {"type", "data"} and logged["type"] == "Buffer"
+    numbers = logged["data"] if is_buffer else [logged.get(str(index)) for index in range(len(logged))]
+    if type(numbers) is not list or not all(type(number) is int and 0 <= number < 256 for number in numbers):
+        raise wrong_shape(path, "base64 or bytes", logged)
+    source["bytes"] = base64.b64encode(bytes(numbers)).decode()
+    spell(media, "bytes", "buffer" if is_buffer else "indexed")
+
+
+def _logged_bytes(data: str, form: str, path: str) -> Json:
+    try:
+        numbers = list(base64.b64decode(data))
+    except ValueError:
+        raise wrong_shape(path, "base64", data) from None
+    if form == "buffer":
+        return {"type": "Buffer", "data": numbers}
+    return {str(index): number for index, number in enumerate(numbers)}
 
 
 def _media_type(member: str, extension: str) -> str:
@@ -51,6 +75,8 @@ def write_media(media: Media, own: bool, report: Report) -> Json:
     source: Json = {"bytes": media.data}
     if media.data is None:
         source = {"s3Location": {"uri": media.url}}
+    elif form := spelled(media, "bytes", own):
+        source = {"bytes": _logged_bytes(media.data, form, media.path)}
     elif spelled(media, "form", own):
         source = {"text": plain_text(media, report)}
     return {member: present(format=extension or None, name=media.filename, source=source)}

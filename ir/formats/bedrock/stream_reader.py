@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Final
 
-from milena.ir.formats.bedrock.answer import read_usage, take_finish
+from milena.ir.formats.bedrock.answer import take_finish, take_usage
 from milena.ir.formats.bedrock.content import is_hosted, issuer_of, read_citation, read_redacted
 from milena.ir.formats.bedrock.plain import decode_plain
 from milena.ir.jsonio import parse_json
@@ -62,8 +62,8 @@ class ConverseReader(StreamReader):
             for index in list(self.raw_blocks):
                 self._close(index, sink)
             sink.finish(finish)
-        elif kind == "metadata" and (usage := take_filled(event, "usage", dict, place)):
-            sink.usage(read_usage(usage, f"{place}.usage"))
+        elif kind == "metadata" and (usage := take_usage(event, place)):
+            sink.usage(usage)
         sink.leftover(event, place)
         if kind == "metadata" and self.stopped:
             sink.end()

@@ -2,13 +2,14 @@
 
 from typing import Any, ClassVar, Final
 
-from milena.ir.formats.bedrock.answer import NO_METRICS, write_finish, write_usage
+from milena.ir.formats.bedrock.answer import NO_METRICS, write_finish, write_tier, write_usage
 from milena.ir.formats.bedrock.content import write_citation, write_redacted
 from milena.ir.formats.bedrock.errors import write_error_event
 from milena.ir.jsonio import dump
 from milena.ir.model import ApiError, Finish, Json, Part, Raw, Reasoning, Response, Text, ToolCall, Usage
 from milena.ir.streams.grammar import Output, StreamWriter
 from milena.ir.wire.reading import json_text
+from milena.ir.wire.writing import present
 
 _SHAPES: Final[dict[type, tuple[bytes, bytes]]] = {
     Text: (b'{"text":', b"}}}"),
@@ -55,7 +56,8 @@ class ConverseWriter(StreamWriter):
 
     def finish(self, finish: Finish | None, usage: Usage | None, out: Output) -> None:
         out.send({"messageStop": {"stopReason": write_finish(finish or Finish("stop"), out.own)}})
-        out.send({"metadata": {"usage": write_usage(usage or Usage(), False), "metrics": NO_METRICS}})
+        counts = write_usage(usage or Usage(), False)
+        out.send({"metadata": present(usage=counts, metrics=NO_METRICS, serviceTier=write_tier(usage))})
 
     def fail(self, error: ApiError, out: Output) -> None:
         out.send(write_error_event(error))

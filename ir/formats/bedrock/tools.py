@@ -3,11 +3,13 @@
 from typing import Final
 
 from milena.ir.formats.bedrock.content import raw_block, take_cache_point, write_cache_point
-from milena.ir.model import FunctionTool, Json, Request, Tool, ToolChoice
+from milena.ir.model import FunctionTool, HostedTool, Json, Request, Tool, ToolChoice, WebSearch
 from milena.ir.wire.reading import leave, need, take, take_inside, take_objects
 from milena.ir.wire.writing import present, raw_data, restore
 
 _PATH: Final = "request.toolConfig"
+_SEARCH: Final = "nova_grounding"
+_CODE: Final = "nova_code_interpreter"
 
 
 def take_tools(config: Json, request: Request) -> None:
@@ -28,6 +30,12 @@ def take_tools(config: Json, request: Request) -> None:
 
 
 def _read_tool(block: Json, path: str) -> Tool:
+    system_tool = block.get("systemTool")
+    if type(system_tool) is dict and system_tool.get("name") in (_SEARCH, _CODE):
+        hosted = WebSearch(path=path) if system_tool.pop("name") == _SEARCH else HostedTool("code_execution", path=path)
+        leave(block, "systemTool", block.pop("systemTool"))
+        hosted.rest = block or None
+        return hosted
     if "toolSpec" not in block:
         return raw_block(block, path, "hosted-tool")
     spec, place = need(block, "toolSpec", dict, path), f"{path}.toolSpec"
@@ -57,6 +65,10 @@ def write_tools(request: Request, own: bool) -> Json:
 
 
 def _write_tool(tool: Tool, own: bool) -> Json:
+    if type(tool) is WebSearch:
+        return {"systemTool": {"name": _SEARCH}}
+    if type(tool) is HostedTool and tool.kind == "code_execution":
+        return {"systemTool": {"name": _CODE}}
     if type(tool) is not FunctionTool:
         return raw_data(tool, "bedrock")
     description = tool.description if own else tool.description or None  # An empty one is refused.

@@ -4,9 +4,10 @@ from milena.ir.format import Format, Kind
 from milena.ir.formats.gemini import answer, request
 from milena.ir.formats.gemini.errors import write_error
 from milena.ir.formats.gemini.stream import GeminiReader, GeminiWriter
-from milena.ir.losses.remainders import Remainders
-from milena.ir.model import Json
+from milena.ir.losses.remainders import ANSWER_BOOKKEEPING, Remainders
+from milena.ir.model import ErrorClass, Json
 from milena.ir.profiles.rules import Rules
+from milena.ir.wire.reading import SHARED_TIERS
 
 _ANSWER_MEMBERS = ("candidates", "promptFeedback", "prompt_feedback", "usageMetadata", "usage_metadata")
 _IN_PARTS = "functionCall functionResponse inlineData fileData"
@@ -47,12 +48,18 @@ FORMAT = Format(
         max_budget=24576,
         signatures=("gemini",),
         placeholder_signature="skip_thought_signature_validator",
+        refuses=("frequency_penalty", "presence_penalty"),
         max_stop_sequences=5,
+        service_tiers=SHARED_TIERS,
     ),
     settings=request.SETTINGS.names | {"reasoning_summary"},
     lacks=frozenset(
         {
             "Message.name",
+            "Text.phase",
+            "McpServer.allowed_tools",
+            "McpServer.blocked_tools",
+            "McpServer.needs_approval",
             "Media.detail",
             "Media.filename",
             "ToolCall.custom",
@@ -83,20 +90,21 @@ FORMAT = Format(
         "Response.id": "responseId",
         "Response.model": "modelVersion",
         "Finish.reason": "finishReason",
+        "Finish.message": "finishMessage",
         "Usage.reasoning_tokens": "thoughtsTokenCount",
     },
     request_remainders=Remainders(
         silent="role",
-        containers=f"{_IN_PARTS} generationConfig thinkingConfig toolConfig",
+        containers=f"{_IN_PARTS} generationConfig thinkingConfig toolConfig streamableHttpTransport",
         codes={
             "hosted-tool": "timeRangeFilter excludeDomains",
-            "logprobs": "logprobs responseLogprobs",
+            "bookkeeping": "includeServerSideToolInvocations streamFunctionCallArguments",
             "media-detail": "videoMetadata mediaResolution displayName",
             "metadata": "labels thought",
             "output-constraint": """responseModalities responseMimeType responseSchema responseJsonSchema speechConfig
-                imageConfig""",
+                imageConfig responseFormat""",
             "provider-state": "cachedContent",
-            "setting": "safetySettings serviceTier store mode includeServerSideToolInvocations retrievalConfig",
+            "setting": "safetySettings store mode retrievalConfig timeout sseReadTimeout terminateOnClose",
             "tool-choice": "functionCallingConfig",
             "tool-shape": "behavior response",
         },
@@ -104,14 +112,13 @@ FORMAT = Format(
     ),
     answer_remainders=Remainders(
         silent="role index createTime totalTokenCount",
-        containers=f"{_IN_PARTS} content usageMetadata promptFeedback",
+        containers=f"{_IN_PARTS} content usageMetadata promptFeedback logprobsResult",
         codes={
             "citation": "groundingMetadata citationMetadata urlContextMetadata",
             "finish-detail": "finishMessage blockReasonMessage",
-            "logprobs": "avgLogprobs logprobsResult",
-            "metadata": "safetyRatings serviceTier trafficType modelStatus thought sdkHttpResponse",
-            "usage-detail": """promptTokensDetails candidatesTokensDetails cacheTokensDetails toolUsePromptTokenCount
-                toolUsePromptTokensDetails""",
+            "bookkeeping": f"{ANSWER_BOOKKEEPING} trafficType sdkHttpResponse tokenId logProbabilitySum",
+            "logprobs": "chosenCandidates topCandidates",
+            "metadata": "safetyRatings modelStatus thought",
         },
         defaults={"serviceTier": ("standard",)},
     ),
@@ -120,5 +127,9 @@ FORMAT = Format(
     optional_call_ids=True,
     needs_model=False,
     splits_text=True,
+    statuses={ErrorClass.QUOTA: 429},
+    answer_media=("image", "audio", "video", "file"),
+    answer_tiers=SHARED_TIERS,
+    json_is_object=False,
     chunk_model=("modelVersion",),
 )

@@ -4,6 +4,7 @@ from typing import Final
 
 from milena.ir.formats.gemini import grounding
 from milena.ir.formats.gemini.content import read_parts, write_parts
+from milena.ir.formats.gemini.logprobs import take_logprobs, write_logprobs
 from milena.ir.formats.gemini.spelling import to_camel_case, to_source_case
 from milena.ir.losses.report import Report
 from milena.ir.model import Choice, Finish, FinishReason, Json, Message, Response, Text, Usage
@@ -14,18 +15,29 @@ from milena.ir.wire.reading import (
     take_filled,
     take_inside,
     take_objects,
+    take_tier,
     take_usual,
     wrong_shape,
 )
-from milena.ir.wire.writing import finish_word, parts_of, present, restore, spelled, spelled_count
+from milena.ir.wire.writing import (
+    finish_word,
+    first_text,
+    logprobs_in,
+    parts_of,
+    present,
+    restore,
+    spelled,
+    spelled_count,
+)
 
 _FILTERED: Final = """SAFETY RECITATION LANGUAGE BLOCKLIST PROHIBITED_CONTENT SPII IMAGE_SAFETY IMAGE_PROHIBITED_CONTENT
-    IMAGE_RECITATION MODEL_ARMOR"""
+    IMAGE_RECITATION MODEL_ARMOR ESCALATION PUP_LIMITED_DISABLED"""
 _MALFORMED: Final = """MALFORMED_FUNCTION_CALL MALFORMED_RESPONSE UNEXPECTED_TOOL_CALL TOO_MANY_TOOL_CALLS
     MISSING_THOUGHT_SIGNATURE"""
 _REASONS: Final[dict[str, FinishReason]] = {
     "STOP": "stop",
     "MAX_TOKENS": "length",
+    "CONTINUATION": "pause",
     **dict.fromkeys(_FILTERED.split(), "filter"),
     **dict.fromkeys(_MALFORMED.split(), "malformed"),
 }
@@ -42,7 +54,7 @@ _BLOCKED: Final = "promptFeedback.blockReason"
 
 
 def read_response(body: Json, model: str | None) -> Response:
-    response = read_chunk(body, "response")
+    response = read_chunk(body, "response", streamed=False)
     if not (response.choices or response.usage or "candidates" in body or "promptFeedback" in body):
         raise wrong_shape("response.candidates", list, None)
     for choice in response.choices:
@@ -51,10 +63,12 @@ def read_response(body: Json, model: str | None) -> Response:
     return response
 
 
-def read_chunk(body: Json, path: str) -> Response:
+def read_chunk(body: Json, path: str, streamed: bool) -> Response:
     response = Response([], path=path, respelled=to_camel_case(body, path))
     response.id, response.model = take(body, "responseId", str, path), take(body, "modelVersion", str, path)
-    response.choices = [_read_candidate(*entry) for entry in take_objects(body, "candidates", path)]
+    response.choices = [
+        _read_candidate(item, place, streamed) for item, place in take_objects(body, "candidates", path)
+    ]
     if not response.choices and (word := take_inside(body, "promptFeedback", "blockReason", str, path)) is not None:
         response.choices = [Choice([], Finish("filter", word, path=path, spelling={"reason": _BLOCKED}), path=path)]
     counts = body.get("usageMetadata")
@@ -64,18 +78,22 @@ def read_chunk(body: Json, path: str) -> Response:
     return response
 
 
-def _read_candidate(item: Json, path: str) -> Choice:
+def _read_candidate(item: Json, path: str, streamed: bool) -> Choice:
     choice = Choice([], path=path)
     if content := take_filled(item, "content", dict, path):
         place = f"{path}.content"
-        message = Message("assistant", read_parts(take_objects(content, "parts", place)), path=place)
+        message = Message("assistant", read_parts(take_objects(content, "parts", place), streamed), path=place)
         take_usual(content, "role", "model", message)
         message.rest = content or None
         choice.messages.append(message)
+        if "logprobsResult" in item and (text := first_text(message.parts)):
+            text.logprobs = take_logprobs(item, path) or None
     if item.get("finishReason") != "FINISH_REASON_UNSPECIFIED" and (
         word := take_filled(item, "finishReason", str, path)
     ):
-        choice.finish = Finish(_REASONS.get(word, "other"), word, path=path)
+        choice.finish = Finish(
+            _REASONS.get(word, "other"), word, None, take(item, "finishMessage", str, path), path=path
+        )
     choice.rest = item or None
     return choice
 
@@ -91,6 +109,7 @@ def _read_usage(counts: Json, path: str) -> Usage:
     usage.reasoning_tokens = take(counts, "thoughtsTokenCount", int, path)
     usage.output_tokens = take_count(counts, "candidatesTokenCount", usage) + (usage.reasoning_tokens or 0)
     take_usual(counts, "totalTokenCount", usage.input_tokens + usage.output_tokens, usage)
+    take_tier(counts, "serviceTier", usage, path)
     usage.rest = counts or None
     return usage
 
@@ -105,6 +124,7 @@ def write_usage(usage: Usage, own: bool) -> Json:
         candidatesTokenCount=usage.output_tokens - (thoughts or 0),
         thoughtsTokenCount=thoughts,
         totalTokenCount=usage.input_tokens + usage.output_tokens,
+        serviceTier=usage.service_tier,
     )
     return restore(out, usage, own)
 
@@ -138,5 +158,7 @@ def _write_candidate(choice: Choice, index: int, own: bool, report: Report) -> J
     elif choice.messages:
         out["content"] = restore(present(role="model", parts=parts or None), choice.messages[0], own)
     if choice.finish:
-        out["finishReason"] = write_finish(choice.finish, own)
+        out |= present(finishReason=write_finish(choice.finish, own), finishMessage=choice.finish.message)
+    if logprobs := logprobs_in(parts_of(choice.messages)):
+        out["logprobsResult"] = write_logprobs(logprobs, own)
     return restore(out, choice, own)

@@ -6,6 +6,7 @@ from typing import Final
 from milena.ir.exceptions import TranslationError
 from milena.ir.losses.report import Report
 from milena.ir.model import Json, Media, Part, Raw, Reasoning, Signature, Text, ToolCall, ToolResult
+from milena.ir.signatures import WRAPPER
 from milena.ir.wire.media import kind_of
 from milena.ir.wire.reading import json_text, leave, need, spell, take, take_filled, take_objects
 from milena.ir.wire.writing import arguments_object, is_json_object, on_one_line, present, raw_data, restore, spelled
@@ -13,11 +14,20 @@ from milena.ir.wire.writing import arguments_object, is_json_object, on_one_line
 _RESULT_KEYS: Final = ("output", "result", "error")
 
 
-def read_parts(items: list[tuple[Json, str]]) -> list[Part]:
+def read_parts(items: list[tuple[Json, str]], streamed: bool = False) -> list[Part]:
+    """In a stream, a piece of a call is left as `Raw`, for the stream's reader to assemble."""
     parts: list[Part] = []
     for item, path in items:
         value = take_filled(item, "thoughtSignature", str, path)
-        part = _read_part(item, path)
+        is_call = item.get("functionCall") is not None
+        if value and item.get("thought") is True and item.keys() == {"thought"}:
+            part: Part = Reasoning("", None, True, path=path, absent=["text"])
+        elif streamed and is_call and _is_piece(item["functionCall"]):
+            part = Raw("gemini", item, path=path)
+        else:
+            part = _read_part(item, path)
+        if value and type(part) is Raw and not part.data:
+            part = Text("", path=path, absent=["text"])
         if not value:
             parts.append(part)
             continue
@@ -26,10 +36,14 @@ def read_parts(items: list[tuple[Json, str]]) -> list[Part]:
             part.signature = signature
             parts.append(part)
         else:
-            signature.signs = "next" if type(part) is ToolCall else "previous"
+            signature.signs = "next" if is_call else "previous"
             carrier = Reasoning("", signature, path=signature.path)
-            parts += (carrier, part) if type(part) is ToolCall else (part, carrier)
+            parts += (carrier, part) if is_call else (part, carrier)
     return parts
+
+
+def _is_piece(call: object) -> bool:
+    return type(call) is dict and bool(call.get("willContinue") or call.get("partialArgs") or not call.get("name"))
 
 
 def _read_part(item: Json, path: str) -> Part:
@@ -54,7 +68,7 @@ def _read_part(item: Json, path: str) -> Part:
 def _read_call(item: Json, path: str) -> ToolCall:
     inner, place = need(item, "functionCall", dict, path), f"{path}.functionCall"
     if inner.get("willContinue") or inner.get("partialArgs"):
-        raise TranslationError("invalid-shape", "partial arguments; turn streamFunctionCallArguments off", place)
+        raise TranslationError("invalid-shape", "a piece of a streamed call stands outside its stream", place)
     arguments = take(inner, "args", dict, place)
     call = ToolCall(take_filled(inner, "id", str, place) or "", need(inner, "name", str, place), "")
     if arguments is not None:
@@ -75,7 +89,7 @@ def _read_result(item: Json, path: str) -> ToolResult:
             text = json_text(response)
             spell(result, "form", "object")
         result.parts.append(Text(text, path=f"{place}.response"))
-        result.is_error = True if key == "error" and response[key] else None
+        result.is_error = True if response.get("error") else None
     result.parts += [_read_part(*entry) for entry in take_objects(inner, "parts", place)]
     leave(item, "functionResponse", inner)
     return result
@@ -99,7 +113,7 @@ def write_parts(parts: list[Part], own: bool, report: Report) -> list[Json]:
     written: list[Json] = []
     for_calls: deque[str] = deque()
     for_texts: deque[str] = deque()  # Chat's clients echo a text's signature before the text.
-    for part in parts:
+    for part in parts if own else _with_signatures_on_calls(parts):
         signature = part.signature if type(part) is Reasoning and not part.text else None
         if signature is None or signature.signs == "self":
             written.append(write_part(part, own, report))
@@ -113,6 +127,25 @@ def write_parts(parts: list[Part], own: bool, report: Report) -> list[Json]:
         else:
             for_texts.append(signature.value)
     return written + [{"text": "", "thoughtSignature": value} for value in (*for_texts, *for_calls)]
+
+
+def moves_to_call(signature: Signature) -> bool:
+    """Gemini's clients keep a signature only on a call, so that is where another provider's goes."""
+    return signature.issuer == WRAPPER and signature.signs == "self"
+
+
+def _with_signatures_on_calls(parts: list[Part]) -> list[Part]:
+    """Each call takes the last such signature that stands before it."""
+    moved: list[Part] = []
+    signed: Reasoning | None = None
+    for part in parts:
+        if type(part) is Reasoning and part.signature:
+            signed = part if moves_to_call(part.signature) else None
+        elif type(part) is ToolCall and signed and signed.signature:
+            moved.append(Reasoning("", Signature(WRAPPER, signed.signature.value, signs="next")))
+            signed.signature, signed = None, None
+        moved.append(part)
+    return [part for part in moved if type(part) is not Reasoning or part.text or part.signature]
 
 
 def write_part(part: Part, own: bool, report: Report) -> Json:

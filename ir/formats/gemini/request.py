@@ -1,12 +1,12 @@
 """A request's top level: its turns and its generation settings. The model and the wish to stream are in the URL."""
 
-from typing import Final
+from typing import Final, cast
 
 from milena.ir.formats.gemini import tools
 from milena.ir.formats.gemini.content import read_parts, write_parts
 from milena.ir.formats.gemini.spelling import put_listed, take_listed, to_camel_case, to_source_case
 from milena.ir.losses.report import Report
-from milena.ir.model import Json, Message, OutputFormat, Request, Role, Text
+from milena.ir.model import HostedTool, Json, Message, OutputFormat, Request, Role, Text
 from milena.ir.profiles.rules import Rules
 from milena.ir.wire.reading import leave, one_of, spell, take, take_filled, take_inside, take_usual, wrong_shape
 from milena.ir.wire.settings import SettingsTable
@@ -24,6 +24,9 @@ SETTINGS: Final = SettingsTable(
         "generationConfig.frequencyPenalty": "frequency_penalty",
         "generationConfig.presencePenalty": "presence_penalty",
         "generationConfig.candidateCount": "choices",
+        "generationConfig.responseLogprobs": "logprobs",
+        "generationConfig.logprobs": "top_logprobs",
+        "serviceTier": "service_tier",
         f"{_THINKING}.thinkingBudget": "reasoning_budget",
         f"{_THINKING}.thinkingLevel": "effort",
     }
@@ -35,6 +38,8 @@ _ROLES: Final[dict[str, Role]] = {
     "tool": "user",
     "system": "system",
 }
+# Enumerations, which Google takes in either case, and the key of the spelling that remembers it.
+_UPPER_CASE: Final = {"effort": "level", "service_tier": "tier"}
 _SYSTEM, _CONFIG = "request.systemInstruction", "request.generationConfig"
 
 
@@ -55,6 +60,11 @@ def read_request(body: Json, model: str | None) -> Request:
     request.tool_choice = tools.take_choice(body)
     if type(body.get("generationConfig")) is dict and body["generationConfig"]:
         _take_config(body, request)
+    SETTINGS.read(body, request)
+    for name in _UPPER_CASE:
+        if type(word := request.settings.get(name)) is str:
+            cast(Json, request.settings)[name] = word.lower()
+            spell(request, _UPPER_CASE[name], word)
     request.rest = body or None
     return request
 
@@ -79,14 +89,42 @@ def _take_config(body: Json, request: Request) -> None:
     config, settings = body["generationConfig"], request.settings
     if config.get("responseMimeType") == "application/json":
         request.output_format = _take_output_format(config)
+    elif config.get("responseFormat"):
+        request.output_format = _take_response_format(config)
+    if _asks_for_images(config.get("responseModalities")):
+        tool = HostedTool("image_generation", path=f"{_CONFIG}.responseModalities")
+        spell(tool, "modalities", " ".join(config.pop("responseModalities")))
+        request.tools.append(tool)
     if (shown := take_inside(config, "thinkingConfig", "includeThoughts", bool, _CONFIG)) is not None:
         settings["reasoning_summary"] = "auto" if shown else "none"
         spell(request, "reasoning_summary", f"{_THINKING}.includeThoughts")
     leave(body, "generationConfig", body.pop("generationConfig"))
-    SETTINGS.read(body, request)
-    if (level := settings.get("effort")) is not None:
-        settings["effort"] = level.lower()
-        spell(request, "level", level)
+
+
+def _asks_for_images(modalities: object) -> bool:
+    if type(modalities) is not list or not all(type(each) is str for each in modalities):
+        return False
+    return {each.upper() for each in modalities} - {"TEXT"} == {"IMAGE"}
+
+
+def _take_response_format(config: Json) -> OutputFormat | None:
+    """The newer spelling: one object or a list of them. A wish for anything but JSON stays in the remainder."""
+    given = config["responseFormat"]
+    is_listed = type(given) is list and len(given) == 1
+    entry = given[0] if is_listed else given
+    text = entry.get("text") if type(entry) is dict and len(entry) == 1 else None
+    if type(text) is not dict or str(text.get("mimeType")).lower().replace("_", "/") != "application/json":
+        return None
+    del config["responseFormat"]
+    path = f"{_CONFIG}.responseFormat.0.text" if is_listed else f"{_CONFIG}.responseFormat.text"
+    output = OutputFormat("json", path=path)
+    output.spelling = {"form": "list" if is_listed else "object", "mime_type": text.pop("mimeType")}
+    member = "schema" if "schema" in text else "jsonSchema"
+    if (schema := take(text, member, dict, path)) is not None:
+        output.kind, output.schema, output.strict = "schema", schema, True
+        spell(output, "schema", member)
+    output.rest = text or None
+    return output
 
 
 def _take_output_format(config: Json) -> OutputFormat:
@@ -109,7 +147,7 @@ def write_request(request: Request, own: bool, rules: Rules, report: Report) -> 
         out["systemInstruction"] = _write_content({}, whole, own, report) if text is None else text
     turns = [_write_content({"role": _write_role(turn)}, turn, own, report) for turn in request.messages]
     put_listed(out, "contents", turns, request, own)
-    tools.add_tools(out, request, own)
+    tools.add_tools(out, request, own, rules)
     _add_config(out, request, own)
     restore(out, request, own)
     return to_source_case(out, "request", request.respelled) if own and request.respelled else out
@@ -122,13 +160,32 @@ def _write_content(out: Json, message: Message, own: bool, report: Report) -> Js
 
 def _add_config(out: Json, request: Request, own: bool) -> None:
     settings = request.settings
-    if (effort := settings.get("effort")) is not None:
-        level = spelled(request, "level", own)
-        settings["effort"] = level if level is not None and level.lower() == effort else effort.upper()
+    if "effort" in settings:
+        settings["effort"] = _as_spelled(request, "level", settings["effort"], own) or settings["effort"].upper()
+    if "service_tier" in settings:
+        settings["service_tier"] = (
+            _as_spelled(request, "tier", settings["service_tier"], own) or settings["service_tier"]
+        )
     SETTINGS.write(request, own, out)
     if summary := settings.get("reasoning_summary"):
         put(out, f"{_THINKING}.includeThoughts", summary != "none")
-    if output := request.output_format:
+    for tool in request.tools:
+        if type(tool) is HostedTool and tool.kind == "image_generation":
+            put(out, "generationConfig.responseModalities", (spelled(tool, "modalities", own) or "TEXT IMAGE").split())
+    output = request.output_format
+    if output and (form := spelled(output, "form", own)):
+        text: Json = {"mimeType": spelled(output, "mime_type", own)}
+        if output.schema is not None:
+            text[spelled(output, "schema", own) or "schema"] = output.schema
+        entry = {"text": restore(text, output, own)}
+        put(out, "generationConfig.responseFormat", [entry] if form == "list" else entry)
+    elif output:
         put(out, "generationConfig.responseMimeType", "application/json")
         if output.schema is not None:
             put(out, f"generationConfig.{'responseSchema' if output.openapi else 'responseJsonSchema'}", output.schema)
+
+
+def _as_spelled(request: Request, key: str, word: str, own: bool) -> str | None:
+    """The source's own case of a word, unless the word was changed since."""
+    given = spelled(request, key, own)
+    return given if given is not None and given.lower() == word else None

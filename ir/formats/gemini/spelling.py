@@ -9,7 +9,10 @@ from milena.ir.wire.reading import spell, take_objects
 from milena.ir.wire.writing import spelled
 
 _USERS_OWN: Final = frozenset(
-    {"args", "response", "parameters", "parametersJsonSchema", "responseSchema", "responseJsonSchema", "labels"}
+    {
+        *("args", "response", "labels", "headers"),
+        *("parameters", "parametersJsonSchema", "responseSchema", "responseJsonSchema", "schema", "jsonSchema"),
+    }
 )
 _is_snake_case = re.compile(r"[a-z]{1,40}(_[a-z]{1,40}){1,8}").fullmatch
 

@@ -3,10 +3,24 @@
 from typing import Final, Literal
 
 from milena.ir.formats.gemini.spelling import put_listed, take_listed
-from milena.ir.model import FunctionTool, Json, Raw, Request, Tool, ToolChoice, WebSearch
+from milena.ir.model import (
+    FunctionTool,
+    HostedKind,
+    HostedTool,
+    Json,
+    McpServer,
+    Raw,
+    Request,
+    Tool,
+    ToolChoice,
+    WebSearch,
+)
+from milena.ir.profiles.rules import Rules
 from milena.ir.wire.reading import leave, need, spell, take, take_objects, take_strings, take_usual
+from milena.ir.wire.tools import headers_with_token, take_headers
 from milena.ir.wire.writing import present, put, raw_data, restore, spelled
 
+_HOSTED: Final[dict[HostedKind, str]] = {"code_execution": "codeExecution", "web_fetch": "urlContext"}
 _MODES: Final[dict[str, Literal["auto", "none", "required"]]] = {
     "AUTO": "auto",
     "VALIDATED": "auto",
@@ -21,6 +35,10 @@ def take_tools(body: Json, request: Request) -> None:
         tools: list[Tool] = [_read_function(*each) for each in take_objects(entry, "functionDeclarations", path)]
         if (search := take(entry, "googleSearch", dict, path)) is not None:
             tools.append(WebSearch(path=f"{path}.googleSearch", rest=search or None))
+        for kind, member in _HOSTED.items():
+            if (options := take(entry, member, dict, path)) is not None:
+                tools.append(HostedTool(kind, path=f"{path}.{member}", rest=options or None))
+        tools += [_read_server(*each) for each in take_objects(entry, "mcpServers", path)]
         tools += [Raw("gemini", {key: value}, "hosted-tool", path=f"{path}.{key}") for key, value in entry.items()]
         for tool in tools or [Raw("gemini", {}, path=path)]:
             spell(tool, "entry", str(index))
@@ -35,6 +53,15 @@ def _read_function(item: Json, path: str) -> FunctionTool:
         spell(tool, "schema", "parameters")
     tool.rest = item or None
     return tool
+
+
+def _read_server(item: Json, path: str) -> McpServer:
+    transport, place = need(item, "streamableHttpTransport", dict, path), f"{path}.streamableHttpTransport"
+    server = McpServer(need(item, "name", str, path), need(transport, "url", str, place), path=path)
+    take_headers(transport, server, place)
+    leave(item, "streamableHttpTransport", transport)
+    server.rest = item or None
+    return server
 
 
 def take_choice(body: Json) -> ToolChoice | None:
@@ -57,9 +84,11 @@ def _write_mode(choice: ToolChoice) -> str:
     return "ANY" if choice.mode == "required" else "NONE"
 
 
-def add_tools(out: Json, request: Request, own: bool) -> None:
+def add_tools(out: Json, request: Request, own: bool, rules: Rules) -> None:
     entries: dict[str, Json] = {}
     for tool in request.tools:
+        if type(tool) is HostedTool and tool.kind == "image_generation":
+            continue  # It is a setting here.
         entry = entries.setdefault(spelled(tool, "entry", own) or type(tool).__name__, {})
         if type(tool) is FunctionTool:
             written = present(name=tool.name, description=tool.description)
@@ -68,9 +97,17 @@ def add_tools(out: Json, request: Request, own: bool) -> None:
             entry.setdefault("functionDeclarations", []).append(restore(written, tool, own))
         elif type(tool) is WebSearch:
             entry["googleSearch"] = restore({}, tool, own)
+        elif type(tool) is HostedTool and tool.kind in _HOSTED:
+            entry[_HOSTED[tool.kind]] = restore({}, tool, own)
+        elif type(tool) is McpServer:
+            transport = present(url=tool.url, headers=headers_with_token(tool))
+            written = {"name": tool.name, "streamableHttpTransport": transport}
+            entry.setdefault("mcpServers", []).append(restore(written, tool, own))
         else:
             entry |= raw_data(tool, "gemini")
     put_listed(out, "tools", list(entries.values()), request, own)
+    if rules.hosted_tools_flag and not own and "FunctionTool" in entries and len(entries) > 1:
+        put(out, "toolConfig.includeServerSideToolInvocations", True)
     if choice := request.tool_choice:
         written = present(mode=_write_mode(choice), allowedFunctionNames=choice.names)
         put(out, "toolConfig.functionCallingConfig", restore(written, choice, own))

@@ -19,4 +19,5 @@ FORMAT = Format(
     settings=Settings.__optional_keys__,
     needs_model=False,
     neutral=True,
+    json_is_object=False,
 )

@@ -14,7 +14,20 @@ from milena.ir.formats.ir.documents import (
     read_error,
 )
 from milena.ir.jsonio import decode_as, dump, keep_digits
-from milena.ir.model import ApiError, Citation, Finish, Json, Part, Reasoning, Response, Signature, Text, Usage
+from milena.ir.model import (
+    ApiError,
+    Citation,
+    Finish,
+    Json,
+    Logprob,
+    Part,
+    Reasoning,
+    Response,
+    Signature,
+    Text,
+    ToolCall,
+    Usage,
+)
 from milena.ir.streams.grammar import Output, Sink, StreamReader, StreamWriter
 from milena.ir.streams.plain import NOT_PLAIN, PlainChunk
 
@@ -40,6 +53,8 @@ class _Delta(_Event, tag="delta"):
 class _PartEnd(_Event, tag="part_end"):
     citations: list[Citation] | None = None
     signature: Signature | None = None
+    logprobs: list[Logprob] | None = None
+    broken: bool = False
 
 
 class _Usage(_Event, tag="usage"):
@@ -89,11 +104,15 @@ class EventReader(StreamReader):
                 sink.open(_KEY, part)
             case _Delta(text):
                 sink.delta(_KEY, text)
-            case _PartEnd(citations, signature):
+            case _PartEnd(citations, signature, logprobs, broken):
                 for citation in citations or ():
                     sink.cite(_KEY, citation)
                 if signature:
                     sink.sign(_KEY, signature)
+                if logprobs:
+                    sink.score(_KEY, logprobs)
+                if broken:
+                    sink.withdraw(_KEY)
                 sink.close(_KEY)
             case _Usage(usage):
                 sink.usage(usage)
@@ -127,7 +146,10 @@ class EventWriter(StreamWriter):
 
     def close(self, part: Part, out: Output) -> None:
         signature = part.signature if type(part) is Reasoning and not self.signed else None
-        out.send(_PartEnd(part.citations if type(part) is Text else None, signature))
+        if type(part) is Text:
+            out.send(_PartEnd(part.citations, None, part.logprobs))
+        else:
+            out.send(_PartEnd(None, signature, None, type(part) is ToolCall and part.broken))
 
     def raw(self, rest: Json, path: str, out: Output) -> None:
         """Only the start says whose members these are, so it goes first."""

@@ -8,7 +8,8 @@ from milena.ir.formats.openai_chat.stream_writer import ChatWriter
 from milena.ir.model import Json
 from milena.ir.profiles.rules import Rules
 from milena.ir.wire.openai.errors import write_error
-from milena.ir.wire.openai.members import OPENAI_MEDIA
+from milena.ir.wire.openai.members import OPENAI_MEDIA, OPENAI_STATUSES
+from milena.ir.wire.reading import SHARED_TIERS
 
 
 def _recognises(body: Json, kind: Kind) -> bool:
@@ -40,12 +41,22 @@ FORMAT = Format(
         strict_schemas="openai",
         json_word="prompt",
         reasoning="effort",
-        refuses=("store", "metadata", "verbosity", "cache_key", "cache_retention", "cache_mode", "cache_ttl"),
+        refuses=(
+            "store",
+            "metadata",
+            "moderation",
+            "verbosity",
+            "cache_key",
+            "cache_retention",
+            "cache_mode",
+            "cache_ttl",
+        ),
         max_stop_sequences=4,
     ),
     settings=request.SETTINGS.names - {"top_k", "reasoning", "reasoning_budget"},
     lacks=frozenset(
         {
+            "Text.phase",
             "ToolResult.is_error",
             "ToolResult.cache",
             "ToolCall.cache",
@@ -81,5 +92,8 @@ FORMAT = Format(
     answer_remainders=ANSWER_REMAINDERS,
     issuer=lambda model: "gemini" if model and model.startswith("gemini-") else None,
     optional_stream_usage=True,
+    statuses=OPENAI_STATUSES,
+    answer_media=("image",),
+    answer_tiers=SHARED_TIERS,
     chunk_model=("model",),
 )

@@ -5,11 +5,13 @@ from typing import Final
 from milena.ir.formats.openai_chat.messages import fill_message, sort_parts, write_annotation, write_assistant
 from milena.ir.formats.openai_chat.reasoning import add_reasoning
 from milena.ir.losses.report import Report
-from milena.ir.model import Choice, Finish, FinishReason, Json, Message, Response, Text
+from milena.ir.model import Choice, Finish, FinishReason, Json, Logprob, Message, Response, Text
 from milena.ir.profiles.rules import Rules
+from milena.ir.wire.openai.logprobs import take_logprobs, write_logprobs
 from milena.ir.wire.openai.usage import UsageNames
-from milena.ir.wire.reading import need_objects, take, take_filled, take_number, take_usual
-from milena.ir.wire.writing import finish_word, parts_of, present, restore
+from milena.ir.wire.other_apis import refuse_other_answer
+from milena.ir.wire.reading import leave, need_objects, take, take_filled, take_number, take_tier, take_usual
+from milena.ir.wire.writing import finish_word, first_text, logprobs_in, parts_of, present, restore
 
 USAGE: Final = UsageNames("prompt", "completion")
 _REASONS: Final[dict[str, FinishReason]] = {
@@ -36,12 +38,14 @@ _NO_RULES: Final = Rules()
 
 
 def read_response(body: Json, model: str | None) -> Response:
+    refuse_other_answer(body, "response")
     entries = need_objects(body, "choices", "response")
     response = take_head(body, "response")
     response.choices = [_read_choice(item, path, index) for index, (item, path) in enumerate(entries)]
     take_usual(body, "object", "chat.completion", response)
     if usage := take_filled(body, "usage", dict, "response"):
         response.usage = USAGE.read(usage, "response.usage")
+        take_tier(body, "service_tier", response.usage, "response")
     response.rest = body or None
     return response
 
@@ -59,9 +63,24 @@ def _read_choice(item: Json, path: str, index: int) -> Choice:
         take_usual(given, "role", "assistant", message)
         fill_message(given, message)
         choice.messages.append(message)
+        if item.get("logprobs") and (text := first_text(message.parts)):
+            text.logprobs = take_content_logprobs(item, path) or None
     take_usual(item, "index", index, choice)
     choice.rest = item or None
     return choice
+
+
+def take_content_logprobs(choice: Json, path: str) -> list[Logprob]:
+    given = choice["logprobs"]
+    if type(given) is not dict:
+        return []
+    logprobs = take_logprobs(given, "content", f"{path}.logprobs")
+    leave(choice, "logprobs", choice.pop("logprobs"))
+    return logprobs
+
+
+def write_content_logprobs(logprobs: list[Logprob], own: bool) -> Json:
+    return {"content": write_logprobs(logprobs, own)} | ({} if own else {"refusal": None})
 
 
 def take_finish(choice: Json, path: str) -> Finish | None:
@@ -83,7 +102,7 @@ def write_response(response: Response, own: bool, report: Report) -> Json:
         out = {"id": response.id, "object": "chat.completion", "created": created, "model": response.model}
     out["choices"] = [_write_choice(choice, index, own, report) for index, choice in enumerate(response.choices)]
     if response.usage:
-        out["usage"] = USAGE.write(response.usage, own)
+        out |= present(usage=USAGE.write(response.usage, own), service_tier=response.usage.service_tier)
     return restore(out, response, own)
 
 
@@ -94,6 +113,8 @@ def _write_choice(choice: Choice, index: int, own: bool, report: Report) -> Json
     elif choice.messages:
         choice.messages[0].parts = parts_of(choice.messages)
         out["message"] = write_assistant(choice.messages[0], own, _NO_RULES, report)
+    if logprobs := logprobs_in(parts_of(choice.messages)):
+        out["logprobs"] = write_content_logprobs(logprobs, own)
     if choice.finish:
         out["finish_reason"] = write_finish(choice.finish, own, not own and "function_call" in out["message"])
     return restore(out, choice, own)

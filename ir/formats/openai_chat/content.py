@@ -1,9 +1,10 @@
 """The parts of a message's content."""
 
+from milena.ir.losses.report import Report
 from milena.ir.model import Json, Media, Node, Part, Raw, Reasoning, Refusal, Text
-from milena.ir.wire.media import EXTENSION_OF_TYPE, TYPE_OF_EXTENSION, file_name, read_url, write_url
+from milena.ir.wire.media import EXTENSION_OF_TYPE, TYPE_OF_EXTENSION, file_name, read_file_data, read_url, write_url
 from milena.ir.wire.openai.members import add_marker, read_file, take_marker
-from milena.ir.wire.reading import leave, need, objects, spell, take, take_joined, wrong_shape
+from milena.ir.wire.reading import leave, need, objects, spell, take, take_joined, take_objects, wrong_shape
 from milena.ir.wire.writing import lone_text, present, raw_data, spelled, split_joined
 
 
@@ -63,6 +64,11 @@ def _read_link(item: Json, member: str, path: str) -> Media:
 
 
 def _read_audio(item: Json, path: str) -> Media:
+    if type(item.get("input_audio")) is str:  # Mistral's: base64 or a URL.
+        sound = Media("audio")
+        read_file_data(sound, item.pop("input_audio"))
+        spell(sound, "form", "string")
+        return sound
     inner, place = need(item, "input_audio", dict, path), f"{path}.input_audio"
     extension = need(inner, "format", str, place)
     media = Media("audio", TYPE_OF_EXTENSION.get(extension, f"audio/{extension}"), need(inner, "data", str, place))
@@ -92,6 +98,8 @@ def _write_part(part: Part, own: bool) -> Json:
 
 
 def _write_media(media: Media, own: bool) -> Json:
+    if media.kind == "audio" and spelled(media, "form", own):
+        return {"type": "input_audio", "input_audio": write_url(media, own)}
     if media.kind == "audio":
         media_type = media.media_type or ""
         extension = spelled(media, "extension", own) or EXTENSION_OF_TYPE.get(media_type, media_type.partition("/")[2])
@@ -102,3 +110,20 @@ def _write_media(media: Media, own: bool) -> Json:
         inner = present(file_data=url, filename=file_name(media, own), file_id=media.file_id)
         return {"type": "file", "file": inner}
     return {"type": member, member: url if spelled(media, "form", own) else present(url=url, detail=media.detail)}
+
+
+def take_images(message: Json, path: str) -> list[Part]:
+    """Generated images, which OpenAI's Chat has no place for. OpenRouter and LiteLLM put them beside the content."""
+    images = message.get("images")
+    if type(images) is not list or not all(type(each) is dict and each.get("type") == "image_url" for each in images):
+        return []
+    parts = [read_part(*entry) for entry in take_objects(message, "images", path)]
+    for part in parts:
+        spell(part, "place", "images")
+    return parts
+
+
+def write_image(image: Media, own: bool, report: Report) -> Json:
+    if not own:
+        report.add("media-reshaped", image.path, "The image arrives in `images`, a member that OpenAI does not have.")
+    return add_marker(_write_media(image, own), image, own, False)

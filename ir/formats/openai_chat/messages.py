@@ -3,9 +3,9 @@
 from typing import Final
 
 from milena.ir.formats.openai_chat import reasoning
-from milena.ir.formats.openai_chat.content import take_content, write_content
+from milena.ir.formats.openai_chat.content import take_content, take_images, write_content, write_image
 from milena.ir.losses.report import Report
-from milena.ir.model import Citation, Json, Message, Part, Reasoning, Refusal, Role, Text, ToolCall, ToolResult
+from milena.ir.model import Citation, Json, Media, Message, Part, Reasoning, Refusal, Role, Text, ToolCall, ToolResult
 from milena.ir.profiles.rules import Rules
 from milena.ir.wire.openai.members import read_citation, write_citation
 from milena.ir.wire.reading import (
@@ -52,6 +52,8 @@ def fill_message(item: Json, message: Message) -> None:
             parts[0].citations = take_annotations(item, path)
         if not reasoning.MEMBERS.isdisjoint(item):
             parts[:0] = reasoning.take_reasoning(item, message)
+        if "images" in item:
+            parts += take_images(item, path)
         if refusal := take_filled(item, "refusal", str, path):
             parts.append(Refusal(refusal, path=f"{path}.refusal"))
         if "extra_content" in item and (signed := reasoning.take_google_signature(item, path, "tool_calls" in item)):
@@ -197,6 +199,8 @@ def sort_parts(parts: list[Part], own: bool, out: Json, report: Report) -> tuple
             if not own and "tool_calls" in out:
                 reasoning.note_place(part, out["tool_calls"][-1].get("id", ""))
             thoughts.append(part)
+        elif type(part) is Media and (not own or spelled(part, "place", own)):
+            out.setdefault("images", []).append(write_image(part, own, report))
         elif type(part) is Refusal:
             out["refusal"] = out.get("refusal", "") + part.text
         else:

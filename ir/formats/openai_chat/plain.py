@@ -40,7 +40,7 @@ class _Chunk(PlainChunk):
     """It also fits the chunks that end a stream, since a failed decoding is slow."""
 
     choices: list[_Choice]
-    id: str = ""
+    id: str | None = None
     object: str = ""
     created: int = 0
     model: str = ""

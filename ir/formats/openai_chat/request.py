@@ -23,6 +23,7 @@ SETTINGS: Final = SettingsTable(
         "frequency_penalty": "frequency_penalty",
         "presence_penalty": "presence_penalty",
         "n": "choices",
+        "logprobs": "logprobs",
         "verbosity": "verbosity",
         "reasoning_effort": "effort",
         "reasoning.effort": "effort",
@@ -55,6 +56,10 @@ def read_request(body: Json, model: str | None) -> Request:
 
 
 def _take_settings(body: Json, request: Request) -> None:
+    if type(body.get("logprobs")) is int:  # Together's way to ask for so many of the likeliest tokens.
+        count = body.pop("logprobs")
+        request.settings["logprobs"], request.settings["top_logprobs"] = count > 0, count
+        request.spelling = {"logprobs": "logprobs", "top_logprobs": "logprobs"}
     if type(body.get("stop")) is str and body["stop"]:
         body["stop"] = [body["stop"]]
         spell(request, "stop_form", "string")

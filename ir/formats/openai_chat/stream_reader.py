@@ -3,18 +3,31 @@
 from typing import Any, ClassVar, Final
 
 from milena.ir.formats.openai_chat import reasoning
-from milena.ir.formats.openai_chat.answer import USAGE, take_finish, take_head
-from milena.ir.formats.openai_chat.content import take_content
+from milena.ir.formats.openai_chat.answer import USAGE, take_content_logprobs, take_finish, take_head
+from milena.ir.formats.openai_chat.content import take_content, take_images
 from milena.ir.formats.openai_chat.messages import take_annotations
 from milena.ir.formats.openai_chat.plain import NO_USAGE, decode_plain
+from milena.ir.formats.openai_chat.stream_calls import CallReader
+from milena.ir.formats.openai_chat.stream_state import CallState
 from milena.ir.model import ApiError, ErrorClass, Json, Node, Reasoning, Refusal, Text, ToolCall
 from milena.ir.streams.grammar import Sink, StreamReader
 from milena.ir.streams.plain import NOT_PLAIN
 from milena.ir.wire.errors import read_error
-from milena.ir.wire.reading import json_text, leave, peek, take, take_filled, take_inside, take_objects
+from milena.ir.wire.other_apis import refuse_other_answer
+from milena.ir.wire.reading import (
+    SHARED_TIERS,
+    json_text,
+    leave,
+    peek,
+    spell,
+    take,
+    take_filled,
+    take_inside,
+    take_objects,
+)
 
+_BESIDE_CALLS: Final = ("content", "refusal", "images", "extra_content", *reasoning.MEMBERS)
 _LABELS: Final = ("service_tier", "system_fingerprint", "provider")
-_REMEMBERED_CALLS: Final = 16
 
 
 class ChatReader(StreamReader):
@@ -24,6 +37,7 @@ class ChatReader(StreamReader):
         "labels": tuple[str | None, ...],
         "calls": dict[str, str],
         "last_call": str,
+        "call_state": CallState,
         "id": str | None,
         "ids_vary": bool,
     }
@@ -34,6 +48,7 @@ class ChatReader(StreamReader):
         self.calls: dict[str, str] = {}
         """The id at each key, for the open calls and the latest others."""
         self.last_call = ""
+        self.call_state = CallState()
         self.id: str | None = None
         self.ids_vary = False
         """Some servers give each chunk an id of its own."""
@@ -47,11 +62,15 @@ class ChatReader(StreamReader):
             return None
         if (plain.service_tier, plain.system_fingerprint, plain.provider) != self.labels:
             return None
+        if (plain.id != self.id and not self.ids_vary) or self.call_state.pending or self.call_state.doubtful:
+            return None
         delta = plain.choices[0].delta
         if delta.tool_calls:
             call = delta.tool_calls[0]
             alone = not (delta.content or delta.reasoning or delta.reasoning_content)
-            return call.function.arguments if alone and key == self.last_call == f"call {call.index}" else None
+            may_repeat = call.function.arguments.startswith("{")
+            continues = key == self.last_call == f"call {call.index}"
+            return call.function.arguments if alone and continues and not may_repeat else None
         if not (delta.reasoning or delta.reasoning_content):
             return delta.content if key == "text" else None
         if key != "reasoning" or delta.content or (delta.reasoning and delta.reasoning_content):
@@ -62,6 +81,7 @@ class ChatReader(StreamReader):
         if chunk.get("object") == "error":
             sink.fail(read_error(chunk, None, path))
             return
+        refuse_other_answer(chunk, path)
         error = chunk.pop("error", None)
         self._note_labels(chunk)
         head, choices = take_head(chunk, path), take_objects(chunk, "choices", path)
@@ -73,14 +93,24 @@ class ChatReader(StreamReader):
         for choice, place in choices:
             failed |= self._read_choice(choice, place, sink)
         if usage := take_filled(chunk, "usage", dict, path):
-            sink.usage(USAGE.read(usage, f"{path}.usage"))
+            self._read_usage(usage, f"{path}.usage", sink)
         elif "x_groq" in chunk and (usage := take_inside(chunk, "x_groq", "usage", dict, path)):
-            sink.usage(USAGE.read(usage, f"{path}.x_groq.usage"))
+            self._read_usage(usage, f"{path}.x_groq.usage", sink)
         sink.leftover(chunk, path)
         if error:
             sink.fail(read_error({"error": error}, None, path))
         elif failed:
             sink.fail(ApiError(ErrorClass.SERVER, "The provider ended the answer with an error."))
+
+    def flush(self, sink: Sink) -> None:
+        CallReader(self.call_state, self.calls, sink).flush()
+
+    def _read_usage(self, given: Json, path: str, sink: Sink) -> None:
+        usage = USAGE.read(given, path)
+        if self.labels[0] in SHARED_TIERS:
+            usage.service_tier = self.labels[0]
+            spell(usage, "tier_path", path)
+        sink.usage(usage)
 
     def _note_new_id(self, new_id: str | None, choice: Json, path: str, sink: Sink) -> None:
         if self.id and new_id and not self.ids_vary:
@@ -104,12 +134,24 @@ class ChatReader(StreamReader):
         if take(choice, "index", int, path):
             sink.lose("extra-choices", path)
             return False
+        calls_tools = False
+        if "delta" in choice and type(choice.get("message")) is dict:
+            # Perplexity repeats the answer so far beside each delta.
+            for member in ("role", "content"):
+                choice["message"].pop(member, None)
         if delta := take_filled(choice, "delta", dict, path):
+            calls_tools = bool(delta.get("tool_calls"))
             self._read_delta(delta, f"{path}.delta", sink)
             leave(choice, "delta", delta)
+        has_text_logprobs = choice.get("logprobs") and sink.is_open("text") and not calls_tools
+        if has_text_logprobs and (logprobs := take_content_logprobs(choice, path)):
+            sink.score("text", logprobs)
+        if usage := take_filled(choice, "usage", dict, path):  # Moonshot's place for it.
+            self._read_usage(usage, f"{path}.usage", sink)
         finish = take_finish(choice, path)
         sink.leftover(choice, path)
         if finish:
+            self.flush(sink)
             sink.finish(finish)
         return finish is not None and finish.reason == "malformed"
 
@@ -117,6 +159,9 @@ class ChatReader(StreamReader):
         delta.pop("role", None)
         if not any(delta.values()):
             return
+        pending = self.call_state.pending
+        if pending and pending.name and any(delta.get(member) for member in _BESIDE_CALLS):
+            CallReader(self.call_state, self.calls, sink).open_pending()
         holder = Node(path=path)
         if not reasoning.MEMBERS.isdisjoint(delta):
             for thought in reasoning.take_reasoning(delta, holder):
@@ -131,6 +176,8 @@ class ChatReader(StreamReader):
                 sink.whole(part)
         if not delta:
             return
+        for image in take_images(delta, path):
+            sink.whole(image)
         if refusal := take_filled(delta, "refusal", str, path):
             sink.append("refusal", Refusal("", path=f"{path}.refusal"), refusal)
         for citation in take_annotations(delta, path):
@@ -142,7 +189,7 @@ class ChatReader(StreamReader):
             self._read_call(entry, place, sink)
         legacy = take_filled(delta, "function_call", dict, path)
         if legacy and any(legacy.values()):
-            self._add_to_call("call", "", legacy, ToolCall("", "", "", path=f"{path}.function_call"), sink)
+            self._add_to_call("call", legacy, ToolCall("", "", "", path=f"{path}.function_call"), sink)
             leave(delta, "function_call", legacy)
 
     def _read_call(self, entry: Json, path: str, sink: Sink) -> None:
@@ -156,27 +203,25 @@ class ChatReader(StreamReader):
             key = f"id {call_id}"
         else:
             key = "call" if peek(inner, "name", str, f"{path}.{kind}") else self.last_call
-            self.calls.pop("call" if inner.get("name") else "", None)
+            if inner.get("name"):
+                CallReader(self.call_state, self.calls, sink).open_pending()
+                self.calls.pop("call", None)
         if signed := reasoning.take_google_signature(entry, path, True):
+            if key != self.call_state.pending_key:
+                CallReader(self.call_state, self.calls, sink).open_pending()
             sink.whole(signed)
-        self._add_to_call(key, call_id, inner, ToolCall(call_id, "", "", custom, path=path), sink)
+        self._add_to_call(key, inner, ToolCall(call_id, "", "", custom, path=path), sink)
         leave(entry, kind, inner)
         sink.leftover(entry, path)
 
-    def _add_to_call(self, key: str, call_id: str, inner: Json, call: ToolCall, sink: Sink) -> None:
-        """A new id under an old index is a new call, if it has a name: some servers number every call 0."""
-        call.name = take(inner, "name", str, call.path) or ""
-        member = "input" if call.custom else "arguments"
+    def _add_to_call(self, key: str, inner: Json, piece: ToolCall, sink: Sink) -> None:
+        piece.name = take(inner, "name", str, piece.path) or ""
+        member = "input" if piece.custom else "arguments"
         if type(inner.get(member)) is dict:
             inner[member] = json_text(inner[member])
-        text = take(inner, member, str, call.path) or ""
-        if call.name and (key not in self.calls or call_id not in ("", self.calls[key])):
-            self.calls[key] = call_id
-            sink.open(key, call)
-            if len(self.calls) > _REMEMBERED_CALLS and not sink.is_open(oldest := next(iter(self.calls))):
-                del self.calls[oldest]
+        piece.arguments = take(inner, member, str, piece.path) or ""
+        CallReader(self.call_state, self.calls, sink).add(key, piece, self.last_call)
         self.last_call = key
-        sink.delta(key, text)
 
 
 def _add_reasoning(part: Reasoning, sink: Sink) -> None:

@@ -4,13 +4,28 @@ from typing import Any, ClassVar, Final
 
 import msgspec
 
-from milena.ir.formats.openai_chat.answer import USAGE, write_finish
+from milena.ir.formats.openai_chat.answer import USAGE, write_content_logprobs, write_finish
+from milena.ir.formats.openai_chat.content import write_image
 from milena.ir.formats.openai_chat.messages import write_annotation
 from milena.ir.formats.openai_chat.reasoning import google_signature, note_place, signs_call, write_detail
 from milena.ir.jsonio import dump
-from milena.ir.model import ApiError, Finish, Json, Part, Reasoning, Refusal, Response, Signature, Text, ToolCall, Usage
+from milena.ir.model import (
+    ApiError,
+    Finish,
+    Json,
+    Media,
+    Part,
+    Reasoning,
+    Refusal,
+    Response,
+    Signature,
+    Text,
+    ToolCall,
+    Usage,
+)
 from milena.ir.streams.grammar import DONE, Output, StreamWriter
 from milena.ir.wire.openai.errors import write_error
+from milena.ir.wire.writing import present
 
 _CHOICE: Final = b'"choices":[{"index":0,"delta":'
 _UNFINISHED: Final = b',"finish_reason":null}]}'
@@ -29,6 +44,7 @@ class ChatWriter(StreamWriter):
         "legacy_call": bool,
         "last_call_id": str,
         "call_signature": Signature | None,
+        "images": int,
     }
 
     def __init__(self) -> None:
@@ -42,6 +58,7 @@ class ChatWriter(StreamWriter):
         """How much content came before it."""
         self.calls = 0
         self.details = 0
+        self.images = 0
         self.legacy_call = False
         self.last_call_id = ""
         self.call_signature: Signature | None = None
@@ -62,6 +79,9 @@ class ChatWriter(StreamWriter):
             self._open_call(part, out)
         elif type(part) in _MEMBERS:
             self.before, self.after = b'%b{"%b":' % (_CHOICE, _MEMBERS[type(part)]), b"}" + _UNFINISHED
+        elif type(part) is Media:
+            self._send({"images": [{"index": self.images, **write_image(part, False, out.report)}]}, out)
+            self.images += 1
         else:
             out.report.add("provider-content", part.path)
 
@@ -85,6 +105,9 @@ class ChatWriter(StreamWriter):
                 own = out.own and not citation.url
                 out.journal.add_item("annotations", write_annotation(citation, own, self.offset, self.length))
             self.offset += self.length
+            if part.logprobs:
+                logprobs = dump(write_content_logprobs(part.logprobs, False))
+                out.chunks.append(b'%b%b{"content":""},"logprobs":%b%b' % (self.head, _CHOICE, logprobs, _UNFINISHED))
         elif type(part) is Reasoning and part.signature:
             self._send_call_signature(out)
             if signs_call(part):
@@ -103,7 +126,8 @@ class ChatWriter(StreamWriter):
         word = write_finish(finish or Finish("stop"), out.own, self.legacy_call)
         out.chunks.append(b'%b%b{},"finish_reason":%b}]}' % (self.head, _CHOICE, dump(word)))
         if usage and out.wants_usage:
-            out.chunks.append(b'%b"choices":[],"usage":%b}' % (self.head, dump(USAGE.write(usage, False))))
+            counts = present(choices=[], usage=USAGE.write(usage, False), service_tier=usage.service_tier)
+            out.chunks.append(self.head + dump(counts)[1:])
         out.chunks.append(DONE)
 
     def fail(self, error: ApiError, out: Output) -> None:

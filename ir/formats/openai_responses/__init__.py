@@ -8,7 +8,8 @@ from milena.ir.formats.openai_responses.stream_writer import ResponsesWriter
 from milena.ir.model import Json
 from milena.ir.profiles.rules import Rules
 from milena.ir.wire.openai.errors import write_error
-from milena.ir.wire.openai.members import OPENAI_MEDIA
+from milena.ir.wire.openai.members import OPENAI_MEDIA, OPENAI_STATUSES
+from milena.ir.wire.reading import SHARED_TIERS
 
 
 def _recognises(body: Json, kind: Kind) -> bool:
@@ -43,14 +44,15 @@ FORMAT = Format(
         json_word="messages",
         reasoning="effort",
         signatures=("openai",),
-        refuses=("verbosity", "cache_retention", "cache_mode", "cache_ttl"),
+        refuses=("moderation", "verbosity", "cache_retention", "cache_mode", "cache_ttl"),
         min_max_tokens=16,
         service_tiers=("flex", "priority", "scale", "fast"),
     ),
-    settings=request.SETTINGS.names,
+    settings=request.SETTINGS.names | {"logprobs"},
     lacks=frozenset(
         {
             "Message.name",
+            "McpServer.blocked_tools",
             "ToolResult.is_error",
             "ToolResult.cache",
             "ToolCall.cache",
@@ -62,6 +64,9 @@ FORMAT = Format(
         }
     ),
     members={
+        "Message.effort": "reasoning.effort",
+        "Text.logprobs": "logprobs",
+        "FunctionTool.deferred": "defer_loading",
         "ToolCall.id": "call_id",
         "ToolCall.name": "name",
         "ToolCall.namespace": "namespace",
@@ -83,5 +88,8 @@ FORMAT = Format(
     answer_remainders=ANSWER_REMAINDERS,
     issuer=lambda model: "openai",
     needs_signature=True,
+    statuses=OPENAI_STATUSES,
+    answer_media=("image",),
+    answer_tiers=SHARED_TIERS,
     chunk_model=("response", "model"),
 )

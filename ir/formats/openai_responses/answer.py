@@ -4,8 +4,10 @@ from typing import Final
 
 from milena.ir.formats.openai_responses.content import write_annotation
 from milena.ir.formats.openai_responses.items import (
+    raw_item,
     read_item,
     write_call,
+    write_image,
     write_items,
     write_other_item,
     write_reasoning,
@@ -17,15 +19,17 @@ from milena.ir.model import (
     Finish,
     FinishReason,
     Json,
+    Media,
     Message,
     Part,
-    Raw,
     Reasoning,
     Refusal,
     Response,
     Text,
     ToolCall,
+    Usage,
 )
+from milena.ir.wire.openai.logprobs import write_logprobs
 from milena.ir.wire.openai.usage import UsageNames
 from milena.ir.wire.reading import (
     need_objects,
@@ -33,6 +37,7 @@ from milena.ir.wire.reading import (
     take_filled,
     take_inside,
     take_number,
+    take_tier,
     take_usual,
 )
 from milena.ir.wire.writing import parts_of, present, restore
@@ -42,15 +47,41 @@ _INCOMPLETE: Final[dict[str, FinishReason]] = {"max_output_tokens": "length", "c
 _WORD_OF_REASON: Final = {reason: word for word, reason in _INCOMPLETE.items()}
 _STEM_LENGTH: Final = 20
 _COMPLETE: Final = ("completed", "complete")
-_READ_IN_ANSWERS: Final = ("message", "reasoning", "function_call", "custom_tool_call")
+_READ_IN_ANSWERS: Final = (
+    "message",
+    "reasoning",
+    "function_call",
+    "custom_tool_call",
+    "image_generation_call",
+    "tool_search_call",
+)
+# The SDK and the Open Responses schema require these. Most repeat the request's settings, which no other format's
+# answer does, so they hold the defaults.
+_REQUIRED: Final[Json] = {
+    **dict.fromkeys(("error", "incomplete_details", "usage", "completed_at", "previous_response_id", "instructions")),
+    **dict.fromkeys(("reasoning", "max_output_tokens", "max_tool_calls", "safety_identifier", "prompt_cache_key")),
+    "parallel_tool_calls": True,
+    "tool_choice": "auto",
+    "tools": [],
+    "truncation": "disabled",
+    "text": {"format": {"type": "text"}},
+    "temperature": 1,
+    "top_p": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "top_logprobs": 0,
+    "store": False,
+    "background": False,
+    "service_tier": "auto",
+    "metadata": {},
+}
 
 
 def read_response(body: Json, model: str | None) -> Response:
     messages = [read_output_item(item, path) for item, path in need_objects(body, "output", "response")]
     response = take_head(body, "response")
     response.choices = [Choice(messages, take_finish(body, "response"), path="response")]
-    if usage := take_filled(body, "usage", dict, "response"):
-        response.usage = USAGE.read(usage, "response.usage")
+    response.usage = take_usage(body, "response")
     response.rest = body or None
     return response
 
@@ -58,7 +89,20 @@ def read_response(body: Json, model: str | None) -> Response:
 def read_output_item(item: Json, path: str) -> Message:
     if item.get("type", "message") in _READ_IN_ANSWERS:
         return read_item(item, path)
-    return Message("assistant", [Raw("openai-responses", item, path=path)], path=path)
+    return raw_item(item, path)
+
+
+def take_usage(body: Json, path: str) -> Usage | None:
+    given = take_filled(body, "usage", dict, path)
+    if given is None:
+        return None
+    usage = USAGE.read(given, f"{path}.usage")
+    take_tier(body, "service_tier", usage, path)
+    return usage
+
+
+def write_usage(usage: Usage | None, own: bool) -> Json:
+    return present(usage=USAGE.write(usage, own), service_tier=usage.service_tier) if usage else {}
 
 
 def take_head(body: Json, path: str) -> Response:
@@ -81,7 +125,8 @@ def write_finish(finish: Finish, own: bool) -> Json:
         return {"status": finish.word if own and finish.word in _COMPLETE else "completed"}
     if own and finish.reason == "other" and finish.word and not finish.spelling:
         return {"status": finish.word}
-    word = _WORD_OF_REASON.get(finish.reason) or (finish.word if own else None)
+    word = _WORD_OF_REASON.get(finish.reason) or (finish.word if own and finish.reason == "other" else None)
+    word = word or _WORD_OF_REASON["length"]  # An ending with no word here must not pass for a normal one.
     return {"status": "incomplete", "incomplete_details": {"reason": word}}
 
 
@@ -95,26 +140,18 @@ def write_response(response: Response, own: bool, report: Report) -> Json:
         out["output"] = _write_output(parts_of(choice.messages), id_stem(response))
     if choice.finish:
         out |= write_finish(choice.finish, own)
-    if response.usage:
-        out["usage"] = USAGE.write(response.usage, own)
-    return restore(out, response, own)
+    return restore(out | write_usage(response.usage, own), response, own)
 
 
 def snapshot(head: Response) -> Json:
-    """The SDK requires the request's tool settings, which no other format's answer repeats. These are the defaults."""
     return {
         "id": head.id,
         "object": "response",
-        "created_at": head.created or 0,
+        "created_at": int(head.created or 0),
         "model": head.model,
         "status": "in_progress",
-        "error": None,
-        "incomplete_details": None,
         "output": [],
-        "parallel_tool_calls": True,
-        "tool_choice": "auto",
-        "tools": [],
-        "usage": None,
+        **_REQUIRED,
     }
 
 
@@ -131,8 +168,9 @@ def _write_output(parts: list[Part], stem: str) -> list[Json]:
     content: list[Json] = []
     for part in parts:
         if type(part) is Text or type(part) is Refusal:
-            if not content:
-                items.append(message_item(f"msg_{stem}{len(items)}", "completed", content))
+            if not content or items[-1].get("phase") != phase_of(part):
+                content = []
+                items.append(message_item(f"msg_{stem}{len(items)}", "completed", content, phase_of(part)))
             content.append(output_part(part, False))
         else:
             items.append(output_item(part, f"{stem}{len(items)}", False))
@@ -140,21 +178,29 @@ def _write_output(parts: list[Part], stem: str) -> list[Json]:
     return items
 
 
-def message_item(item_id: str, status: str, content: object) -> Json:
-    return {"id": item_id, "type": "message", "role": "assistant", "status": status, "content": content}
+def phase_of(part: Text | Refusal) -> str | None:
+    return part.phase if isinstance(part, Text) else None
+
+
+def message_item(item_id: str, status: str, content: object, phase: str | None) -> Json:
+    return present(id=item_id, type="message", role="assistant", status=status, content=content, phase=phase)
 
 
 def output_part(part: Text | Refusal, native: bool) -> Json:
     if isinstance(part, Refusal):
         return {"type": "refusal", "refusal": part.text}
     annotations = [write_annotation(cited, native and not cited.url, len(part.text)) for cited in part.citations or ()]
-    return {"type": "output_text", "text": part.text, "annotations": annotations}
+    logprobs = write_logprobs(part.logprobs or [], False)
+    return {"type": "output_text", "text": part.text, "annotations": annotations, "logprobs": logprobs}
 
 
 def output_item(part: Part, number: str, native: bool) -> Json:
     if type(part) is ToolCall:
         status = "incomplete" if part.broken else "completed"
-        return {"id": f"{'ctc' if part.custom else 'fc'}_{number}", **write_call(part, False), "status": status}
+        prefix = "ctc" if part.custom else "tsc" if part.search else "fc"
+        return {"id": f"{prefix}_{number}", **write_call(part, False), "status": status}
+    if type(part) is Media:
+        return {"id": f"ig_{number}", **write_image(part, False), "status": "completed"}
     if type(part) is not Reasoning:
         return write_other_item(part, False)
     item = {"summary": [], **write_reasoning([part], native)}

@@ -3,9 +3,10 @@
 from typing import Final
 
 from milena.ir.model import Citation, Json, Media, Node, Part, Raw, Refusal, Text
-from milena.ir.wire.media import file_name, read_url, write_url
+from milena.ir.wire.media import TYPE_OF_EXTENSION, file_name, read_url, write_url
+from milena.ir.wire.openai.logprobs import take_logprobs, write_logprobs
 from milena.ir.wire.openai.members import add_marker, read_citation, read_file, take_marker, write_citation
-from milena.ir.wire.reading import need, objects, spell, take, take_objects, take_usual, wrong_shape
+from milena.ir.wire.reading import leave, need, objects, spell, take, take_objects, take_usual, wrong_shape
 from milena.ir.wire.writing import lone_text, present, raw_data, restore, spelled
 
 _TEXTS: Final = ("input_text", "output_text", "text")
@@ -34,6 +35,12 @@ def read_part(item: Json, path: str, text_type: str) -> Part:
             item["type"], part.absent = kind, ["type"]
         if item.get("annotations"):
             part.citations = [read_annotation(*entry) for entry in take_objects(item, "annotations", path)]
+        if item.get("logprobs"):
+            part.logprobs = take_logprobs(item, "logprobs", path)
+    elif kind == "encrypted_content" and _is_readable(item.get("encrypted_content")):
+        part = Text(item.pop("encrypted_content"), spelling={"member": "encrypted_content"})
+    elif kind == "input_audio":
+        part = _read_audio(item, path)
     elif kind == "refusal":
         part = Refusal(need(item, "refusal", str, path))
     elif kind == "input_image":
@@ -49,6 +56,24 @@ def read_part(item: Json, path: str, text_type: str) -> Part:
         part.cache = take_marker(item, path)
         part.rest = item or None
     return part
+
+
+def _is_readable(content: object) -> bool:
+    """Codex sends a sub-agent's task as `encrypted_content`, though only OpenAI's own models encrypt it."""
+    return type(content) is str and not content.startswith("gAAAA")
+
+
+def _read_audio(item: Json, path: str) -> Media:
+    media = Media("audio", file_id=take(item, "file_id", str, path))
+    if (url := take(item, "audio_url", str, path)) is not None:
+        read_url(media, url)
+    elif (inner := take(item, "input_audio", dict, path)) is not None:
+        extension = need(inner, "format", str, f"{path}.input_audio")
+        media.media_type = TYPE_OF_EXTENSION.get(extension, f"audio/{extension}")
+        media.data = need(inner, "data", str, f"{path}.input_audio")
+        spell(media, "extension", extension)
+        leave(item, "input_audio", inner)
+    return media
 
 
 def _read_file(item: Json, path: str) -> Media:
@@ -83,8 +108,12 @@ def write_content(parts: list[Part], holder: Node, own: bool, text_type: str) ->
 
 
 def _write_part(part: Part, own: bool, text_type: str) -> Json:
+    if type(part) is Text and spelled(part, "member", own):
+        return {"type": "encrypted_content", "encrypted_content": part.text}
     if type(part) is Text:
         out: Json = {"type": text_type, "text": part.text}
+        if part.logprobs:
+            out["logprobs"] = write_logprobs(part.logprobs, own)
         if part.citations:
             out["annotations"] = [write_annotation(citation, own, len(part.text)) for citation in part.citations]
         return out
@@ -92,6 +121,10 @@ def _write_part(part: Part, own: bool, text_type: str) -> Json:
         return {"type": "refusal", "refusal": part.text}
     if type(part) is not Media:
         return raw_data(part, "openai-responses")
+    if extension := spelled(part, "extension", own):
+        return {"type": "input_audio", "input_audio": {"data": part.data, "format": extension}}
+    if part.kind == "audio":
+        return present(type="input_audio", audio_url=write_url(part, own), file_id=part.file_id)
     if part.kind == "image":
         detail = part.detail if own else part.detail or "auto"
         return present(type="input_image", image_url=write_url(part, own), file_id=part.file_id, detail=detail)

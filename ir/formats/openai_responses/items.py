@@ -2,10 +2,12 @@
 
 from typing import Final
 
+from milena.ir.formats.openai_responses import agent_items
 from milena.ir.formats.openai_responses.content import take_content, write_content
-from milena.ir.formats.openai_responses.tools import read_tool, write_tool
+from milena.ir.formats.openai_responses.tools import write_tool
 from milena.ir.jsonio import digest
 from milena.ir.model import (
+    TOOL_SEARCH_NAME,
     Json,
     Media,
     Message,
@@ -20,8 +22,9 @@ from milena.ir.model import (
     ToolList,
     ToolResult,
 )
-from milena.ir.wire.reading import need, one_of, take, take_filled, take_joined, take_objects
-from milena.ir.wire.writing import present, raw_data, restore, spelled, split_joined
+from milena.ir.wire.media import EXTENSION_OF_TYPE, type_of_bytes
+from milena.ir.wire.reading import need, one_of, take, take_filled, take_joined
+from milena.ir.wire.writing import first_text, present, raw_data, restore, spelled, split_joined
 
 SEPARATOR: Final = "\n\n"
 """Between the paragraphs of a reasoning item."""
@@ -40,24 +43,57 @@ def read_item(item: Json, path: str) -> Message:
     if kind == "message" or (kind is None and ("role" in item or "id" not in item)):
         message = Message(one_of(need(item, "role", str, path), _ROLES, f"{path}.role"), [], path=path)
         message.parts = take_content(item, "content", message, _text_type(message))
+        if "phase" in item and first_text(message.parts):
+            _take_phase(item, message)
         message.rest = item or None
         return message
     if kind == "function_call" or kind == "custom_tool_call":
         return Message("assistant", [read_call(item, path)], path=path)
     if kind == "function_call_output" or kind == "custom_tool_call_output":
-        result = ToolResult(need(item, "call_id", str, path), [], path=path)
+        result = ToolResult(take_filled(item, "call_id", str, path) or "", [], path=path)
+        if not result.call_id:
+            result.name = take(item, "name", str, path)
         result.custom = item.pop("type") == "custom_tool_call_output"
         result.parts = take_content(item, "output", result, "input_text")
         result.rest = item or None
         return Message("user", [result], path=path)
     if kind == "reasoning":
         return Message("assistant", [*read_reasoning(item, path)], path=path)
-    if kind in ("additional_tools", "tool_search_output") and item.get("tools"):
-        tools = ToolList([read_tool(*entry) for entry in take_objects(item, "tools", path)], path=path)
-        tools.rest = item
-        return Message("developer", [tools], path=path)
-    code = "provider-state" if kind is None or kind in _HELD_BY_PROVIDER else "provider-content"
+    if kind == "image_generation_call" and item.get("result"):
+        return Message("assistant", [_read_image(item, path)], path=path)
+    return agent_items.read_agent_item(item, path) or raw_item(item, path)
+
+
+def raw_item(item: Json, path: str) -> Message:
+    kind, code = item.get("type"), "provider-content"
+    if kind is None or kind in _HELD_BY_PROVIDER:
+        code = "provider-state"
+    elif kind in ("tool_search_call", "tool_search_output"):
+        code = "tool-shape"  # The step says only which tools to offer, and another target is offered those anyway.
     return Message("assistant", [Raw("openai-responses", item, code, path=path)], path=path)
+
+
+def _take_phase(item: Json, message: Message) -> None:
+    phase = take(item, "phase", str, message.path)
+    for part in message.parts:
+        if type(part) is Text:
+            part.phase = phase
+
+
+def _read_image(item: Json, path: str) -> Media:
+    del item["type"]
+    data = need(item, "result", str, path)
+    extension = item.get("output_format")
+    media_type = type_of_bytes(data) or f"image/{'svg+xml' if extension == 'svg' else extension or 'png'}"
+    return Media("image", media_type, data, path=path, rest=item or None, spelling={"item": "image_generation_call"})
+
+
+def write_image(image: Media, own: bool) -> Json:
+    out: Json = {"type": "image_generation_call", "result": image.data}
+    extension = EXTENSION_OF_TYPE.get(image.media_type or "")
+    if extension and not own:
+        out["output_format"] = extension
+    return out
 
 
 def _text_type(message: Message) -> str:
@@ -74,6 +110,7 @@ def read_call(item: Json, path: str) -> ToolCall:
         take(item, "namespace", str, path),
         path=path,
     )
+    call.broken = item.get("status") == "incomplete"
     call.rest = item or None
     return call
 
@@ -98,7 +135,9 @@ def write_items(messages: list[Message], own: bool) -> list[Json]:
     items: list[Json] = []
     for message in messages:
         parts = message.parts
-        if not parts or (len(parts) == 1 and type(parts[0]) is Text):
+        if spelled(message, "item", own):
+            items.append(agent_items.write_configuration_update(message))
+        elif not parts or (len(parts) == 1 and type(parts[0]) is Text):
             items.append(_write_message(parts, message, own))
         elif own and len(parts) == 2 and all(type(part) is Reasoning and part.path == message.path for part in parts):
             items.append(write_reasoning([part for part in parts if type(part) is Reasoning], own))
@@ -110,7 +149,8 @@ def write_items(messages: list[Message], own: bool) -> list[Json]:
 def _add_mixed_turn(items: list[Json], message: Message, own: bool) -> None:
     content: list[Part] = []
     for part in message.parts:
-        if isinstance(part, _CONTENT) or spelled(part, "place", own):
+        is_content = isinstance(part, _CONTENT) and not spelled(part, "item", own)
+        if is_content or spelled(part, "place", own):
             content.append(part)
             if own or message.role != "assistant":
                 continue
@@ -125,7 +165,10 @@ def _add_mixed_turn(items: list[Json], message: Message, own: bool) -> None:
 
 
 def _write_message(parts: list[Part], message: Message, own: bool) -> Json:
-    out: Json = {"role": message.role}
+    # Open Responses requires the type, and so does llama.cpp.
+    out: Json = {"role": message.role} if own else {"type": "message", "role": message.role}
+    if (text := first_text(parts)) and text.phase is not None:
+        out["phase"] = text.phase
     if parts:
         out["content"] = write_content(parts, message, own, _text_type(message))
     return restore(out, message, own) if own else out
@@ -135,8 +178,13 @@ def write_other_item(part: Part, own: bool) -> Json:
     out: Json
     if type(part) is ToolCall:
         out = write_call(part, own)
+    elif type(part) is ToolResult and (found := agent_items.found_tools(part)):
+        out = agent_items.write_search_output(part, found, own)
+    elif type(part) is Media:
+        out = write_image(part, own)
     elif type(part) is ToolResult:
-        out = {"type": "custom_tool_call_output" if part.custom else "function_call_output", "call_id": part.call_id}
+        out = {"type": "custom_tool_call_output" if part.custom else "function_call_output"}
+        out |= {"call_id": part.call_id} if part.call_id else present(name=part.name)
         if part.parts or not own:
             out["output"] = write_content(part.parts, part, own, "input_text") if part.parts else ""
     elif type(part) is Reasoning:
@@ -150,6 +198,8 @@ def write_other_item(part: Part, own: bool) -> Json:
 
 
 def write_call(call: ToolCall, own: bool) -> Json:
+    if call.search and call.name == TOOL_SEARCH_NAME:
+        return agent_items.write_search_call(call, own)
     out: Json = {"type": "custom_tool_call" if call.custom else "function_call", "name": call.name}
     if call.id:
         out["call_id"] = call.id

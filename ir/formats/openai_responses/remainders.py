@@ -3,26 +3,28 @@
 from typing import Final
 
 from milena.ir.formats.openai_responses.answer import USAGE
-from milena.ir.losses.remainders import Remainders
-from milena.ir.wire.openai.usage import USAGE_DETAILS
+from milena.ir.losses.remainders import ANSWER_BOOKKEEPING, Remainders
 
 REQUEST_REMAINDERS: Final = Remainders(
     silent="type role status",
-    containers="summary content text reasoning prompt_cache_options stream_options filters user_location tools",
+    containers="""summary content text reasoning prompt_cache_options stream_options filters user_location tools
+        container input_audio""",
     codes={
-        "guardrail": "moderation",
-        "hosted-tool": "external_web_access",
-        "logprobs": "logprobs top_logprobs",
-        "metadata": "id phase caller user call_id execution name",
-        "output-constraint": "format",
-        "provider-state": "previous_response_id conversation prompt",
-        "reasoning-setting": "context mode generate_summary",
-        "setting": "include background truncation context_management max_tool_calls provider include_obfuscation",
-        "tool-choice": "tool_choice",
-        "tool-shape": "defer_loading allowed_callers output_schema async",
+        "bookkeeping": "id phase caller call_id execution name namespace include_obfuscation",
+        "hosted-tool": "external_web_access network_policy",
+        "media-detail": "revised_prompt size quality action",
+        "metadata": "user author recipient",
+        "output-constraint": "format input_image_mask",
+        "provider-state": "previous_response_id conversation prompt file_ids",
+        "reasoning-setting": "context mode generate_summary experimental",
+        "setting": """include background truncation context_management max_tool_calls provider memory_limit model
+            moderation output_format output_compression partial_images input_fidelity""",
+        "tool-choice": "tool_choice add remove replace",
+        "tool-shape": "defer_loading allowed_callers output_schema async server_description require_approval",
     },
     defaults={
         "format": ({"type": "text"}, {"type": "grammar"}),
+        "include": (["reasoning.encrypted_content"],),
         "truncation": ("disabled",),
         "external_web_access": (True,),
     },
@@ -40,8 +42,9 @@ ANSWER_REMAINDERS: Final = Remainders(
     containers=f"summary content incomplete_details {USAGE.containers}",
     codes={
         "logprobs": "logprobs",
-        "metadata": "id phase caller billing service_tier moderation content_filters output_text",
-        "usage-detail": f"{USAGE_DETAILS} tool_usage",
+        "bookkeeping": f"{ANSWER_BOOKKEEPING} phase output_text format execution",
+        "media-detail": "revised_prompt size quality action output_format",
+        "metadata": "moderation content_filters",
     },
     defaults={"service_tier": ("default", "auto")},
 )

@@ -4,20 +4,21 @@ from typing import Any, Final
 
 from milena.ir.streams.grammar import Sink
 
-_LISTS: Final = ("content", "summary", "annotations")
+_LISTS: Final = ("content", "summary", "annotations", "logprobs", "top_logprobs")
 _MEMBERS: Final = frozenset(
     """type id status role phase content summary encrypted_content call_id name namespace arguments input caller text
-    refusal logprobs annotations url title start_index end_index""".split()  # noqa: SIM905
+    refusal logprobs annotations url title start_index end_index token logprob bytes top_logprobs
+    result revised_prompt size quality action output_format background execution""".split()  # noqa: SIM905
 )
 _KINDS: Final = (
-    *("message", "reasoning", "function_call", "custom_tool_call"),
+    *("message", "reasoning", "function_call", "custom_tool_call", "image_generation_call"),
     *("output_text", "refusal", "summary_text", "reasoning_text", "url_citation"),
 )
 
 
 def leave_new_members(repeat: Any, path: str, sink: Sink) -> None:
     """A hosted tool's item has no members that Milena knows, so the copy that is read stands for all."""
-    if type(repeat) is not dict or repeat.get("type") not in _KINDS:
+    if type(repeat) is not dict or not (repeat.get("type") in _KINDS or "logprob" in repeat):
         return
     if not _MEMBERS.issuperset(repeat):
         sink.leftover({name: value for name, value in repeat.items() if name not in _MEMBERS}, path)

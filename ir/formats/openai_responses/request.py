@@ -8,9 +8,10 @@ from milena.ir.losses.report import Report
 from milena.ir.model import Json, Message, OutputFormat, Request, Text
 from milena.ir.profiles.rules import Rules
 from milena.ir.wire.openai.members import SHARED_SETTINGS, read_schema_format, write_schema_format
-from milena.ir.wire.reading import leave, split_system, take, take_filled, take_objects, wrong_shape
+from milena.ir.wire.other_apis import refuse_other_request
+from milena.ir.wire.reading import leave, spell, split_system, take, take_filled, take_objects, wrong_shape
 from milena.ir.wire.settings import SettingsTable
-from milena.ir.wire.writing import begin_request, lone_text, put, restore
+from milena.ir.wire.writing import begin_request, lone_text, put, restore, spelled, spelled_count
 
 SETTINGS: Final = SettingsTable(
     {
@@ -25,10 +26,12 @@ SETTINGS: Final = SettingsTable(
     }
 )
 _INPUT, _INSTRUCTIONS = "request.input", "request.instructions"
+_LOGPROBS: Final = "message.output_text.logprobs"
 _IN_PLACE_OF_INPUT: Final = ("input", "instructions", "prompt", "previous_response_id", "conversation")
 
 
 def read_request(body: Json, model: str | None) -> Request:
+    refuse_other_request(body)
     if body.keys().isdisjoint(_IN_PLACE_OF_INPUT):
         raise wrong_shape(_INPUT, "a string or a list", None)
     if type(body.get("input")) is str:
@@ -51,8 +54,23 @@ def read_request(body: Json, model: str | None) -> Request:
     if body:
         SETTINGS.read(body, request)
         request.output_format = _take_output_format(body)
+        _take_wish_for_logprobs(body, request)
     request.rest = body or None
     return request
+
+
+def _take_wish_for_logprobs(body: Json, request: Request) -> None:
+    include = body.get("include")
+    if type(include) is list and _LOGPROBS in include:
+        request.settings["logprobs"] = True
+        spell(request, "logprobs", "include")
+        spell(request, "include_position", str(include.index(_LOGPROBS)))
+        include.remove(_LOGPROBS)
+        if not include:
+            del body["include"]
+    elif request.settings.get("top_logprobs"):
+        request.settings["logprobs"] = True
+        spell(request, "logprobs", "top_logprobs")
 
 
 def _take_output_format(body: Json) -> OutputFormat | None:
@@ -88,7 +106,11 @@ def write_request(request: Request, own: bool, rules: Rules, report: Report) -> 
         out.setdefault("store", False)
         if rules.reasoning != "none":
             out["include"] = ["reasoning.encrypted_content"]
-    return restore(out, request, own)
+    restore(out, request, own)
+    if request.settings.get("logprobs") and spelled(request, "logprobs", own) != "top_logprobs":
+        include = out["include"] = list(out.get("include") or ())
+        include.insert(spelled_count(request, "include_position", own), _LOGPROBS)
+    return out
 
 
 def _after_instructions(system: list[Message], own: bool, out: Json) -> list[Message]:

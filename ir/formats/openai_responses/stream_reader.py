@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Final
 
-from milena.ir.formats.openai_responses.answer import USAGE, read_output_item, take_finish, take_head
+from milena.ir.formats.openai_responses.answer import read_output_item, take_finish, take_head, take_usage
 from milena.ir.formats.openai_responses.content import read_annotation, read_part
 from milena.ir.formats.openai_responses.items import SEPARATOR, read_call
 from milena.ir.formats.openai_responses.plain import decode_plain
@@ -11,7 +11,8 @@ from milena.ir.model import Finish, Json, Part, Reasoning, Refusal, Text, ToolCa
 from milena.ir.streams.grammar import Sink, StreamReader
 from milena.ir.streams.plain import NOT_PLAIN
 from milena.ir.wire.errors import read_error
-from milena.ir.wire.reading import need, peek, take, take_filled, take_objects
+from milena.ir.wire.openai.logprobs import take_logprobs
+from milena.ir.wire.reading import need, peek, take, take_objects
 
 _TEXT, _REFUSAL = "response.output_text.delta", "response.refusal.delta"
 _SUMMARY, _THOUGHT = "response.reasoning_summary_text.delta", "response.reasoning_text.delta"
@@ -22,6 +23,7 @@ _ENDINGS: Final = ("response.completed", "response.incomplete", "response.done")
 _REPEATED: Final = ("part", "text", "refusal", "arguments", "input", "name")
 _TEXTS: Final = (Text, Reasoning, Refusal)
 _MAX_SKIPPED_PARAGRAPHS: Final = 64
+_REMEMBERED_IDS: Final = 8
 
 
 class ResponsesReader(StreamReader):
@@ -33,6 +35,11 @@ class ResponsesReader(StreamReader):
         "done": list[str],
         "reasoning_id": str | None,
         "by_id": bool,
+        "numbers": dict[str, list[int]],
+        "phases": dict[str, str],
+        "scored": list[str],
+        "ids": dict[str, str],
+        "first_item": int | None,
     }
 
     def __init__(self) -> None:
@@ -48,6 +55,14 @@ class ResponsesReader(StreamReader):
         """Of the reasoning item that was added last."""
         self.by_id = False
         """The server names items by id alone."""
+        self.numbers: dict[str, list[int]] = {}
+        """For each open message, the numbers under which its parts came. Not every server counts from zero."""
+        self.phases: dict[str, str] = {}
+        self.scored: list[str] = []
+        """The open texts whose deltas brought log probabilities."""
+        self.ids: dict[str, str] = {}
+        """The latest finished items, by their ids. The last event may list them in other positions."""
+        self.first_item: int | None = None
 
     def plain_delta(self, chunk: bytes, key: str) -> str | None:
         if b'.delta"' not in chunk:  # A failed decoding costs more than a search.
@@ -56,7 +71,8 @@ class ResponsesReader(StreamReader):
             event = decode_plain(chunk)
         except NOT_PLAIN:
             return None
-        same = (event.type, event.output_index, event.content_index + event.summary_index, key) == self.flow
+        piece = event.summary_index if event.type == _SUMMARY else event.content_index
+        same = (event.type, event.output_index, piece, key) == self.flow
         return event.delta if same else None
 
     def read(self, chunk: Json, path: str, sink: Sink) -> None:
@@ -83,17 +99,30 @@ class ResponsesReader(StreamReader):
     def _item_of(self, chunk: Json, path: str) -> str:
         index = peek(chunk, "output_index", int, path)
         if index is not None:
+            if self.first_item is None:
+                self.first_item = index
             return str(index)
         self.by_id = True
         item = peek(chunk, "item", dict, path)
         return str(item.get("id") if item else chunk.get("item_id"))
 
+    def _key_of_part(self, item: str, number: int) -> str:
+        numbers = self.numbers.setdefault(item, [])
+        if number not in numbers:
+            numbers.append(number)
+        return f"{item}.{number}"
+
     def _read_delta(self, kind: str, chunk: Json, path: str, sink: Sink) -> None:
         key, text = self._item_of(chunk, path), need(chunk, "delta", str, path)
         piece = take(chunk, "summary_index" if kind == _SUMMARY else "content_index", int, path) or 0
         if kind in (_TEXT, _REFUSAL):
-            key = f"{key}.{piece}"
-            sink.append(key, Text("", path=path) if kind == _TEXT else Refusal("", path=path), text)
+            part: Part = Text("", phase=self.phases.get(key), path=path) if kind == _TEXT else Refusal("", path=path)
+            key = self._key_of_part(key, piece)
+            sink.append(key, part, text)
+            if kind == _TEXT and chunk.get("logprobs"):
+                sink.score(key, take_logprobs(chunk, "logprobs", path))
+                if key not in self.scored:
+                    self.scored.append(key)
         elif kind in (_SUMMARY, _THOUGHT):
             key = f"{key}.{'summary' if kind == _SUMMARY else 'content'}"
             skipped = min(max(piece - self.counts.get(key, 0), 0), _MAX_SKIPPED_PARAGRAPHS)
@@ -114,24 +143,30 @@ class ResponsesReader(StreamReader):
                 self._catch_up(item, read_call(added, f"{path}.item"), sink)
             else:
                 leave_new_members(added, f"{path}.item", sink)
+            if type(added.get("phase")) is str:
+                self.phases[item] = added["phase"]
             if added.get("type") == "reasoning":
                 self.reasoning_id = peek(added, "id", str, f"{path}.item")
         elif kind == "response.output_item.done":
             self._finish_item(item, need(chunk, "item", dict, path), f"{path}.item", sink)
         elif kind == "response.output_text.annotation.added":
-            key = f"{item}.{piece}"
-            sink.append(key, Text("", path=path), "")
+            key = self._key_of_part(item, piece)
+            sink.append(key, Text("", phase=self.phases.get(item), path=path), "")
             sink.cite(key, read_annotation(need(chunk, "annotation", dict, path), f"{path}.annotation"))
             self.counts[key] = self.counts.get(key, 0) + 1
         elif kind == "response.content_part.done":
             given = need(chunk, "part", dict, path)
             if given.get("type") in ("output_text", "refusal"):
-                self._finish_part(f"{item}.{piece}", read_part(given, f"{path}.part", "output_text"), sink)
+                part = read_part(given, f"{path}.part", "output_text")
+                if type(part) is Text:
+                    part.phase = self.phases.get(item)
+                self._finish_part(self._key_of_part(item, piece), part, sink)
                 self.closed_parts.setdefault(item, []).append(piece)
             else:
                 leave_new_members(given, f"{path}.part", sink)
         elif kind == "response.output_text.done" and sink.is_open(f"{item}.{piece}"):
             self._catch_up(f"{item}.{piece}", Text(take(chunk, "text", str, path) or ""), sink)
+            chunk.pop("logprobs", None)  # The deltas or the finished part have them.
         elif kind == "response.function_call_arguments.done" and sink.is_open(item):
             self._catch_up(item, ToolCall("", "", take(chunk, "arguments", str, path) or ""), sink)
             chunk.pop("name", None)
@@ -151,18 +186,25 @@ class ResponsesReader(StreamReader):
             leave_new_members(given, path, sink)
             return
         closed, content = self.closed_parts.pop(item, []), given.get("content")
-        for piece in closed:
-            if type(content) is list and 0 <= piece < len(content):
-                leave_new_members(content[piece], f"{path}.content.{piece}", sink)
+        numbers = _part_numbers(self.numbers.pop(item, []), len(content) if type(content) is list else 1)
+        for position, number in enumerate(numbers):
+            if number in closed and type(content) is list:
+                leave_new_members(content[position], f"{path}.content.{position}", sink)
+        self.phases.pop(item, None)
+        if type(given.get("id")) is str:
+            self.ids[given["id"]] = item
+            if len(self.ids) > _REMEMBERED_IDS:
+                del self.ids[next(iter(self.ids))]
         message = read_output_item(given, path)
         sink.leftover(message.rest or {}, path)
-        for piece, part in enumerate(message.parts):
+        for position, part in enumerate(message.parts):
+            number = numbers[position] if position < len(numbers) else position
             if type(part) is ToolCall:
                 self._finish_part(item, part, sink)
             elif type(part) is Reasoning:
-                self._finish_reasoning(item, part, piece + 1 == len(message.parts), sink)
-            elif piece not in closed:
-                self._finish_part(f"{item}.{piece}", part, sink)
+                self._finish_reasoning(item, part, position + 1 == len(message.parts), sink)
+            elif number not in closed:
+                self._finish_part(f"{item}.{number}", part, sink)
         self.done.append(item)
         while str(self.done_below) in self.done:
             self.done.remove(str(self.done_below))
@@ -176,7 +218,9 @@ class ResponsesReader(StreamReader):
         self.counts.pop(other, None)
 
     def _finish_part(self, key: str, part: Part, sink: Sink) -> None:
-        cited = self.counts.pop(key, 0)
+        cited, is_scored = self.counts.pop(key, 0), key in self.scored
+        if is_scored:
+            self.scored.remove(key)
         if not sink.is_open(key):
             sink.whole(part)
             return
@@ -187,6 +231,13 @@ class ResponsesReader(StreamReader):
                     sink.cite(key, citation)
                 elif citation.url:
                     sink.leftover(citation.rest or {}, citation.path)
+            if part.logprobs and not is_scored:
+                sink.score(key, part.logprobs)
+            elif part.logprobs:
+                for repeat in [each for logprob in part.logprobs for each in (logprob, *(logprob.top or ()))]:
+                    sink.leftover(repeat.rest or {}, repeat.path)
+        elif type(part) is ToolCall and part.broken:
+            sink.withdraw(key)
         elif type(part) is Reasoning and part.signature:
             sink.sign(key, part.signature)
         sink.close(key)
@@ -203,7 +254,7 @@ class ResponsesReader(StreamReader):
 
     def _read_snapshot(self, kind: str, body: Json, path: str, sink: Sink) -> None:
         head, items, finish = take_head(body, path), take_objects(body, "output", path), take_finish(body, path)
-        usage, error = take_filled(body, "usage", dict, path), body.pop("error", None)
+        usage, error = take_usage(body, path), body.pop("error", None)
         head.rest = body
         if kind == "response.created":
             sink.refuse_restart(path)
@@ -211,11 +262,35 @@ class ResponsesReader(StreamReader):
         if kind in _BEGINNINGS:
             return
         if usage:
-            sink.usage(USAGE.read(usage, f"{path}.usage"))
+            sink.usage(usage)
         if error or kind == "response.failed" or (finish and finish.word == "failed"):
             sink.fail(read_error({"error": error or {"message": "The response failed."}}, None, path))
             return
-        for index, (item, place) in enumerate(items):
-            self._finish_item(str(item.get("id") if self.by_id else index), item, place, sink)
+        for key, (item, place) in zip(self._keys_of([item for item, _ in items]), items, strict=True):
+            self._finish_item(key, item, place, sink)
         sink.finish(finish or Finish("length" if kind == "response.incomplete" else "stop", path=path))
         sink.end()
+
+    def _keys_of(self, items: list[Json]) -> list[str]:
+        """The names under which the stream gave the items that its last event lists."""
+        ids = [str(item.get("id")) for item in items]
+        if self.by_id:
+            return ids
+        known = {self.ids[each] for each in ids if each in self.ids}
+        if not known or len(set(ids)) < len(ids):  # Some servers change their ids, or use one for all.
+            beyond = str(len(ids))
+            counts_from_one = self.first_item == 1 and (self._is_done(beyond) or beyond in self.numbers)
+            return [str(position + counts_from_one) for position in range(len(ids))]
+        keys = []
+        for position, item_id in enumerate(ids):
+            by_position = f"late {position}" if str(position) in known else str(position)
+            keys.append(self.ids.get(item_id, by_position))
+        return keys
+
+
+def _part_numbers(streamed: list[int], count: int) -> list[int]:
+    """The number under which each of a finished message's parts was streamed, or would have been."""
+    if not streamed or max(streamed) < count:
+        return list(range(count))
+    numbers = sorted(streamed)[:count]
+    return numbers + [numbers[-1] + 1 + extra for extra in range(count - len(numbers))] if numbers else []

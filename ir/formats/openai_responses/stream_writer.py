@@ -5,13 +5,14 @@ from typing import Any, ClassVar, Final
 import msgspec
 
 from milena.ir.formats.openai_responses.answer import (
-    USAGE,
     id_stem,
     message_item,
     output_item,
     output_part,
+    phase_of,
     snapshot,
     write_finish,
+    write_usage,
 )
 from milena.ir.jsonio import dump
 from milena.ir.model import (
@@ -43,6 +44,7 @@ class ResponsesWriter(StreamWriter):
         "index": int,
         "item_id": str,
         "pieces": int,
+        "phase": str | None,
         "before": bytes,
     }
 
@@ -55,6 +57,7 @@ class ResponsesWriter(StreamWriter):
         self.item_id = ""
         self.pieces = 0
         """How many parts the open message has finished. It stays open until something else begins."""
+        self.phase: str | None = None
         self.before = b""
 
     def start(self, head: Response, out: Output) -> None:
@@ -72,7 +75,9 @@ class ResponsesWriter(StreamWriter):
         self._close_message(out)
         item = output_item(part, f"{self.stem}{self.index}", out.own)
         self.item_id = str(item.get("id", ""))
-        if type(part) is ToolCall:
+        if type(part) is ToolCall and part.search:
+            item["status"] = "in_progress"
+        elif type(part) is ToolCall:
             item |= {"input" if part.custom else "arguments": "", "status": "in_progress"}
         elif type(part) is Reasoning:
             item = {"id": self.item_id, "type": "reasoning", "summary": []}
@@ -83,9 +88,11 @@ class ResponsesWriter(StreamWriter):
             self._open_reasoning(part, out)
 
     def _open_content(self, part: Text | Refusal, out: Output) -> None:
+        if phase_of(part) != self.phase:
+            self._close_message(out)
         if not self.pieces:
-            self.item_id = f"msg_{self.stem}{self.index}"
-            item = message_item(self.item_id, "in_progress", [])
+            self.item_id, self.phase = f"msg_{self.stem}{self.index}", phase_of(part)
+            item = message_item(self.item_id, "in_progress", [], self.phase)
             self._send("response.output_item.added", {"output_index": self.index, "item": item}, out)
         place = {"content_index": self.pieces}
         self._send_in_item("response.content_part.added", place | {"part": output_part(type(part)(""), False)}, out)
@@ -115,7 +122,7 @@ class ResponsesWriter(StreamWriter):
         if type(part) is Text or type(part) is Refusal:
             self._close_content(part, out)
             return
-        if type(part) is ToolCall:
+        if type(part) is ToolCall and not part.search:
             whole = {"input": part.arguments} if part.custom else {"arguments": part.arguments, "name": part.name}
             self._send_in_item(f"{_call_event(part)}.done", whole, out)
         elif type(part) is Reasoning and out.own and not part.summary:
@@ -135,7 +142,9 @@ class ResponsesWriter(StreamWriter):
             added = {"annotation_index": number, "annotation": annotation}
             self._send_in_item("response.output_text.annotation.added", place | added, out)
         if type(part) is Text:
-            self._send_in_item("response.output_text.done", place | {"text": part.text, "logprobs": []}, out)
+            self._send_in_item(
+                "response.output_text.done", place | {"text": part.text, "logprobs": written["logprobs"]}, out
+            )
         else:
             self._send_in_item("response.refusal.done", place | {"refusal": part.text}, out)
         self._send_in_item("response.content_part.done", place | {"part": written}, out)
@@ -146,7 +155,7 @@ class ResponsesWriter(StreamWriter):
         if self.pieces:
             self.pieces = 0
             content = msgspec.Raw(out.journal.take_items(f"content {self.index}"))
-            self._close_item(message_item(self.item_id, "completed", content), out)
+            self._close_item(message_item(self.item_id, "completed", content, self.phase), out)
 
     def _close_item(self, item: Json, out: Output) -> None:
         self._send("response.output_item.done", {"output_index": self.index, "item": item}, out)
@@ -157,20 +166,20 @@ class ResponsesWriter(StreamWriter):
         self._close_message(out)
         response = snapshot(self.head or Response([])) | write_finish(finish or Finish("stop"), False)
         response["output"] = msgspec.Raw(out.journal.take_items("output"))
-        response["usage"] = usage and USAGE.write(usage, False)
+        response |= write_usage(usage, False)
         self._send(f"response.{response['status']}", {"response": response}, out)
 
     def fail(self, error: ApiError, out: Output) -> None:
         """Clients differ in which of the two events, and which form of the first, they act on."""
-        if self.head is None:
-            self.start(Response([], "resp_failed", "unknown"), out)
         envelope = write_error(error)
         message = envelope["error"]["message"]
         self._send("error", {"code": envelope["error"]["code"], "message": message, "param": None, **envelope}, out)
+        if self.head is None:
+            return  # No response was created, so none can fail.
         code = "invalid_prompt" if error.error_class in _CALLERS_FAULTS else "server_error"
         if error.error_class is ErrorClass.RATE_LIMIT:
             code = "rate_limit_exceeded"
-        failed = snapshot(self.head or Response([])) | {"status": "failed", "error": {"code": code, "message": message}}
+        failed = snapshot(self.head) | {"status": "failed", "error": {"code": code, "message": message}}
         self._send("response.failed", {"response": failed}, out)
 
     def _send_in_item(self, kind: str, members: Json, out: Output) -> None:

@@ -2,12 +2,32 @@
 
 from typing import Final
 
-from milena.ir.model import CustomTool, FunctionTool, Json, Namespace, Raw, Request, Tool, ToolChoice, WebSearch
+from milena.ir.model import (
+    CustomTool,
+    FunctionTool,
+    HostedKind,
+    HostedTool,
+    Json,
+    McpServer,
+    Namespace,
+    Raw,
+    Request,
+    Tool,
+    ToolChoice,
+    ToolSearch,
+    WebSearch,
+)
 from milena.ir.wire.openai.members import kinds_of_tools, take_grammar
 from milena.ir.wire.reading import leave, need, take, take_objects, take_strings, take_usual
-from milena.ir.wire.tools import read_function, take_location, write_function
+from milena.ir.wire.tools import headers_with_token, read_function, take_headers, take_location, write_function
 from milena.ir.wire.writing import present, raw_data, restore, spelled
 
+_HOSTED: Final[dict[str, HostedKind]] = {
+    "code_interpreter": "code_execution",
+    "image_generation": "image_generation",
+    "tool_search": "tool_search",
+}
+_TYPE_OF_KIND: Final = {kind: name for name, kind in _HOSTED.items()}
 _NAMED: Final = ("function", "custom")
 
 
@@ -16,6 +36,7 @@ def read_tool(item: Json, path: str) -> Tool:
     tool: Tool
     if kind == "function":
         tool = read_function(item, "parameters", path)
+        tool.deferred = take(item, "defer_loading", bool, path)
     elif kind == "custom":
         tool = CustomTool(need(item, "name", str, path), take(item, "description", str, path))
         take_grammar(item.get("format"), tool)
@@ -25,10 +46,42 @@ def read_tool(item: Json, path: str) -> Tool:
     elif kind.startswith("web_search"):
         tool = _read_search({"type": kind, **item}, path)
         item = tool.rest or {}
+    elif kind == "tool_search" and item.get("execution") == "client":
+        del item["execution"]
+        tool = ToolSearch(take(item, "description", str, path), take(item, "parameters", dict, path))
+    elif kind in _HOSTED and type(item.get("container")) is not str:  # A container's id is the provider's state.
+        tool = HostedTool(_HOSTED[kind])
+    elif kind == "mcp" and item.get("server_url") and type(item.get("allowed_tools")) is not dict:
+        tool = _read_server(item, path)
     else:
         return Raw("openai-responses", {"type": kind, **item}, "hosted-tool", path=path)
     tool.path, tool.rest = path, item or None
     return tool
+
+
+def _read_server(item: Json, path: str) -> McpServer:
+    name, url = need(item, "server_label", str, path), need(item, "server_url", str, path)
+    server = McpServer(name, url, take(item, "authorization", str, path))
+    take_headers(item, server, path)
+    server.allowed_tools = take_strings(item, "allowed_tools", path)
+    if item.get("require_approval") == "never":
+        del item["require_approval"]
+    else:
+        server.needs_approval = True  # Also when nothing is said.
+    return server
+
+
+def _write_server(server: McpServer, own: bool) -> Json:
+    in_headers = spelled(server, "token", own)
+    return present(
+        type="mcp",
+        server_label=server.name,
+        server_url=server.url,
+        authorization=None if in_headers else server.token,
+        headers=headers_with_token(server) if in_headers else server.headers,
+        allowed_tools=server.allowed_tools,
+        require_approval=None if server.needs_approval else "never",
+    )
 
 
 def _read_search(item: Json, path: str) -> WebSearch:
@@ -61,6 +114,14 @@ def write_tool(tool: Tool, own: bool) -> Json:
             filters=tool.allowed_domains and {"allowed_domains": tool.allowed_domains},
             user_location=tool.location and {"type": "approximate", **tool.location},
         )
+    elif type(tool) is ToolSearch:
+        out = present(type="tool_search", execution="client", description=tool.description, parameters=tool.schema)
+    elif type(tool) is HostedTool and tool.kind in _TYPE_OF_KIND:
+        out = {"type": _TYPE_OF_KIND[tool.kind]}
+        if tool.kind == "code_execution" and not own:
+            out["container"] = {"type": "auto"}
+    elif type(tool) is McpServer:
+        out = _write_server(tool, own)
     else:
         out = raw_data(tool, "openai-responses")
     return restore(out, tool, own)

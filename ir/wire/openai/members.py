@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from milena.ir.model import Block, Cache, Citation, CustomTool, Json, Media, OutputFormat, Request
+from milena.ir.model import Block, Cache, Citation, CustomTool, ErrorClass, Json, Media, OutputFormat, Request
 from milena.ir.wire.claude import take_cache_control, write_cache_control
 from milena.ir.wire.media import read_file_data
 from milena.ir.wire.reading import need, spell, take, take_usual
@@ -15,11 +15,14 @@ SHARED_SETTINGS: Final = {
     "metadata": "metadata",
     "store": "store",
     "service_tier": "service_tier",
+    "top_logprobs": "top_logprobs",
+    "moderation": "moderation",
     "prompt_cache_key": "cache_key",
     "prompt_cache_retention": "cache_retention",
     "prompt_cache_options.mode": "cache_mode",
     "prompt_cache_options.ttl": "cache_ttl",
 }
+OPENAI_STATUSES: Final = {ErrorClass.QUOTA: 429}
 OPENAI_MEDIA: Final = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 
 

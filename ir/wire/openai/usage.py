@@ -6,11 +6,18 @@ from milena.ir.model import Json, Usage
 from milena.ir.wire.reading import spell, take, take_count, take_inside, take_usual
 from milena.ir.wire.writing import put, restore, spelled, spelled_count
 
-_OTHER_CACHE_COUNTS: Final = ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens")
-
-USAGE_DETAILS: Final = """audio_tokens image_tokens video_tokens text_tokens multimodal_tokens
-    accepted_prediction_tokens rejected_prediction_tokens cached_tokens num_cached_tokens
-    cost cost_details is_byok server_tool_use_details"""
+# The names of DeepSeek, Mistral, Moonshot and of gateways to Claude, beside the totals.
+_OTHER_NAMES: Final = {
+    "cache_read_tokens": ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens", "cache_read_input_tokens"),
+    "cache_write_tokens": ("cache_creation_input_tokens",),
+}
+_ALL_OTHER_NAMES: Final = frozenset({name for names in _OTHER_NAMES.values() for name in names})
+_OTHER_FORMATS_TOTALS: Final = {
+    "prompt_tokens": "input_tokens",
+    "completion_tokens": "output_tokens",
+    "input_tokens": "prompt_tokens",
+    "output_tokens": "completion_tokens",
+}
 
 
 class UsageNames:
@@ -26,16 +33,16 @@ class UsageNames:
 
     def read(self, source: Json, path: str) -> Usage:
         usage = Usage(path=path)
-        usage.input_tokens = take_count(source, self._input, usage)
-        usage.output_tokens = take_count(source, self._output, usage)
-        other = None if source.keys().isdisjoint(_OTHER_CACHE_COUNTS) else self._other_cache_count(source)
-        if other:
-            usage.cache_read_tokens = take(source, other, int, path)
-            spell(usage, "cache_read_tokens", other)
-        else:
-            usage.cache_read_tokens = take_inside(source, self._input_details, "cached_tokens", int, path)
-        usage.cache_write_tokens = take_inside(source, self._input_details, "cache_write_tokens", int, path)
+        usage.input_tokens = _take_total(source, self._input, "input_tokens", usage)
+        usage.output_tokens = _take_total(source, self._output, "output_tokens", usage)
+        usage.cache_read_tokens = self._take_cache_count(source, "cached_tokens", "cache_read_tokens", usage)
+        usage.cache_write_tokens = self._take_cache_count(source, "cache_write_tokens", "cache_write_tokens", usage)
         usage.reasoning_tokens = take_inside(source, self._output_details, "reasoning_tokens", int, path)
+        cached = (usage.cache_read_tokens or 0) + (usage.cache_write_tokens or 0)
+        if cached > usage.input_tokens:
+            # They cannot be a part of the input, so this server counts them beside it, as Anthropic does.
+            usage.input_tokens += cached
+            spell(usage, "cache_beside_input", str(cached))
 
         total, counted = source.get("total_tokens"), usage.input_tokens + usage.output_tokens
         if type(total) is int and total > counted and not usage.absent:
@@ -49,11 +56,14 @@ class UsageNames:
         usage.rest = source or None
         return usage
 
-    def _other_cache_count(self, source: Json) -> str | None:
+    def _take_cache_count(self, source: Json, member: str, field: str, usage: Usage) -> int | None:
         details = source.get(self._input_details)
-        if type(details) is dict and details.get("cached_tokens"):
-            return None
-        return next((member for member in _OTHER_CACHE_COUNTS if source.get(member)), None)
+        if not (_ALL_OTHER_NAMES.isdisjoint(source) or (type(details) is dict and details.get(member))):
+            for name in _OTHER_NAMES[field]:
+                if source.get(name):
+                    spell(usage, field, name)
+                    return take(source, name, int, usage.path)
+        return take_inside(source, self._input_details, member, int, usage.path)
 
     def write(self, usage: Usage, own: bool) -> Json:
         out: Json = {
@@ -68,9 +78,21 @@ class UsageNames:
             }
             out[self._output_details] = {"reasoning_tokens": usage.reasoning_tokens or 0}
             return out
+        out[self._input] -= spelled_count(usage, "cache_beside_input", own)
         out[self._output] -= spelled_count(usage, "uncounted", own)
+        for usual, field in ((self._input, "input_tokens"), (self._output, "output_tokens")):
+            if spelled(usage, field, own):
+                out[_OTHER_FORMATS_TOTALS[usual]] = out.pop(usual)
         for field in ("cache_read_tokens", "cache_write_tokens", "reasoning_tokens"):
             member, count = spelled(usage, field, own), getattr(usage, field)
             if count is not None and member != "total_tokens":
-                put(out, member if member in _OTHER_CACHE_COUNTS else self.members[f"Usage.{field}"], count)
+                put(out, member if member in _ALL_OTHER_NAMES else self.members[f"Usage.{field}"], count)
         return restore(out, usage, own)
+
+
+def _take_total(source: Json, member: str, field: str, usage: Usage) -> int:
+    """Some servers of one format count under the names of the other."""
+    if member not in source and type(source.get(other := _OTHER_FORMATS_TOTALS[member])) is int:
+        spell(usage, field, other)
+        member = other
+    return take_count(source, member, usage)

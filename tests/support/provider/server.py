@@ -17,13 +17,13 @@ class Provider(Endpoint):
     """`with Provider("anthropic") as provider:` serves at `provider.url`.
 
     `steps` is how many times in a row the model calls its tools before it answers. Set `breaks` to `cut` or `error`
-    for streams that stop half-way.
+    for streams that stop half-way. `says` is what it answers when it has no results to report.
     """
 
-    def __init__(self, format_name, *, key=KEY, steps=1, context_tokens=20_000, breaks=None):
+    def __init__(self, format_name, *, key=KEY, steps=1, context_tokens=20_000, breaks=None, says=GREETING):
         super().__init__(format_name)
         self.wire, self.key, self.steps = WIRES[format_name], key, steps
-        self.context_tokens, self.breaks = context_tokens, breaks
+        self.context_tokens, self.breaks, self.says = context_tokens, breaks, says
         self.model = self.wire.MODEL
         self.prompts, self.refusals = [], []
         self._issued = defaultdict(set)
@@ -67,7 +67,7 @@ class Provider(Endpoint):
         if len(rules.open_steps(prompt)) < self.steps:
             calls = [self._call(f"{step}-{n}", name, schema) for n, (name, schema) in enumerate(prompt.tools.items())]
         report = "; ".join(f"{call.json} gave {result.text}" for call, result in rules.pair(prompt))
-        parts = [Text("Let me look."), *calls] if calls else [Text(report or GREETING)]
+        parts = [Text("Let me look."), *calls] if calls else [Text(report or self.says)]
         if self.wire.ISSUER:
             thought = Thought(f"Thinking over {step}.", id=f"rs_{step}")
             thought.signature = rules.sign(self.wire.ISSUER, thought, step)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from milena.ir import TranslationError, parse_json
+from milena.ir import TranslationError
+from milena.ir.bodies import parse_record
 from milena.workers.files.exchange import Json, as_list, as_object
 from milena.workers.files.recognition import is_chunk
 
@@ -11,7 +12,7 @@ DONE = "[DONE]"
 
 def parse(data: bytes | str, path: str = "") -> Any:
     """Every body is parsed here, so that numbers keep their digits on the way to the translator."""
-    return parse_json(data, path, exact=True)
+    return parse_record(data, path)
 
 
 def parsed(text: str) -> Any:

@@ -1,0 +1,104 @@
+"""Parsing a whole body, and noticing what a JSON parser would hide: a member given twice, or half of a character."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from milena.ir.exceptions import TranslationError
+from milena.ir.jsonio import as_bytes, dump, keep_digits, parse_unicode
+from milena.ir.losses.report import Report
+from milena.ir.surrogates import replace_halves
+
+
+def parse_body(data: bytes, root: str, report: Report) -> Any:
+    """`root` is `request` or `response`. A request with a member given twice is refused; an answer is paid for."""
+    value, mended = _parse(data, root)
+    if mended:
+        for path, item in _values(value, root):
+            if type(item) is str and "\ufffd" in item:
+                report.add("broken-character", path)
+    if duplicate := _find_duplicate(mended or data, value, root):
+        if root == "request":
+            raise _given_twice(duplicate)
+        report.add("duplicate-key", duplicate)
+    return value
+
+
+def parse_record(text: bytes | str, path: str = "") -> Any:
+    """Parse JSON that holds bodies, such as a line of a log, so that each body can be written again as it came.
+
+    A number that a float would change, and a string with half of a character, stay a `msgspec.Raw`.
+    """
+    data = as_bytes(text, path)
+    value, mended = _parse(data, path)
+    if duplicate := _find_duplicate(mended or data, value, path):
+        raise _given_twice(duplicate)
+    if mended:
+        return _with_raw_halves(json.loads(data, parse_float=keep_digits))
+    return value
+
+
+def _parse(data: bytes, path: str) -> tuple[Any, bytes | None]:
+    """The value, and the mended text if halves of characters had to be replaced."""
+    try:
+        return parse_unicode(data, path, True), None
+    except TranslationError as refusal:
+        mended = replace_halves(data) if refusal.code == "invalid-json" else None
+        if mended is None:
+            raise
+    return parse_unicode(mended, path, True), mended
+
+
+def _given_twice(path: str) -> TranslationError:
+    return TranslationError("invalid-json", "the member is given twice, with different values", path)
+
+
+def _find_duplicate(data: bytes, value: Any, root: str) -> str | None:
+    # Each member has a colon, so a parser that dropped one writes fewer colons than it read. That costs a fraction of
+    # the search below. Only a colon that the source spelled as an escape could make up the number.
+    if dump(value).count(b":") == data.count(b":") and not (b"\\u003a" in data or b"\\u003A" in data):
+        return None
+    repeated: list[tuple[dict[str, Any], str]] = []
+
+    def note_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        members: dict[str, Any] = {}
+        for name, member in pairs:
+            if members.get(name, member) != member:
+                repeated.append((members, name))
+            members[name] = member
+        return members
+
+    parsed = json.loads(data, object_pairs_hook=note_repeats)
+    names = {id(members): name for members, name in repeated}
+    for path, item in _values(parsed, root):
+        if id(item) in names:
+            return f"{path}.{names[id(item)]}".lstrip(".")
+    return None
+
+
+def _values(root: Any, root_path: str) -> Iterator[tuple[str, Any]]:
+    """Every value within a JSON value, with its path."""
+    stack = [(root_path, root)]
+    while stack:
+        path, value = stack.pop()
+        yield path, value
+        if type(value) is dict:
+            stack += [(f"{path}.{name}", member) for name, member in reversed(value.items())]
+        elif type(value) is list:
+            stack += [(f"{path}.{index}", value[index]) for index in reversed(range(len(value)))]
+
+
+def _with_raw_halves(value: Any) -> Any:
+    if type(value) is dict:
+        return {_whole_characters(name): _with_raw_halves(member) for name, member in value.items()}
+    if type(value) is list:
+        return [_with_raw_halves(item) for item in value]
+    if type(value) is str and _whole_characters(value) != value:
+        return msgspec.Raw(json.dumps(value))
+    return value
+
+
+def _whole_characters(text: str) -> str:
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -1,0 +1,93 @@
+"""Bodies of other APIs that look like a chat's.
+
+Embeddings, speech, moderation and Gemini Interactions all send `{"model": ..., "input": ...}`, as Responses does. Read
+as a chat, their input would be sent to a model as a prompt. So they are refused by name.
+"""
+
+import re
+from typing import Any, Final
+
+from milena.ir.exceptions import TranslationError
+from milena.ir.model import Json
+
+_EMBEDDINGS: Final = "an embeddings request"
+_INTERACTIONS: Final = "a Gemini Interactions request"
+_SPEECH: Final = "a speech request"
+_MODERATION: Final = "a moderation request"
+
+_API_OF_MEMBER: Final = {
+    "encoding_format": _EMBEDDINGS,
+    "dimensions": _EMBEDDINGS,
+    "input_type": _EMBEDDINGS,
+    "output_dimension": _EMBEDDINGS,
+    "system_instruction": _INTERACTIONS,
+    "generation_config": _INTERACTIONS,
+    "previous_interaction_id": _INTERACTIONS,
+    "agent": _INTERACTIONS,
+    "agent_config": _INTERACTIONS,
+    "response_modalities": _INTERACTIONS,
+    "response_mime_type": _INTERACTIONS,
+    "voice": _SPEECH,
+}
+_API_OF_MODEL: Final = (
+    (re.compile(r"embed|minilm|mpnet|voyage|(^|[/_-])(bge|gte|e5)([:_-]|$)", re.IGNORECASE), _EMBEDDINGS),
+    (re.compile(r"(^|-)tts(-|$)", re.IGNORECASE), _SPEECH),
+    (re.compile(r"moderation", re.IGNORECASE), _MODERATION),
+)
+_INTERACTIONS_STEPS: Final = (
+    *("user_input", "model_output", "system_input", "thought", "function_result"),
+    *("text", "image", "audio", "video", "document"),
+)
+_INTERACTIONS_TOOLS: Final = ("google_search", "google_maps", "url_context", "code_execution", "mcp_server")
+_IN_ANY_API: Final = frozenset({"model", "input", "stream", "user", "metadata"})
+_ONLY_IN_CHATS: Final = frozenset(
+    {
+        *("instructions", "max_output_tokens", "temperature", "top_p", "top_logprobs", "tools", "tool_choice", "text"),
+        *("reasoning", "include", "store", "previous_response_id", "conversation", "prompt", "prompt_cache_key"),
+        *("parallel_tool_calls", "truncation", "background", "service_tier", "safety_identifier", "stream_options"),
+    }
+)
+
+
+def refuse_other_request(body: Json) -> None:
+    if body.get("input") is None or "messages" in body or "contents" in body:
+        return
+    if api := _other_api(body):
+        raise TranslationError("unknown-format", f"this is {api}, which Milena does not translate", "request")
+
+
+def is_bare_input(body: Json) -> bool:
+    """Whether a text stands beside members that no chat has, and beside none that only a chat has."""
+    if type(body.get("input")) is not str or "messages" in body or "contents" in body:
+        return False
+    return _ONLY_IN_CHATS.isdisjoint(body) and not _IN_ANY_API.issuperset(body)
+
+
+def refuse_other_answer(body: Json, path: str) -> None:
+    """The old Completions API also answers with `choices`, but keeps its text where a chat has none."""
+    choices = body.get("choices")
+    first = choices[0] if type(choices) is list and choices else None
+    if type(first) is dict and "text" in first and "message" not in first and "delta" not in first:
+        cause = "this is an answer of the old Completions API, which Milena does not translate"
+        raise TranslationError("unknown-format", cause, path)
+
+
+def _other_api(body: Json) -> str | None:
+    for member, value in body.items():
+        if member in _API_OF_MEMBER and value is not None:
+            return _API_OF_MEMBER[member]
+    given = body["input"]
+    if _has_type(body.get("tools"), _INTERACTIONS_TOOLS):
+        return _INTERACTIONS
+    if type(given) is list and given and type(given[0]) in (str, int, list):
+        return _EMBEDDINGS
+    is_content = _has_type([given] if type(given) is dict else given, _INTERACTIONS_STEPS)
+    if type(given) is str or is_content:
+        for pattern, api in _API_OF_MODEL:
+            if pattern.search(str(body.get("model"))):
+                return api
+    return _INTERACTIONS if is_content else None
+
+
+def _has_type(items: Any, types: tuple[str, ...]) -> bool:
+    return type(items) is list and any(type(item) is dict and item.get("type") in types for item in items)
