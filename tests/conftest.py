@@ -1,9 +1,15 @@
 """Fixtures that every folder of tests can use. Kafka is imported and started only by a test that asks for it."""
 
 import os
+import shutil
+import subprocess
+import sysconfig
 import uuid
+from pathlib import Path
 
 import pytest
+
+TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "milena/tools/bin"
 
 
 def pytest_collection_modifyitems(items):
@@ -36,3 +42,48 @@ def kafka(tmp_path_factory):
 def prefix():
     """A topic prefix, and so a consumer group, that no other test uses."""
     return f"t{uuid.uuid4().hex[:10]}"
+
+
+@pytest.fixture(scope="module")
+def served(kafka, tmp_path_factory):
+    """The configuration of topics that a worker is serving. One module's tests share them."""
+    from tests.support.kafka import running_worker
+    from tests.topics.samples import flags, provision
+
+    config = provision(kafka.bootstrap_servers, f"t{uuid.uuid4().hex[:10]}")
+    with running_worker(tmp_path_factory.mktemp("worker") / "log", *flags(config)):
+        yield config
+
+
+@pytest.fixture
+def config(kafka, prefix):
+    """The configuration of empty topics with no worker."""
+    from tests.topics.samples import provision
+
+    return provision(kafka.bootstrap_servers, prefix)
+
+
+@pytest.fixture(scope="session")
+def tool():
+    """Finds a program that scripts/install-test-tools.sh or the dev extra installed."""
+
+    def find(name):
+        path = shutil.which(name, path=os.pathsep.join([str(TOOLS), sysconfig.get_path("scripts"), os.environ["PATH"]]))
+        if path is None:
+            stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+            stop(f"{name} is missing: run scripts/install-test-tools.sh")
+        return path
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def run(tool):
+    """Runs such a program, which must succeed, and gives its output."""
+
+    def run_tool(name, *arguments, **options):
+        done = subprocess.run([tool(name), *map(str, arguments)], capture_output=True, encoding="utf-8", **options)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run_tool

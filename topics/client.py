@@ -9,11 +9,11 @@ from typing import Any, Self
 import msgspec
 
 from milena import ir
-from milena.topics.config import DEFAULT_ROUTE, Config, as_names
+from milena.topics.config.model import DEFAULT_ROUTE, Config, as_names
 from milena.topics.contract import Envelope, encode_value, read_envelope
-from milena.topics.errors import SetupError
-from milena.topics.reader import Reader, Record
-from milena.topics.sender import Outgoing, Sender
+from milena.topics.exceptions import SetupError
+from milena.topics.kafka.reader import Reader, Record
+from milena.topics.kafka.sender import Outgoing, Sender
 
 Body = bytes | str | Mapping[str, Any]
 

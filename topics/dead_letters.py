@@ -9,12 +9,12 @@ from typing import Final
 
 from msgspec import Struct
 
-from milena.topics.config import Config
+from milena.topics.config.model import Config
 from milena.topics.contract import TO, Header, last_header
-from milena.topics.errors import SetupError, Unreachable
-from milena.topics.reader import Reader, Record
+from milena.topics.exceptions import SetupError, Unreachable
+from milena.topics.kafka.reader import Reader, Record
+from milena.topics.kafka.sender import Outgoing, Sender, Unsendable
 from milena.topics.reports import DeadLetter, ReportError, original_headers
-from milena.topics.sender import Outgoing, Sender, Unsendable
 
 RECEIPT: Final = "__milena.replayed"  # The offset of the replayed dead letter, in the receipt's own partition.
 

@@ -1,1 +1,1 @@
-"""What runs: the Faust app and its driver, the file job, metrics and the command line."""
+"""What runs: the translator on Kafka, the file job, calls to providers, monitoring and the command line."""

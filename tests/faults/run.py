@@ -18,8 +18,8 @@ from confluent_kafka import Producer
 from milena.topics.broker import LocalKafka
 from tests.faults.workload import TARGETS, Feeder, exchanges, expected_output, verdict
 from tests.support.kafka import PATIENCE, consume, wait_for
-from tests.worker.process import Worker, make_topics, set_topic
-from tests.worker.traffic import interleave
+from tests.workers.translator.process import Worker, make_topics, set_topic
+from tests.workers.translator.traffic import interleave
 
 PREFIX = "milena"
 PARTITIONS = 4

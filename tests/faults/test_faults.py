@@ -6,9 +6,9 @@ from milena.topics.broker import LocalKafka
 from tests.faults.run import FAULTS, run
 from tests.faults.workload import verdict
 from tests.support.kafka import Record, consume, produce, wait_for
-from tests.worker.outputs import chat_text, outcome_of
-from tests.worker.process import Worker, make_topics
-from tests.worker.traffic import anthropic_stream, stream_records, words
+from tests.workers.translator.outputs import chat_text, outcome_of
+from tests.workers.translator.process import Worker, make_topics
+from tests.workers.translator.traffic import anthropic_stream, stream_records, words
 
 
 @pytest.mark.kafka

@@ -11,8 +11,16 @@ from dataclasses import dataclass
 from confluent_kafka import KafkaException, Producer
 
 from tests.support.kafka import PATIENCE, milena
-from tests.worker.outputs import by_key
-from tests.worker.traffic import DONE, STREAMS, anthropic_message, chat_request, encode, stream_records, words
+from tests.workers.translator.outputs import by_key
+from tests.workers.translator.traffic import (
+    DONE,
+    STREAMS,
+    anthropic_message,
+    chat_request,
+    encode,
+    stream_records,
+    words,
+)
 
 TARGETS = ("openai-chat", "anthropic", "openai-responses", "gemini", "bedrock")
 

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from milena.topics.admin import create_topics
-from milena.topics.config_file import load_config
+from milena.topics.config.loading import load_config
+from milena.topics.provision.create import create_topics
 
 TO_ANTHROPIC = {"llm-format": "openai-chat", "llm-to": "anthropic"}
 AUDIO = [{"type": "input_audio", "input_audio": {"format": "wav", "data": "UklGRg=="}}]

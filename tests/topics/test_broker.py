@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from milena.topics import SetupError, load_config
-from milena.topics.admin import describe
 from milena.topics.broker import KAFKA_VERSION, LocalKafka, free_port, install
-from milena.topics.reader import Reader
-from milena.topics.sender import Sender
+from milena.topics.kafka.reader import Reader
+from milena.topics.kafka.sender import Sender
+from milena.topics.provision.create import describe
 from tests.support.kafka import MILENA, PATIENCE, consume, milena, produce, wait_for
 from tests.topics.samples import provision
 

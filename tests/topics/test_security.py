@@ -11,10 +11,10 @@ import pytest
 from confluent_kafka import admin as kafka_admin
 
 from milena.topics import SetupError, load_config
-from milena.topics.admin import create_topics
-from milena.topics.diagnosis import diagnose
-from milena.topics.reader import Reader
-from milena.topics.sender import Outgoing, Sender
+from milena.topics.kafka.reader import Reader
+from milena.topics.kafka.sender import Outgoing, Sender
+from milena.topics.provision.cluster_check import diagnose
+from milena.topics.provision.create import create_topics
 from tests.support.kafka import PATIENCE, consume, milena, produce, running_worker, wait_for
 from tests.topics.samples import TO_ANTHROPIC, chat_chunks, chat_request, provision
 from tests.topics.secure_kafka import KEY_PASSWORD, PASSWORD, SESSION_SECONDS, secure_kafka, unsigned_token

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from milena.topics.errors import SetupError
+from milena.topics.exceptions import SetupError
 
 # 4.3.0 to 4.4.0 can leave a transaction open for ever after a crash (KAFKA-20734): see docs/guarantees.md.
 KAFKA_VERSION = "4.2.2"

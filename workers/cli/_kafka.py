@@ -32,7 +32,7 @@ _OPTIONS = (
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Shows a SetupError as a message and exit status 1."""
-    from milena.topics.errors import SetupError
+    from milena.topics.exceptions import SetupError
 
     try:
         yield
@@ -59,7 +59,7 @@ def kafka_options(command: Callable[..., None]) -> Callable[..., None]:
     def with_config(
         *, config_file: Path | None, bootstrap_servers: str | None, prefix: str | None, group: str | None, **rest: Any
     ) -> None:
-        from milena.topics.config_file import load_config
+        from milena.topics.config.loading import load_config
 
         with plain_errors():
             config = load_config(config_file, bootstrap_servers=bootstrap_servers, prefix=prefix, group=group)

@@ -41,11 +41,11 @@ def shown_errors() -> Iterator[None]:
     import sqlite3
 
     from milena.ir import TranslationError
-    from milena.workers.files import stopping
-    from milena.workers.files.problems import JobError, printable
+    from milena.workers.files import signals
+    from milena.workers.files.records import JobError, printable
 
     try:
-        with stopping.raised_on(stopping.TERMINATIONS):  # Ctrl-C stays with Python, or with asyncio
+        with signals.raised_on(signals.TERMINATIONS):  # Ctrl-C stays with Python, or with asyncio
             yield
     except (JobError, TranslationError) as error:
         raise _Refusal(printable(str(error))) from None
@@ -79,7 +79,7 @@ def input_options(command: Command) -> Command:
     def with_inputs(
         files: tuple[str, ...], source: str | None, fields: dict[str, str], encoding: str | None, **rest: Any
     ) -> Any:
-        from milena.workers.files import Inputs
+        from milena.workers.files.read.inputs import Inputs
 
         if not files and sys.stdin.isatty():
             raise click.UsageError("Name a file or a folder, or pipe records in.")

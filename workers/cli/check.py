@@ -9,7 +9,7 @@ import click
 from milena.workers.cli._kafka import kafka_options
 
 if TYPE_CHECKING:
-    from milena.topics.config import Config
+    from milena.topics.config.model import Config
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
@@ -25,8 +25,8 @@ def command(config: Config, offline: bool) -> None:
     """
     import asyncio
 
-    from milena.topics.diagnosis import Finding, diagnose
-    from milena.topics.security import connection_options
+    from milena.topics.kafka.security import connection_options
+    from milena.topics.provision.cluster_check import Finding, diagnose
 
     def show(finding: Finding) -> None:
         level = click.style(f"{finding.level:8}", fg=_COLOURS[finding.level])

@@ -13,7 +13,7 @@ import click
 from milena.workers.cli._kafka import header_option, kafka_options
 
 if TYPE_CHECKING:
-    from milena.topics.config import Config
+    from milena.topics.config.model import Config
     from milena.topics.dead_letters import Letter
 
 
@@ -76,7 +76,7 @@ def list_letters(config: Config, wanted: Callable[[Letter], bool], as_json: bool
     import msgspec
 
     from milena.topics.dead_letters import read_letters
-    from milena.workers.files.problems import printable
+    from milena.workers.files.records import printable
 
     counts: Counter[str] = Counter()
 
@@ -104,7 +104,7 @@ def replay(config: Config, wanted: Callable[[Letter], bool], headers: dict[str, 
     import asyncio
 
     from milena.topics import dead_letters
-    from milena.workers.files.problems import printable
+    from milena.workers.files.records import printable
 
     async def send_back() -> tuple[int, int]:
         sent = refused = 0

@@ -9,7 +9,7 @@ from click.core import ParameterSource
 from milena.workers.cli._kafka import kafka_options, plain_errors, unwind_on_signals
 
 if TYPE_CHECKING:
-    from milena.topics.config import Config
+    from milena.topics.config.model import Config
 
 
 @kafka_options
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def _send_traffic(config: "Config", repeat: float | None) -> None:
     import asyncio
 
-    from milena.workers.demo.tour import send_traffic
+    from milena.workers.demo.steps import send_traffic
 
     asyncio.run(send_traffic(config, repeat, lambda count: click.echo(f"Sent {count} sample records")))
 
@@ -30,7 +30,7 @@ def command(context: click.Context, /, traffic_only: bool, **options: Any) -> No
 
     It needs Java 17 or later, and Maven the first time. It uses free ports, and leaves nothing running.
     """
-    from milena.workers.demo.tour import run_demo
+    from milena.workers.demo.steps import run_demo
 
     if not traffic_only and any(context.get_parameter_source(name) is ParameterSource.COMMANDLINE for name in options):
         raise click.UsageError("The tour starts its own cluster, so these options go only with --traffic-only.")

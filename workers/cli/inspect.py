@@ -33,8 +33,8 @@ def command(as_json: bool, **options: Any) -> None:
     """
     import msgspec
 
-    from milena.workers.files.job import Job, run
-    from milena.workers.files.report import print_tables
+    from milena.workers.files.run.job import Job, run
+    from milena.workers.files.run.summary import print_tables
 
     if options["layout"] and not options["target"]:
         raise click.UsageError("--as needs --to.")

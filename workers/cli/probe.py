@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
-    from milena.workers.probe.checks import Finding
+    from milena.workers.providers.probe.checks import Finding
 
 FORMATS = ("openai-chat", "openai-responses", "anthropic", "gemini", "bedrock")
 CHECKS = ("completion", "tool-call", "second-turn", "stream", "bad-key", "oversized-context")
@@ -55,9 +55,9 @@ def command(
     import msgspec
 
     from milena.ir import Profiles, TranslationError, Translator
-    from milena.workers.probe.caller import Caller
-    from milena.workers.probe.checks import Probe
-    from milena.workers.probe.transport import Endpoint, check_base_url
+    from milena.workers.providers.http_client import Endpoint, check_base_url
+    from milena.workers.providers.probe.caller import Caller
+    from milena.workers.providers.probe.checks import Probe
 
     key = _read_key(key_env)
     try:

@@ -11,8 +11,8 @@ from milena.workers.cli._kafka import header_option, kafka_options, route_option
 from milena.workers.cli._translation import FILE, FORMATS, input_options, shown_errors
 
 if TYPE_CHECKING:
-    from milena.topics.config import Config
-    from milena.workers.files import Inputs
+    from milena.topics.config.model import Config
+    from milena.workers.files.read.inputs import Inputs
 
 _SHOWN_PROBLEMS = 20
 
@@ -42,12 +42,13 @@ def command(
     import asyncio
 
     from milena.topics.contract import TO, ContractError, read_envelope
-    from milena.topics.errors import SetupError
-    from milena.topics.progress import wait_for_workers
-    from milena.workers.files import Outputs, Problem
+    from milena.topics.exceptions import SetupError
+    from milena.topics.kafka.group_offsets import wait_for_workers
+    from milena.workers.files.read.inputs import list_files
+    from milena.workers.files.records import Problem
     from milena.workers.files.rejects import reject_line
-    from milena.workers.files.sources import list_files
-    from milena.workers.transfer.sending import Delivery
+    from milena.workers.files.transfer.sending import Delivery
+    from milena.workers.files.write.output_files import Outputs
 
     try:
         targets = read_envelope([(TO, (to or "").encode(errors="replace"))]).to

@@ -14,9 +14,9 @@ from milena.workers.cli._kafka import kafka_options, route_option
 from milena.workers.cli._translation import FILE, FORMATS, shown_errors
 
 if TYPE_CHECKING:
-    from milena.topics.config import Config
-    from milena.workers.files.outputs import Output
-    from milena.workers.transfer.tailing import Tail
+    from milena.topics.config.model import Config
+    from milena.workers.files.transfer.tailing import Tail
+    from milena.workers.files.write.output_files import Output
 
 
 @click.command(short_help="Write topics out as an exchange log.")
@@ -52,9 +52,9 @@ def command(
     """
     import asyncio
 
-    from milena.topics.config import SIDES
-    from milena.workers.files import Outputs
-    from milena.workers.transfer.tailing import Tail
+    from milena.topics.config.model import SIDES
+    from milena.workers.files.transfer.tailing import Tail
+    from milena.workers.files.write.output_files import Outputs
 
     of_target = [config.output_topic(route, target, side) for side in SIDES] if target else []
     names = list(dict.fromkeys([*topics, *of_target]))

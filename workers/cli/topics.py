@@ -10,7 +10,7 @@ from click.core import ParameterSource
 from milena.workers.cli._kafka import kafka_options
 
 if TYPE_CHECKING:
-    from milena.topics.config import Config
+    from milena.topics.config.model import Config
 
 _PARTITIONS = click.IntRange(1, 10_000)
 _REPLICAS = click.IntRange(1, 100)
@@ -38,7 +38,7 @@ _REPLICAS = click.IntRange(1, 100)
 @click.option("--user", help="Whom the ACLs are for.  [default: sasl.username, else milena]")
 @click.option("--cluster", default="kafka", show_default=True, help="Name of Strimzi's Kafka resource.")
 def _print_plan(config: Config, form: str, partitions: int, replicas: int, user: str | None, cluster: str) -> None:
-    from milena.topics.plan_output import WRITERS, Sizing
+    from milena.topics.provision.printing import WRITERS, Sizing
 
     user = user or config.kafka.sasl_username or "milena"
     click.echo(WRITERS[form](config, Sizing(partitions=partitions, replicas=replicas, user=user, cluster=cluster)))
@@ -73,9 +73,9 @@ def create(config: Config, partitions: int | None, replication_factor: int | Non
     import asyncio
     import time
 
-    from milena.topics.admin import create_topics
-    from milena.topics.errors import Unreachable
-    from milena.topics.plan import planned_topics
+    from milena.topics.exceptions import Unreachable
+    from milena.topics.provision.create import create_topics
+    from milena.topics.provision.plan import planned_topics
 
     deadline = time.monotonic() + wait
     while True:

@@ -53,9 +53,9 @@ def command(**options: Any) -> None:
     milena translate --to gemini --as batch -o batch.jsonl logs/
     milena translate --back batch.side.jsonl -o output.jsonl results.jsonl
     """
-    from milena.workers.files.job import Job, run
-    from milena.workers.files.problems import printable
-    from milena.workers.files.report import summary
+    from milena.workers.files.records import printable
+    from milena.workers.files.run.job import Job, run
+    from milena.workers.files.run.summary import summary
 
     if not options["target"] and not options["back"]:
         raise click.UsageError(f"Missing option '--to': {FORMATS}.")

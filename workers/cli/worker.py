@@ -7,7 +7,7 @@ import click
 from milena.workers.cli._kafka import kafka_options
 
 if TYPE_CHECKING:
-    from milena.topics.config import Config
+    from milena.topics.config.model import Config
 
 
 @click.command()
@@ -45,9 +45,9 @@ def command(config: "Config", metrics_port: int, metrics_host: str, idle_timeout
 
     import msgspec
 
-    from milena.topics.plan import planned_topics
-    from milena.workers.app import run_worker
-    from milena.workers.logs import configure_logging
+    from milena.topics.provision.plan import planned_topics
+    from milena.workers.monitoring.logs import configure_logging
+    from milena.workers.translator.app import run_worker
 
     hosts = [server.rpartition(":")[0] or server for server in config.kafka.servers]
     configure_logging(log_level, [*(topic.name for topic in planned_topics(config)), config.group_id, *hosts])

@@ -1,1 +1,1 @@
-"""`milena demo`: a tour of the main job on a real broker and a real worker."""
+"""`milena demo`: the main job, shown step by step on a real broker and a real worker."""

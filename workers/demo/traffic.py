@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from milena.topics.config import Config, as_names
+from milena.topics.config.model import Config, as_names
 from milena.topics.contract import Envelope, encode_value
-from milena.topics.errors import SetupError
-from milena.topics.sender import Outgoing
+from milena.topics.exceptions import SetupError
+from milena.topics.kafka.sender import Outgoing
 
 CHAT, ANTHROPIC = "openai-chat", "anthropic"
 OTHER_FORMATS = ("openai-responses", "gemini", "bedrock")

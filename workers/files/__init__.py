@@ -1,14 +1,15 @@
 """The file job: logs of LLM traffic in, translated logs out, with no broker.
 
-A file has a container (containers/), an envelope around each record (envelopes/) and a wire format (milena.ir).
-The three are independent. Reading gives `Exchange`s, a layout (layouts.py) translates one and renders it, and a sink
-(sinks.py) puts it in a file. job.py joins the steps.
+Every kind of input is read into an `Exchange`, which is one call to a model, and every kind of output is written from
+one. So readers and writers know nothing of each other. One record goes this way:
+
+    read/        a container cuts a file into records, and a source turns each record into an exchange
+    convert.py   translates the exchange's bodies with milena.ir
+    write/       a layout renders the translated exchange as bytes, and a sink puts them in a file
+
+Around that:
+
+    run/         drives a whole run: options, processes, counts and the summary
+    batch/       what providers' batch APIs add: legal ids, parts, the side file and the way back
+    transfer/    `milena send` and `milena tail`, which carry exchanges to Kafka and back
 """
-
-from milena.workers.files.exchange import Exchange
-from milena.workers.files.outputs import Outputs
-from milena.workers.files.problems import JobError, Problem
-from milena.workers.files.reading import read_exchanges
-from milena.workers.files.sources import Inputs
-
-__all__ = ["Exchange", "Inputs", "JobError", "Outputs", "Problem", "read_exchanges"]

@@ -11,8 +11,8 @@ import msgspec
 
 from milena.ir import Context, Loss, Profiles, Result, Translator
 from milena.ir.losses.policy import LossPolicy
-from milena.workers.files.containers.streams import DONE
 from milena.workers.files.exchange import Exchange
+from milena.workers.files.read.containers.stream_boundaries import DONE
 
 # Where HTTP keeps the model and the stream flag in the URL, so that a line of the log has to hold them.
 _MODEL_IN_URL = ("gemini", "bedrock", "claude-bedrock", "claude-vertex")

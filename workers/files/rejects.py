@@ -10,11 +10,11 @@ import re
 import msgspec
 
 from milena.ir import TranslationError
-from milena.workers.files.containers import HAR_MARKS
-from milena.workers.files.containers.streams import parse, parsed
-from milena.workers.files.envelopes import har
 from milena.workers.files.exchange import Json, as_object, json_line
-from milena.workers.files.problems import Problem, Record, Rejected, Skipped, printable
+from milena.workers.files.read.containers import HAR_MARKS
+from milena.workers.files.read.containers.stream_boundaries import parse, parsed
+from milena.workers.files.read.sources import har
+from milena.workers.files.records import Problem, Record, Rejected, Skipped, printable
 
 MEMBER = "milena_rejected"
 VERSION = 1

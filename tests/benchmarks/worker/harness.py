@@ -11,10 +11,10 @@ from pathlib import Path
 from confluent_kafka import Consumer, Producer, TopicPartition
 
 from milena.topics.broker import LocalKafka
-from milena.topics.broker.node import die_with_parent
+from milena.topics.broker.kafka_node import die_with_parent
 from tests.support.kafka import PATIENCE, produce, wait_for
-from tests.worker.process import Worker, make_topics
-from tests.worker.traffic import anthropic_stream, interleave, stream_records
+from tests.workers.translator.process import Worker, make_topics
+from tests.workers.translator.traffic import anthropic_stream, interleave, stream_records
 
 PARTITIONS = 4
 ROOT = Path(__file__).parents[3]

@@ -4,7 +4,7 @@ import time
 
 from tests.benchmarks.worker.harness import memory_mb, streams
 from tests.support.kafka import consume, wait_for
-from tests.worker.traffic import interleave
+from tests.workers.translator.traffic import interleave
 
 
 def open_streams(place, rounds):

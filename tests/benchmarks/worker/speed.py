@@ -8,7 +8,7 @@ import time
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 
 from tests.benchmarks.worker.harness import PARTITIONS, cpu_seconds, streams, warm_up
-from tests.worker.traffic import interleave
+from tests.workers.translator.traffic import interleave
 
 LIVE_RATE = 2000
 _STAMP = b"@" * 19  # as long as a time in nanoseconds

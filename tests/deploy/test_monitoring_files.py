@@ -1,0 +1,81 @@
+"""Dashboards, alert rules and their documentation, checked without a server."""
+
+import re
+import subprocess
+import sys
+
+from grafana_foundation_sdk.models import units
+
+from milena.workers.monitoring.metrics import Metrics
+from tests.deploy.support import ALERTS, DASHBOARDS, DEPLOY, PANELS, QUERIES, ROOT, read_yaml
+
+EXPORTED = set(re.findall(r"# TYPE (milena_\w+)", Metrics(["default"], []).render().decode()))
+
+
+def metric_names(text):
+    return {name.removesuffix("_bucket") for name in re.findall(r"\bmilena_\w+", text)}
+
+
+def test_the_dashboards_are_current(tmp_path):
+    subprocess.run([sys.executable, DEPLOY / "grafana/generate.py", tmp_path], check=True)
+    assert sorted(path.name for path in tmp_path.iterdir()) == list(DASHBOARDS) == ["fidelity.json", "operations.json"]
+    for name in DASHBOARDS:
+        committed = (DEPLOY / "grafana/dashboards" / name).read_text()
+        assert committed == (tmp_path / name).read_text(), "run python deploy/grafana/generate.py"
+
+
+def test_every_panel_has_a_description_a_real_unit_and_the_templated_data_source():
+    known_units = {value for value in vars(units).values() if isinstance(value, str)}
+    for panel in PANELS:
+        assert panel["title"] and panel["description"]
+        assert panel["fieldConfig"]["defaults"]["unit"] in known_units
+        assert {part["datasource"]["uid"] for part in (panel, *panel["targets"])} == {"${datasource}"}
+
+
+def test_a_table_keeps_its_unit_off_the_label_columns():
+    tables = [panel for panel in PANELS if panel["type"] == "table"]
+    as_text = {"matcher": {"id": "byType", "options": "string"}, "properties": [{"id": "unit", "value": "string"}]}
+    assert tables and all(as_text in table["fieldConfig"]["overrides"] for table in tables)
+
+
+def test_panels_have_their_own_id_and_place():
+    for board in DASHBOARDS.values():
+        assert len({panel["id"] for panel in board["panels"]}) == len(board["panels"])
+        boxes = [panel["gridPos"] for panel in board["panels"]]
+        cells = [(box["x"] + x, box["y"] + y) for box in boxes for x in range(box["w"]) for y in range(box["h"])]
+        assert len(set(cells)) == len(cells)
+        assert max(x for x, _ in cells) == 23
+
+
+def test_every_selector_follows_the_job_and_instance_variables():
+    for title, expression in QUERIES:
+        selectors = re.findall(r"\b(?:milena|process)_\w+(\{[^}]*\})?", expression)
+        assert selectors and all('job=~"$job",instance=~"$instance"' in selector for selector in selectors), title
+
+
+def test_dashboards_alerts_and_the_manual_name_the_exported_metrics():
+    assert metric_names(str(QUERIES)) == EXPORTED
+    assert metric_names(str(ALERTS)) <= EXPORTED
+    assert metric_names((ROOT / "docs/operations.md").read_text()) == EXPORTED
+    assert metric_names((ROOT / "docs/runbook.md").read_text()) <= EXPORTED
+
+
+def test_promtool_accepts_the_configuration_and_the_rules_pass_their_tests(run):
+    run("promtool", "check", "config", DEPLOY / "prometheus/prometheus.yml")
+    assert f"{len(ALERTS)} rules found" in run("promtool", "check", "rules", DEPLOY / "prometheus/alerts.yml")
+    run("promtool", "test", "rules", DEPLOY / "prometheus/alerts.test.yml")
+
+
+def test_every_alert_has_a_runbook_entry_and_a_test_in_which_it_fires():
+    names = [alert["alert"] for alert in ALERTS]
+    assert re.findall(r"^### (\w+)$", (ROOT / "docs/runbook.md").read_text(), re.MULTILINE) == names
+    assert [alert["annotations"]["runbook"] for alert in ALERTS] == [f"docs/runbook.md#{n.lower()}" for n in names]
+    cases = [case for test in read_yaml("prometheus/alerts.test.yml")["tests"] for case in test["alert_rule_test"]]
+    assert {case["alertname"] for case in cases if case.get("exp_alerts")} == set(names)
+
+
+def test_the_log_messages_in_the_manual_are_ones_that_the_worker_writes():
+    table = (ROOT / "docs/operations.md").read_text().partition("| `message` |")[2].partition("\n\n")[0]
+    messages = [message for row in table.splitlines()[2:] for message in re.findall("`(.+?)`", row.split("|")[1])]
+    source = "".join(path.read_text() for folder in ("topics", "workers") for path in ROOT.glob(f"{folder}/**/*.py"))
+    assert messages and [message for message in messages if f'"{message}"' not in source] == []

@@ -1,0 +1,100 @@
+"""Runs the pipeline with no broker. Its outbox is the real one, whose batches are decoded as a consumer would."""
+
+import math
+from collections import Counter, defaultdict
+
+from milena.topics.config.loading import load_config
+from milena.topics.kafka.internals.cluster import Partition
+from milena.topics.kafka.internals.record_batches import Record, committed_records
+from milena.topics.reports import DeadLetter, LossReport
+from milena.workers.translator.driver.outbox import Destinations, Outbox
+from milena.workers.translator.driver.preflight import written_topics
+from milena.workers.translator.partition import Load, PartitionPipeline
+from milena.workers.translator.routing import Translators
+from tests.support.kafka import Record as Output
+from tests.workers.translator.traffic import encode
+
+
+class Bench:
+    def __init__(self, config_file=None, limits=None, topic="milena.responses", stored=None):
+        """`limits` maps topics to their max.message.bytes; 0 is a missing topic."""
+        self.config = load_config(config_file)
+        self.origin = Partition(topic, 0)
+        self.destinations = Destinations(written_topics(self.config), self.config.limits.message_bytes)
+        for name in self.destinations.topics:
+            limit = (limits or {}).get(name, self.config.limits.message_bytes)
+            self.destinations.set(name, 3, limit)
+        self.stored = dict(stored or {})
+        self.changelog_bytes = 0
+        self.written = defaultdict(list)
+        self.outcomes = Counter()
+        self.tallies = []
+        self._offset = 0
+        self.restart()
+
+    def restart(self):
+        """As another worker would take over: from the changelog alone."""
+        self.outbox = Outbox(self.destinations)
+        self.pipeline = PartitionPipeline(self.config, Translators(self.config), self.origin, self.stored, self.outbox)
+
+    def send(self, *triples, restarting=False):
+        """Commits after the last (key, value, headers), or with `restarting`, commits and restarts after each."""
+        records = []
+        for key, value, headers in triples:
+            pairs = [(name, text.encode() if isinstance(text, str) else text) for name, text in headers.items()]
+            data = None if value is None else encode(value)
+            records.append(Record(self._offset, 1, key and key.encode(), data, pairs))
+            self._offset += 1
+        for batch in [[record] for record in records] if restarting else [records]:
+            self.pipeline.handle(batch, Load.of([self.pipeline]))
+            self.pipeline.expire(lambda seconds: -math.inf)
+            self.commit()
+            if restarting:
+                self.restart()
+        return self
+
+    def fall_silent(self, seconds):
+        self.pipeline.expire(lambda needed: math.inf if needed <= seconds else -math.inf)
+        self.commit()
+
+    def commit(self):
+        room = self.destinations.room(self.config.changelog_topic)
+        for key, value in self.pipeline.changes(room):
+            assert len(key) + len(value or b"") <= room
+            self.changelog_bytes += len(key) + len(value or b"")
+            self.stored.pop(key, None)
+            if value is not None:
+                self.stored[key] = value
+        parcel = self.outbox.take()
+        self.tallies.append(parcel.tally)
+        for counts in parcel.tally.lanes.values():
+            self.outcomes.update({name: getattr(counts, name) for name in ("clean", "lossy", "rejected", "duplicate")})
+        for (topic, number), batches in parcel.batches.items():
+            for batch in batches:
+                data = bytes(batch.builder.build())
+                assert len(data) <= self.destinations.batch_bytes(topic)
+                for record in committed_records(data, 0, ())[0]:
+                    headers = {name: (value or b"").decode(errors="replace") for name, value in record.headers}
+                    self.written[topic].append(Output(topic, number, 0, record.key, record.value, headers))
+
+    def answers(self, target="openai-chat"):
+        return self.written[f"milena.{target}.responses"]
+
+    def requests(self, target="anthropic"):
+        return self.written[f"milena.{target}.requests"]
+
+    @property
+    def dead_letters(self):
+        return [letter_of(record) for record in self.written["milena.dead-letters"]]
+
+    @property
+    def reasons(self):
+        return [letter.code for letter in self.dead_letters]
+
+    @property
+    def loss_reports(self):
+        return [LossReport.decode(record.value) for record in self.written["milena.losses"]]
+
+
+def letter_of(record):
+    return DeadLetter.from_headers([(name, value.encode()) for name, value in record.headers.items()])

@@ -1,0 +1,139 @@
+"""One Kafka process, broker and controller at once."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from milena.topics.broker.install import find_jars, find_java
+from milena.topics.exceptions import SetupError
+
+_STARTED = b"Kafka Server started"
+_PR_SET_PDEATHSIG = 1
+_JAVA_OPTIONS = (
+    # A quick start and a small footprint matter more here than peak throughput.
+    "-XX:+UseSerialGC",
+    "-XX:TieredStopAtLevel=1",
+    "-XX:-UsePerfData",
+    "-XX:+ExitOnOutOfMemoryError",
+    "-Djava.awt.headless=true",
+    "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
+    "-Dorg.slf4j.simpleLogger.log.kafka.server.KafkaRaftServer=info",
+    "-Dorg.slf4j.simpleLogger.showDateTime=true",
+    "-Dorg.slf4j.simpleLogger.dateTimeFormat=HH:mm:ss.SSS",
+)
+
+
+class Node:
+    """Keeps its data, settings and log in `directory`, and can be started again after `stop` or `kill`."""
+
+    def __init__(self, node_id: int, directory: Path, properties: Mapping[str, object], heap_mb: int) -> None:
+        self.node_id = node_id
+        self.directory = directory
+        self.data = directory / "data"
+        self.log = directory / "kafka.log"
+        self.properties = {**properties, "node.id": node_id, "log.dirs": self.data}
+        self.process: subprocess.Popen[bytes] | None = None
+        self._heap_mb = heap_mb
+        self._settings_file = directory / "server.properties"
+        self._log_start = 0
+
+    @property
+    def running(self) -> bool:
+        return self.process is not None and self.process.poll() is None
+
+    def prepare(self, cluster_id: str, format_options: Sequence[str]) -> None:
+        """Writes the settings, and formats the storage unless it holds data already."""
+        self.directory.mkdir(parents=True, exist_ok=True)
+        lines = (f"{name}={_escape_property(value)}\n" for name, value in self.properties.items())
+        self._settings_file.write_text("".join(lines), encoding="ascii")
+        if (self.data / "meta.properties").exists():
+            return
+        arguments = ["format", f"--cluster-id={cluster_id}", f"--config={self._settings_file}", *format_options]
+        self._launch("kafka.tools.StorageTool", *arguments)
+        if self.wait():
+            raise SetupError(f"Kafka could not format {self.data}.\n{self.last_words()}")
+
+    def start(self, *, wait: bool = True) -> None:
+        if not self.running:
+            self._launch("kafka.Kafka", str(self._settings_file))
+        if wait:
+            self.wait_until_ready()
+
+    def wait_until_ready(self, timeout: float = 180) -> None:
+        deadline = time.monotonic() + timeout
+        while _STARTED not in self._output():
+            if not self.running:
+                raise SetupError(f"Kafka stopped while starting.\n{self.last_words()}")
+            if time.monotonic() > deadline:
+                raise SetupError(f"Kafka did not start within {timeout:g} s.\n{self.last_words()}")
+            time.sleep(0.05)
+
+    def wait(self) -> int:
+        """Blocks until the process ends, and gives its exit status."""
+        return self.process.wait() if self.process else 0
+
+    def stop(self, timeout: float = 30) -> None:
+        """Shuts down in order, as SIGTERM does, and kills a node that takes longer than `timeout`."""
+        if self.process:
+            self.process.terminate()
+            try:
+                self.process.wait(timeout)
+            except subprocess.TimeoutExpired:
+                self.kill()
+
+    def kill(self) -> None:
+        """Ends the process with no warning, like a crash."""
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    def last_words(self) -> str:
+        """The end of the latest process's log, without stack frames."""
+        lines = self._output().decode(errors="replace").splitlines()
+        messages = [line for line in lines if line.strip() and not line.startswith("\t")]
+        return "\n".join([*messages[-6:], f"The whole log is in {self.log}"])
+
+    def _launch(self, main_class: str, *arguments: str) -> None:
+        java = [find_java(), f"-Xmx{self._heap_mb}m", *_JAVA_OPTIONS, "-cp", str(find_jars() / "*")]
+        with self.log.open("ab") as log:
+            self._log_start = log.tell()
+            self.process = subprocess.Popen(
+                [*java, main_class, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env={**os.environ, "LC_ALL": "C.UTF-8"},  # Under LC_ALL=C, Java cannot open a path like /home/zoë.
+                preexec_fn=die_with_parent(),
+            )
+
+    def _output(self) -> bytes:
+        with self.log.open("rb") as log:
+            log.seek(self._log_start)
+            return log.read()
+
+
+def _escape_property(value: object) -> str:
+    """Java reads a properties file as Latin-1 with backslash escapes, which would garble a path like /home/zoë."""
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    return "".join(char if " " <= char <= "~" and char != "\\" else _utf16_escapes(char) for char in text)
+
+
+def _utf16_escapes(char: str) -> str:
+    return "".join(f"\\u{unit}" for unit in char.encode("utf-16-be").hex(" ", 2).split())
+
+
+def die_with_parent() -> Callable[[], object] | None:
+    """On Linux, a parent that is killed outright takes Kafka with it.
+
+    The signal is tied to the thread that started the child, so only the main thread may ask for it.
+    """
+    if sys.platform != "linux" or threading.current_thread() is not threading.main_thread():
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))

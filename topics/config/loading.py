@@ -1,0 +1,159 @@
+"""Loads the TOML configuration, and refuses anything that would only go wrong once records flow."""
+
+import os
+import re
+import tomllib
+import unicodedata
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from milena import ir
+from milena.topics.config.kafka_settings import KafkaSettings, suggestion
+from milena.topics.config.model import SIDES, Config, Limits, Route, Target, as_names
+from milena.topics.contract import ContractError, read_envelope
+from milena.topics.exceptions import SetupError
+
+_TOPIC_NAME = re.compile(r"(?!\.{1,2}$)[A-Za-z0-9._-]{1,249}")
+_TOPIC_RULE = "1 to 249 letters, digits, dots, dashes and underscores"
+_PASTED = re.compile("[\u00a0\u2018\u2019\u201c\u201d]")  # From web pages, and hard to tell from what TOML wants.
+
+_Section = TypeVar("_Section", bound=msgspec.Struct)
+
+
+def load_config(
+    path: Path | str | None = None,
+    *,
+    bootstrap_servers: str | None = None,
+    prefix: str | None = None,
+    group: str | None = None,
+    environment: Mapping[str, str] = os.environ,
+) -> Config:
+    """The arguments win over the environment, which wins over the file. Raises SetupError.
+
+    The environment is read as the commands read it: MILENA_CONFIG, MILENA_PREFIX, MILENA_GROUP and MILENA_KAFKA_*.
+    """
+    path = path or environment.get("MILENA_CONFIG")
+    prefix = (environment.get("MILENA_PREFIX") or None) if prefix is None else prefix
+    group = (environment.get("MILENA_GROUP") or None) if group is None else group
+    table = _read(Path(path)) if path else {}
+    folder = Path(path).parent if path else Path()
+    table |= {name: value for name, value in (("prefix", prefix), ("group", group)) if value is not None}
+    try:
+        kafka = KafkaSettings.load(_table(table.pop("kafka", {}), "kafka"), folder=folder, environment=environment)
+        if bootstrap_servers is not None:
+            kafka = kafka.with_servers(bootstrap_servers)
+        routes = {name: _route(name, route) for name, route in _table(table.pop("routes", {}), "routes").items()}
+        limits = _convert(table.pop("limits", {}), Limits, "limits")
+        config = _convert(table, Config, "")
+        profiles = config.profiles and str(folder / config.profiles)
+        config = msgspec.structs.replace(config, kafka=kafka, routes=routes, limits=limits, profiles=profiles)
+        _check_topics(config)
+        for name in config.all_routes:
+            _check_route(config, name)
+    except SetupError as error:
+        raise SetupError(f"{path}: {error}" if path else str(error)) from None
+    return config
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text)
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"{path}: not UTF-8 text; save it as UTF-8, which TOML requires") from None
+    except tomllib.TOMLDecodeError as error:
+        pasted = _PASTED.search(text)
+        hint = f"; the file holds a {unicodedata.name(pasted[0]).lower()}, which may be why" if pasted else ""
+        raise SetupError(f"{path}: not valid TOML: {error}{hint}") from None
+    except RecursionError:
+        raise SetupError(f"{path}: nested too deeply") from None
+
+
+def _table(value: object, place: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        example = f"[{place}.NAME]" if place.endswith(("routes", "targets")) else f"[{place}]"
+        raise SetupError(f"{place} must be a table, written {example}")
+    return dict(value)
+
+
+def _convert(value: object, section: type[_Section], place: str) -> _Section:
+    """Sections are converted one by one, because msgspec's paths leave out the keys of a table."""
+    table = _table(value, place)
+    prefix = f"{place}." if place else ""
+    for key in table:
+        if key not in section.__struct_fields__:
+            raise SetupError(f"unknown key {prefix + key!r}{suggestion(key, section.__struct_fields__)}")
+    try:
+        return msgspec.convert(table, section)
+    except msgspec.ValidationError as error:
+        problem, _, key = str(error).partition(" - at `$.")
+        if key.endswith("[...]`") and problem.endswith("got `object`"):
+            problem = 'a name with a dot needs quotes, as in "gpt-4.1"'
+        raise SetupError(f"{prefix}{key.rstrip('`').removesuffix('[...]')}: {problem}") from None
+
+
+def _route(name: str, value: object) -> Route:
+    place = f"routes.{name}"
+    if not _TOPIC_NAME.fullmatch(name):
+        raise SetupError(f"the route name {name!r} must be {_TOPIC_RULE}")
+    table = _table(value, place)
+    targets = {
+        target: _convert(policy, Target, f"{place}.targets.{target}")
+        for target, policy in _table(table.pop("targets", {}), f"{place}.targets").items()
+    }
+    return msgspec.structs.replace(_convert(table, Route, place), targets=targets)
+
+
+def _check_topics(config: Config) -> None:
+    """Each topic has a legal name and one role. An output that is also an input would feed the worker for ever."""
+    roles = [
+        (config.losses_topic, "the losses topic"),
+        (config.dead_letters_topic, "the dead-letter topic"),
+        (config.changelog_topic, "the changelog"),
+        *dict.fromkeys((topic, f"an output for {side}") for (_, _, side), topic in config.outputs.items()),
+        *(
+            (topic, f"an input in routes.{name}.{side}")
+            for name, route in config.all_routes.items()
+            for side in SIDES
+            for topic in as_names(getattr(route, side))
+        ),
+    ]
+    if not _TOPIC_NAME.fullmatch(config.prefix):
+        raise SetupError(f"the prefix {config.prefix!r} must be {_TOPIC_RULE}")
+    seen: dict[str, str] = {}
+    for topic, role in roles:
+        if not _TOPIC_NAME.fullmatch(topic):
+            raise SetupError(f"{topic!r}, {role}, is not a topic name: Kafka takes {_TOPIC_RULE}")
+        if topic in seen:
+            raise SetupError(f"the topic {topic} is both {seen[topic]} and {role}")
+        seen[topic] = role
+
+
+def _check_route(config: Config, name: str) -> None:
+    route, place = config.all_routes[name], f"routes.{name}"
+    inputs = [source for source in config.inputs.values() if source.route == name]
+    if not inputs:
+        raise SetupError(f"{place} reads nothing: name its input topics in `requests` or `responses`")
+    formats = tuple(ir.format_names())
+    for target in (*as_names(route.to), *route.targets):
+        if target not in formats:
+            raise SetupError(f"{place}: unknown format {target!r}; the formats are {', '.join(formats)}")
+    try:
+        read_envelope((), inputs[0].side, inputs[0].defaults)
+    except ContractError as error:
+        raise SetupError(f"{place}.headers: {error}") from None
+    if name not in config.routes and not config.profiles:
+        return
+    for target in (*as_names(route.to), *route.targets) or formats[:1]:
+        try:
+            translator = config.translator(name, target, target)
+            # A route's own profile also reaches the callers' formats, which get only answers.
+            if (route.requests and target in as_names(route.to)) or route.targets.get(target, Target()).profile:
+                translator.check_profile()
+        except (ir.TranslationError, OSError) as error:
+            raise SetupError(f"{place}, for {target}: {error}") from None

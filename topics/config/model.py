@@ -1,0 +1,176 @@
+"""What a deployment is: its topics, routes, limits and Kafka settings. `config_file` loads and checks one."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Annotated, Final
+
+import msgspec
+from msgspec import Meta, Struct
+
+from milena import ir
+from milena.topics.config.kafka_settings import KafkaSettings
+from milena.topics.contract import HEADERS, Header, Side
+from milena.topics.exceptions import SetupError
+
+DEFAULT_ROUTE: Final = "default"
+SIDES: Final[tuple[Side, Side]] = ("requests", "responses")
+MIB: Final = 1024 * 1024
+
+Names = str | tuple[str, ...]
+_Positive = Annotated[int, Meta(gt=0)]
+
+
+def as_names(names: Names) -> tuple[str, ...]:
+    """A setting that takes a list also takes one name, or several with commas."""
+    return tuple(name.strip() for name in names.split(",") if name.strip()) if isinstance(names, str) else names
+
+
+class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    record_bytes: Annotated[int, Meta(ge=1024, le=64 * MIB)] = 32 * MIB  # One record's key, value and headers.
+    stream_bytes: _Positive = 16 * MIB  # Content that one stream may hold back.
+    open_streams: _Positive = 100_000  # In one worker.
+    state_bytes: _Positive = 1024 * MIB  # Saved state of all the open streams in one worker.
+    finished_streams: _Positive = 5_000  # Remembered in each input partition, to know their repeats and late chunks.
+
+    @property
+    def message_bytes(self) -> int:
+        """The topics' `max.message.bytes`: a record at the limit still fits with a dead letter's headers."""
+        return self.record_bytes + MIB
+
+
+class Policy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How to translate. Each field is the Translator option of the same name, and None where it is not set."""
+
+    model: str | dict[str, str] | None = None
+    profile: str | None = None
+    allow_loss: Names | None = None
+    deny_loss: Names | None = None
+    strip: bool | None = None
+    auto_cache: bool | None = None
+
+
+class Target(Policy, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A route's policy for one target format, and output topics in place of the standard ones."""
+
+    requests: str | None = None
+    responses: str | None = None
+
+
+class Route(Policy, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Input topics that share default headers, default targets and a policy."""
+
+    requests: Names = ()
+    responses: Names = ()
+    to: Names = ()
+    headers: dict[str, str | int | bool] = {}
+    targets: dict[str, Target] = {}
+
+
+class Input(Struct, frozen=True):
+    """One input topic, with its route's settings in the form that each record needs."""
+
+    topic: str
+    side: Side
+    route: str
+    to: tuple[str, ...]
+    defaults: dict[str, bytes]  # Contract headers, for `read_envelope`.
+    extra_headers: tuple[Header, ...]  # The route's other headers, for records that lack them.
+
+
+class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict=True):
+    prefix: str = "milena"
+    group: str = ""  # Empty means the prefix; read `group_id`.
+    idle_timeout: Annotated[float, Meta(gt=0, le=7 * 24 * 3600)] = 300.0  # Seconds of silence that end a stream.
+    stall_timeout: Annotated[float, Meta(gt=0)] = 60.0  # Seconds of lag without progress that fail /healthz.
+    profiles: str | None = None
+    limits: Limits = Limits()
+    kafka: KafkaSettings = KafkaSettings()
+    routes: dict[str, Route] = {}
+
+    @property
+    def group_id(self) -> str:
+        return self.group or self.prefix
+
+    @property
+    def transactional_id_prefix(self) -> str:
+        """Every transactional id starts with this, which is what the printed ACLs allow."""
+        return f"{self.group_id}-"
+
+    @property
+    def losses_topic(self) -> str:
+        return f"{self.prefix}.losses"
+
+    @property
+    def dead_letters_topic(self) -> str:
+        return f"{self.prefix}.dead-letters"
+
+    @property
+    def changelog_topic(self) -> str:
+        """Named after the group, because stream state belongs with the offsets that it reflects."""
+        return f"{self.group_id}.changelog"
+
+    @cached_property
+    def all_routes(self) -> dict[str, Route]:
+        """The configured routes and the default one, whose topics are the standard two unless it names others."""
+        default = self.routes.get(DEFAULT_ROUTE, Route())
+        if not default.requests and not default.responses:
+            standard = {side: f"{self.prefix}.{side}" for side in SIDES}
+            default = msgspec.structs.replace(default, **standard)
+        return {DEFAULT_ROUTE: default} | {name: route for name, route in self.routes.items() if name != DEFAULT_ROUTE}
+
+    @cached_property
+    def inputs(self) -> dict[str, Input]:
+        """Every topic that a worker reads, by name."""
+        inputs = {}
+        for name, route in self.all_routes.items():
+            headers = {header: _header_value(value) for header, value in route.headers.items()}
+            defaults = {header: value for header, value in headers.items() if header in HEADERS}
+            extra = tuple((header, value) for header, value in headers.items() if header not in HEADERS)
+            for side in SIDES:
+                for topic in as_names(getattr(route, side)):
+                    inputs[topic] = Input(topic, side, name, as_names(route.to), defaults, extra)
+        return inputs
+
+    @cached_property
+    def outputs(self) -> dict[tuple[str, str, Side], str]:
+        """The topic for each (route, target format, side). Nothing in a record can add to this table."""
+        return {
+            (name, target, side): getattr(route.targets.get(target), side, None) or f"{self.prefix}.{target}.{side}"
+            for name, route in self.all_routes.items()
+            for target in ir.format_names()
+            for side in SIDES
+        }
+
+    def route(self, name: str) -> Route:
+        if name not in self.all_routes:
+            raise SetupError(f"There is no route {name!r}; the routes are {', '.join(self.all_routes)}.")
+        return self.all_routes[name]
+
+    def output_topic(self, route: str, target: str, side: Side) -> str:
+        """Like `outputs`, for names that a person typed."""
+        self.route(route)
+        if target not in ir.format_names():
+            raise SetupError(f"There is no format {target!r}; the formats are {', '.join(ir.format_names())}.")
+        return self.outputs[route, target, side]
+
+    def translator(self, route: str, source: str, target: str) -> ir.Translator:
+        """A new translator with the route's policy, overridden by the route's policy for `target`."""
+        general = self.all_routes[route]
+        options = {
+            option: getattr(policy, option)
+            for policy in (general, general.targets.get(target, Target()))
+            for option in Policy.__struct_fields__
+            if getattr(policy, option) is not None
+        }
+        return ir.Translator(
+            source, target, profiles=self._profiles, max_kept_bytes=self.limits.stream_bytes, **options
+        )
+
+    @cached_property
+    def _profiles(self) -> ir.Profiles | None:
+        return ir.Profiles.load(self.profiles) if self.profiles else None
+
+
+def _header_value(value: str | int | bool) -> bytes:
+    return (str(value).lower() if isinstance(value, bool) else str(value)).encode()

@@ -1,0 +1,34 @@
+"""How far the workers have come."""
+
+import asyncio
+from collections.abc import Mapping
+
+from aiokafka import TopicPartition, errors
+from aiokafka.admin import AIOKafkaAdminClient
+
+from milena.topics.config.model import Config
+from milena.topics.exceptions import SetupError
+from milena.topics.kafka.security import connection_options
+
+_POLL_SECONDS = 0.2
+
+
+async def wait_for_workers(config: Config, last_offsets: Mapping[tuple[str, int], int]) -> None:
+    """Returns once the group has committed past these input offsets, and with that the records' translations."""
+    waiting = {TopicPartition(*partition): offset for partition, offset in last_offsets.items()}
+    admin = AIOKafkaAdminClient(**connection_options(config.kafka))
+    try:
+        while waiting:
+            try:
+                await admin.start()
+                committed = await admin.list_consumer_group_offsets(config.group_id, partitions=list(waiting))
+            except errors.GroupAuthorizationFailedError:
+                raise SetupError(f"Waiting for the workers needs Describe on the group {config.group_id}.") from None
+            except errors.KafkaError:
+                committed = {}  # The coordinator is starting or moving.
+            for partition, position in committed.items():
+                if position.offset > waiting[partition]:
+                    del waiting[partition]
+            await asyncio.sleep(_POLL_SECONDS)
+    finally:
+        await admin.close()

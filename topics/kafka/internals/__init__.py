@@ -1,0 +1,15 @@
+"""The only code that touches aiokafka's private parts. `make lint` holds the rest to its public interface.
+
+aiokafka's own producer and consumer cannot give a worker exactly-once delivery, and its clients hide why a connection
+failed. These modules therefore speak Kafka's protocol through aiokafka's connections and request classes. Those may
+change in any release, which is why its version is pinned. After raising the pin, look here first.
+
+    admin.py               single requests on a single connection, for the commands
+    cluster.py             a pool of connections, retries, and look-ups of leaders and offsets
+    consumer_group.py      joining a group, and stopping a consumer cleanly
+    fetcher.py             fetching committed records, with no read-ahead
+    transactions.py        fencing, and committing records together with offsets
+    record_batches.py      Kafka's record batch format, in both directions
+    describe_requests.py   request versions that aiokafka lacks or misreads
+    offset_fetch.py        the same, for stable offsets
+"""

@@ -1,0 +1,168 @@
+"""Writes record batches and consumer offsets in one Kafka transaction.
+
+This speaks the protocol through aiokafka's request classes, not through its producer, which commits a transaction
+even when the broker refused one of its batches. Here every answer is checked before the commit is asked for.
+"""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Awaitable, Mapping
+from typing import Any
+
+from aiokafka import errors
+from aiokafka.client import ConnectionGroup, CoordinationType
+from aiokafka.protocol.produce import ProduceRequest
+from aiokafka.protocol.transaction import (
+    AddOffsetsToTxnRequest,
+    AddPartitionsToTxnRequest,
+    EndTxnRequest,
+    InitProducerIdRequest,
+    TxnOffsetCommitRequest,
+)
+
+from milena.topics.kafka.internals.cluster import Cluster, Partition, by_topic, check, numbers_by_topic, per_partition
+from milena.topics.kafka.internals.record_batches import RecordBatch
+
+_ALL_REPLICAS = -1
+_REQUEST_BYTES = 8 << 20
+_SEQUENCE_MODULUS = 1 << 31
+_TOO_LARGE = (errors.MessageSizeTooLargeError.errno, errors.RecordListTooLargeError.errno)
+_CLOSED = (errors.TopicAuthorizationFailedError.errno, errors.UnknownTopicOrPartitionError.errno)
+
+
+class Refused(Exception):
+    """A topic would not take a batch of `size` bytes. A size of 0 means that it takes none at all."""
+
+    def __init__(self, topic: str, size: int, reason: str) -> None:
+        self.topic, self.size, self.reason = topic, size, reason
+
+
+class Unanswered(Exception):
+    """A request may or may not have arrived, and could still arrive during a later transaction."""
+
+
+class TransactionalWriter:
+    """After any exception this writer is spent: only a new one, with a higher epoch, may go on."""
+
+    def __init__(self, cluster: Cluster, transactional_id: str, group: str) -> None:
+        self._cluster = cluster
+        self._id = transactional_id
+        self._group = group
+        self._producer = (-1, -1)  # id and epoch
+        self._sequences: Counter[Partition] = Counter()
+
+    async def fence(self, transaction_timeout_ms: int) -> None:
+        """Shut out every earlier writer with this id. Returns once its last transaction is committed or aborted."""
+
+        async def initialize() -> None:
+            response = await self._tell_coordinator(InitProducerIdRequest(self._id, transaction_timeout_ms))
+            check(response.error_code)
+            self._producer = (response.producer_id, response.producer_epoch)
+
+        await self._cluster.persist(initialize)
+
+    async def commit(self, batches: Mapping[Partition, list[RecordBatch]], offsets: Mapping[Partition, int]) -> None:
+        if batches:
+            await self._enlist(list(batches))
+        await _all_or_first_error(self._produce(batches), self._commit_offsets(offsets))
+        await self._cluster.persist(self._end)
+
+    async def _tell_coordinator(self, request: Any) -> Any:
+        node = await self._cluster.coordinator(CoordinationType.TRANSACTION, self._id)
+        return await self._cluster.send(node, request, group=ConnectionGroup.COORDINATION)
+
+    async def _send_once(self, kind: int, name: str, request: Any) -> Any:
+        """For requests that must not be repeated blindly: a late first copy would act on the next transaction."""
+        node = await self._cluster.coordinator(kind, name)
+        try:
+            return await self._cluster.send(node, request, group=ConnectionGroup.COORDINATION)
+        except errors.NodeNotReadyError:
+            raise  # nothing was sent
+        except errors.KafkaError as error:
+            raise Unanswered from error
+
+    async def _enlist(self, partitions: list[Partition]) -> None:
+        topics = numbers_by_topic(partitions)
+        closed: dict[str, int] = {}
+
+        async def add() -> None:
+            closed.clear()
+            response = await self._tell_coordinator(AddPartitionsToTxnRequest(self._id, *self._producer, topics))
+            codes = [(partition.topic, code) for partition, (code,) in per_partition(response.errors)]
+            closed.update(entry for entry in codes if entry[1] in _CLOSED)
+            for _, code in sorted(codes, key=lambda entry: entry[1] == errors.OperationNotAttempted.errno):
+                check(code)
+
+        try:
+            await self._cluster.persist(add)
+        except (errors.TopicAuthorizationFailedError, errors.UnknownTopicOrPartitionError) as error:
+            topic = next(topic for topic, code in closed.items() if code == error.errno)
+            raise Refused(topic, 0, "unknown-topic" if error.retriable else "unauthorized") from error
+
+    async def _produce(self, batches: Mapping[Partition, list[RecordBatch]]) -> None:
+        unsent = {partition: deque(self._seal(partition, b) for b in queue) for partition, queue in batches.items()}
+
+        async def send_round() -> None:
+            # One batch a partition at a time keeps them in order. The broker drops a repeat by its sequence number.
+            leaders = self._cluster.by_leader(partition for partition, queue in unsent.items() if queue)
+            await _all_or_first_error(*(self._send_heads(node, led, unsent) for node, led in leaders.items()))
+
+        while any(unsent.values()):
+            await self._cluster.persist(send_round)
+
+    def _seal(self, partition: Partition, batch: RecordBatch) -> bytes:
+        sequence = self._sequences[partition]
+        self._sequences[partition] = (sequence + batch.records) % _SEQUENCE_MODULUS
+        batch.builder.set_producer_state(*self._producer, sequence)
+        sealed: bytes = batch.builder.build()
+        return sealed
+
+    async def _send_heads(self, node: int, led: list[Partition], unsent: Mapping[Partition, deque[bytes]]) -> None:
+        heads: list[tuple[Partition, tuple[bytes]]] = []
+        size = 0
+        for partition in led:
+            size += len(unsent[partition][0])
+            if heads and size > _REQUEST_BYTES:
+                break
+            heads.append((partition, (unsent[partition][0],)))
+        request = ProduceRequest(self._id, _ALL_REPLICAS, self._cluster.request_timeout_ms, by_topic(heads))
+        response = await self._cluster.send(node, request)
+        failure = 0
+        for partition, (code, *_) in per_partition(response.topics):
+            if code in _TOO_LARGE:
+                raise Refused(partition.topic, len(unsent[partition][0]), "too-large")
+            if code in (0, errors.DuplicateSequenceNumber.errno):
+                unsent[partition].popleft()
+            else:
+                failure = code
+        check(failure)
+
+    async def _commit_offsets(self, offsets: Mapping[Partition, int]) -> None:
+        async def enlist_group() -> None:
+            response = await self._tell_coordinator(AddOffsetsToTxnRequest(self._id, *self._producer, self._group))
+            check(response.error_code)
+
+        async def commit() -> None:
+            topics = by_topic((partition, (offset, "")) for partition, offset in offsets.items())
+            request = TxnOffsetCommitRequest(self._id, self._group, *self._producer, topics)
+            response = await self._send_once(CoordinationType.GROUP, self._group, request)
+            for _, (code,) in per_partition(response.errors):
+                check(code)
+
+        if offsets:
+            await self._cluster.persist(enlist_group)
+            await self._cluster.persist(commit)
+
+    async def _end(self) -> None:
+        request = EndTxnRequest(self._id, *self._producer, True)
+        check((await self._send_once(CoordinationType.TRANSACTION, self._id, request)).error_code)
+
+
+async def _all_or_first_error(*steps: Awaitable[None]) -> None:
+    """Run steps together. None is left running when one fails, so a retry never overlaps its first try."""
+    if len(steps) == 1:
+        return await steps[0]
+    for result in await asyncio.gather(*steps, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+    return None

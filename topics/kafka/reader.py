@@ -1,0 +1,141 @@
+"""Reads committed records from existing topics. It joins no consumer group and commits nothing."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from typing import Any, Literal, Protocol, Self
+
+from aiokafka import AIOKafkaConsumer, TopicPartition, errors
+
+from milena.topics.config.model import Config
+from milena.topics.contract import Header
+from milena.topics.exceptions import SetupError, Unreachable
+from milena.topics.kafka.security import connection_options
+from milena.topics.provision.create import require_existing
+
+_POLL_MS = 200
+
+
+class Record(Protocol):
+    topic: str
+    partition: int
+    offset: int
+    timestamp: int
+    key: bytes | None
+    value: bytes | None
+    headers: tuple[Header, ...]
+
+
+class Reader:
+    """Its place in each partition is fixed once the asynchronous context manager has been entered."""
+
+    def __init__(
+        self,
+        config: Config,
+        topics: Iterable[str],
+        *,
+        partition: int | None = None,
+        start: int | Literal["beginning", "end"] = "beginning",
+    ) -> None:
+        self._kafka = config.kafka
+        self._topics = list(topics)
+        self._partition = partition
+        self._start = start
+        self._resources = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        partitions = []
+        for name, topic in (await require_existing(self._kafka, self._topics, "Read")).items():
+            if self._partition is not None and self._partition >= topic.partitions:
+                raise SetupError(f"{name} has partitions 0 to {topic.partitions - 1}, and no {self._partition}.")
+            numbers = range(topic.partitions) if self._partition is None else [self._partition]
+            partitions += [TopicPartition(name, number) for number in numbers]
+
+        with _explained():
+            # These ends include open transactions, so that a snapshot waits for what a worker is just committing.
+            async with self._new_consumer("read_uncommitted") as probe:
+                self._ends = await probe.end_offsets(partitions)
+                starts = self._starts(await probe.beginning_offsets(partitions))
+            self._consumer = await self._resources.enter_async_context(self._new_consumer("read_committed"))
+        self._consumer.assign(partitions)
+        for partition, offset in starts.items():
+            self._consumer.seek(partition, offset)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._resources.aclose()
+
+    async def follow(self) -> AsyncIterator[list[Record]]:
+        """Batches of records, for ever. A batch is empty when nothing has come for a moment."""
+        while True:
+            yield [record for records in (await self._poll()).values() for record in records]
+
+    async def snapshot(self) -> AsyncIterator[list[Record]]:
+        """Batches of the records that were there on entry."""
+        patience = (self._kafka.request_timeout_ms + self._kafka.transaction_timeout_ms) / 1000
+        positions: dict[TopicPartition, int] = {}
+        while True:
+            previous, positions = positions, await self._unfinished()
+            if not positions:
+                return
+            if positions != previous:
+                deadline = time.monotonic() + patience
+            elif time.monotonic() > deadline:
+                raise Unreachable(f"Nothing came for {patience:g} s: a broker is down, or a transaction hangs.")
+            batches = (await self._poll()).items()
+            yield [record for place, records in batches for record in records if record.offset < self._ends[place]]
+
+    async def _unfinished(self) -> dict[TopicPartition, int]:
+        positions = {}
+        for partition, end in self._ends.items():
+            if (position := await self._consumer.position(partition)) < end:
+                positions[partition] = position
+            else:
+                self._consumer.pause(partition)
+        return positions
+
+    async def _poll(self) -> dict[TopicPartition, list[Record]]:
+        with _explained():
+            batches: dict[TopicPartition, list[Record]] = await self._consumer.getmany(timeout_ms=_POLL_MS)
+        return batches
+
+    def _starts(self, beginnings: dict[TopicPartition, int]) -> dict[TopicPartition, int]:
+        if not isinstance(self._start, int):
+            return beginnings if self._start == "beginning" else self._ends
+        for partition, first in beginnings.items():
+            if not first <= self._start <= (end := self._ends[partition]):
+                held = f"offsets {first} to {end - 1}" if first < end else "nothing"
+                raise SetupError(
+                    f"Partition {partition.partition} of {partition.topic} holds {held}, not {self._start}."
+                )
+        return dict.fromkeys(beginnings, self._start)
+
+    @asynccontextmanager
+    async def _new_consumer(self, isolation: str) -> AsyncIterator[Any]:
+        consumer = AIOKafkaConsumer(
+            **connection_options(self._kafka),
+            isolation_level=isolation,
+            enable_auto_commit=False,
+            auto_offset_reset="none",  # Records that expire while being read must not be skipped in silence.
+            fetch_max_wait_ms=_POLL_MS,
+        )
+        try:
+            await consumer.start()
+            yield consumer
+        finally:
+            # `stop` cancels aiokafka's own tasks, and breaks off with the CancelledError of any that had not begun.
+            await asyncio.gather(consumer.stop(), return_exceptions=True)
+            await consumer._client.close()
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (TimeoutError, errors.KafkaTimeoutError, errors.KafkaConnectionError):
+        raise Unreachable("Kafka stopped answering. `milena check` may tell why.") from None
+    except errors.OffsetOutOfRangeError:
+        raise SetupError("Kafka deleted records before they were read. Is the topic's retention too short?") from None
+    except errors.KafkaError as error:
+        raise SetupError(f"Kafka refused to hand over records: {type(error).__name__}.") from None

@@ -1,0 +1,137 @@
+"""Checks a cluster against a configuration, without writing to it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from typing import Literal
+
+from aiokafka import errors
+from aiokafka.protocol.coordination import FindCoordinatorRequest
+from msgspec import Struct
+
+from milena.topics.config.model import Config
+from milena.topics.exceptions import SetupError
+from milena.topics.kafka.connection import connect
+from milena.topics.kafka.internals.describe_requests import DescribeFeatures, DescribeGroup, allowed_operations
+from milena.topics.provision.create import ClusterState, access_problems, describe, setting_problems
+from milena.topics.provision.plan import planned_topics, worker_acls
+
+_GROUP, _TRANSACTION = 0, 1
+_REFUSED = (errors.GroupAuthorizationFailedError.errno, errors.TransactionalIdAuthorizationFailed.errno)
+_SEE_ACLS = "`milena topics` prints the ACLs needed."
+# A broker does not tell its release. The newest metadata.version that it supports gives the line, not the patch.
+_LINES_THAT_LOSE_MARKERS = {30: "4.3", 33: "4.4"}
+
+
+class Finding(Struct, frozen=True):
+    level: Literal["ok", "warning", "error"]
+    subject: str
+    message: str
+
+
+async def diagnose(config: Config) -> AsyncIterator[Finding]:
+    """Goes from the connection inwards, and stops early only if no broker can be used."""
+    kafka = config.kafka
+    try:
+        cluster = await describe(kafka, (topic.name for topic in planned_topics(config)))
+    except SetupError as error:
+        yield Finding("error", "connection", str(error))
+        return
+    login = f" with {kafka.sasl_mechanism}" if kafka.uses_sasl else ""
+    yield Finding("ok", "connection", f"{kafka.bootstrap_servers} speaks {kafka.security_protocol}{login}")
+    if kafka.security_protocol == "SASL_PLAINTEXT":
+        yield Finding(
+            "warning", "connection", "Credentials and prompts cross the network unencrypted. Prefer SASL_SSL."
+        )
+
+    findings = await asyncio.gather(*(_reach(config, node, address) for node, address in cluster.brokers.items()))
+    findings += _topic_findings(config, cluster)
+    for finding in findings:
+        yield finding
+    try:
+        yield await _group(config)
+        await _coordinator(config, f"{config.transactional_id_prefix}0", _TRANSACTION)
+        yield Finding("ok", "coordinators", f"transactional ids {config.transactional_id_prefix}* are served")
+    except SetupError as error:
+        yield Finding("error", "coordinators", str(error))
+
+
+async def _reach(config: Config, node: int, address: tuple[str, int]) -> Finding:
+    try:
+        async with connect(config.kafka, address) as connection:
+            features = (await connection.send(DescribeFeatures())).features
+    except SetupError as error:
+        advice = "Clients use the address in each broker's advertised.listeners, whatever they bootstrap from."
+        return Finding("error", "brokers", f"Broker {node} cannot be reached. {advice} {error}")
+    if line := _LINES_THAT_LOSE_MARKERS.get(features.get("metadata.version", 0)):
+        return Finding(
+            "warning",
+            "brokers",
+            f"Broker {node} runs Kafka {line}. Releases 4.3.0 to 4.3.2 and 4.4.0 can leave a transaction open for ever "
+            "when a partition has no leader, which stops its readers. Use 4.2, or a release that fixes KAFKA-20734.",
+        )
+    return Finding("ok", "brokers", f"broker {node} answers at {address[0]}:{address[1]}")
+
+
+def _topic_findings(config: Config, cluster: ClusterState) -> list[Finding]:
+    faults = [*access_problems(cluster), *setting_problems(config, cluster.topics)]
+    faults += _permission_faults(config, cluster)
+    if leaderless := [name for name, topic in cluster.topics.items() if topic.leaderless]:
+        faults.append(f"Partitions of {', '.join(leaderless)} have no leader: a broker is down.")
+    findings = [Finding("error", "topics", fault) for fault in faults]
+    findings = findings or [Finding("ok", "topics", f"all {len(cluster.topics)} exist, and this user may use them")]
+    return findings + [Finding("warning", "topics", risk) for risk in _risks(config, cluster)]
+
+
+def _permission_faults(config: Config, cluster: ClusterState) -> Iterator[str]:
+    for operation in ("Read", "Write"):
+        denied = [
+            acl.name
+            for acl in worker_acls(config)
+            if acl.resource == "topic" and operation in acl.operations and acl.name in cluster.topics
+            if operation not in cluster.topics[acl.name].allowed
+        ]
+        if denied:
+            yield f"This user lacks {operation} on {', '.join(denied)}. {_SEE_ACLS}"
+
+
+def _risks(config: Config, cluster: ClusterState) -> Iterator[str]:
+    needed = config.limits.message_bytes
+    topics = sorted(cluster.topics.items())
+    if names := [name for name, topic in topics if not topic.settings]:
+        yield f"Without DescribeConfigs, the settings of {', '.join(names)} cannot be checked."
+    if names := [name for name, topic in topics if (topic.max_message_bytes or needed) < needed]:
+        yield (
+            f"max.message.bytes is below {needed} on {', '.join(names)}, so records within limits.record_bytes will be "
+            "refused. Raise the one or lower the other."
+        )
+    if names := [name for name, topic in topics if topic.compacted and name in config.inputs]:
+        yield f"Compaction is on for {', '.join(names)}. A stream's chunks share a key, so only the last is kept."
+    fragile = [name for name, topic in topics if topic.replicas < 2 or topic.settings.get("min.insync.replicas") == "1"]
+    if fragile and len(cluster.brokers) >= 3:
+        yield f"Losing one broker can lose records of {', '.join(fragile)}. Use 3 replicas and min.insync.replicas=2."
+
+
+async def _group(config: Config) -> Finding:
+    group = config.group_id
+    async with connect(config.kafka, await _coordinator(config, group, _GROUP)) as connection:
+        response = await connection.send(DescribeGroup(group))
+    code, _, _, _, _, members, operations = response.groups[0]
+    if not code and "Read" not in allowed_operations(operations):
+        return Finding("error", "coordinators", f"This user lacks Read on the group {group}. {_SEE_ACLS}")
+    return Finding("ok", "coordinators", f"the group {group} is served; workers in it now: {len(members)}")
+
+
+async def _coordinator(config: Config, key: str, kind: int) -> tuple[str, int]:
+    """A new cluster creates its internal topics at the first such request, so the answer takes a few tries."""
+    what = "the group" if kind == _GROUP else "the transactional id"
+    deadline = asyncio.get_running_loop().time() + config.kafka.request_timeout_ms / 1000
+    async with connect(config.kafka) as connection:
+        while asyncio.get_running_loop().time() < deadline:
+            response = await connection.send(FindCoordinatorRequest(key, kind))
+            if response.error_code in _REFUSED:
+                raise SetupError(f"No ACL allows access to {what} {key}. {_SEE_ACLS}")
+            if not response.error_code:
+                return response.host, response.port
+            await asyncio.sleep(0.2)
+    setting = "offsets.topic.replication.factor" if kind == _GROUP else "transaction.state.log.replication.factor"
+    raise SetupError(f"No broker coordinates {what} {key}. The cluster needs at least as many brokers as {setting}.")

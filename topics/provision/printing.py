@@ -1,0 +1,130 @@
+"""Writes the topics and ACLs for whoever provisions the cluster: as a table, JSON, a script or Strimzi's YAML."""
+
+import hashlib
+import re
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from milena.topics.config.model import Config
+from milena.topics.provision.plan import Acl, planned_topics, worker_acls
+
+
+class Sizing(msgspec.Struct, frozen=True, kw_only=True):
+    """What the provisioner chooses, and the configuration does not say."""
+
+    partitions: int
+    replicas: int
+    user: str
+    cluster: str
+
+
+def as_table(config: Config, sizing: Sizing) -> str:
+    topics = [
+        (topic.name, topic.role, " ".join(_assignments(topic.settings_for(sizing.replicas))))
+        for topic in planned_topics(config)
+    ]
+    acls = [
+        (acl.resource, acl.name + ("*" if acl.pattern == "prefix" else ""), ", ".join(acl.operations))
+        for acl in worker_acls(config)
+    ]
+    return "\n".join(
+        [
+            *_columns([("TOPIC", "ROLE", "SETTINGS"), *topics]),
+            "",
+            "The changelog needs as many partitions as the widest input. A worker needs these ACLs:",
+            "",
+            *_columns([("RESOURCE", "NAME", "OPERATIONS"), *acls]),
+        ]
+    )
+
+
+def as_json(config: Config, sizing: Sizing) -> str:
+    topics = [
+        {
+            "name": topic.name,
+            "role": topic.role,
+            "partitions": sizing.partitions,
+            "replicas": sizing.replicas,
+            "config": topic.settings_for(sizing.replicas),
+        }
+        for topic in planned_topics(config)
+    ]
+    return msgspec.json.format(msgspec.json.encode({"topics": topics, "acls": worker_acls(config)})).decode()
+
+
+def as_shell(config: Config, sizing: Sizing) -> str:
+    """A script that hands its own arguments, such as `--command-config admin.properties`, to each command."""
+    server = ["--bootstrap-server", config.kafka.bootstrap_servers]
+    size = ["--partitions", str(sizing.partitions), "--replication-factor", str(sizing.replicas)]
+    commands = []
+    for topic in planned_topics(config):
+        settings = _repeated("--config", _assignments(topic.settings_for(sizing.replicas)))
+        commands.append(
+            ["kafka-topics.sh", *server, "--create", "--if-not-exists", "--topic", topic.name, *size, *settings]
+        )
+    for acl in worker_acls(config):
+        grant = ["--add", "--allow-principal", f"User:{sizing.user}", *_repeated("--operation", acl.operations)]
+        resource = ["--transactional-id" if acl.resource == "transactionalId" else f"--{acl.resource}", acl.name]
+        pattern = ["--resource-pattern-type", "prefixed" if acl.pattern == "prefix" else "literal"]
+        commands.append(["kafka-acls.sh", *server, *grant, *resource, *pattern])
+    return "\n".join(["#!/bin/sh", "set -e", *(f'{shlex.join(command)} "$@"' for command in commands)])
+
+
+def as_strimzi(config: Config, sizing: Sizing) -> str:
+    def resource(kind: str, name: str, spec: dict[str, Any]) -> dict[str, Any]:
+        metadata = {"name": _kubernetes_name(name), "labels": {"strimzi.io/cluster": sizing.cluster}}
+        return {"apiVersion": "kafka.strimzi.io/v1", "kind": kind, "metadata": metadata, "spec": spec}
+
+    size = {"partitions": sizing.partitions, "replicas": sizing.replicas}
+    topics = [
+        resource(
+            "KafkaTopic", topic.name, {"topicName": topic.name, **size, "config": topic.settings_for(sizing.replicas)}
+        )
+        for topic in planned_topics(config)
+    ]
+    mutual_tls = config.kafka.ssl_certificate_location and not config.kafka.uses_sasl
+    user = {
+        "authentication": {"type": "tls" if mutual_tls else "scram-sha-512"},
+        "authorization": {"type": "simple", "acls": [_strimzi_acl(acl) for acl in worker_acls(config)]},
+    }
+    documents = [*topics, resource("KafkaUser", sizing.user, user)]
+    return "---\n".join(msgspec.yaml.encode(document).decode() for document in documents).rstrip()
+
+
+WRITERS: dict[str, Callable[[Config, Sizing], str]] = {
+    "table": as_table,
+    "json": as_json,
+    "shell": as_shell,
+    "strimzi": as_strimzi,
+}
+
+
+def _strimzi_acl(acl: Acl) -> dict[str, Any]:
+    resource = {"type": acl.resource, "name": acl.name, "patternType": acl.pattern}
+    return {"resource": resource, "operations": list(acl.operations)}
+
+
+def _kubernetes_name(name: str) -> str:
+    """Kafka allows capitals and underscores, and Kubernetes does not. The hash keeps changed names apart."""
+    label = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
+    if re.fullmatch(rf"{label}(\.{label})*", name):
+        return name
+    legal = re.sub(r"[^a-z0-9]+", "-", name.lower())[:200]
+    return f"{legal}-{hashlib.sha256(name.encode()).hexdigest()[:8]}".lstrip("-")
+
+
+def _assignments(settings: dict[str, str]) -> list[str]:
+    return [f"{name}={value}" for name, value in settings.items()]
+
+
+def _repeated(flag: str, values: Sequence[str]) -> list[str]:
+    return [word for value in values for word in (flag, value)]
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

@@ -1,0 +1,100 @@
+"""Joining results to their requests by id, for `--back` and `--requests`. Never by line: providers reorder."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from milena.workers.files.batch.id_tables import IdSet, Index
+from milena.workers.files.batch.side_file import Entry, Header, read_side_file
+from milena.workers.files.exchange import Exchange, Json
+from milena.workers.files.read.containers import Records
+from milena.workers.files.read.containers.stream_boundaries import parse
+from milena.workers.files.read.inputs import Inputs, list_files
+from milena.workers.files.read.parsing import UNUSABLE, read_record
+from milena.workers.files.records import JobError, Rejected, printable
+
+
+class _Indexed(Entry, kw_only=True, omit_defaults=True):
+    rival: str | None = None  # the place of a different request with the same id
+
+
+def index_side_files(paths: tuple[str, ...], into: Path) -> str:
+    """Returns the format that the batch was sent in."""
+    sent_format = ""
+    with closing(Index(into)) as index:
+        for path in paths:
+            for item in read_side_file(path):
+                if isinstance(item, Header):
+                    sent_format = item.format
+                elif not index.add(item.sent_id, msgspec.json.encode(item)):
+                    raise JobError(f"{path}: the id {item.sent_id!r} is in two side files; bring them back one by one")
+    return sent_format
+
+
+def index_requests(inputs: Inputs, paths: tuple[str, ...], into: Path) -> None:
+    """A record that is no usable request is left out. A result that needed it is then rejected by name."""
+    with closing(Index(into)) as index:
+        for record in Records(list_files(paths).files, inputs.encoding):
+            try:
+                exchange = read_record(record, replace(inputs, paths=paths))
+            except UNUSABLE:
+                continue
+            if exchange.request is None or exchange.id is None:
+                continue
+            entry = Entry(
+                id=exchange.id,
+                key=exchange.key,
+                file=printable(record.file),
+                line=record.line,
+                envelope=exchange.envelope,
+                format=exchange.format,
+                model=exchange.model,
+                request=exchange.request,
+            )
+            if not index.add(exchange.key, msgspec.json.encode(entry)):
+                _note_repeat(index, entry, record.place)
+
+
+def _note_repeat(index: Index, repeat: Entry, place: str) -> None:
+    """A copy does no harm. Between different requests, a guess could pair one with the other's answer."""
+    first = _find(index, repeat.key)
+    if first and not first.rival and (first.request, first.model) != (repeat.request, repeat.model):
+        first.rival = place
+        index.replace(first.key, msgspec.json.encode(first))
+
+
+def _find(index: Index, key: str) -> _Indexed | None:
+    found = index.get(key)
+    return None if found is None else msgspec.convert(parse(found), _Indexed)
+
+
+def entry_for(index: Index, exchange: Exchange) -> Entry:
+    if (entry := _find(index, exchange.key) if exchange.id is not None else None) is None:
+        raise Rejected("unknown-id", "no request has this result's id")
+    if entry.rival:
+        places = f"{entry.file}:{entry.line} and {entry.rival}"
+        raise Rejected("duplicate-id", f"different requests have this result's id, at {places}")
+    return entry
+
+
+def with_request(exchange: Exchange, entry: Entry) -> Exchange:
+    answer_format = exchange.answer_format
+    return msgspec.structs.replace(
+        exchange,
+        request=entry.request,
+        format=entry.format,
+        model=entry.model or exchange.model,
+        response_format=answer_format if answer_format != entry.format else None,
+    )
+
+
+def missing(index_path: Path, answered: IdSet) -> Iterator[tuple[str, Json]]:
+    """The requests that have no usable result, each after the id that a result would name."""
+    with closing(Index(index_path)) as index:
+        for key, value in index:
+            if key not in answered:
+                entry = msgspec.json.decode(value, type=Entry)
+                yield key, {"id": entry.key if entry.id is None else entry.id, "file": entry.file, "line": entry.line}

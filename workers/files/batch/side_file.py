@@ -1,0 +1,71 @@
+"""The side file: written beside a batch, it holds what the way back needs. A header line, then a line a request."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from milena.ir import Context, Loss
+from milena.ir.context import CallerTool
+from milena.workers.files.exchange import as_object
+from milena.workers.files.read.containers import Records
+from milena.workers.files.read.containers.stream_boundaries import parsed
+from milena.workers.files.records import JobError
+
+VERSION = 1
+
+
+class Header(msgspec.Struct):
+    milena_side_file: int
+    batch: str
+    format: str
+
+
+class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
+    sent_id: str = ""
+    id: Any = None  # as the source had it
+    key: str  # the same as text, or the name made for a record that had none
+    file: str = ""
+    line: int = 0
+    part: int = 0
+    envelope: str
+    format: str  # the source's
+    model: str | None = None  # the target's
+    context: str | None = None
+    request: Any = None  # only where the source's own result files echo it
+
+    def in_format(self, format_name: str) -> "Entry":
+        """As if the request had been a log's line in that format. Of its tools only the names carry over."""
+        if format_name == self.format:
+            return self
+        context = Context.decode(self.context) if self.context else Context(format_name)
+        context.format = format_name
+        context.tools = {sent: CallerTool(tool.name) for sent, tool in context.tools.items()}
+        return msgspec.structs.replace(self, format=format_name, envelope="log", context=context.encode(), request=None)
+
+
+class LossyEntry(Entry, kw_only=True, omit_defaults=True):
+    """What is written. The losses are for people, and the way back does not read them."""
+
+    losses: list[Loss] = []
+
+
+def read_side_file(path: str) -> Iterator[Header | Entry]:
+    """Side files may be concatenated, so a header can come anywhere."""
+    has_header = False
+    for record in Records([path]):
+        value = parsed(record.text)
+        version = as_object(value).get("milena_side_file")
+        if version is None and not has_header:
+            break
+        if isinstance(version, int) and version > VERSION:
+            raise JobError(f"{record.place}: this side file is from a newer release of Milena; upgrade to read it")
+        has_header = True
+        try:
+            yield msgspec.convert(value, Entry) if version is None else msgspec.convert(value, Header)
+        except msgspec.ValidationError as error:
+            raise JobError(
+                f"{record.place}: the side file is damaged: {record.fault[1] if record.fault else error}"
+            ) from None
+    if not has_header:
+        raise JobError(f"{path} is not a side file; `--as batch -o NAME.jsonl` writes one as NAME.side.jsonl")

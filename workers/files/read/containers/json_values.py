@@ -1,0 +1,168 @@
+"""JSON Lines, pretty-printed JSON, arrays, HARs and Anthropic's `{"requests": [...]}`, cut into records.
+
+The standard library's decoder only finds where each value ends, and the value's own text is passed on. So one parser
+reads every record however it was saved, every record has a line number, and reading goes on after a broken one. An
+event parser such as ijson gives none of the three.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from milena.ir import MAX_BODY_BYTES
+from milena.workers.files.read.containers.cursor import Cursor
+from milena.workers.files.read.containers.stream_boundaries import is_one_stream
+from milena.workers.files.records import Record
+
+TOO_LARGE = ("too-large", f"the record is larger than {MAX_BODY_BYTES >> 20} MiB")
+
+_HEAD = 512
+_ARRAY = re.compile(r"\[\s*[{\]]")
+_HAR = re.compile(r'\{\s*"log"\s*:\s*\{(?=\s*"(version|creator|browser|pages|entries|comment|_\w*)")')
+_REQUESTS = re.compile(r'\{\s*"requests"\s*:\s*(?=\[)')
+_JOINED = re.compile(r'\}\{"')  # on JSON, where quotes abound, this searches twice as fast as `in`
+_MEMBER_NAME = re.compile(r'\s*,?\s*"([^"\n]*)"\s*:')
+# Numbers are not converted: only the extent matters here, and `int` refuses very long ones.
+_extent_decoder = json.JSONDecoder(parse_int=len, parse_float=len)
+
+
+def json_records(cursor: Cursor) -> Iterator[Record]:
+    one_per_line = False
+    while first := cursor.skip_blank():
+        head = cursor.peek(_HEAD)
+        if first == ",":
+            cursor.skip(first)
+        elif _ARRAY.match(head):
+            yield from _array(cursor)
+        elif opening := _REQUESTS.match(head):
+            cursor.skip(opening[0])
+            yield from _elements(cursor)
+            yield from _rest_of_object(cursor)
+        elif opening := _HAR.match(head):
+            cursor.skip(opening[0])
+            yield from _rest_of_object(cursor, "entries")
+            yield from _rest_of_object(cursor)
+        elif one_per_line and first == "{" and _is_one_object(text := cursor.peek_line(MAX_BODY_BYTES)):
+            # The usual case is not parsed here at all, which leaves the work to the other processes.
+            yield Record(text[:-1], cursor.line)
+            cursor.skip_line(text)
+        else:
+            record = _value(cursor)
+            # Where records share one endless line, looking for its end each time would take quadratic time.
+            one_per_line = "\n" not in record.text and cursor.peek(1) == "\n"
+            yield record
+
+
+def _is_one_object(line: str) -> bool:
+    """By its looks. Two share a line where files with no last line feed were joined."""
+    return line.endswith("}\n") and not _JOINED.search(line) and "\ufeff" not in line
+
+
+def _array(cursor: Cursor) -> Iterator[Record]:
+    """An array is a list of records, unless its elements are the chunks of one stream."""
+    line = cursor.line
+    elements = _elements(cursor)
+    leading = list(islice(elements, 2))
+    if not is_one_stream([record.text for record in leading]):
+        yield from chain(leading, elements)
+        return
+    chunks: list[Record] = []
+    size, cut = 0, False
+    for record in chain(leading, elements):
+        size += len(record.text)
+        if record.fault and not record.text:
+            cut = True
+        elif size <= MAX_BODY_BYTES:
+            chunks.append(record)
+    if cut and not _is_json(chunks[-1].text):
+        chunks.pop()  # the capture stops inside a chunk; the translation will end in an error, as the stream did
+    if size > MAX_BODY_BYTES:
+        yield Record("", line, fault=TOO_LARGE)
+    else:
+        yield Record('{"chunks":[' + ",".join(chunk.text for chunk in chunks) + "]}", line)
+
+
+def _elements(cursor: Cursor) -> Iterator[Record]:
+    cursor.skip("[")
+    while (first := cursor.skip_blank()) != "]":
+        if not first:
+            cause = "the file ends inside an array, so records may be missing"
+            yield Record("", cursor.line, fault=("unreadable-file", cause))
+            return
+        if first == ",":
+            cursor.skip(first)
+        else:
+            yield _value(cursor)
+    cursor.skip("]")
+
+
+def _rest_of_object(cursor: Cursor, wanted: str | None = None) -> Iterator[Record]:
+    """Read to the end of an object that is already open, giving the elements of its member `wanted`."""
+    while cursor.skip_blank() and (name := _MEMBER_NAME.match(cursor.peek(_HEAD))):
+        cursor.skip(name[0])
+        if cursor.skip_blank() == "[" and name[1] == wanted:
+            yield from _elements(cursor)
+        elif text := _whole_value(cursor):
+            cursor.skip(text)
+        else:
+            yield _broken_value(cursor)
+    if cursor.peek(1) == "}":
+        cursor.skip("}")
+
+
+def _value(cursor: Cursor) -> Record:
+    if (text := _whole_value(cursor) if cursor.peek(1) in '{["' else None) is None:
+        return _broken_value(cursor)
+    record = Record(text, cursor.line)
+    cursor.skip(text)
+    return record
+
+
+def _whole_value(cursor: Cursor) -> str | None:
+    size = 1 << 13
+    while True:
+        window = cursor.peek(size)
+        try:
+            return window[: _extent_decoder.raw_decode(window)[1]]
+        except RecursionError:
+            return None
+        except json.JSONDecodeError as error:
+            # An error in the last few characters may be a literal or an escape that the window cuts in two.
+            ran_out = error.msg.startswith("Unterminated") or error.pos > len(window) - 16
+            if not ran_out or len(window) < size or size >= MAX_BODY_BYTES:
+                return None
+        size = min(size * 4, MAX_BODY_BYTES)
+
+
+def _broken_value(cursor: Cursor) -> Record:
+    """The rest of the line, and the lines that by their indentation belong to it. The parser will name the fault."""
+    record, indent = Record("", cursor.line), cursor.indent
+    pieces: list[str] = []
+    size = 0
+    while piece := cursor.peek_line(1 << 20):
+        if size and pieces[-1].endswith("\n") and not _belongs(piece, indent):
+            break
+        size += len(piece)
+        pieces = pieces if size <= MAX_BODY_BYTES else []
+        pieces.append(piece)
+        cursor.skip(piece)
+    if size > MAX_BODY_BYTES:
+        record.fault = TOO_LARGE
+    else:
+        record.text = "".join(pieces).rstrip("\n")
+    return record
+
+
+def _belongs(line: str, indent: int) -> bool:
+    content = line.lstrip(" \t")
+    depth = len(line) - len(content)
+    return depth > indent or (depth == indent and content.startswith("}"))
+
+
+def _is_json(text: str) -> bool:
+    try:
+        _extent_decoder.decode(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

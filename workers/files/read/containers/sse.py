@@ -1,0 +1,131 @@
+"""Server-sent events as `curl` saves them: with or without a header block, one stream or several."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+from sseclient import SSEClient
+
+from milena.ir import MAX_BODY_BYTES
+from milena.workers.files.exchange import Exchange, Json, as_object, json_line
+from milena.workers.files.read.containers.cursor import Cursor
+from milena.workers.files.read.containers.json_values import TOO_LARGE
+from milena.workers.files.read.containers.stream_boundaries import DONE, Boundary, parsed
+from milena.workers.files.records import Record
+
+_FIELD = re.compile(r"(data|event|id|retry)?:")
+_STATUS_LINE = re.compile(r"HTTP/[\d.]+ (\d{3})\b")
+_RETRY_AFTER = re.compile(r"retry-after: *(\d{1,9})\s*$", re.IGNORECASE)
+_ID_COMMENT = ": exchange "
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+def looks_like_sse(head: str) -> bool:
+    return bool(_FIELD.match(head) or _STATUS_LINE.match(head))
+
+
+def sse_chunks(text: str) -> list[Any]:
+    """The chunks of a body that is one stream."""
+    return _chunks(re.split(r"\r\n|\r|\n", text))
+
+
+def sse_records(cursor: Cursor) -> Iterator[Record]:
+    while cursor.skip_blank():
+        line = cursor.line
+        head = _read_head(cursor)
+        lines = _read_body(cursor)
+        if lines is None:
+            yield Record("", line, fault=TOO_LARGE)
+        elif _UNDECODED.search(text := "\n".join(lines)):
+            yield Record(text, line)
+        elif text.strip() and not any(map(_FIELD.match, lines)):
+            yield _record(head | {"response": parsed(text.strip())}, line)
+        elif (chunks := _chunks(lines)) or "id" in head or (not head and "data:" in text):
+            yield _record(head | {"chunks": chunks}, line)
+        elif head.get("status", 0) >= 200 and not _STATUS_LINE.match(cursor.peek(32)):
+            no_body: Json = {"response": ""} if head["status"] >= 400 else {"chunks": []}
+            yield _record(head | no_body, line)
+
+
+def _record(exchange: Json, line: int) -> Record:
+    return Record(msgspec.json.encode(exchange).decode(), line)
+
+
+def _read_head(cursor: Cursor) -> Json:
+    """What Milena's own comment holds, or the status and retry delay from `curl -i`. No other header is kept."""
+    line = cursor.peek_line(MAX_BODY_BYTES)
+    if line.startswith(_ID_COMMENT) and not _UNDECODED.search(line):
+        cursor.skip(line)
+        noted = as_object(parsed(line.removeprefix(_ID_COMMENT)))
+        return {"id": None} | {name: noted[name] for name in ("id", "status") if name in noted}
+    if not (status := _STATUS_LINE.match(line)):
+        return {}
+    head: Json = {"status": int(status[1])}
+    while (line := cursor.peek_line(MAX_BODY_BYTES)).strip():
+        cursor.skip(line)
+        if delay := _RETRY_AFTER.match(line):
+            head["retry_after"] = int(delay[1])
+    return head
+
+
+def _read_body(cursor: Cursor) -> list[str] | None:
+    """The lines up to where the next stream begins, or None if they are too many."""
+    lines: list[str] = []
+    size, boundary = 0, Boundary()
+    while line := cursor.peek_line(MAX_BODY_BYTES):
+        if size and (line.startswith(_ID_COMMENT) or _STATUS_LINE.match(line)):
+            break
+        if (boundary.done and line.strip()) or (line.startswith("data:") and boundary.before(parsed(line[5:].strip()))):
+            break
+        cursor.skip(line)
+        size += len(line)
+        if size <= MAX_BODY_BYTES:
+            lines.append(line.rstrip("\n"))
+    return lines if size <= MAX_BODY_BYTES else None
+
+
+def _chunks(lines: Iterable[str]) -> list[Any]:
+    chunks: list[Any] = []
+    for event in SSEClient(_as_events(lines)).events():
+        if data := event.data.strip():
+            chunks += _event_chunks(data)
+    if chunks and isinstance(chunks[-1], str) and chunks[-1] != DONE and chunks[-1].startswith(("{", "[")):
+        chunks.pop()  # the capture stops inside a chunk; the translation will end in an error, as the stream did
+    return chunks
+
+
+def _event_chunks(data: str) -> list[Any]:
+    value = parsed(data)
+    if isinstance(value, str) and "\n" in data:
+        # The blank lines were filtered out of the capture, so the events ran together.
+        values = [parsed(line.strip()) for line in data.split("\n")]
+        if isinstance(values[0], dict):
+            return values
+    return value if isinstance(value, list) and all(map(as_object, value)) else [value]
+
+
+def _as_events(lines: Iterable[str]) -> Any:
+    """Gemini writes a late error as bare JSON, which an SSE parser would drop. It is made an event of its own."""
+    in_bare_text = False
+    for line in lines:
+        line = line.lstrip("\ufeff") if line.strip() else ""
+        was_bare, in_bare_text = in_bare_text, bool(line) and not _FIELD.match(line) and not "data:".startswith(line)
+        if in_bare_text != was_bare:
+            yield b"\n"
+        yield f"{'data: ' if in_bare_text else ''}{line}\n".encode()
+
+
+def write_sse(exchange: Exchange, *, named_events: bool) -> bytes:
+    """One translated answer. A comment, which clients ignore, marks its start and carries its id and status."""
+    head = {"id": exchange.id} if exchange.id is not None else {}
+    if exchange.chunks is None:  # the call failed before any event, and HTTP gave a plain body
+        return (
+            _ID_COMMENT.encode() + json_line(head | {"status": exchange.status}) + json_line(exchange.response) + b"\n"
+        )
+    lines = [_ID_COMMENT.encode() + json_line(head) + b"\n"]
+    for chunk in exchange.chunks:
+        if named_events and isinstance(name := as_object(msgspec.json.decode(chunk)).get("type"), str):
+            lines.append(f"event: {' '.join(name.split())}\n".encode())
+        lines.append(b"data: " + (DONE.encode() if isinstance(chunk, str) else bytes(chunk)) + b"\n\n")
+    return b"".join(lines)

@@ -1,0 +1,75 @@
+"""Telling chunks from whole bodies, and where one stream ends and the next begins."""
+
+from typing import Any
+
+from milena.ir import TranslationError, parse_json
+from milena.workers.files.exchange import Json, as_list, as_object
+from milena.workers.files.read.recognition import is_chunk
+
+DONE = "[DONE]"
+
+
+def parse(data: bytes | str, path: str = "") -> Any:
+    """Every body is parsed here, so that numbers keep their digits on the way to the translator."""
+    return parse_json(data, path, exact=True)
+
+
+def parsed(text: str) -> Any:
+    """The JSON value, or the text itself if it is not JSON: whoever needs the value then names the fault."""
+    try:
+        return parse(text.encode(errors="surrogateescape"))
+    except TranslationError:
+        return text
+
+
+class Boundary:
+    """Follows the chunks of one stream, to tell where the next begins."""
+
+    def __init__(self) -> None:
+        self.done = False
+        self._begun = False
+        self._id: Any = None
+        self._id_is_settled = False  # some servers give every chunk an id of its own
+
+    def before(self, chunk: Any) -> bool:
+        """Whether this chunk belongs to another stream. Chat and Gemini have no opening event, only a new id."""
+        if self._begun and _opens_stream(chunk):
+            return True
+        self._begun, self.done = True, chunk == DONE
+        chunk = as_object(chunk)
+        answers = [as_object(answer) for answer in as_list(chunk.get("choices") or chunk.get("candidates"))]
+        if not answers or not (chunk_id := chunk.get("id") or chunk.get("responseId")):
+            return False
+        if chunk_id != self._id and self._id_is_settled and any(map(_has_content, answers)):
+            return True
+        self._id_is_settled |= chunk_id == self._id or any(map(_is_finished, answers))
+        self._id = chunk_id
+        return False
+
+
+def _has_content(answer: Json) -> bool:
+    delta = as_object(answer.get("delta"))
+    return bool(answer.get("content") or any(delta.values()))
+
+
+def _is_finished(answer: Json) -> bool:
+    return bool(answer.get("finishReason") or answer.get("finish_reason"))
+
+
+def _opens_stream(chunk: Any) -> bool:
+    chunk = as_object(chunk)
+    return chunk.get("type") in ("message_start", "response.created") or "messageStart" in chunk
+
+
+def is_one_stream(leading: list[str]) -> bool:
+    """Whether an array that starts with these one or two elements is a stream rather than a list of records."""
+    if not leading:
+        return False
+    first, *others = (as_object(parsed(text)) for text in leading)
+    if is_chunk(first):
+        return True
+    if "candidates" not in first:
+        return False
+    finished = any(_is_finished(as_object(candidate)) for candidate in as_list(first.get("candidates")))
+    same_response = "responseId" in first and all(other.get("responseId") == first["responseId"] for other in others)
+    return not finished or not others or same_response

@@ -1,0 +1,21 @@
+"""No envelope: the record is a request, a response or an error."""
+
+from milena.workers.files.exchange import Exchange, Json
+from milena.workers.files.read.recognition import IR_MARK, is_chunk, is_error, is_request, is_response
+from milena.workers.files.read.sources.base import Envelope
+from milena.workers.files.records import Rejected
+
+
+def _matches(record: Json) -> bool:
+    return IR_MARK in record or is_request(record) or is_response(record) or is_chunk(record) or is_error(record)
+
+
+def _read(record: Json, file: str) -> Exchange:
+    if is_chunk(record):
+        raise Rejected("invalid-shape", "this is one chunk of a stream; put a stream's chunks in one JSON array")
+    exchange = Exchange(request=record) if is_request(record) else Exchange(response=record)
+    exchange.format = "ir" if IR_MARK in record else ""
+    return exchange
+
+
+ENVELOPE = Envelope("bare", _matches, _read)

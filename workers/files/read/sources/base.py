@@ -1,0 +1,73 @@
+"""What an envelope module provides."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from milena.ir import ErrorClass, error_result, parse_json
+from milena.workers.files.exchange import Exchange, Json, as_number, as_object, as_text
+from milena.workers.files.records import Rejected
+
+MB = 1_000_000  # providers do not say which megabyte they mean, and this one is the smaller
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A provider's batch API: its rules, and how a request and a result are written."""
+
+    formats: tuple[str, ...]
+    max_requests: int | None
+    max_bytes: int
+    request_line: Callable[[str, msgspec.Raw, str], Json]  # from the id, the body and its format
+    result_line: Callable[[Exchange], Json]
+    illegal_in_id: re.Pattern[str] | None = None
+    max_id_length: int | None = None
+    one_model_per_file: bool = True
+    own_models: re.Pattern[str] | None = None  # set where the body names the model
+    claude_profile: str | None = None  # how this provider wraps a Messages body
+    errors_apart: bool = False  # failed requests come back in a second file
+    echoes_request: bool = False
+    needs_jsonl_name: bool = False
+    job_notes: Mapping[str, str] = field(default_factory=dict)  # by format: what the file cannot tell the provider
+    wrapper: tuple[bytes, bytes] | None = None  # set where the submission is one JSON document
+
+
+@dataclass(frozen=True)
+class Envelope:
+    name: str
+    matches: Callable[[Json], bool]
+    read: Callable[[Json, str], Exchange]  # from the record and the path of its file
+    batch: Batch | None = None
+
+
+def http_status(value: Any, default: int) -> int:
+    """For a call that is known to have failed, where the member may hold a word in place of a status."""
+    number = as_number(value)
+    return number if isinstance(number, int) and 100 <= number < 600 else default
+
+
+def stated_status(value: Any, path: str) -> int | None:
+    """Where the status decides between an answer and an error, one that cannot be read is not guessed at."""
+    if value is None:
+        return None
+    if status := http_status(value, 0):
+        return status
+    raise Rejected("invalid-shape", f"{path}: expected an HTTP status, such as 200")
+
+
+def not_run(exchange_id: Any, format_name: str, why: str, message: str | None = None) -> Exchange:
+    """A request that its batch never reached. It gets an error body, so that no format can take it for a success."""
+    message = message or f"The request was not run: its batch {'expired' if why == 'expired' else 'was canceled'}."
+    error = error_result(format_name, message, ErrorClass.TIMEOUT)
+    return Exchange(
+        id=exchange_id, format=format_name, status=error.status, response=parse_json(error.data), not_run=why
+    )
+
+
+def error_message(body: Any) -> str:
+    """The message of a translated error body, in any format."""
+    body = as_object(msgspec.json.decode(body))
+    return as_text(as_object(body.get("error")).get("message")) or as_text(body.get("message")) or "The request failed."

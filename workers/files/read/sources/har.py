@@ -1,0 +1,106 @@
+"""An entry of an HTTP archive. Only bodies, status and what the URL's path says are taken, never a credential."""
+
+import base64
+import re
+from typing import Any
+from urllib.parse import parse_qsl, unquote
+
+from milena.workers.files.exchange import Exchange, Json, as_list, as_object, as_text
+from milena.workers.files.read.containers.stream_boundaries import parsed
+from milena.workers.files.read.sources.base import Envelope, stated_status
+from milena.workers.files.read.sources.bedrock_batch import body_format
+from milena.workers.files.records import Rejected, Skipped
+
+_INVOKE = "invoke"
+_NO_RESPONSE = (0, -1)  # the status of a request that failed or was still pending
+_ROUTES = (
+    (re.compile(r"/chat/completions$"), "openai-chat"),
+    (re.compile(r"/(v1|openai)/responses$"), "openai-responses"),
+    (re.compile(r"/v1/messages$"), "anthropic"),
+    (
+        re.compile(r"/anthropic/models/(?P<model>(?!count-tokens)[^/:]+):(?P<call>rawPredict|streamRawPredict)$"),
+        "anthropic",
+    ),
+    (re.compile(r"/(models|tunedModels|endpoints)/(?P<model>[^/:]+):(?P<call>(g|streamG)enerateContent)$"), "gemini"),
+    (re.compile(r"/model/(?P<model>[^/]+)/(?P<call>converse|converse-stream)$"), "bedrock"),
+    (re.compile(r"/model/(?P<model>[^/]+)/(?P<call>invoke|invoke-with-response-stream)$"), _INVOKE),
+)
+_CREDENTIAL_NAME = re.compile(r"auth|key|token|secret|cookie|session", re.IGNORECASE)
+_SHORTEST_CREDENTIAL = 8
+_SHAPED_LIKE_A_KEY = re.compile(r"\b(sk-|AIza|gsk_|xai-)[\w*-]{8,}")
+
+
+def matches(record: Json) -> bool:
+    request = as_object(record.get("request"))
+    return ("url" in request and "method" in request) or any(name in request for name in ("postData", "cookies"))
+
+
+def read(record: Json, file: str) -> Exchange:
+    request = record["request"]
+    path, _, query = str(request.get("url")).partition("#")[0].partition("?")
+    route, format_name = next(((m, name) for rule, name in _ROUTES if (m := rule.search(path.rstrip("/")))), (None, ""))
+    if route is None or str(request.get("method")).upper() != "POST":
+        raise Skipped("not a call to a model")
+    body = _text(as_object(request.get("postData")))
+    if body is None:
+        raise Rejected("not-replayable", "the HAR was saved without this request's body")
+    if format_name == _INVOKE:
+        if (detected := body_format(parsed(body))) is None:
+            raise Skipped("not a conversation")
+        format_name = detected
+    named = route.groupdict()
+    exchange = Exchange(
+        format=format_name,
+        model=unquote(named["model"]) if named else None,
+        stream="stream" in named.get("call", "") or None,
+        request=body,
+    )
+    _read_answer(as_object(record.get("response")), exchange)
+    if exchange.failed:
+        exchange.response = _without_credentials(exchange.response or "", request, query)
+    return exchange
+
+
+def _read_answer(response: Json, exchange: Exchange) -> None:
+    content = as_object(response.get("content"))
+    if (status := response.get("status")) not in _NO_RESPONSE:
+        exchange.status = stated_status(status, "response.status")
+    if exchange.status is None:
+        exchange.response_missing = "the request got no response"
+    elif "amazon.eventstream" in str(content.get("mimeType")):
+        exchange.response_missing = "the answer is in AWS's binary event stream, which is not read"
+    elif (text := _text(content)) is None and not exchange.failed:
+        exchange.response_missing = "the HAR was saved without the answer's body"
+    else:
+        exchange.response = text
+    for name, value in _pairs(response.get("headers")):
+        if name.lower() == "retry-after" and re.fullmatch(r"[0-9]{1,9}", value):
+            exchange.retry_after = int(value)
+
+
+def _text(content: Json) -> str | None:
+    text = as_text(content.get("text"))
+    if text is None or content.get("encoding") != "base64":
+        return text
+    try:
+        return base64.b64decode(text).decode()
+    except ValueError:
+        raise Rejected("invalid-shape", "a body marked as base64 does not decode to UTF-8 text") from None
+
+
+def _without_credentials(error_text: str, request: Json, query: str) -> str:
+    """Providers quote the key that they refuse, even in a HAR whose headers were removed."""
+    named = (*_pairs(request.get("headers")), *parse_qsl(query))
+    values = [value for name, value in named if _CREDENTIAL_NAME.search(name)]
+    values += [value for _, value in _pairs(request.get("cookies"))]
+    words = {word for value in values for word in re.split(r"[\s;=,]", value) if len(word) >= _SHORTEST_CREDENTIAL}
+    for word in sorted(words, key=lambda word: (-len(word), word)):
+        error_text = error_text.replace(word, "[redacted]")
+    return _SHAPED_LIKE_A_KEY.sub("[redacted]", error_text)
+
+
+def _pairs(entries: Any) -> list[tuple[str, str]]:
+    return [(str(entry.get("name")), str(entry.get("value"))) for entry in map(as_object, as_list(entries))]
+
+
+ENVELOPE = Envelope("har", matches, read)

@@ -1,0 +1,59 @@
+"""The exchange log, Milena's own file."""
+
+from milena.workers.files.exchange import CONTEXT_MEMBER, Exchange, Json, as_number, as_text
+from milena.workers.files.read.recognition import IR_MARK
+from milena.workers.files.read.sources.base import Envelope, stated_status
+from milena.workers.files.records import Rejected
+
+BODIES = ("request", "response", "chunks")
+
+
+def _matches(record: Json) -> bool:
+    # A Responses event such as `response.completed` also has a `response`, and so has a bare body of the IR.
+    is_body = ("sequence_number" in record and "type" in record) or IR_MARK in record
+    return any(record.get(name) is not None for name in BODIES) and not is_body
+
+
+def read(record: Json, file: str) -> Exchange:
+    members = dict(record)
+    _move_losses(members)
+    for name in ("response_format", CONTEXT_MEMBER):  # true of the source only, so they must not pass through
+        if isinstance(members.get(name), str):
+            del members[name]
+    training = record.get("training") is True
+    return Exchange(
+        id=record.get("id"),
+        format=_text(record, "format") or "",
+        model=_text(record, "model"),
+        stream=record["stream"] if isinstance(record.get("stream"), bool) else None,
+        status=stated_status(record.get("status"), "status"),
+        retry_after=as_number(record.get("retry_after")),
+        request=record.get("request"),
+        response=record.get("response"),
+        # Loggers that always write both leave `chunks` empty for a call that was not streamed.
+        chunks=record.get("chunks") if record.get("response") is None else record.get("chunks") or None,
+        response_format=as_text(record.get("response_format")),
+        response_missing=as_text(record.get("response_missing")),
+        not_run=record["not_run"] if record.get("not_run") in ("expired", "canceled") else None,
+        training=training,
+        non_preferred=record.get("non_preferred") if training else None,
+        context=as_text(record.get(CONTEXT_MEMBER)),
+        members=members,
+    )
+
+
+def _move_losses(members: Json) -> None:
+    """`losses` always points into this run's source. Those of earlier runs are kept, one entry for each lossy run."""
+    if losses := members.pop("losses", None):
+        earlier = members.get("earlier_losses") or []
+        entry = {"to": members.get("format"), "losses": losses}
+        members["earlier_losses"] = [*earlier, entry] if isinstance(earlier, list) else [earlier, entry]
+
+
+def _text(record: Json, name: str) -> str | None:
+    if not isinstance(record.get(name), str | None):
+        raise Rejected("invalid-shape", f"{name}: expected a string")
+    return as_text(record.get(name))
+
+
+ENVELOPE = Envelope("log", _matches, read)

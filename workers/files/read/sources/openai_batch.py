@@ -1,0 +1,85 @@
+"""OpenAI Batch: the input, output and error files."""
+
+import hashlib
+import re
+
+import msgspec
+
+from milena.workers.files.exchange import Exchange, Json, as_object, as_text
+from milena.workers.files.read.sources.base import (
+    MB,
+    Batch,
+    Envelope,
+    error_message,
+    http_status,
+    not_run,
+    stated_status,
+)
+from milena.workers.files.records import Rejected
+
+_ENDPOINTS = {"openai-chat": "/chat/completions", "openai-responses": "/responses"}
+_NOT_RUN = {"expired": "batch_expired", "canceled": "batch_cancelled"}
+
+
+def _matches(record: Json) -> bool:
+    is_result = "status_code" in as_object(record.get("response")) or (
+        record.get("error") and not record.get("response")
+    )
+    return "custom_id" in record and "request" not in record and bool("body" in record or is_result)
+
+
+def _read(record: Json, file: str) -> Exchange:
+    exchange_id = record["custom_id"]
+    if "body" in record:
+        return Exchange(id=exchange_id, format=_format_of(record.get("url")), request=record["body"])
+    if response := as_object(record.get("response")):
+        body = response.get("body")
+        format_name = "openai-responses" if as_object(body).get("object") == "response" else "openai-chat"
+        status = stated_status(response.get("status_code"), "response.status_code")
+        if body is not None or not record.get("error"):
+            return Exchange(id=exchange_id, format=format_name, status=status, response=body)
+    error = record["error"] if isinstance(record["error"], dict) else {"message": str(record["error"])}
+    for why, code in _NOT_RUN.items():
+        if error.get("code") == code:
+            return not_run(exchange_id, "openai-chat", why, as_text(error.get("message")))
+    status = max(400, http_status(response.get("status_code"), 500))
+    return Exchange(id=exchange_id, format="openai-chat", status=status, response={"error": error})
+
+
+def _format_of(url: object) -> str:
+    if url is None:
+        return ""
+    for format_name, endpoint in _ENDPOINTS.items():
+        if str(url).rstrip("/").endswith(endpoint):
+            return format_name
+    raise Rejected("unsupported-endpoint", "url: only /v1/chat/completions and /v1/responses can be translated")
+
+
+def _request_line(request_id: str, body: msgspec.Raw, format_name: str) -> Json:
+    return {"custom_id": request_id, "method": "POST", "url": "/v1" + _ENDPOINTS[format_name], "body": body}
+
+
+def _result_line(exchange: Exchange) -> Json:
+    digest = hashlib.sha256(exchange.key.encode()).hexdigest()[:32]
+    line = {"id": f"batch_req_{digest}", "custom_id": exchange.key, "response": None, "error": None}
+    if exchange.not_run:
+        return line | {"error": {"code": _NOT_RUN[exchange.not_run], "message": error_message(exchange.response)}}
+    response = {"status_code": exchange.status or 200, "request_id": f"req_{digest}", "body": exchange.response}
+    return line | {"response": response}
+
+
+ENVELOPE = Envelope(
+    "openai-batch",
+    _matches,
+    _read,
+    Batch(
+        formats=tuple(_ENDPOINTS),
+        max_requests=50_000,
+        max_bytes=200 * MB,
+        request_line=_request_line,
+        result_line=_result_line,
+        own_models=re.compile(r"gpt|chatgpt|o\d|ft:"),
+        errors_apart=True,
+        needs_jsonl_name=True,
+    ),
+)

@@ -1,0 +1,93 @@
+"""Vertex AI batch prediction, for Gemini and for Claude."""
+
+import re
+
+import msgspec
+
+from milena.workers.files.exchange import Exchange, Json, as_number, as_object
+from milena.workers.files.read.containers.stream_boundaries import parsed
+from milena.workers.files.read.sources.base import MB, Batch, Envelope
+from milena.workers.files.read.sources.gemini_batch import read_rpc_status, rpc_status
+
+# A Gemini line has no id of its own. Vertex echoes the request, so a label carries one.
+_OWN_LABEL = "milena_id"
+_OTHER_ID_LABEL = re.compile(r"id|key|\w*custom_id")
+
+
+def _matches(record: Json) -> bool:
+    request = as_object(record.get("request"))
+    is_input = "labels" in request if len(record) == 1 else "custom_id" in record and "anthropic_version" in request
+    is_output = "processed_time" in record or (
+        isinstance(record.get("status"), str) and record.keys() <= {"custom_id", "request", "response", "status"}
+    )
+    return bool(request) and (is_input or is_output) and as_number(record.get("status")) is None
+
+
+def _read(record: Json, file: str) -> Exchange:
+    request = record["request"]
+    format_name = "anthropic" if "messages" in request else "gemini"
+    exchange_id = _take_label(request)
+    exchange = Exchange(
+        id=exchange_id if exchange_id is not None else record.get("custom_id", record.get("key")),
+        format=format_name,
+        request=request,
+        response=record.get("response") or None,
+    )
+    if failure := record.get("status"):
+        exchange.status, exchange.response = read_rpc_status(_status_object(failure))
+        exchange.response_format = "gemini"
+    return exchange
+
+
+def _take_label(request: Json) -> object:
+    labels = as_object(request.get("labels"))
+    if _OWN_LABEL not in labels:
+        return next((value for name, value in labels.items() if _OTHER_ID_LABEL.fullmatch(name)), None)
+    if len(labels) == 1:
+        del request["labels"]
+    return labels.pop(_OWN_LABEL)
+
+
+def _status_object(status: object) -> object:
+    """The status is text, often with JSON after a prefix such as `Bad Request: `."""
+    if isinstance(status, str) and isinstance(found := parsed(status[max(0, status.find("{")) :]), dict):
+        return found.get("error", found)
+    return status
+
+
+def _request_line(request_id: str, body: msgspec.Raw, format_name: str) -> Json:
+    if format_name == "anthropic":
+        return {"custom_id": request_id, "request": body}
+    request = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    labels = as_object(msgspec.json.decode(request["labels"])) if "labels" in request else {}
+    return {"request": request | {"labels": labels | {_OWN_LABEL: request_id}}}
+
+
+def _result_line(exchange: Exchange) -> Json:
+    line = {"custom_id": exchange.key} if exchange.format == "anthropic" else {}
+    if exchange.failed:
+        status = rpc_status(exchange) if exchange.format == "gemini" else _claude_status(exchange)
+        return line | {"request": exchange.request, "status": msgspec.json.encode(status).decode()}
+    return line | {"request": exchange.request, "response": exchange.response, "status": ""}
+
+
+def _claude_status(exchange: Exchange) -> Json:
+    return rpc_status(exchange) | {"code": exchange.status}
+
+
+ENVELOPE = Envelope(
+    "vertex-batch",
+    _matches,
+    _read,
+    Batch(
+        formats=("gemini", "anthropic"),
+        max_requests=200_000,
+        max_bytes=1000 * MB,
+        request_line=_request_line,
+        result_line=_result_line,
+        illegal_in_id=re.compile(r"[^a-z0-9_-]"),
+        max_id_length=63,
+        claude_profile="claude-vertex",
+        echoes_request=True,
+    ),
+)

@@ -1,0 +1,133 @@
+"""The counts of a run, in bounded memory. Read = written + rejected + skipped."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+from milena.ir import LOSS_CODES, Loss
+from milena.workers.files.exchange import Json
+from milena.workers.files.records import Record, printable
+from milena.workers.files.run.step import Outcome
+
+REPORT_VERSION = 1
+
+_SAMPLES = 3
+_MOST_NAMES = 200  # models and causes come from the data, so there is no end to them
+_OTHERS = "(others)"
+_NUMBER = re.compile(r"\d+")
+
+
+@dataclass
+class Group:
+    """Records that have one thing in common, and where the first few are."""
+
+    about: Json
+    records: int = 0
+    samples: list[Json] = field(default_factory=list)
+
+    def add(self, record: Record, loss: Loss | None = None) -> None:
+        self.records += 1
+        if len(self.samples) < _SAMPLES:
+            sample = {"file": printable(record.file), "line": record.line}
+            self.samples.append(sample | ({"path": loss.path, "detail": loss.detail} if loss else {}))
+
+    def to_dict(self) -> Json:
+        return self.about | {"records": self.records, "samples": self.samples}
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.written = self.rejected = self.skipped = self.lossy = self.missing = 0
+        self.envelopes: Counter[str] = Counter()
+        self.formats: Counter[str] = Counter()
+        self.models: Counter[str] = Counter()
+        self.kept_model = Group({})
+        self.denied: set[str] = set()
+        self.ignored_files: list[str] = []
+        self.empty_files: list[str] = []
+        self._losses: dict[tuple[str, str, str], Group] = {}
+        self._rejections: dict[tuple[str, str], Group] = {}
+        self._skips: dict[str, Group] = {}
+        self._notes: dict[str, Group] = {}
+
+    @property
+    def read(self) -> int:
+        return self.written + self.rejected + self.skipped
+
+    def add(self, record: Record, outcome: Outcome) -> int:
+        """Returns how many records have now been rejected for a cause like this one's, or 0 if it was not."""
+        if outcome.envelope and outcome.format:
+            self.envelopes[outcome.envelope] += 1
+            self.formats[
+                outcome.format if outcome.format in self.formats or len(self.formats) < _MOST_NAMES else _OTHERS
+            ] += 1
+        if outcome.model:
+            self.models[
+                outcome.model if outcome.model in self.models or len(self.models) < _MOST_NAMES else _OTHERS
+            ] += 1
+        if outcome.losses:
+            self._add_losses(record, outcome)
+        if outcome.note:
+            note = outcome.note if len(self._notes) < _MOST_NAMES else _OTHERS
+            self._notes.setdefault(note, Group({"note": note})).add(record)
+        if outcome.code is None:
+            self.written += 1
+            self.lossy += bool(outcome.losses)
+            if outcome.kept_model:
+                self.kept_model.about.setdefault("model", outcome.model)
+                self.kept_model.add(record)
+            return 0
+        if outcome.skipped:
+            self.skipped += 1
+            self._skips.setdefault(outcome.cause, Group({"reason": outcome.cause})).add(record)
+            return 0
+        return self._add_rejection(record, outcome.code, outcome.cause, outcome.denied)
+
+    def _add_losses(self, record: Record, outcome: Outcome) -> None:
+        self.denied.update(outcome.denied)
+        seen = set()
+        for loss in outcome.losses:
+            if (key := (loss.code, loss.kind, loss.severity)) not in seen:
+                seen.add(key)
+                if key not in self._losses:
+                    about = dict(zip(("code", "class", "severity"), map(str, key), strict=True))
+                    self._losses[key] = Group(about | {"meaning": LOSS_CODES[loss.code].meaning})
+                self._losses[key].add(record, loss)
+
+    def _add_rejection(self, record: Record, code: str, cause: str, denied: list[str]) -> int:
+        self.rejected += 1
+        # Losses can be at any number of paths, and it is their codes that the user decides on.
+        key = (code, ",".join(sorted(set(denied))) or _NUMBER.sub("N", cause))
+        if key not in self._rejections and len(self._rejections) >= _MOST_NAMES:
+            key, cause = (_OTHERS, _OTHERS), "other causes"
+        group = self._rejections.setdefault(key, Group({"code": key[0], "cause": cause}))
+        group.add(record)
+        return group.records
+
+    def to_dict(self) -> Json:
+        """The report of `milena inspect --json`, from which the summary and the tables are drawn too."""
+        losses = sorted(
+            self._losses.values(), key=lambda group: (group.about["severity"] != "material", -group.records)
+        )
+        return {
+            "version": REPORT_VERSION,
+            "read": self.read,
+            "written": self.written,
+            "rejected": self.rejected,
+            "skipped": self.skipped,
+            "lossy": self.lossy,
+            "envelopes": dict(self.envelopes.most_common()),
+            "formats": dict(self.formats.most_common()),
+            "models": dict(self.models.most_common()),
+            "losses": [group.to_dict() for group in losses],
+            "allow_loss": sorted(self.denied),
+            "rejections": _by_size(list(self._rejections.values())),
+            "skips": _by_size(list(self._skips.values())),
+            "source_notes": _by_size(list(self._notes.values())),
+            "ignored_files": [printable(file) for file in self.ignored_files],
+            "empty_files": [printable(file) for file in self.empty_files],
+        }
+
+
+def _by_size(groups: list[Group]) -> list[Json]:
+    return [group.to_dict() for group in sorted(groups, key=lambda group: -group.records)]

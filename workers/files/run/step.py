@@ -1,0 +1,146 @@
+"""All that is done to one record on its own, which is the part of a run that every core shares."""
+
+import traceback
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from milena.ir import Loss, LossError
+from milena.workers.files.batch import request_index
+from milena.workers.files.batch.id_tables import Index
+from milena.workers.files.batch.side_file import LossyEntry
+from milena.workers.files.convert import Converter, Policy, model_named
+from milena.workers.files.exchange import Exchange, json_line
+from milena.workers.files.read.inputs import Inputs
+from milena.workers.files.read.parsing import UNUSABLE, problem_of, read_record
+from milena.workers.files.read.sources import BATCHES
+from milena.workers.files.records import Problem, Record, Rejected, Skipped
+from milena.workers.files.rejects import reject_line
+from milena.workers.files.write import layouts
+
+_AROUND_A_REQUEST = 100  # at most this many bytes of a batch file are its envelope's, a replaced id's digest included
+
+
+class Outcome(msgspec.Struct, gc=False):
+    """What became of a record. It crosses from one process to another, so it holds bytes rather than bodies."""
+
+    data: bytes = b""  # the output, or for a rejected record its line in the rejects file
+    code: str | None = None  # set if it was rejected or skipped
+    cause: str = ""
+    skipped: bool = False
+    is_error: bool = False
+    id: Any = None
+    paired_key: str | None = None
+    failed: bool = False  # its answer is an error or a broken stream, which a retry may make good
+    envelope: str | None = None
+    format: str | None = None
+    model: str | None = None
+    kept_model: bool = False  # the request changed format, and names a model that nobody chose for the target
+    note: str | None = None  # something that was already wrong in the source
+    losses: list[Loss] = []
+    denied: list[str] = []  # the codes of the losses that the record was rejected for
+    entry: LossyEntry | None = None
+
+
+@dataclass
+class Step:
+    inputs: Inputs
+    policy: Policy
+    target: str
+    layout: str  # a key of LAYOUTS or of BATCHES, or "results"
+    index_path: Path | None = None
+    back: bool = False
+    back_to: str | None = None  # one format for every result, in place of each request's own
+    max_bytes: int | None = None  # of a part of a batch
+    keeps_output: bool = True
+    keeps_rejects: bool = False
+
+    @cached_property
+    def _converter(self) -> Converter:
+        return Converter(self.policy)
+
+    @cached_property
+    def _index(self) -> Index:
+        assert self.index_path is not None
+        return Index(self.index_path)
+
+    def __call__(self, record: Record) -> Outcome:
+        outcome = Outcome()
+        try:
+            self._run(record, outcome)
+        except UNUSABLE as error:
+            if isinstance(error, LossError):
+                outcome.losses, outcome.denied = list(error.losses), [loss.code for loss in error.denied]
+            self._fail(outcome, problem_of(record, error))
+        except Exception as error:  # one record must never end a run, even through a fault of Milena's own
+            self._fail(outcome, problem_of(record, _internal(error)))
+        return outcome
+
+    def _run(self, record: Record, outcome: Outcome) -> None:
+        exchange = read_record(record, self.inputs)
+        outcome.id, outcome.envelope, outcome.format = exchange.id, exchange.envelope, exchange.format
+        outcome.model = exchange.model or model_named([exchange.request, exchange.response, exchange.chunks])
+        rendered = self._render(exchange, outcome)
+        if self.max_bytes and len(rendered.data) + len(json_line(exchange.key)) + _AROUND_A_REQUEST > self.max_bytes:
+            raise Rejected("too-large", "this request alone is over --max-bytes")
+        translation = rendered.translation
+        outcome.id, outcome.losses, outcome.is_error = translation.exchange.id, translation.losses, rendered.is_error
+        outcome.note = exchange.response_missing or _STREAM_NOTES.get(translation.stream_outcome)
+        outcome.failed = exchange.failed or translation.exchange.failed or translation.stream_outcome in _STREAM_NOTES
+        outcome.kept_model = self._kept_model(exchange, translation.model)
+        if not self.keeps_output:
+            return
+        outcome.data = rendered.data
+        if self.layout in BATCHES:
+            own_batch = BATCHES.get(exchange.envelope)
+            outcome.entry = LossyEntry(
+                id=exchange.id,
+                key=exchange.key,
+                envelope=exchange.envelope,
+                format=exchange.format,
+                model=translation.model,
+                context=translation.context.encode() if translation.context else None,
+                request=exchange.request if own_batch and own_batch.echoes_request else None,
+                losses=translation.losses,
+            )
+
+    def _render(self, exchange: Exchange, outcome: Outcome) -> layouts.Rendered:
+        if self.index_path and exchange.answered and (self.back or exchange.request is None):
+            outcome.paired_key = exchange.key
+            entry = request_index.entry_for(self._index, exchange)
+            if self.back:
+                entry = entry.in_format(self.back_to) if self.back_to else entry
+                return layouts.batch_result(entry, self._converter, exchange, as_log=self.layout == "log")
+            exchange = request_index.with_request(exchange, entry)
+        elif self.back:
+            raise Skipped("not a result")
+        if self.layout in BATCHES:
+            return layouts.batch_request(BATCHES[self.layout], self._converter, exchange, self.target)
+        return layouts.LAYOUTS[self.layout](self._converter, exchange, self.target)
+
+    def _kept_model(self, source: Exchange, model: str | None) -> bool:
+        if not model or self.target in (source.format, "ir") or self.layout == "fine-tuning":
+            return False
+        chosen = self.policy.model or {}
+        was_chosen = isinstance(chosen, str) or model in chosen.values()
+        return not was_chosen and model in (source.model, model_named(source.request))
+
+    def _fail(self, outcome: Outcome, problem: Problem) -> None:
+        outcome.code, outcome.cause, outcome.skipped = problem.code, problem.cause, problem.skipped
+        outcome.data = reject_line(problem) if self.keeps_rejects and not problem.skipped else b""
+
+
+_STREAM_NOTES: dict[str | None, str] = {
+    "cut": "the stream was cut, and ends in an error",
+    "error": "the stream failed, and ends in an error",
+}
+
+
+def _internal(error: Exception) -> Rejected:
+    """Names the place in the code but not the error's message, which may quote the record."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = f"{'/'.join(Path(frame.filename).parts[-2:])}:{frame.lineno}"
+    return Rejected("internal-error", f"a fault in Milena ({type(error).__name__} at {place}); please report it")

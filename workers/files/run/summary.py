@@ -1,0 +1,115 @@
+"""The counts of a run, for people: a few lines after `translate`, and tables for `inspect`."""
+
+from collections.abc import Iterable, Iterator
+
+from milena.workers.files.exchange import Json
+from milena.workers.files.records import printable
+from milena.workers.files.run.counts import Tally
+from milena.workers.files.run.job import SHOWN_ALIKE, Job
+from milena.workers.files.write.sinks import counted
+
+
+def summary(tally: Tally, job: Job) -> Iterator[str]:
+    report = tally.to_dict()
+    abridged = [group for group in report["rejections"] if group["records"] > SHOWN_ALIKE and not job.verbose]
+    for group in abridged:
+        more = counted(group["records"] - SHOWN_ALIKE, "more record")
+        yield f"{more} rejected ({group['code']}) like {_places(group, 1)}"
+    yield _totals(report, "written") + (f"; {counted(tally.missing, 'id')} missing" if tally.missing else "")
+    for group in report["losses"]:
+        sample = group["samples"][0]
+        what = f"{group['severity']} loss {group['code']} ({group['class']})"
+        yield f"  {what}: {counted(group['records'], 'record')}, first at {_places(group, 1)} {sample['path']}"
+    for group in report["source_notes"]:
+        yield f"  in the source, {group['note']}: {counted(group['records'], 'record')}, first at {_places(group, 1)}"
+    for group in report["skips"]:
+        yield f"  skipped, {group['reason']}: {counted(group['records'], 'record')}, first at {_places(group, 1)}"
+    if (kept := tally.kept_model.to_dict())["records"]:
+        first = f"first {kept['model'][:100]} at {_places(kept, 1)}"
+        yield f"  {counted(kept['records'], 'request')} changed format but kept the model, {first}; see --model"
+    yield from (f"  {line}" for line in _advice(report))
+    if job.rejects and tally.rejected:
+        yield f"{job.rejects}: {counted(tally.rejected, 'rejected record')}, ready to be run again"
+        if any(group["code"] == "unreadable-file" for group in report["rejections"]):
+            yield "  of a file that cannot be read it holds only the place: mend the file itself"
+    elif abridged:
+        yield "  --rejects FILE keeps the rejected records, and --verbose prints every cause"
+
+
+def print_tables(tally: Tally, target: str | None) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 160
+
+    def table(title: str, columns: tuple[str, ...], rows: Iterable[tuple[object, ...]]) -> None:
+        drawn = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, pad_edge=False)
+        for name in columns:
+            drawn.add_column(name, justify="right" if name == "Records" else "left", overflow="fold")
+        for row in rows:
+            drawn.add_row(*(Text(_cell(cell)) for cell in row))
+        if drawn.row_count:
+            for line in console.render_lines(drawn, pad=False):
+                text = Text.assemble(*((piece.text, piece.style or "") for piece in line))
+                text.rstrip()
+                console.print(text)
+
+    report = tally.to_dict()
+    contents = ((kind[:-1], *item) for kind in ("envelopes", "formats", "models") for item in report[kind].items())
+    table("Contents", ("Kind", "Name", "Records"), contents)
+    table(
+        f"Losses on the way to {target}",
+        ("Loss", "Records", "What and where"),
+        map(_loss_row, report["losses"]),
+    )
+    table(
+        "Would be rejected",
+        ("Code", "Records", "Cause and place"),
+        ((g["code"], g["records"], [g["cause"], _places(g)]) for g in report["rejections"]),
+    )
+    for title, name, column in (
+        ("Already missing in the source", "source_notes", "note"),
+        ("Skipped", "skips", "reason"),
+    ):
+        table(title, ("What", "Records", "Lines"), ((g[column], g["records"], _places(g)) for g in report[name]))
+    for line in (_totals(report, "would be written" if target else "usable"), *_advice(report)):
+        console.print(printable(line), soft_wrap=True)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, list):
+        return "\n".join(map(_cell, value))
+    return f"{value:,}" if isinstance(value, int) else printable(str(value))
+
+
+def _loss_row(group: Json) -> tuple[object, ...]:
+    first = group["samples"][0]
+    name = [group["code"], f"  {group['severity']}, {group['class']}"]
+    return name, group["records"], [first["detail"], f"{first['path']} in {_places(group)}"]
+
+
+def _totals(report: Json, written: str) -> str:
+    lossy = f" ({report['lossy']:,} with losses)" if report["lossy"] else ""
+    others = f"{report['rejected']:,} rejected + {report['skipped']:,} skipped"
+    return f"{report['read']:,} read = {report['written']:,} {written}{lossy} + {others}"
+
+
+def _advice(report: Json) -> Iterator[str]:
+    for name, what in (("ignored_files", "not read, as not named like a log"), ("empty_files", "empty")):
+        if files := report[name]:
+            yield f"{what}: {counted(len(files), 'file')}, first {files[0]}"
+    if report["allow_loss"]:
+        yield f"to accept the losses that records were rejected for: --allow-loss {','.join(report['allow_loss'])}"
+
+
+def _places(group: Json, most: int | None = None) -> str:
+    """`a.jsonl:1, 2, b.jsonl:7`."""
+    places, previous = [], None
+    for sample in group["samples"][:most]:
+        places.append(str(sample["line"]) if sample["file"] == previous else f"{sample['file']}:{sample['line']}")
+        previous = sample["file"]
+    return ", ".join(places)

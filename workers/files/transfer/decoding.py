@@ -1,0 +1,140 @@
+"""Turns records into lines of the exchange log: one for a request, one for an answer, however many chunks it has."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from milena.topics.config.model import Config
+from milena.topics.contract import FORMAT, ContractError, Envelope, Side, last_header, read_envelope
+from milena.topics.kafka.reader import Record
+from milena.topics.reports import DeadLetter, ReportError
+from milena.workers.files.exchange import Exchange
+from milena.workers.files.transfer.label import Label, read_label
+
+
+@dataclass
+class Part:
+    """A request or an answer as a line, and the label that `send` gave it."""
+
+    side: Side
+    label: Label | None
+    line: bytes
+    target: str = ""  # Keeps apart the copies that a fan-out makes of one line; empty on an input topic.
+
+
+@dataclass
+class _Stream:
+    first: Record
+    envelope: Envelope
+    label: Label | None = None
+    chunks: list[Any] = field(default_factory=list)
+    losses: set[str] = field(default_factory=set)
+    outcome: str | None = None
+
+
+class Assembler:
+    """Holds the chunks of each stream until its `end`."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._streams: dict[tuple[str, int, bytes | None, int | None], _Stream] = {}
+
+    def add(self, record: Record) -> Part | None:
+        cause = self._cause(record)
+        envelope = self._envelope(record, cause.topic if cause else record.topic)
+        label = read_label(record.headers)
+        if cause:
+            return self._dead_letter(record, envelope, label, cause)
+        if envelope.kind not in ("chunk", "end"):
+            exchange = _exchange(record, envelope, label, set(envelope.losses))
+            _set_body(exchange, envelope, record)
+            if label and record.topic not in self._config.inputs:  # These are for an executor, not for a sent file.
+                exchange.context, exchange.stream = None, exchange.stream or None
+            side: Side = "requests" if envelope.kind == "request" else "responses"
+            return Part(side, label, exchange.to_line(), self._target(record, envelope))
+
+        identity = record.topic, record.partition, record.key, envelope.attempt
+        stream = self._streams.get(identity) or self._streams.setdefault(identity, _Stream(record, envelope))
+        stream.label = stream.label or label
+        stream.losses.update(envelope.losses)
+        if envelope.kind == "chunk":
+            stream.chunks.append(_body(record))
+            return None
+        stream.outcome = envelope.outcome
+        return self._stream_part(self._streams.pop(identity))
+
+    def unfinished(self) -> Iterator[Part]:
+        """The streams whose `end` has not been read, as far as they go."""
+        while self._streams:
+            stream = self._streams.pop(next(iter(self._streams)))
+            stream.outcome = "open"
+            yield self._stream_part(stream)
+
+    def _stream_part(self, stream: _Stream) -> Part:
+        exchange = _exchange(stream.first, stream.envelope, stream.label, stream.losses)
+        exchange.chunks = stream.chunks
+        if stream.outcome not in (None, "complete"):
+            exchange.members["outcome"] = stream.outcome
+        return Part("responses", stream.label, exchange.to_line(), self._target(stream.first, stream.envelope))
+
+    def _target(self, record: Record, envelope: Envelope) -> str:
+        return "" if record.topic in self._config.inputs else envelope.format or ""
+
+    def _cause(self, record: Record) -> DeadLetter | None:
+        try:
+            return DeadLetter.from_headers(record.headers) if record.topic == self._config.dead_letters_topic else None
+        except ReportError:
+            return None
+
+    def _envelope(self, record: Record, topic: str) -> Envelope:
+        source = self._config.inputs.get(topic)
+        side: Side = source.side if source else "responses"
+        try:
+            return read_envelope(record.headers, side, source.defaults if source else None)
+        except ContractError:  # Such a record is just what someone may be looking for.
+            named = (last_header(record.headers, FORMAT) or b"").decode(errors="backslashreplace")
+            return Envelope("request" if side == "requests" else "response", named)
+
+    def _dead_letter(self, record: Record, envelope: Envelope, label: Label | None, cause: DeadLetter) -> Part:
+        exchange = _exchange(record, envelope, label, set())
+        exchange.members["dead_letter"] = cause
+        if not cause.omitted:
+            _set_body(exchange, envelope, record)
+        return Part("responses", None, exchange.to_line())
+
+
+def _exchange(record: Record, envelope: Envelope, label: Label | None, losses: set[str]) -> Exchange:
+    members: dict[str, Any] = {"id": record.key.decode(errors="backslashreplace")} if record.key and not label else {}
+    members |= label.members if label else {}
+    if losses:
+        members["loss_codes"] = sorted(losses)
+    return Exchange(
+        format=envelope.format or "",
+        model=envelope.model,
+        stream=envelope.stream,
+        context=envelope.context,
+        members=members,
+    )
+
+
+def _set_body(exchange: Exchange, envelope: Envelope, record: Record) -> None:
+    if envelope.kind == "request":
+        exchange.request = _body(record)
+    elif envelope.kind in ("chunk", "end"):
+        exchange.chunks = [_body(record)] if envelope.kind == "chunk" else []
+    else:
+        exchange.response = _body(record)
+        # In a log only the status tells an error from a response.
+        exchange.status = envelope.status or (500 if envelope.kind == "error" else None)
+        exchange.retry_after = envelope.retry_after
+
+
+def _body(record: Record) -> msgspec.Raw | str:
+    """JSON is put on one line and otherwise left as it is. Anything else becomes a string."""
+    value = record.value or b""
+    try:
+        return msgspec.Raw(msgspec.json.format(value.decode(), indent=-1))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return value.decode(errors="backslashreplace")

@@ -1,0 +1,112 @@
+"""Turns one exchange of a log into the records that stand for it."""
+
+import time
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any
+
+import msgspec
+
+from milena.ir import Context, TranslationError
+from milena.topics.config.model import Config, as_names
+from milena.topics.contract import Envelope, Side, encode_value, read_envelope
+from milena.topics.exceptions import SetupError
+from milena.workers.files.convert import model_named
+from milena.workers.files.exchange import Exchange
+from milena.workers.files.records import Rejected
+
+# Members of a line that travel as the value or as contract headers.
+_CARRIED = frozenset({"format", "model", "stream", "status", "retry_after", "request", "response", "chunks"})
+_STREAM_FLAG_IN_URL = ("gemini", "bedrock")
+
+Piece = tuple[Side, Envelope, bytes]
+
+
+class RecordMaker:
+    def __init__(self, config: Config, route: str, to: tuple[str, ...], headers: Mapping[str, bytes]) -> None:
+        chosen = config.route(route)
+        inputs: dict[Side, tuple[str, ...]] = {
+            "requests": as_names(chosen.requests),
+            "responses": as_names(chosen.responses),
+        }
+        self.topics = {side: names[0] for side, names in inputs.items() if names}
+        defaults = config.inputs[next(iter(self.topics.values()))].defaults
+        self._to = to or read_envelope(headers.items()).to
+        self._default_to = read_envelope((), defaults=defaults).to or as_names(chosen.to)
+        self._translator = cache(lambda source, target: config.translator(route, source, target))
+        self._attempt = 0
+
+    def pieces(self, exchange: Exchange) -> list[Piece]:
+        """Raises Rejected for a line that cannot be sent, and SetupError if no line has a target."""
+        if exchange.training:
+            raise Rejected("invalid-shape", "workers do not take fine-tuning lines; use `milena translate`")
+        pieces = list(self._pieces(exchange))
+        for side, _, _ in pieces:
+            if side not in self.topics:
+                raise Rejected("invalid-shape", f"the route has no input topic for {side}")
+        return pieces
+
+    def _pieces(self, exchange: Exchange) -> Iterator[Piece]:
+        if exchange.request is None and exchange.context:  # An answer on its way back: the context names the caller.
+            # A file is a record of what happened, so it goes on naming the model that answered.
+            way_back = msgspec.structs.replace(Context.decode(exchange.context), model=None)
+            yield from self._answer(exchange, self._to, way_back)
+            return
+        targets = self._to or self._default_to
+        if not targets:
+            raise SetupError("Name the target format with --to, or give the route a `to`.")
+        if exchange.request is None:
+            yield from self._answer(exchange, targets, None)
+            return
+
+        request = Envelope("request", exchange.format, targets, model=exchange.model, stream=exchange.stream)
+        if request.stream is None and exchange.chunks is not None and exchange.format in _STREAM_FLAG_IN_URL:
+            request.stream = True
+        body = encode_value(exchange.request)
+        yield "requests", request, body
+        for target in targets if exchange.answered else ():
+            context = self._context(exchange, request, body, target)
+            yield from self._answer(exchange, (target,), context)
+
+    def _context(self, exchange: Exchange, request: Envelope, body: bytes, target: str) -> Context | None:
+        """A logged answer must get its request's renames, and the two meet in no worker, so work them out here."""
+        if exchange.answer_format == target:
+            return None  # A worker would take the context for a way back, and undo the renames.
+        try:
+            result = self._translator(exchange.format, target).request(body, model=request.model, stream=request.stream)
+        except TranslationError:
+            return None  # The worker will reject the request too, and say why.
+        return result.context and msgspec.structs.replace(result.context, format=exchange.answer_format)
+
+    def _answer(self, exchange: Exchange, to: tuple[str, ...], context: Context | None) -> Iterator[Piece]:
+        if exchange.response is not None:
+            whole = self._envelope(exchange, to, context, streamed=False)
+            whole.kind = "error" if exchange.failed else "response"
+            whole.status, whole.retry_after = exchange.status, exchange.retry_after
+            yield "responses", whole, encode_value(exchange.response)
+        if exchange.chunks is not None:
+            shared = self._envelope(exchange, to, context, streamed=True)
+            for seq, chunk in enumerate(exchange.chunks):
+                yield "responses", msgspec.structs.replace(shared, seq=seq), encode_value(chunk)
+            yield "responses", msgspec.structs.replace(shared, kind="end", seq=len(exchange.chunks)), b""
+
+    def _envelope(
+        self, exchange: Exchange, to: tuple[str, ...], context: Context | None, *, streamed: bool
+    ) -> Envelope:
+        # The answer keeps the form it was logged in, whatever the request asked for.
+        encoded = msgspec.structs.replace(context, stream=streamed).encode() if context else None
+        # Logs repeat ids and get sent twice. A worker would take either for a repeat, but for a higher attempt.
+        self._attempt = max(self._attempt + 1, time.time_ns() // 1000)
+        # A target that keeps the model in the URL has no other place for the one that a lone stream names.
+        named = (model_named(chunk) for chunk in (exchange.chunks or [])[:1] if exchange.request is None)
+        model = exchange.model or next(named, None)
+        return Envelope("chunk", exchange.answer_format, to, attempt=self._attempt, model=model, context=encoded)
+
+
+def other_members(exchange: Exchange) -> dict[str, Any]:
+    """What the line holds that no record's value or contract header does."""
+    notes = {"id": exchange.id, "not_run": exchange.not_run, "response_missing": exchange.response_missing}
+    if exchange.response is None:  # Chunks have no status header.
+        notes["status"] = exchange.status
+    others = {name: value for name, value in exchange.members.items() if name not in _CARRIED}
+    return others | {name: value for name, value in notes.items() if value is not None}

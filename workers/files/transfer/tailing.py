@@ -1,0 +1,69 @@
+"""Reads topics as lines of the exchange log."""
+
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from milena.topics.config.model import Config
+from milena.topics.dead_letters import is_receipt
+from milena.topics.exceptions import SetupError
+from milena.topics.kafka.reader import Reader, Record
+from milena.topics.reports import LossReport, ReportError
+from milena.workers.files.exchange import json_line
+from milena.workers.files.transfer.decoding import Assembler, Part
+from milena.workers.files.transfer.joining import Joiner, Shortfall
+from milena.workers.files.transfer.label import NewerLabel
+
+
+@dataclass
+class Tail:
+    """One run of `milena tail`."""
+
+    config: Config
+    topics: Sequence[str]
+    partition: int | None = None
+    start: int | Literal["beginning", "end"] = "beginning"
+    key: bytes | None = None
+    follow: bool = False
+    limit: int | None = None
+    stopping: bool = False  # Set it to end a `follow`.
+    shortfall: Shortfall | None = None
+
+    async def lines(self) -> AsyncGenerator[list[bytes], None]:
+        """Batches of lines. Reading everything once is the only case in which order and gaps can be known."""
+        whole = not (self.follow or self.limit or self.key) and self.partition is None and self.start == "beginning"
+        assembler = Assembler(self.config)
+        with closing(Joiner(ordered=not self.follow and not self.limit)) as joiner:
+            async with Reader(self.config, self.topics, partition=self.partition, start=self.start) as reader:
+                async for records in reader.follow() if self.follow else reader.snapshot():
+                    yield [line for record in records for line in self._read(record, assembler, joiner)]
+                    if self.stopping:
+                        break
+            for part in assembler.unfinished():
+                yield list(self._join(part, joiner))
+            for line in joiner.drain():
+                yield [line]
+            self.shortfall = joiner.shortfall if whole else None
+
+    def _read(self, record: Record, assembler: Assembler, joiner: Joiner) -> Iterator[bytes]:
+        if (self.key is not None and record.key != self.key) or is_receipt(record):
+            return
+        try:
+            if record.topic == self.config.losses_topic:
+                yield _loss_line(record)
+            elif part := assembler.add(record):
+                yield from self._join(part, joiner)
+        except (NewerLabel, ReportError) as error:
+            raise SetupError(f"{record.topic}[{record.partition}]@{record.offset}: {error}") from None
+
+    def _join(self, part: Part, joiner: Joiner) -> Iterator[bytes]:
+        if line := joiner.add(part, joinable=len(self.topics) > 1):
+            yield line
+
+
+def _loss_line(record: Record) -> bytes:
+    key = record.key.decode(errors="backslashreplace") if record.key else None
+    return json_line({"key": key, **msgspec.structs.asdict(LossReport.decode(record.value or b""))})

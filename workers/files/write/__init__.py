@@ -1,0 +1,8 @@
+"""From exchanges to files.
+
+layouts.py        what `--as` chooses: the bytes that one exchange becomes
+training.py       the layout for fine-tuning lines
+event_stream.py   the layout for server-sent events
+sinks.py          which file those bytes go to
+output_files.py   files that appear only when the whole run has finished
+"""

@@ -1,0 +1,146 @@
+"""Output files that appear under their names only when the whole run has finished."""
+
+import os
+import stat
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from typing import IO
+
+from xopen import xopen
+
+from milena.workers.files import signals
+from milena.workers.files.read.inputs import STANDARD_INPUT
+from milena.workers.files.records import JobError
+
+_COMPRESSIONS = (".gz", ".zst", ".bz2", ".xz")
+_BUFFER_BYTES = 1 << 17  # the default is smaller than many a record, which makes a system call of each
+
+
+def beside(path: Path, label: str, extension: str | None = None) -> Path:
+    """`out.jsonl.gz` and `errors` give `out.errors.jsonl.gz`."""
+    compression = path.suffix if path.suffix.lower() in _COMPRESSIONS else ""
+    plain = Path(path.name.removesuffix(compression))
+    return path.with_name(f"{plain.stem}.{label}{extension or plain.suffix + compression}")
+
+
+def is_regular(path: Path | None) -> bool:
+    """False for standard output, a pipe or a device, which can only be written in place."""
+    return path is not None and str(path) != "-" and (path.is_file() or not path.exists())
+
+
+class Output:
+    """One file being written. Its `path` may still change."""
+
+    def __init__(self, path: Path | None, serial: int) -> None:
+        self.path = path
+        self._hidden: Path | None = None
+        self._stored: IO[bytes]
+        if path is None or str(path) == "-":
+            self._stored = self._file = sys.stdout.buffer
+        elif not is_regular(path):
+            self._stored = self._file = path.open("wb")
+        else:
+            self._hidden = path.resolve().with_name(f".milena-{os.getpid()}-{serial}-{os.urandom(4).hex()}.partial")
+            # Replacing a private file must not make its contents public.
+            mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else 0o666
+            try:
+                descriptor = os.open(self._hidden, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+            except OSError as error:
+                raise JobError(f"cannot write {path}: {error.strerror}") from None
+            self._stored = open(descriptor, "wb", _BUFFER_BYTES)  # noqa: SIM115
+            compression = path.suffix.lower()[1:] if path.suffix.lower() in _COMPRESSIONS else None
+            self._file = xopen(self._stored, "wb", threads=0, format=compression) if compression else self._stored
+        self.write = self._file.write
+
+    def close(self) -> None:
+        if self._stored.closed:
+            return
+        if self._file is not self._stored:
+            self._file.close()
+        self._stored.flush()
+        if self._hidden:
+            os.fsync(self._stored.fileno())
+        if self._stored is not sys.stdout.buffer:
+            self._stored.close()
+
+    def publish(self) -> None:
+        if self._hidden and self.path:
+            self._hidden.replace(self.path.resolve())
+
+    def discard(self) -> None:
+        if self._hidden:
+            self._hidden.unlink(missing_ok=True)
+            self._hidden = None
+
+
+class Outputs:
+    """All the files of one run. None may be an input, and an exception leaves every one as it was."""
+
+    def __init__(self, inputs: Iterable[str] = ()) -> None:
+        self._inputs = {identity for path in inputs if (identity := _identity(0 if path == STANDARD_INPUT else path))}
+        self._open: list[Output] = []
+        self._claimed: set[Path] = set()
+        self._stale: list[Path] = []
+
+    def claim(self, path: Path | None) -> None:
+        """Reserve a name, before any work is done for it."""
+        to_stdout = path is None or str(path) == "-"
+        if _identity(1 if path is None or to_stdout else path) in self._inputs:
+            raise JobError(f"{'standard output' if to_stdout else path} is also an input; write somewhere else")
+        if path is not None and path.is_dir():
+            raise JobError(f"{path} is a folder; name a file")
+        if path is not None and is_regular(path):
+            if path.resolve() in self._claimed:
+                raise JobError(f"{path} is named for two outputs")
+            self._claimed.add(path.resolve())
+
+    def open(self, path: Path | str | None, *, claimed: bool = False) -> Output:
+        path = None if path is None else Path(path)
+        if not claimed:
+            self.claim(path)
+        self._open.append(Output(path, len(self._open)))
+        return self._open[-1]
+
+    def supersede(self, path: Path) -> None:
+        """Claim a name that this run may not use. An earlier run's file must then go, or it would pass for ours."""
+        self.claim(path)
+        self._stale.append(path)
+
+    def __enter__(self) -> "Outputs":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        try:
+            if error is None:
+                self._publish()
+        finally:
+            for output in self._open:
+                output.discard()  # before any is closed, which can take long
+            for output in self._open:
+                with suppress(OSError, ValueError):
+                    output.close()
+
+    def _publish(self) -> None:
+        for output in self._open:
+            output.close()
+        written = {output.path for output in self._open}
+        with signals.deferred():  # or this run's files could be left among an earlier run's
+            for path in self._stale:
+                if path not in written:
+                    path.unlink(missing_ok=True)
+            for output in self._open:
+                output.publish()
+
+
+def _identity(file: Path | str | int) -> tuple[int, int] | None:
+    """What links and other spellings of one regular file share."""
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None

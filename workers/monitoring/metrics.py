@@ -1,0 +1,242 @@
+"""The worker's Prometheus metrics. docs/operations.md lists them."""
+
+import logging
+import platform
+import re
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import NamedTuple
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from milena.ir import LOSS_CODES, format_names
+from milena.workers.monitoring.series import OTHER, Counts, Distribution, Labels, bounded
+from milena.workers.monitoring.transaction_stats import Origin, Tally
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+KINDS = ("request", "response", "error", "chunk", "end")
+OUTCOMES = ("clean", "lossy", "rejected", "duplicate")
+SEVERITIES = ("material", "advisory")
+STREAM_OUTCOMES = ("complete", "error", "cut", "gap", "timeout")
+SIGNATURE_OUTCOMES = ("restored", "placeholder", "dropped")
+TOKEN_TYPES = ("input", "output", "cache_read", "cache_write", "reasoning")
+
+DURATION_BOUNDS = (2e-6, 5e-6, 1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.01, 0.05, 0.25, 1)
+DELAY_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300, 3600)
+SIZE_BOUNDS = tuple(64 * 4**power for power in range(11))
+
+MAX_MODELS = 50
+MODEL_NAME = re.compile(r"[\w.:/@-]{1,100}", re.ASCII)
+MAX_TOKENS_AN_ANSWER = 10**9  # a count comes from outside, and an absurd one would swamp the counter for good
+LOSS_SAMPLE_SECONDS = 300
+
+log = logging.getLogger("milena.workers.metrics")  # docs/operations.md shows this name, and log filters may use it
+
+
+class PartitionStatus(NamedTuple):
+    lag: int
+    last_progress: float  # Unix time of the last commit that moved the offset, or at which nothing was waiting
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """The worker's present state, asked for at each scrape. Revoked partitions are simply left out."""
+
+    ready: bool = False
+    open_streams: int = 0
+    state_bytes: int = 0
+    partitions: Mapping[tuple[str, int], PartitionStatus] = field(default_factory=dict)
+
+
+class Metrics(Collector):
+    """One worker's metrics. No label takes a value from traffic unchecked, so the series are bounded."""
+
+    def __init__(
+        self, routes: Collection[str], dead_letter_reasons: Collection[str], status: Callable[[], Status] = Status
+    ) -> None:
+        self.status = status
+        self._formats = formats = format_names()
+        self._models = {OTHER}
+        self._loss_last_seen: dict[Labels, float] = {}
+        self._loss_last_logged: dict[Labels, float] = {}
+        self._build = (version("milena-llm"), platform.python_version())
+
+        self._records = Counts(
+            "milena_records_total",
+            "Input records handled, once for each target.",
+            {"route": routes, "kind": (*KINDS, OTHER), "outcome": OUTCOMES},
+        )
+        self._translations = Counts(
+            "milena_translations_total",
+            "Requests, responses, errors and stream chunks translated, by pair of formats.",
+            {"source": formats, "target": formats, "unit": ("body", "chunk"), "outcome": OUTCOMES[:3]},
+        )
+        self._losses = Counts(
+            "milena_losses_total",
+            "Losses reported, those of rejected requests included.",
+            {"route": routes, "code": LOSS_CODES, "severity": SEVERITIES},
+        )
+        self._streams = Counts(
+            "milena_streams_total", "Output streams closed.", {"route": routes, "outcome": STREAM_OUTCOMES}
+        )
+        self._signatures = Counts(
+            "milena_signatures_total",
+            "Reasoning signatures in requests, by what became of them.",
+            {"route": routes, "outcome": SIGNATURE_OUTCOMES},
+        )
+        self._tokens = Counts(
+            "milena_tokens_total",
+            "Tokens that answers reported. Input includes cache reads and writes; output includes reasoning.",
+            {"route": routes, "model": self._models, "type": TOKEN_TYPES},
+        )
+        self._dead_letters = Counts(
+            "milena_dead_letters_total", "Dead letters written.", {"route": routes, "reason": dead_letter_reasons}
+        )
+        self._missing_contexts = Counts(
+            "milena_context_missing_total", "Answers with neither llm-context nor llm-to.", {"route": routes}
+        )
+        self._transactions = Counts(
+            "milena_transactions_total", "Kafka transactions ended.", {"outcome": ("committed", "aborted")}
+        )
+        self._produce_errors = Counts(
+            "milena_produce_errors_total",
+            "Failed writes to Kafka.",
+            {"reason": ("fenced", "timeout", "unavailable", "too-large", "unauthorized", "unknown-topic", OTHER)},
+        )
+        self._rebalances = Counts("milena_rebalances_total", "Consumer group rebalances that this worker joined.", {})
+
+        by_kind: dict[str, Collection[str]] = {"route": routes, "kind": KINDS}
+        self._durations = Distribution(
+            "milena_translate_duration_seconds",
+            "Time to translate one record, Kafka excluded.",
+            DURATION_BOUNDS,
+            by_kind,
+        )
+        self._ages = Distribution(
+            "milena_record_age_seconds", "Time from a record's timestamp to its commit.", DELAY_BOUNDS, by_kind
+        )
+        self._sizes = Distribution("milena_record_size_bytes", "Size of an input record's value.", SIZE_BOUNDS, by_kind)
+        self._transaction_durations = Distribution(
+            "milena_transaction_duration_seconds", "Time that a committed transaction took.", DELAY_BOUNDS, {}
+        )
+        self._loop_lags = Distribution(
+            "milena_event_loop_lag_seconds", "How late a timer on the event loop fired.", DELAY_BOUNDS, {}
+        )
+
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+    def committed(self, tally: Tally, seconds: float) -> None:
+        """Publish the tally of a transaction that committed, and took this long."""
+        now = time.time()
+        self._transactions.add(("committed",))
+        self._transaction_durations.observe((), [seconds])
+        self._publish_lanes(tally, now)
+        self._losses.add_all(tally.loss_counts)
+        self._streams.add_all(tally.stream_outcomes)
+        self._signatures.add_all(tally.signature_outcomes)
+        self._dead_letters.add_all(tally.dead_letter_reasons)
+        for route, count in tally.missing_contexts.items():
+            self._missing_contexts.add((route,), count)
+        for labels, origin in tally.loss_samples.items():
+            self._note_loss(labels, origin, now)
+        self._publish_tokens(tally)
+
+    def aborted(self) -> None:
+        self._transactions.add(("aborted",))
+
+    def produce_error(self, reason: str) -> None:
+        self._produce_errors.add((reason,))
+
+    def rebalanced(self) -> None:
+        self._rebalances.add(())
+
+    def loop_lag(self, seconds: float) -> None:
+        self._loop_lags.observe((), [max(seconds, 0.0)])
+
+    def render(self) -> bytes:
+        """The body of /metrics, of type CONTENT_TYPE."""
+        return generate_latest(self.registry)
+
+    def collect(self) -> Iterator[Metric]:
+        for member in vars(self).values():
+            if isinstance(member, Counts | Distribution):
+                yield member.family()
+        yield from _status_gauges(self.status())
+        yield _gauge("milena_build_info", "The running release.", ("version", "python"), [(self._build, 1)])
+        # A gauge needs no zero to start from, so this one can afford the pair of formats that the counter cannot.
+        yield _gauge(
+            "milena_loss_last_seen_timestamp_seconds",
+            "When a loss code last occurred between two formats.",
+            ("source", "target", "code", "severity"),
+            self._loss_last_seen.copy().items(),
+        )
+
+    def _publish_lanes(self, tally: Tally, now: float) -> None:
+        for (route, source, target, kind), lane in tally.lanes.items():
+            for outcome, count in zip(OUTCOMES, (lane.clean, lane.lossy, lane.rejected, lane.duplicate), strict=True):
+                self._records.add((route, kind, outcome), count)
+                if outcome != "duplicate" and kind != "end":
+                    self._translations.add((source, target, "chunk" if kind == "chunk" else "body", outcome), count)
+            self._durations.observe((route, kind), lane.durations)
+            self._sizes.observe((route, kind), lane.sizes)
+            # A producer's clock may run ahead of ours, and -1 stands for no timestamp.
+            now_ms = now * 1000
+            ages = [(now_ms - stamp) / 1000 if stamp < now_ms else 0.0 for stamp in lane.timestamps if stamp > 0]
+            self._ages.observe((route, kind), ages)
+
+    def _publish_tokens(self, tally: Tally) -> None:
+        for route, model, usage in tally.usages:
+            if model and model not in self._models and len(self._models) <= MAX_MODELS and MODEL_NAME.fullmatch(model):
+                self._models.add(model)
+            counts = (
+                usage.input_tokens,
+                usage.output_tokens,
+                usage.cache_read_tokens,
+                usage.cache_write_tokens,
+                usage.reasoning_tokens,
+            )
+            for token_type, count in zip(TOKEN_TYPES, counts, strict=True):
+                if count and count <= MAX_TOKENS_AN_ANSWER:
+                    self._tokens.add((route, model or OTHER, token_type), count)
+
+    def _note_loss(self, labels: Labels, origin: Origin, now: float) -> None:
+        """Log a sample record now and then, so that every loss code on a dashboard leads to an offset."""
+        labels = tuple(map(bounded, labels, (self._formats, self._formats, LOSS_CODES, SEVERITIES)))
+        self._loss_last_seen[labels] = now
+        if now - self._loss_last_logged.get(labels, 0) >= LOSS_SAMPLE_SECONDS:
+            self._loss_last_logged[labels] = now
+            fields = dict(zip(("source", "target", "code", "severity"), labels, strict=True))
+            log.info("loss sample", extra={**fields, **origin._asdict()})
+
+
+def _status_gauges(status: Status) -> Iterator[Metric]:
+    yield _gauge("milena_ready", "1 when the worker has joined its group and recovered.", (), [((), status.ready)])
+    yield _gauge("milena_streams_open", "Streams begun and not yet closed.", (), [((), status.open_streams)])
+    yield _gauge("milena_stream_state_bytes", "Size of the open streams' state.", (), [((), status.state_bytes)])
+    partitions = {(topic, str(number)): state for (topic, number), state in status.partitions.items()}
+    yield _gauge(
+        "milena_consumer_lag_records",
+        "Records waiting in a partition that this worker owns.",
+        ("topic", "partition"),
+        [(labels, state.lag) for labels, state in partitions.items()],
+    )
+    yield _gauge(
+        "milena_last_progress_timestamp_seconds",
+        "When this worker last advanced in a partition that it owns.",
+        ("topic", "partition"),
+        [(labels, state.last_progress) for labels, state in partitions.items()],
+    )
+
+
+def _gauge(name: str, meaning: str, labels: Labels, samples: Iterable[tuple[Labels, float]]) -> Metric:
+    family = GaugeMetricFamily(name, meaning, labels=labels)
+    for values, value in samples:
+        family.add_metric(values, value)
+    return family

@@ -1,0 +1,1 @@
+"""Calling providers: the HTTP client, and `milena probe`, which uses it."""

@@ -1,0 +1,116 @@
+"""The probe's side of a conversation. It speaks another format than the provider, so everything is translated."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from milena.ir import ErrorClass, Profiles, Translator, parse_json
+from milena.workers.providers.http_client import Endpoint, TransportError
+
+Json = dict[str, Any]
+
+TOOL = "transit/next departure"
+"""No provider takes this name, so a call that comes back under it was renamed and restored."""
+_TOOL_DESCRIPTION = "The number of the next tram that leaves a stop."
+_SCHEMA = {"type": "object", "properties": {"stop": {"type": "string"}}, "required": ["stop"]}
+# Room for a model that reasons before it answers.
+_MAX_TOKENS = 4096
+
+
+class Refused(Exception):
+    """The provider answered with an error."""
+
+    def __init__(self, status: int, error_class: ErrorClass, message: str) -> None:
+        super().__init__(f"HTTP {status}, read as {error_class}: {message}")
+        self.status, self.error_class = status, error_class
+
+
+@dataclass
+class Call:
+    id: str
+    name: str
+    arguments: Any
+
+
+@dataclass
+class Reply:
+    text: str
+    calls: list[Call]
+    message: Json
+    """As the caller would put it in its history."""
+    signatures: dict[str, int]
+    """Of the request: how many were restored, dropped or stood in for."""
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Speaks Chat, or Anthropic's format to a provider of Chat."""
+
+    endpoint: Endpoint
+    model: str
+    profile: str | None = None
+    profiles: Profiles | None = None
+
+    @property
+    def format(self) -> str:
+        return "anthropic" if self.endpoint.format == "openai-chat" else "openai-chat"
+
+    def with_key(self, key: str) -> "Caller":
+        return replace(self, endpoint=replace(self.endpoint, key=key))
+
+    def results(self, calls: list[Call], output: str) -> list[Json]:
+        if self.format == "openai-chat":
+            return [{"role": "tool", "tool_call_id": call.id, "content": output} for call in calls]
+        blocks = [{"type": "tool_result", "tool_use_id": call.id, "content": output} for call in calls]
+        return [{"role": "user", "content": blocks}]
+
+    def ask(self, messages: list[Json], *, tool: bool = False, stream: bool = False) -> Reply:
+        """Raises Refused, TransportError or TranslationError."""
+        out = Translator(
+            self.format, self.endpoint.format, model=self.model, profile=self.profile, profiles=self.profiles
+        )
+        request = out.request(self._request(messages, tool, stream))
+        answer = self.endpoint.post(request.data, self.model, stream)
+        back = Translator(self.endpoint.format, self.format)
+        if answer.status >= 400:
+            raise self._refusal(
+                answer.status, Translator(back.source, "ir").error(answer.body, status=answer.status).data
+            )
+        if stream != (answer.chunks is not None):
+            raise TransportError(f"the answer came {'whole' if stream else 'as a stream'}, which was not asked for")
+        if answer.chunks is None:
+            result = back.response(answer.body, context=request.context)
+            data, status = result.data, result.status
+        else:
+            folding = back.stream(context=request.context, buffered=True)
+            steps = [*map(folding.feed, answer.chunks), folding.end()]
+            data, status = next(data for step in steps for data in step.data), folding.status
+        if status >= 400:
+            raise self._refusal(answer.status, Translator(self.format, "ir").error(data, status=status).data)
+        return self._reply(parse_json(data), request.signatures)
+
+    def _request(self, messages: list[Json], tool: bool, stream: bool) -> Json:
+        body = {"model": self.model, "max_tokens": _MAX_TOKENS, "messages": messages, "stream": stream}
+        declared = {"name": TOOL, "description": _TOOL_DESCRIPTION}
+        if tool and self.format == "anthropic":
+            body["tools"] = [declared | {"input_schema": _SCHEMA}]
+        elif tool:
+            body["tools"] = [{"type": "function", "function": declared | {"parameters": _SCHEMA}}]
+        return body
+
+    def _reply(self, body: Json, signatures: dict[str, int]) -> Reply:
+        if self.format == "anthropic":
+            blocks = body["content"]
+            calls = [
+                Call(block["id"], block["name"], block["input"]) for block in blocks if block["type"] == "tool_use"
+            ]
+            text = "".join(block.get("text", "") for block in blocks)
+            return Reply(text, calls, {"role": "assistant", "content": blocks}, signatures)
+        message = body["choices"][0]["message"]
+        functions = [(call["id"], call["function"]) for call in message.get("tool_calls", ())]
+        calls = [Call(call_id, each["name"], parse_json(each["arguments"], "arguments")) for call_id, each in functions]
+        return Reply(message.get("content") or "", calls, message, signatures)
+
+    @staticmethod
+    def _refusal(status: int, document: bytes) -> Refused:
+        error = parse_json(document)["error"]
+        return Refused(status, ErrorClass(error["error_class"]), error["message"])

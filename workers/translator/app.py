@@ -1,0 +1,81 @@
+"""The worker: a Faust app with one agent and one table, on the transactional driver."""
+
+import asyncio
+import gc
+import logging
+import signal
+import time
+from collections.abc import AsyncIterable
+from functools import partial
+from typing import Any
+
+from milena.topics.config.model import Config
+from milena.workers.monitoring.endpoints import serve_endpoints
+from milena.workers.monitoring.metrics import Metrics, PartitionStatus, Status
+from milena.workers.translator.driver.faust_app import TransactionalApp
+from milena.workers.translator.driver.task import Batch
+from milena.workers.translator.partition import Load, PartitionPipeline
+from milena.workers.translator.record_errors import REASONS
+from milena.workers.translator.routing import Translators
+
+log = logging.getLogger(__name__)
+
+
+def create_app(config: Config, metrics: Metrics) -> TransactionalApp:
+    app = TransactionalApp(config, metrics, restore=partial(PartitionPipeline, config, Translators(config)))
+    streams = app.table
+
+    async def translate(batches: AsyncIterable[Batch]) -> None:
+        async for batch in batches:
+            # The lane waits for the end of this block, so a commit has all of a batch's outputs and state, or none.
+            with batch:
+                if batch.handled.cancelled():
+                    continue
+                pipeline: PartitionPipeline = streams[batch.source]
+                load = Load.of(streams.values())
+                if batch.heavy:
+                    # Without heartbeats the partition would move on, and cost the next worker its place as well.
+                    await asyncio.to_thread(pipeline.handle, batch.records, load)
+                else:
+                    pipeline.handle(batch.records, load)
+                pipeline.expire(batch.silent_before)
+
+    async def measure_loop_lag() -> None:
+        started = time.monotonic()
+        await asyncio.sleep(0.05)
+        metrics.loop_lag(time.monotonic() - started - 0.05)
+
+    def status() -> Status:
+        progress = app.driver.watchdog.partitions
+        partitions = {(topic, number): PartitionStatus(p.lag, p.moved_at) for (topic, number), p in progress.items()}
+        return Status(app.driver.ready, *Load.of(streams.values()), partitions)
+
+    app.agent(app.inputs, name="translate")(translate)
+    app.timer(1.0, name="loop lag")(measure_loop_lag)
+    metrics.status = status
+    return app
+
+
+async def run_worker(config: Config, host: str, port: int) -> None:
+    """Runs until SIGTERM or SIGINT, then commits what is under way and leaves the group."""
+    metrics = Metrics(list(config.all_routes), REASONS)
+    app = create_app(config, metrics)
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    # Records are freed by reference count. At its default threshold the collector would only rescan open streams.
+    gc.freeze()
+    gc.set_threshold(100_000, 10, 10)
+
+    async with serve_endpoints(host, port, metrics, lambda: app.driver.ready, lambda: app.driver.watchdog.trouble):
+        log.info("worker starting", extra={"group": config.group_id, "topics": list(config.inputs)})
+        signalled: asyncio.Future[Any] = asyncio.ensure_future(stopping.wait())
+        try:
+            await app.start()
+            await asyncio.wait([signalled, app.driver.failure], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            signalled.cancel()
+            await app.stop()
+    if app.driver.failure.done():
+        app.driver.failure.result()
+    log.info("worker stopped")

@@ -1,0 +1,100 @@
+"""One output stream: numbered chunks, and then exactly one `end`."""
+
+from collections.abc import Sequence
+
+from milena.ir import Loss
+from milena.topics.contract import SEQ, Envelope, Header, Kind
+from milena.topics.kafka.internals.record_batches import Headers, record_size
+from milena.workers.translator.publisher import Desk, loss_codes
+
+_SEQ_BYTES = 32
+SEQ_HEADERS = [(SEQ, b"%d" % number) for number in range(4096)]  # made once: most streams are shorter
+
+
+def seq_header(number: int) -> Header:
+    return SEQ_HEADERS[number] if number < len(SEQ_HEADERS) else (SEQ, b"%d" % number)
+
+
+class Outlet:
+    """Each method writes all its records, or raises Problem and writes none."""
+
+    __slots__ = (
+        "_desk",
+        "_topic",
+        "add",
+        "attempt",
+        "headers",
+        "key",
+        "model",
+        "others",
+        "partition",
+        "room",
+        "seq",
+        "target",
+    )
+
+    def __init__(
+        self,
+        desk: Desk,
+        key: bytes,
+        target: str,
+        attempt: int | None,
+        model: str | None,
+        others: Headers,
+        partition: int | None = None,
+    ) -> None:
+        self._desk = desk
+        self._topic = desk.output_topic(target, "responses")
+        self.key, self.target, self.attempt, self.model = key, target, attempt, model
+        self.seq = 0
+        # Chosen once and saved, so that a stream stays in order when its topic gains partitions.
+        self.partition = desk.outbox.destinations.partition(
+            self._topic, key if partition is None else None, partition or 0
+        )
+        self.add = desk.outbox.sink(self._topic, self.partition).add
+        self.pass_on(others)
+
+    def pass_on(self, others: Headers) -> None:
+        """Set the headers from outside the contract that the next records carry."""
+        self.others = others
+        self.headers = [*self._headers("chunk"), SEQ_HEADERS[0]]  # a plain chunk's; only the last one changes
+        room = self._desk.outbox.destinations.room(self._topic)
+        self.room = room - record_size(self.key, b"", self.headers) - _SEQ_BYTES
+
+    def chunks(self, chunks: Sequence[bytes], losses: Sequence[Loss]) -> None:
+        self._write(self._numbered(chunks, losses))
+
+    def close(self, chunks: Sequence[bytes], outcome: str, losses: Sequence[Loss]) -> None:
+        end = [*self._headers("end", losses, outcome), seq_header(self.seq + len(chunks))]
+        self._write([*self._numbered(chunks, ()), (b"", end)])
+        self._desk.outbox.tally.stream_ended(self._desk.route, outcome)
+
+    def close_whole(self, body: bytes, status: int, outcome: str, losses: Sequence[Loss]) -> None:
+        """For a caller that wanted no stream: one response or error, as if the provider had sent it so."""
+        self._write([(body, self._headers("error" if status >= 400 else "response", losses, outcome, status))])
+        self._desk.outbox.tally.stream_ended(self._desk.route, outcome)
+
+    def _headers(
+        self, kind: Kind, losses: Sequence[Loss] = (), outcome: str | None = None, status: int | None = None
+    ) -> Headers:
+        return Envelope(
+            kind,
+            format=self.target,
+            attempt=self.attempt,
+            model=self.model,
+            status=status,
+            losses=loss_codes(losses) if losses else (),
+            outcome=outcome,
+            others=self.others,
+        ).headers()
+
+    def _numbered(self, chunks: Sequence[bytes], losses: Sequence[Loss]) -> list[tuple[bytes, Headers]]:
+        headers = self._headers("chunk", losses) if losses else self.headers[:-1]
+        return [(chunk, [*headers, seq_header(seq)]) for seq, chunk in enumerate(chunks, self.seq)]
+
+    def _write(self, records: list[tuple[bytes, Headers]]) -> None:
+        for value, headers in records:
+            self._desk.check_room(self._topic, self.key, value, headers)
+        for value, headers in records:
+            self.add(self.key, value, headers)
+        self.seq += len(records)

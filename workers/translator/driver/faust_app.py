@@ -1,0 +1,61 @@
+"""A Faust app that runs on the driver. Agents, topics, the table, timers and the partition assignor are Faust's."""
+
+from typing import Any, cast
+
+import faust
+
+from milena.topics.config.model import Config
+from milena.workers.monitoring.metrics import Metrics
+from milena.workers.translator.driver.driver import Driver
+from milena.workers.translator.driver.faust_table import FAUST_LOG, PartitionTable, Restore, Tables
+
+
+class _Batches(faust.Schema[None, Any]):
+    """An event's value is a whole Batch, which needs no decoding."""
+
+    def loads_key(self, app: Any, message: Any, **options: Any) -> None:
+        return None
+
+    def loads_value(self, app: Any, message: Any, **options: Any) -> Any:
+        return message.value
+
+
+class TransactionalApp(faust.App):
+    """Create it inside the running event loop. `table` maps each input partition to what `restore` made of it."""
+
+    logger = FAUST_LOG
+
+    def __init__(self, config: Config, metrics: Metrics, restore: Restore) -> None:
+        super().__init__(
+            config.group_id,
+            Table=PartitionTable,
+            TableManager=Tables,
+            store="memory://",
+            table_standby_replicas=0,
+            topic_allow_declare=False,
+            topic_disable_leader=True,
+            web_enabled=False,
+        )
+        changelog = self.topic(config.changelog_topic, acks=False)
+        self.table = cast(PartitionTable, self.Table("streams", changelog_topic=changelog))
+        self.table.restore = restore
+        self.inputs = self.topic(*config.inputs, schema=_Batches(), acks=False)
+        self.driver = Driver(self, config, self.table, metrics)
+        self.consumer = cast(Any, self.driver)
+
+    def on_init_dependencies(self) -> list[Any]:
+        """They stop in reverse order, so the lanes finish while the agent still runs."""
+        return [self.agents, self.topics, self.tables, self.driver]
+
+    async def on_first_start(self) -> None:
+        """Faust would create folders for its on-disk stores. The worker writes no file."""
+
+    async def on_start(self) -> None:
+        self.finalize()
+        self.flow_control.resume()
+
+    async def on_started(self) -> None:
+        await self.on_started_init_extra_tasks()
+
+    async def on_stop(self) -> None:
+        """Faust would drain its own consumer and producer."""

@@ -1,0 +1,95 @@
+"""A Faust table whose changelog is written inside the lanes' transactions, and recovered one partition at a time."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
+
+import faust
+from faust.tables import TableManager
+
+from milena.topics.kafka.internals.cluster import EARLIEST, LATEST, READ_UNCOMMITTED, Cluster, Partition
+from milena.topics.kafka.internals.fetcher import Reader
+from milena.topics.provision.plan import CHANGELOG_RECORD_BYTES
+from milena.workers.translator.driver.outbox import Outbox
+
+# A service logs under its subclass's module by default, and Faust's words would then be trusted as Milena's own.
+FAUST_LOG = logging.getLogger("faust")
+
+_SEPARATOR = b"\0"  # between the input topic's name and the rest of a changelog key
+
+
+class State(Protocol):
+    """The table's value for one input partition. It is changed in place, and asked for its changes at each commit."""
+
+    def changes(self, room: int) -> Iterable[tuple[bytes, bytes | None]]:
+        """Entries to set, or to delete (None). No key and value together may exceed `room` bytes."""
+
+
+Restore = Callable[[Partition, Mapping[bytes, bytes], Outbox], State]
+
+
+class PartitionTable(faust.Table[Partition, Any]):
+    """Maps each input partition that this worker owns to its `State`."""
+
+    logger = FAUST_LOG
+    restore: Restore
+
+    def on_key_set(self, key: Partition, value: State) -> None:
+        """Faust would send a changelog record here. `checkpoint` does it, once a transaction."""
+
+    def on_key_del(self, key: Partition) -> None:
+        """A partition that moves to another worker leaves its state in the changelog."""
+
+    async def recover(
+        self, cluster: Cluster, number: int, inputs: Iterable[Partition], outbox: Outbox, moving: Callable[[bool], None]
+    ) -> None:
+        """Load the state of these inputs. The partition's last writer must be fenced by now.
+
+        `moving` hears whether the load is getting on, or waits for a transaction that the fence did not end.
+        """
+        changelog = Partition(self.changelog_topic_name, number)
+        end = (await cluster.offsets([changelog], LATEST, READ_UNCOMMITTED))[changelog]
+        reader = Reader(cluster, await cluster.offsets([changelog], EARLIEST))
+        cursor = reader.cursors[changelog]
+        latest: dict[bytes, bytes] = {}
+        try:
+            while cursor.position < end:
+                moving(not cursor.held_up)
+                for record in (await reader.fetch()).get(changelog, ()):
+                    key = record.key or b""
+                    latest.pop(key, None)  # so that the entries end up in the order of their last write
+                    if record.value is not None:
+                        latest[key] = record.value
+        finally:
+            reader.close()
+        moving(True)
+        for source in inputs:
+            prefix = source.topic.encode() + _SEPARATOR
+            entries = {key[len(prefix) :]: value for key, value in latest.items() if key.startswith(prefix)}
+            # In a thread, because many thousands of streams take seconds, and heartbeats must go on.
+            self[source] = await asyncio.to_thread(self.restore, source, entries, outbox)
+
+    def checkpoint(self, source: Partition, outbox: Outbox) -> None:
+        """Add what changed since the last checkpoint to the outbox's transaction."""
+        topic = self.changelog_topic_name
+        prefix = source.topic.encode() + _SEPARATOR
+        # Streams' heads are nearly alike, and shrink up to tenfold. No other client has to read this topic.
+        add = outbox.sink(topic, source.partition, "zstd").add
+        room = min(outbox.destinations.room(topic), CHANGELOG_RECORD_BYTES)
+        for key, value in self[source].changes(room - len(prefix)):
+            add(prefix + key, value, [])
+
+
+class Tables(TableManager):
+    """Faust's table manager without its recovery service, which stops every partition to recover any."""
+
+    logger = FAUST_LOG
+
+    async def on_start(self) -> None:
+        await self._update_channels()
+
+    async def on_stop(self) -> None:
+        table: Any
+        for table in self.values():
+            await table.stop()

@@ -1,0 +1,130 @@
+"""Where one input partition's results go: outputs, loss reports, dead letters, counts and log lines."""
+
+from collections.abc import Iterable, Sequence
+
+from milena.ir import Loss, Translator
+from milena.topics.config.model import Config
+from milena.topics.contract import Side
+from milena.topics.kafka.internals.cluster import Partition
+from milena.topics.kafka.internals.record_batches import Headers, Record, record_size
+from milena.topics.reports import DeadLetter, LossReport
+from milena.workers.monitoring.logs import at
+from milena.workers.monitoring.series import OTHER
+from milena.workers.monitoring.transaction_stats import Lane
+from milena.workers.translator.driver.outbox import Outbox
+from milena.workers.translator.record_errors import Problem
+from milena.workers.translator.routing import MAX_KEY_BYTES, Translators
+
+
+def loss_codes(losses: Iterable[Loss]) -> tuple[str, ...]:
+    return tuple(sorted({loss.code for loss in losses}))
+
+
+class Desk:
+    def __init__(self, config: Config, translators: Translators, origin: Partition, outbox: Outbox) -> None:
+        self.config = config
+        self.origin = origin
+        self.topic = config.inputs[origin.topic]
+        self.route = self.topic.route
+        self.outbox = outbox
+        self._translators = translators
+
+    def translator(self, source: str, target: str) -> Translator:
+        return self._translators[self.route, source, target]
+
+    def output_topic(self, target: str, side: Side) -> str:
+        return self.config.outputs[self.route, target, side]
+
+    def partition_for(self, topic: str, key: bytes | None) -> int:
+        return self.outbox.destinations.partition(topic, key, self.origin.partition)
+
+    def check_room(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
+        room = self.outbox.destinations.room(topic)
+        if not room:
+            raise Problem("unknown-topic", f"the topic {topic} is missing, or the worker may not write to it")
+        if (size := record_size(key, value, headers)) > room:
+            raise Problem("output-too-large", f"the translation has {size} bytes, and {topic} takes {room}")
+
+    def send(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
+        """Raises Problem, and writes nothing, if the topic would refuse the record."""
+        self.check_room(topic, key, value, headers)
+        self.outbox.sink(topic, self.partition_for(topic, key)).add(key, value, headers)
+
+    def count(self, record: Record, kind: str, source: str | None, target: str | None) -> Lane:
+        """Notes the record's size and age. The caller adds its outcome."""
+        counts = self.outbox.tally.lanes[self.route, source or OTHER, target or OTHER, kind]
+        counts.sizes.append(len(record.value or b""))
+        counts.timestamps.append(record.timestamp)
+        return counts
+
+    def count_losses(self, offset: int, source: str, target: str, losses: Sequence[Loss]) -> None:
+        self.outbox.tally.losses(self.route, source, target, losses, (*self.origin, offset))
+
+    def warn(self, message: str, offset: int, **facts: object) -> None:
+        self.outbox.warnings.append(
+            (message, at(self.origin.topic, self.origin.partition, offset, route=self.route, **facts))
+        )
+
+    def report_losses(
+        self, key: bytes | None, offset: int, kind: str, pair: tuple[str, str], losses: Sequence[Loss], rejected: bool
+    ) -> None:
+        topic, partition = self.origin
+        report = LossReport(
+            topic=topic,
+            partition=partition,
+            offset=offset,
+            route=self.route,
+            kind=kind,
+            source=pair[0],
+            target=pair[1],
+            rejected=rejected,
+            losses=losses,
+        )
+        room = self.outbox.destinations.room(self.config.losses_topic)
+        value = report.encode()
+        if len(losses) > 1 and record_size(key, value, []) > room:
+            # Too many for one record: several reports of the same origin carry them all.
+            for half in (losses[: len(losses) // 2], losses[len(losses) // 2 :]):
+                self.report_losses(key, offset, kind, pair, half, rejected)
+        else:
+            self._send_regardless(self.config.losses_topic, key, value, [])
+
+    def dead_letter(self, record: Record, problem: Problem, target: str | None = None, whole: bool = True) -> None:
+        """`target` is for a record that its other targets took. One that does not fit is replaced by a pointer."""
+        topic, partition = self.origin
+        letter = DeadLetter(
+            code=problem.code,
+            message=str(problem),
+            topic=topic,
+            partition=partition,
+            offset=record.offset,
+            route=self.route,
+            target=target,
+        )
+        self.outbox.tally.dead_letter(self.route, problem.code)
+        self.warn("dead letter", record.offset, reason=problem.code)
+        destination = self.config.dead_letters_topic
+        room = self.outbox.destinations.room(destination)
+        key, value, headers = record.key, record.value, letter.headers(record.headers)
+        if not whole or record_size(key, value, headers) > room:
+            letter.omitted = True
+            key, value, headers = (
+                key if len(key or b"") <= MAX_KEY_BYTES else None,
+                None,
+                letter.headers(record.headers),
+            )
+            if record_size(key, value, headers) > room:
+                headers = letter.headers()
+        self._send_regardless(destination, key, value, headers)
+
+    def dead_letters(self, record: Record, problems: dict[str, Problem], targets: int) -> None:
+        """One letter if every target failed, else one for each that did, so that a replay repeats no other."""
+        if problems and len(problems) == targets:
+            self.dead_letter(record, next(iter(problems.values())))
+        else:
+            for target, problem in problems.items():
+                self.dead_letter(record, problem, target)
+
+    def _send_regardless(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
+        """If the broker refuses this, the transaction fails: the worker never commits past an unreported record."""
+        self.outbox.sink(topic, self.partition_for(topic, key)).add(key, value, headers)

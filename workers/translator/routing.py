@@ -1,0 +1,129 @@
+"""Reads a record's headers, and works out its source format, its targets and what its caller wished for."""
+
+from typing import Literal, NamedTuple
+
+from milena.ir import Context, Loss, Translator, detect_format, format_names, parse_json
+from milena.topics.config.model import Config, Input
+from milena.topics.contract import ContractError, Envelope, Header, read_envelope
+from milena.topics.kafka.internals.record_batches import Garbled, Record, record_size
+from milena.workers.translator.record_errors import Problem
+
+MAX_KEY_BYTES = 1024
+MAX_HEADER_BYTES = 1280 * 1024  # the longest llm-context, and room for the rest
+
+
+class Translators(dict[tuple[str, str, str], Translator]):
+    """By (route, source, target), made on first use. All three come from closed lists."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+
+    def __missing__(self, key: tuple[str, str, str]) -> Translator:
+        translator = self[key] = self._config.translator(*key)
+        return translator
+
+
+class Arrival(NamedTuple):
+    """A record with its headers read. One with a `problem` keeps what was legible, so its caller can be told."""
+
+    record: Record
+    key: bytes | None
+    envelope: Envelope
+    problem: Problem | None
+
+
+class Address(NamedTuple):
+    """`source` is None if it could not be told, and `targets` may then be empty too: `problem` says why."""
+
+    source: str | None
+    targets: tuple[str, ...]
+    context: Context | None
+    problem: Problem | None
+
+    def context_for(self, target: str) -> Context | None:
+        """A context serves the caller's own copy of an answer, or a logged answer that follows its request."""
+        if self.context is None:
+            return None
+        follows = self.context.format == self.source and self.source not in self.targets
+        return self.context if follows or self.context.format == target else None
+
+    def wants_stream(self, target: str) -> bool | None:
+        """The caller's wish. Any other target has none, and gets the answer in the shape that it came in."""
+        return self.context.stream if self.context and self.context.format == target else None
+
+
+def receive(record: Record, topic: Input, max_bytes: int) -> Arrival:
+    key, headers, problem = record.key, record.headers, None
+    size = record_size(key, record.value, headers)
+    if size > max_bytes:
+        problem = Problem("too-large", f"the record has {size} bytes, and limits.record_bytes is {max_bytes}")
+    if key and len(key) > MAX_KEY_BYTES:
+        key, problem = None, Problem("too-large", f"the key is longer than {MAX_KEY_BYTES} bytes")
+    if size > MAX_HEADER_BYTES and record_size(None, None, headers) > MAX_HEADER_BYTES:
+        headers = [header for header in headers if record_size(None, None, [header]) < 4096][:32]
+        problem = Problem("too-large", f"the headers are longer than {MAX_HEADER_BYTES} bytes")
+    if isinstance(record, Garbled):
+        problem = Problem("bad-header", "a header's name is not UTF-8")
+    try:
+        envelope = read_envelope(headers, topic.side, topic.defaults)
+    except ContractError as error:
+        problem = problem or Problem.of(error)
+        envelope = read_envelope(filter(_is_legible, headers), topic.side, topic.defaults)
+    if topic.extra_headers:
+        envelope.others = overlaid(list(topic.extra_headers), envelope.others)
+    return Arrival(record, key, envelope, problem)
+
+
+def address(arrival: Arrival, topic: Input) -> Address:
+    envelope, problem = arrival.envelope, arrival.problem
+    context = None
+    if envelope.context and envelope.kind != "request":
+        try:
+            context = _read_context(envelope.context)
+        except Exception as error:
+            problem = problem or Problem.of(error)
+    # A context names a format, never a topic. An unreadable one must not send the answer to the route's default.
+    unreadable = envelope.context and not context and envelope.kind != "request"
+    targets = envelope.to or ((context.format,) if context else () if unreadable else topic.to)
+    if not targets:
+        hint = "" if envelope.kind == "request" else " or llm-context"
+        problem = problem or Problem("no-target", f"the record has no llm-to{hint}, and its route has no `to`")
+    source = envelope.format
+    if source is None and envelope.kind != "end" and not (arrival.problem and arrival.problem.code == "too-large"):
+        try:
+            source = detect_format(parse_json(arrival.record.value or b""), envelope.kind)
+        except Exception as error:
+            problem = problem or Problem.of(error)
+    return Address(source, targets, context, problem)
+
+
+def lacks_context(envelope: Envelope) -> bool:
+    """An answer that names its own target is a one-way translation, which has no caller to serve."""
+    return not (envelope.context or envelope.to)
+
+
+def missing_context(envelope: Envelope, path: Literal["response", "chunks"]) -> list[Loss]:
+    if not lacks_context(envelope):
+        return []
+    detail = "no llm-context came with the answer, so renamed tools and the caller's wishes were not restored"
+    return [Loss(path=path, code="context-missing", kind="synthesized", severity="advisory", detail=detail)]
+
+
+def overlaid(below: list[Header], above: list[Header]) -> list[Header]:
+    names = {name for name, _ in above}
+    return [header for header in below if header[0] not in names] + above
+
+
+def _read_context(encoded: str) -> Context:
+    context = Context.decode(encoded)
+    if context.format not in format_names():
+        raise Problem("invalid-context", "the context names a format that this worker does not know")
+    return context
+
+
+def _is_legible(header: Header) -> bool:
+    try:
+        read_envelope([header])
+    except ContractError:
+        return False
+    return True
