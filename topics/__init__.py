@@ -1,8 +1,7 @@
 """The record contract, Kafka settings, topic provisioning, a small client and the local broker."""
 
 from milena.topics.client import Answer, CallFailed, Client
-from milena.topics.config.loading import load_config
-from milena.topics.config.model import Config
+from milena.topics.config import Config, load_config
 from milena.topics.contract import ContractError
 from milena.topics.exceptions import SetupError, Unreachable
 

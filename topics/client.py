@@ -9,11 +9,12 @@ from typing import Any, Self
 import msgspec
 
 from milena import ir
-from milena.topics.config.model import DEFAULT_ROUTE, Config, as_names
+from milena.topics.config import Config
+from milena.topics.config.model import DEFAULT_ROUTE, as_names
 from milena.topics.contract import Envelope, encode_value, read_envelope
 from milena.topics.exceptions import SetupError
-from milena.topics.kafka.reader import Reader, Record
-from milena.topics.kafka.sender import Outgoing, Sender
+from milena.topics.kafka.reader import TopicReader, TopicRecord
+from milena.topics.kafka.sender import OutgoingRecord, Sender
 
 Body = bytes | str | Mapping[str, Any]
 
@@ -75,8 +76,8 @@ class Client:
         self._format = format
         self._input = config.inputs[inputs[0]]
         self._sender = Sender(config, inputs[:1])
-        self._reader = Reader(config, [config.output_topic(route, format, "responses")], start="end")
-        self._calls: dict[bytes, asyncio.Queue[Record | None]] = {}
+        self._reader = TopicReader(config, [config.output_topic(route, format, "responses")], start="end")
+        self._calls: dict[bytes, asyncio.Queue[TopicRecord | None]] = {}
         self._resources = AsyncExitStack()
         self._dispatcher: asyncio.Task[None] | None = None
 
@@ -146,7 +147,7 @@ class Client:
         key = uuid.uuid4().hex.encode()
         replies = self._calls[key] = asyncio.Queue()
         try:
-            await self._sender.deliver(Outgoing(self._input.topic, key, encode_value(body), request.headers()))
+            await self._sender.deliver(OutgoingRecord(self._input.topic, key, encode_value(body), request.headers()))
             answer = Answer(b"")
             while True:
                 async with asyncio.timeout(timeout):

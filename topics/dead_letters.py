@@ -9,20 +9,20 @@ from typing import Final
 
 from msgspec import Struct
 
-from milena.topics.config.model import Config
+from milena.topics.config import Config
 from milena.topics.contract import TO, Header, last_header
 from milena.topics.exceptions import SetupError, Unreachable
-from milena.topics.kafka.reader import Reader, Record
-from milena.topics.kafka.sender import Outgoing, Sender, Unsendable
+from milena.topics.kafka.reader import TopicReader, TopicRecord
+from milena.topics.kafka.sender import OutgoingRecord, Sender, Unsendable
 from milena.topics.reports import DeadLetter, ReportError, original_headers
 
 RECEIPT: Final = "__milena.replayed"  # The offset of the replayed dead letter, in the receipt's own partition.
 
 
-class Letter(Struct, frozen=True):
+class StoredDeadLetter(Struct, frozen=True):
     """A record of the dead-letter topic. One that has no readable cause is given one with the code `unreadable`."""
 
-    record: Record
+    record: TopicRecord
     cause: DeadLetter
     replayed: bool
 
@@ -35,16 +35,16 @@ class _CannotReplay(Exception):
     pass
 
 
-def is_receipt(record: Record) -> bool:
+def is_receipt(record: TopicRecord) -> bool:
     """A receipt has that one header. A dead letter has more, whatever its original carried."""
     return len(record.headers) == 1 and record.headers[0][0] == RECEIPT
 
 
-async def read_letters(config: Config) -> AsyncIterator[list[Letter]]:
+async def read_letters(config: Config) -> AsyncIterator[list[StoredDeadLetter]]:
     """The dead letters that exist now, in batches. The topic is read twice, because a receipt follows its letter."""
     topic = [config.dead_letters_topic]
-    async with Reader(config, topic) as letters:
-        async with Reader(config, topic) as receipts:
+    async with TopicReader(config, topic) as letters:
+        async with TopicReader(config, topic) as receipts:
             replayed = {
                 (record.partition, last_header(record.headers, RECEIPT))
                 async for records in receipts.snapshot()
@@ -53,15 +53,15 @@ async def read_letters(config: Config) -> AsyncIterator[list[Letter]]:
             }
         async for records in letters.snapshot():
             yield [
-                Letter(record, _cause(record), (record.partition, b"%d" % record.offset) in replayed)
+                StoredDeadLetter(record, _cause(record), (record.partition, b"%d" % record.offset) in replayed)
                 for record in records
                 if not is_receipt(record)
             ]
 
 
 async def replay(
-    config: Config, wanted: Callable[[Letter], bool], overrides: Mapping[str, bytes]
-) -> AsyncIterator[tuple[Letter, str | None]]:
+    config: Config, wanted: Callable[[StoredDeadLetter], bool], overrides: Mapping[str, bytes]
+) -> AsyncIterator[tuple[StoredDeadLetter, str | None]]:
     """Sends the wanted letters back with `overrides` as headers. Gives each with None, or with why it was not sent."""
     topics = [*config.inputs, config.dead_letters_topic]
     # Starting the sender fences any other replay, so the receipts that are read next are all there will be.
@@ -84,7 +84,7 @@ async def replay(
                 yield letter, None
 
 
-def _cause(record: Record) -> DeadLetter:
+def _cause(record: TopicRecord) -> DeadLetter:
     try:
         return DeadLetter.from_headers(record.headers)
     except ReportError as error:
@@ -93,11 +93,11 @@ def _cause(record: Record) -> DeadLetter:
         )
 
 
-def _receipt(letter: Record) -> Outgoing:
-    return Outgoing(letter.topic, None, b"", [(RECEIPT, b"%d" % letter.offset)], letter.partition)
+def _receipt(letter: TopicRecord) -> OutgoingRecord:
+    return OutgoingRecord(letter.topic, None, b"", [(RECEIPT, b"%d" % letter.offset)], letter.partition)
 
 
-async def _original(config: Config, letter: Letter, overrides: Mapping[str, bytes]) -> Outgoing:
+async def _original(config: Config, letter: StoredDeadLetter, overrides: Mapping[str, bytes]) -> OutgoingRecord:
     cause = letter.cause
     if cause.code == "unreadable":
         raise _CannotReplay(cause.message)
@@ -110,12 +110,12 @@ async def _original(config: Config, letter: Letter, overrides: Mapping[str, byte
         *changes.items(),
     ]
     # The same partition, whatever partitioner chose it, because the stream's state is there.
-    return Outgoing(cause.topic, record.key, record.value or b"", headers, cause.partition)
+    return OutgoingRecord(cause.topic, record.key, record.value or b"", headers, cause.partition)
 
 
-async def _from_origin(config: Config, cause: DeadLetter) -> Record:
+async def _from_origin(config: Config, cause: DeadLetter) -> TopicRecord:
     try:
-        async with Reader(config, [cause.topic], partition=cause.partition, start=cause.offset) as origin:
+        async with TopicReader(config, [cause.topic], partition=cause.partition, start=cause.offset) as origin:
             async for records in origin.snapshot():
                 if records and records[0].offset == cause.offset:
                     return records[0]

@@ -9,7 +9,7 @@ import kubernetes_validate
 import pytest
 from cloudcoil.models.keda import v1alpha1 as keda
 
-from milena.topics.config.loading import load_config
+from milena.topics.config import load_config
 from milena.workers.cli import main
 from tests.deploy.support import DEPLOY, KUBERNETES, ROOT, mount_pod, named, pod_of, read_yaml
 from tests.support.kafka import milena

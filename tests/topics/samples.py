@@ -2,7 +2,7 @@
 
 import asyncio
 
-from milena.topics.config.loading import load_config
+from milena.topics.config import load_config
 from milena.topics.provision.create import create_topics
 
 TO_ANTHROPIC = {"llm-format": "openai-chat", "llm-to": "anthropic"}

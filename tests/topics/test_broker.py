@@ -11,9 +11,9 @@ import pytest
 
 from milena.topics import SetupError, load_config
 from milena.topics.broker import KAFKA_VERSION, LocalKafka, free_port, install
-from milena.topics.kafka.reader import Reader
+from milena.topics.kafka.describe import describe
+from milena.topics.kafka.reader import TopicReader
 from milena.topics.kafka.sender import Sender
-from milena.topics.provision.create import describe
 from tests.support.kafka import MILENA, PATIENCE, consume, milena, produce, wait_for
 from tests.topics.samples import provision
 
@@ -56,7 +56,7 @@ def test_no_topic_is_created_unasked_even_where_the_broker_would(tmp_path):
 
     with LocalKafka(tmp_path, properties={"auto.create.topics.enable": True}, heap_mb=256) as kafka:
         config = load_config(bootstrap_servers=kafka.bootstrap_servers)
-        for client in (Sender(config, ["milena.requests"]), Reader(config, ["milena.requests"])):
+        for client in (Sender(config, ["milena.requests"]), TopicReader(config, ["milena.requests"])):
             with pytest.raises(SetupError, match="milena topics create"):
                 asyncio.run(use(client))
         for command in (["check"], ["worker", "--metrics-port", free_port()]):

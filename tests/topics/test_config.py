@@ -9,8 +9,9 @@ from rich.pretty import pretty_repr
 
 from milena.ir import LossError
 from milena.topics import SetupError, load_config
+from milena.topics.config import Config
 from milena.topics.config.kafka_settings import KafkaSettings
-from milena.topics.config.model import Config, Limits, Route, Target
+from milena.topics.config.model import Limits, Route, Target
 from milena.topics.kafka.security import connection_options
 from tests.topics.samples import AUDIO, chat_request
 

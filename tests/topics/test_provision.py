@@ -12,8 +12,10 @@ from confluent_kafka.admin import AdminClient, NewTopic
 
 from milena.topics import SetupError, load_config
 from milena.topics.broker import free_port
+from milena.topics.kafka.describe import describe
 from milena.topics.provision import cluster_check
-from milena.topics.provision.create import create_topics, describe, require_topics
+from milena.topics.provision.create import create_topics
+from milena.topics.provision.requirements import require_topics
 from tests.support.kafka import milena, wait_for
 from tests.topics.samples import flags
 
@@ -68,7 +70,7 @@ def test_a_changelog_that_would_lose_state_is_refused(kafka, prefix):
 def test_check_warns_of_a_kafka_line_that_loses_transaction_markers(kafka, prefix, monkeypatch):
     async def about_brokers():
         config = load_config(bootstrap_servers=kafka.bootstrap_servers, prefix=prefix)
-        return [finding async for finding in cluster_check.diagnose(config) if finding.subject == "brokers"]
+        return [finding async for finding in cluster_check.check_cluster(config) if finding.subject == "brokers"]
 
     monkeypatch.setitem(cluster_check._LINES_THAT_LOSE_MARKERS, 29, "4.2")  # the local broker stands in for one
     (finding,) = asyncio.run(about_brokers())

@@ -11,9 +11,9 @@ import pytest
 from confluent_kafka import admin as kafka_admin
 
 from milena.topics import SetupError, load_config
-from milena.topics.kafka.reader import Reader
-from milena.topics.kafka.sender import Outgoing, Sender
-from milena.topics.provision.cluster_check import diagnose
+from milena.topics.kafka.reader import TopicReader
+from milena.topics.kafka.sender import OutgoingRecord, Sender
+from milena.topics.provision.cluster_check import check_cluster
 from milena.topics.provision.create import create_topics
 from tests.support.kafka import PATIENCE, consume, milena, produce, running_worker, wait_for
 from tests.topics.samples import TO_ANTHROPIC, chat_chunks, chat_request, provision
@@ -94,16 +94,16 @@ def identity_provider():
 
 def errors_of(file):
     async def collect():
-        return [finding.message async for finding in diagnose(load_config(file)) if finding.level == "error"]
+        return [finding.message async for finding in check_cluster(load_config(file)) if finding.level == "error"]
 
     return "\n".join(asyncio.run(collect()))
 
 
 def write_and_read(file, value):
     async def run(config):
-        async with Reader(config, ["milena.requests"], start="end") as reader:
+        async with TopicReader(config, ["milena.requests"], start="end") as reader:
             async with Sender(config, ["milena.requests"]) as sender:
-                await sender.send(Outgoing("milena.requests", b"key", value, []))
+                await sender.send(OutgoingRecord("milena.requests", b"key", value, []))
             async for records in reader.follow():
                 if records:
                     return records[0].value

@@ -29,7 +29,7 @@ _JAVA_OPTIONS = (
 )
 
 
-class Node:
+class KafkaNode:
     """Keeps its data, settings and log in `directory`, and can be started again after `stop` or `kill`."""
 
     def __init__(self, node_id: int, directory: Path, properties: Mapping[str, object], heap_mb: int) -> None:
@@ -57,7 +57,7 @@ class Node:
         arguments = ["format", f"--cluster-id={cluster_id}", f"--config={self._settings_file}", *format_options]
         self._launch("kafka.tools.StorageTool", *arguments)
         if self.wait():
-            raise SetupError(f"Kafka could not format {self.data}.\n{self.last_words()}")
+            raise SetupError(f"Kafka could not format {self.data}.\n{self.log_tail()}")
 
     def start(self, *, wait: bool = True) -> None:
         if not self.running:
@@ -69,9 +69,9 @@ class Node:
         deadline = time.monotonic() + timeout
         while _STARTED not in self._output():
             if not self.running:
-                raise SetupError(f"Kafka stopped while starting.\n{self.last_words()}")
+                raise SetupError(f"Kafka stopped while starting.\n{self.log_tail()}")
             if time.monotonic() > deadline:
-                raise SetupError(f"Kafka did not start within {timeout:g} s.\n{self.last_words()}")
+                raise SetupError(f"Kafka did not start within {timeout:g} s.\n{self.log_tail()}")
             time.sleep(0.05)
 
     def wait(self) -> int:
@@ -93,7 +93,7 @@ class Node:
             self.process.kill()
             self.process.wait()
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         """The end of the latest process's log, without stack frames."""
         lines = self._output().decode(errors="replace").splitlines()
         messages = [line for line in lines if line.strip() and not line.startswith("\t")]

@@ -11,7 +11,7 @@ from typing import Self
 from filelock import BaseFileLock, FileLock, Timeout
 
 from milena.topics.broker.install import find_jars, find_java
-from milena.topics.broker.kafka_node import Node
+from milena.topics.broker.kafka_node import KafkaNode
 from milena.topics.exceptions import SetupError
 
 HOST = "127.0.0.1"
@@ -86,7 +86,9 @@ class LocalKafka:
         if port is not None:
             self._ports[0]["PLAINTEXT"] = port
         self.nodes = [
-            Node(number, self.directory / f"node-{number}", {**self._properties(ports), **(properties or {})}, heap_mb)
+            KafkaNode(
+                number, self.directory / f"node-{number}", {**self._properties(ports), **(properties or {})}, heap_mb
+            )
             for number, ports in enumerate(self._ports, 1)
         ]
 

@@ -7,3 +7,8 @@
 To add a setting, give a struct in model.py a field with a default, and describe it in docs/configuration.md. A rule
 that spans several settings goes in loading.py.
 """
+
+from milena.topics.config.loading import load_config
+from milena.topics.config.model import Config
+
+__all__ = ["Config", "load_config"]

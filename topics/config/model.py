@@ -67,7 +67,7 @@ class Route(Policy, frozen=True, kw_only=True, forbid_unknown_fields=True):
     targets: dict[str, Target] = {}
 
 
-class Input(Struct, frozen=True):
+class InputTopic(Struct, frozen=True):
     """One input topic, with its route's settings in the form that each record needs."""
 
     topic: str
@@ -120,7 +120,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
         return {DEFAULT_ROUTE: default} | {name: route for name, route in self.routes.items() if name != DEFAULT_ROUTE}
 
     @cached_property
-    def inputs(self) -> dict[str, Input]:
+    def inputs(self) -> dict[str, InputTopic]:
         """Every topic that a worker reads, by name."""
         inputs = {}
         for name, route in self.all_routes.items():
@@ -129,7 +129,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
             extra = tuple((header, value) for header, value in headers.items() if header not in HEADERS)
             for side in SIDES:
                 for topic in as_names(getattr(route, side)):
-                    inputs[topic] = Input(topic, side, name, as_names(route.to), defaults, extra)
+                    inputs[topic] = InputTopic(topic, side, name, as_names(route.to), defaults, extra)
         return inputs
 
     @cached_property

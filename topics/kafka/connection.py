@@ -100,9 +100,9 @@ def _explain(failure: BaseException, broker: str, settings: KafkaSettings) -> Se
                 f"{broker} does not offer {mechanism}. Set sasl.mechanism to one that its listener enables."
             )
         case errors.IllegalSaslStateError():
-            plain = "SSL" if settings.uses_tls else "PLAINTEXT"
+            without_sasl = "SSL" if settings.uses_tls else "PLAINTEXT"
             return SetupError(
-                f"{broker} does not use SASL on this port. Use its SASL port, or security.protocol {plain}."
+                f"{broker} does not use SASL on this port. Use its SASL port, or security.protocol {without_sasl}."
             )
         case errors.SaslAuthenticationFailed() if mechanism == "OAUTHBEARER":
             return SetupError(f"{broker} refused the OAuth token. Check its expiry, issuer, audience and scope.")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from aiokafka import TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient
 
-from milena.topics.config.model import Config
+from milena.topics.config import Config
 from milena.topics.exceptions import SetupError
 from milena.topics.kafka.security import connection_options
 

@@ -8,16 +8,16 @@ from typing import Any, Literal, Protocol, Self
 
 from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 
-from milena.topics.config.model import Config
+from milena.topics.config import Config
 from milena.topics.contract import Header
 from milena.topics.exceptions import SetupError, Unreachable
+from milena.topics.kafka.describe import require_existing
 from milena.topics.kafka.security import connection_options
-from milena.topics.provision.create import require_existing
 
 _POLL_MS = 200
 
 
-class Record(Protocol):
+class TopicRecord(Protocol):
     topic: str
     partition: int
     offset: int
@@ -27,7 +27,7 @@ class Record(Protocol):
     headers: tuple[Header, ...]
 
 
-class Reader:
+class TopicReader:
     """Its place in each partition is fixed once the asynchronous context manager has been entered."""
 
     def __init__(
@@ -66,23 +66,23 @@ class Reader:
     async def __aexit__(self, *exception: object) -> None:
         await self._resources.aclose()
 
-    async def follow(self) -> AsyncIterator[list[Record]]:
+    async def follow(self) -> AsyncIterator[list[TopicRecord]]:
         """Batches of records, for ever. A batch is empty when nothing has come for a moment."""
         while True:
             yield [record for records in (await self._poll()).values() for record in records]
 
-    async def snapshot(self) -> AsyncIterator[list[Record]]:
+    async def snapshot(self) -> AsyncIterator[list[TopicRecord]]:
         """Batches of the records that were there on entry."""
-        patience = (self._kafka.request_timeout_ms + self._kafka.transaction_timeout_ms) / 1000
+        timeout = (self._kafka.request_timeout_ms + self._kafka.transaction_timeout_ms) / 1000
         positions: dict[TopicPartition, int] = {}
         while True:
             previous, positions = positions, await self._unfinished()
             if not positions:
                 return
             if positions != previous:
-                deadline = time.monotonic() + patience
+                deadline = time.monotonic() + timeout
             elif time.monotonic() > deadline:
-                raise Unreachable(f"Nothing came for {patience:g} s: a broker is down, or a transaction hangs.")
+                raise Unreachable(f"Nothing came for {timeout:g} s: a broker is down, or a transaction hangs.")
             batches = (await self._poll()).items()
             yield [record for place, records in batches for record in records if record.offset < self._ends[place]]
 
@@ -95,9 +95,9 @@ class Reader:
                 self._consumer.pause(partition)
         return positions
 
-    async def _poll(self) -> dict[TopicPartition, list[Record]]:
+    async def _poll(self) -> dict[TopicPartition, list[TopicRecord]]:
         with _explained():
-            batches: dict[TopicPartition, list[Record]] = await self._consumer.getmany(timeout_ms=_POLL_MS)
+            batches: dict[TopicPartition, list[TopicRecord]] = await self._consumer.getmany(timeout_ms=_POLL_MS)
         return batches
 
     def _starts(self, beginnings: dict[TopicPartition, int]) -> dict[TopicPartition, int]:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Self
 
 from aiokafka import AIOKafkaProducer, errors
 
-from milena.topics.config.model import Config
+from milena.topics.config import Config
 from milena.topics.contract import Header
 from milena.topics.exceptions import SetupError, Unreachable
+from milena.topics.kafka.describe import require_existing
 from milena.topics.kafka.security import connection_options
-from milena.topics.provision.create import require_existing
 
 _BATCH_BYTES = 256 * 1024
 _FRAMING_BYTES = 128  # What a batch and a record add around a key and a value, at most.
@@ -24,7 +24,7 @@ class Unsendable(ValueError):
     """A record is too large for Milena or for its topic, or names a partition that the topic lacks."""
 
 
-class Outgoing(NamedTuple):
+class OutgoingRecord(NamedTuple):
     topic: str
     key: bytes | None
     value: bytes
@@ -59,7 +59,7 @@ class Sender:
             max_request_size=limits.message_bytes,
         )
         try:
-            async with self._patiently():
+            async with self._with_deadline():
                 await self._producer.start()
         except BaseException:
             await self._stop()
@@ -73,7 +73,7 @@ class Sender:
         finally:
             await self._stop()
 
-    def check(self, record: Outgoing) -> None:
+    def check(self, record: OutgoingRecord) -> None:
         """After a batch that the broker refuses, an idempotent producer's later ones fail too, so refuse it here."""
         if not 0 <= (record.partition or 0) < self._partitions[record.topic]:
             raise Unsendable(f"{record.topic} has no partition {record.partition}")
@@ -86,40 +86,40 @@ class Sender:
         if size + _FRAMING_BYTES + _HEADER_FRAMING_BYTES * len(record.headers) > limit:
             raise Unsendable(f"the record has {size} bytes, and max.message.bytes of {record.topic} is {limit}")
 
-    async def send(self, record: Outgoing) -> None:
+    async def send(self, record: OutgoingRecord) -> None:
         """Queues a record, waiting while the queue is full. `flush` confirms it."""
         self._unconfirmed.append(await self._queue(record))
         with _explained():
             while self._unconfirmed and self._unconfirmed[0].done():
                 self._confirm(self._unconfirmed.popleft().result())
 
-    async def deliver(self, record: Outgoing) -> None:
+    async def deliver(self, record: OutgoingRecord) -> None:
         """Sends one record and waits for the broker to confirm it. Tasks may call this concurrently."""
         delivery = await self._queue(record)
-        async with self._patiently():
+        async with self._with_deadline():
             await delivery
 
     async def flush(self) -> None:
         while self._unconfirmed:
-            async with self._patiently():
+            async with self._with_deadline():
                 self._confirm(await self._unconfirmed.popleft())
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[None]:
-        async with self._patiently():
+        async with self._with_deadline():
             await self._producer.begin_transaction()
         try:
             yield
             await self.flush()  # aiokafka would commit even if the broker had refused a batch.
         except BaseException:
             with suppress(SetupError):
-                async with self._patiently():
+                async with self._with_deadline():
                     await self._producer.abort_transaction()
             raise
-        async with self._patiently():
+        async with self._with_deadline():
             await self._producer.commit_transaction()
 
-    async def _queue(self, record: Outgoing) -> asyncio.Future[Any]:
+    async def _queue(self, record: OutgoingRecord) -> asyncio.Future[Any]:
         self.check(record)
         with _explained():
             delivery: asyncio.Future[Any] = await self._producer.send(
@@ -131,7 +131,7 @@ class Sender:
         self.last_offsets[receipt.topic, receipt.partition] = receipt.offset
 
     @asynccontextmanager
-    async def _patiently(self) -> AsyncIterator[None]:
+    async def _with_deadline(self) -> AsyncIterator[None]:
         """An idempotent producer retries for ever, and a command must end."""
         with _explained():
             async with asyncio.timeout(2 * self._config.kafka.request_timeout_ms / 1000):

@@ -8,12 +8,13 @@ from aiokafka import errors
 from aiokafka.protocol.coordination import FindCoordinatorRequest
 from msgspec import Struct
 
-from milena.topics.config.model import Config
+from milena.topics.config import Config
 from milena.topics.exceptions import SetupError
 from milena.topics.kafka.connection import connect
+from milena.topics.kafka.describe import ClusterState, access_problems, describe
 from milena.topics.kafka.internals.describe_requests import DescribeFeatures, DescribeGroup, allowed_operations
-from milena.topics.provision.create import ClusterState, access_problems, describe, setting_problems
 from milena.topics.provision.plan import planned_topics, worker_acls
+from milena.topics.provision.requirements import setting_problems
 
 _GROUP, _TRANSACTION = 0, 1
 _REFUSED = (errors.GroupAuthorizationFailedError.errno, errors.TransactionalIdAuthorizationFailed.errno)
@@ -28,7 +29,7 @@ class Finding(Struct, frozen=True):
     message: str
 
 
-async def diagnose(config: Config) -> AsyncIterator[Finding]:
+async def check_cluster(config: Config) -> AsyncIterator[Finding]:
     """Goes from the connection inwards, and stops early only if no broker can be used."""
     kafka = config.kafka
     try:

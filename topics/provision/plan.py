@@ -4,7 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from milena.topics.config.model import MIB, Config
+from milena.topics.config import Config
+from milena.topics.config.model import MIB
 
 Role = Literal["input", "output", "losses", "dead-letters", "changelog"]
 

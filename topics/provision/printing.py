@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from milena.topics.config.model import Config
+from milena.topics.config import Config
 from milena.topics.provision.plan import Acl, planned_topics, worker_acls
 
 

@@ -27,5 +27,5 @@ def main() -> None:
 
     \b
     Files, with no broker:  milena translate --to anthropic log.jsonl
-    A tour on local Kafka:  milena demo
+    A demo on local Kafka:  milena demo
     """

@@ -30,7 +30,7 @@ _OPTIONS = (
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
+def setup_errors_as_messages() -> Iterator[None]:
     """Shows a SetupError as a message and exit status 1."""
     from milena.topics.exceptions import SetupError
 
@@ -59,9 +59,9 @@ def kafka_options(command: Callable[..., None]) -> Callable[..., None]:
     def with_config(
         *, config_file: Path | None, bootstrap_servers: str | None, prefix: str | None, group: str | None, **rest: Any
     ) -> None:
-        from milena.topics.config.loading import load_config
+        from milena.topics.config import load_config
 
-        with plain_errors():
+        with setup_errors_as_messages():
             config = load_config(config_file, bootstrap_servers=bootstrap_servers, prefix=prefix, group=group)
             command(config=config, **rest)
 

@@ -42,7 +42,8 @@ def shown_errors() -> Iterator[None]:
 
     from milena.ir import TranslationError
     from milena.workers.files import signals
-    from milena.workers.files.records import JobError, printable
+    from milena.workers.files.exceptions import JobError
+    from milena.workers.files.wording import printable
 
     try:
         with signals.raised_on(signals.TERMINATIONS):  # Ctrl-C stays with Python, or with asyncio

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from milena.workers.cli._kafka import plain_errors, unwind_on_signals
+from milena.workers.cli._kafka import setup_errors_as_messages, unwind_on_signals
 
 
 @click.command(short_help="Run Apache Kafka on this machine.")
@@ -27,7 +27,7 @@ def command(port: int, directory: Path | None, heap_mb: int) -> None:
     from milena.topics.broker import KAFKA_VERSION, LocalKafka
 
     unwind_on_signals()
-    with plain_errors(), ExitStack() as stack:
+    with setup_errors_as_messages(), ExitStack() as stack:
         directory = directory or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="milena-kafka-")))
         kafka = LocalKafka(directory, port=port, heap_mb=heap_mb)
         try:
@@ -36,7 +36,7 @@ def command(port: int, directory: Path | None, heap_mb: int) -> None:
                 f"Apache Kafka {KAFKA_VERSION} is ready on {kafka.bootstrap_servers}, with its data in {directory}"
             )
             status = kafka.nodes[0].wait()
-            raise click.ClickException(f"Kafka stopped with status {status}.\n{kafka.nodes[0].last_words()}")
+            raise click.ClickException(f"Kafka stopped with status {status}.\n{kafka.nodes[0].log_tail()}")
         except KeyboardInterrupt:
             kafka.stop()
         except OSError as error:

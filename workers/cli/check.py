@@ -9,7 +9,7 @@ import click
 from milena.workers.cli._kafka import kafka_options
 
 if TYPE_CHECKING:
-    from milena.topics.config.model import Config
+    from milena.topics.config import Config
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
@@ -26,7 +26,7 @@ def command(config: Config, offline: bool) -> None:
     import asyncio
 
     from milena.topics.kafka.security import connection_options
-    from milena.topics.provision.cluster_check import Finding, diagnose
+    from milena.topics.provision.cluster_check import Finding, check_cluster
 
     def show(finding: Finding) -> None:
         level = click.style(f"{finding.level:8}", fg=_COLOURS[finding.level])
@@ -34,7 +34,7 @@ def command(config: Config, offline: bool) -> None:
 
     async def cluster_is_usable() -> bool:
         levels = set()
-        async for finding in diagnose(config):
+        async for finding in check_cluster(config):
             show(finding)
             levels.add(finding.level)
         return "error" not in levels

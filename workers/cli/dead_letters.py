@@ -13,8 +13,8 @@ import click
 from milena.workers.cli._kafka import header_option, kafka_options
 
 if TYPE_CHECKING:
-    from milena.topics.config.model import Config
-    from milena.topics.dead_letters import Letter
+    from milena.topics.config import Config
+    from milena.topics.dead_letters import StoredDeadLetter
 
 
 def _check_ids(context: click.Context, parameter: click.Parameter, ids: tuple[str, ...]) -> tuple[str, ...]:
@@ -42,7 +42,7 @@ def _selection(command: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         unseen = set(ids)
 
-        def wanted(letter: Letter) -> bool:
+        def wanted(letter: StoredDeadLetter) -> bool:
             unseen.discard(letter.id)
             return (
                 (include_replayed or not letter.replayed)
@@ -68,7 +68,7 @@ def command() -> None:
 @kafka_options
 @_selection
 @click.option("--json", "as_json", is_flag=True, help="One JSON object a line.")
-def list_letters(config: Config, wanted: Callable[[Letter], bool], as_json: bool) -> None:
+def list_letters(config: Config, wanted: Callable[[StoredDeadLetter], bool], as_json: bool) -> None:
     """List dead letters with their cause and origin. Values are not shown: `milena tail` prints them."""
     import asyncio
     from collections import Counter
@@ -76,7 +76,7 @@ def list_letters(config: Config, wanted: Callable[[Letter], bool], as_json: bool
     import msgspec
 
     from milena.topics.dead_letters import read_letters
-    from milena.workers.files.records import printable
+    from milena.workers.files.wording import printable
 
     counts: Counter[str] = Counter()
 
@@ -95,7 +95,7 @@ def list_letters(config: Config, wanted: Callable[[Letter], bool], as_json: bool
 @kafka_options
 @_selection
 @header_option
-def replay(config: Config, wanted: Callable[[Letter], bool], headers: dict[str, bytes]) -> None:
+def replay(config: Config, wanted: Callable[[StoredDeadLetter], bool], headers: dict[str, bytes]) -> None:
     """Send dead letters back to the topic and partition they came from.
 
     With no ID or filter that is every letter not yet replayed; `list` with the same arguments shows which. Each is sent
@@ -104,7 +104,7 @@ def replay(config: Config, wanted: Callable[[Letter], bool], headers: dict[str, 
     import asyncio
 
     from milena.topics import dead_letters
-    from milena.workers.files.records import printable
+    from milena.workers.files.wording import printable
 
     async def send_back() -> tuple[int, int]:
         sent = refused = 0
@@ -122,25 +122,25 @@ def replay(config: Config, wanted: Callable[[Letter], bool], headers: dict[str, 
         raise SystemExit(1)
 
 
-def _key(letter: Letter) -> str | None:
+def _key(letter: StoredDeadLetter) -> str | None:
     return None if letter.record.key is None else letter.record.key.decode(errors="backslashreplace")
 
 
-def _time(letter: Letter) -> str:
+def _time(letter: StoredDeadLetter) -> str:
     try:
         return datetime.fromtimestamp(letter.record.timestamp / 1000, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     except (ValueError, OverflowError, OSError):  # A producer sent micro- or nanoseconds.
         return str(letter.record.timestamp)
 
 
-def _facts(letter: Letter) -> dict[str, Any]:
+def _facts(letter: StoredDeadLetter) -> dict[str, Any]:
     import msgspec
 
     own = {"id": letter.id, "time": _time(letter), "key": _key(letter), "replayed": letter.replayed}
     return own | msgspec.structs.asdict(letter.cause)
 
 
-def _row(letter: Letter) -> str:
+def _row(letter: StoredDeadLetter) -> str:
     cause = letter.cause
     notes = [f"key={_key(letter)}"] + [f"to={cause.target}"] * bool(cause.target) + ["replayed"] * letter.replayed
     origin = f"{cause.topic}[{cause.partition}]@{cause.offset}"

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from milena.workers.cli._kafka import kafka_options, plain_errors, unwind_on_signals
+from milena.workers.cli._kafka import kafka_options, setup_errors_as_messages, unwind_on_signals
 
 if TYPE_CHECKING:
-    from milena.topics.config.model import Config
+    from milena.topics.config import Config
 
 
 @kafka_options
@@ -22,7 +22,7 @@ def _send_traffic(config: "Config", repeat: float | None) -> None:
     asyncio.run(send_traffic(config, repeat, lambda count: click.echo(f"Sent {count} sample records")))
 
 
-@click.command(params=click.command(_send_traffic).params, short_help="Take a tour of Milena on a local Kafka.")
+@click.command(params=click.command(_send_traffic).params, short_help="Show Milena at work on a local Kafka.")
 @click.option("--traffic-only", is_flag=True, help="Only send the samples, to the cluster that the options above name.")
 @click.pass_context
 def command(context: click.Context, /, traffic_only: bool, **options: Any) -> None:
@@ -33,10 +33,10 @@ def command(context: click.Context, /, traffic_only: bool, **options: Any) -> No
     from milena.workers.demo.steps import run_demo
 
     if not traffic_only and any(context.get_parameter_source(name) is ParameterSource.COMMANDLINE for name in options):
-        raise click.UsageError("The tour starts its own cluster, so these options go only with --traffic-only.")
+        raise click.UsageError("The demo starts its own cluster, so these options go only with --traffic-only.")
     unwind_on_signals()
     try:
-        with plain_errors():
+        with setup_errors_as_messages():
             if traffic_only:
                 _send_traffic(**options)
             else:

@@ -33,15 +33,16 @@ def command(as_json: bool, **options: Any) -> None:
     """
     import msgspec
 
-    from milena.workers.files.run.job import Job, run
+    from milena.workers.files.run.job import run
+    from milena.workers.files.run.options import Job
     from milena.workers.files.run.summary import print_tables
 
     if options["layout"] and not options["target"]:
         raise click.UsageError("--as needs --to.")
     job = Job(**options, dry_run=True)
     with shown_errors():
-        tally, _ = run(job, click.echo)
+        counts, _ = run(job, click.echo)
         if as_json:
-            click.echo(msgspec.json.format(msgspec.json.encode({"to": job.target} | tally.to_dict())))
+            click.echo(msgspec.json.format(msgspec.json.encode({"to": job.target} | counts.to_dict())))
         else:
-            print_tables(tally, job.target)
+            print_tables(counts, job.target)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
-    from milena.workers.providers.probe.checks import Finding
+    from milena.workers.providers.probe.checks import CheckResult
 
 FORMATS = ("openai-chat", "openai-responses", "anthropic", "gemini", "bedrock")
 CHECKS = ("completion", "tool-call", "second-turn", "stream", "bad-key", "oversized-context")
@@ -70,15 +70,15 @@ def command(
     except TranslationError as error:
         raise click.UsageError(str(error)) from None
 
-    endpoint, findings = Endpoint(format_name, base_url, key, timeout), []
+    endpoint, results = Endpoint(format_name, base_url, key, timeout), []
     for model in dict.fromkeys(models):
-        for finding in Probe(Caller(endpoint, model, profile, known), context_window).run(skip):
-            findings.append(finding)
+        for result in Probe(Caller(endpoint, model, profile, known), context_window).run(skip):
+            results.append(result)
             if as_json:
-                click.echo(msgspec.json.encode(finding).decode())
+                click.echo(msgspec.json.encode(result).decode())
     if not as_json:
-        _print_matrix(findings)
-    if any(finding.verdict == "fail" for finding in findings):
+        _print_matrix(results)
+    if any(result.verdict == "fail" for result in results):
         raise SystemExit(1)
 
 
@@ -92,16 +92,16 @@ def _read_key(variable: str | None) -> str | None:
     return key or None
 
 
-def _print_matrix(findings: list[Finding]) -> None:
-    widths = {finding.model: max(len(finding.model), 4) + 2 for finding in findings}
+def _print_matrix(results: list[CheckResult]) -> None:
+    widths = {result.model: max(len(result.model), 4) + 2 for result in results}
     margin = max(map(len, CHECKS)) + 2
     click.echo((" " * margin + "".join(model.ljust(width) for model, width in widths.items())).rstrip())
     for check in CHECKS:
         cells = [
             click.style(each.verdict, fg=_COLOURS[each.verdict]) + " " * (widths[each.model] - len(each.verdict))
-            for each in findings
+            for each in results
             if each.check == check
         ]
         click.echo((check.ljust(margin) + "".join(cells)).rstrip())
-    if details := [f"{each.model}, {each.check}: {each.detail}" for each in findings if each.detail]:
+    if details := [f"{each.model}, {each.check}: {each.detail}" for each in results if each.detail]:
         click.echo("\n" + "\n".join(details))

@@ -11,7 +11,7 @@ from milena.workers.cli._kafka import header_option, kafka_options, route_option
 from milena.workers.cli._translation import FILE, FORMATS, input_options, shown_errors
 
 if TYPE_CHECKING:
-    from milena.topics.config.model import Config
+    from milena.topics.config import Config
     from milena.workers.files.read.inputs import Inputs
 
 _SHOWN_PROBLEMS = 20
@@ -45,23 +45,23 @@ def command(
     from milena.topics.exceptions import SetupError
     from milena.topics.kafka.group_offsets import wait_for_workers
     from milena.workers.files.read.inputs import list_files
-    from milena.workers.files.records import Problem
+    from milena.workers.files.records import UnusableRecord
     from milena.workers.files.rejects import reject_line
-    from milena.workers.files.transfer.sending import Delivery
-    from milena.workers.files.write.output_files import Outputs
+    from milena.workers.files.transfer.sending import Send
+    from milena.workers.files.write.output_files import OutputFiles
 
     try:
         targets = read_envelope([(TO, (to or "").encode(errors="replace"))]).to
     except ContractError:
         raise click.BadParameter(f"expected {FORMATS}", param_hint="--to") from None
-    delivery = Delivery(config, route, targets, headers)
-    totals = delivery.totals
+    send = Send(config, route, targets, headers)
+    totals = send.totals
 
     with shown_errors():
-        with Outputs(list_files(inputs.paths).files) as outputs:
+        with OutputFiles(list_files(inputs.paths).files) as outputs:
             rejected = outputs.open(rejects) if rejects else None
 
-            def report(problem: Problem) -> None:
+            def report(problem: UnusableRecord) -> None:
                 if problem.skipped:
                     return
                 if rejected:
@@ -70,7 +70,7 @@ def command(
                     click.echo(str(problem), err=True)
 
             try:
-                last_offsets = asyncio.run(delivery.send(inputs, report))
+                last_offsets = asyncio.run(send.send(inputs, report))
             except (SetupError, KeyboardInterrupt):
                 if totals.records:
                     click.echo(f"Stopped early. Kafka may hold up to the first {totals.sent + 1} lines.", err=True)

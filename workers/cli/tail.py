@@ -14,9 +14,9 @@ from milena.workers.cli._kafka import kafka_options, route_option
 from milena.workers.cli._translation import FILE, FORMATS, shown_errors
 
 if TYPE_CHECKING:
-    from milena.topics.config.model import Config
+    from milena.topics.config import Config
     from milena.workers.files.transfer.tailing import Tail
-    from milena.workers.files.write.output_files import Output
+    from milena.workers.files.write.output_files import OutputFile
 
 
 @click.command(short_help="Write topics out as an exchange log.")
@@ -54,7 +54,7 @@ def command(
 
     from milena.topics.config.model import SIDES
     from milena.workers.files.transfer.tailing import Tail
-    from milena.workers.files.write.output_files import Outputs
+    from milena.workers.files.write.output_files import OutputFiles
 
     of_target = [config.output_topic(route, target, side) for side in SIDES] if target else []
     names = list(dict.fromkeys([*topics, *of_target]))
@@ -65,7 +65,7 @@ def command(
     tail = Tail(config, names, partition, key=os.fsencode(key) if key else None, follow=follow or new, limit=limit)
     tail.start = offset if offset is not None else "end" if new else "beginning"
 
-    with shown_errors(), Outputs() as outputs:
+    with shown_errors(), OutputFiles() as outputs:
         written = asyncio.run(_write(tail, outputs.open(output)))
     click.echo(f"Lines written: {written}", err=True)
     if tail.shortfall:
@@ -73,7 +73,7 @@ def command(
         raise click.ClickException(f"{tail.shortfall}. {advice}")
 
 
-async def _write(tail: Tail, output: Output) -> int:
+async def _write(tail: Tail, output: OutputFile) -> int:
     import asyncio
     from contextlib import aclosing
 

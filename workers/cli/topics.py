@@ -10,7 +10,7 @@ from click.core import ParameterSource
 from milena.workers.cli._kafka import kafka_options
 
 if TYPE_CHECKING:
-    from milena.topics.config.model import Config
+    from milena.topics.config import Config
 
 _PARTITIONS = click.IntRange(1, 10_000)
 _REPLICAS = click.IntRange(1, 100)

@@ -53,18 +53,19 @@ def command(**options: Any) -> None:
     milena translate --to gemini --as batch -o batch.jsonl logs/
     milena translate --back batch.side.jsonl -o output.jsonl results.jsonl
     """
-    from milena.workers.files.records import printable
-    from milena.workers.files.run.job import Job, run
+    from milena.workers.files.run.job import run
+    from milena.workers.files.run.options import Job
     from milena.workers.files.run.summary import summary
+    from milena.workers.files.wording import printable
 
     if not options["target"] and not options["back"]:
         raise click.UsageError(f"Missing option '--to': {FORMATS}.")
     job = Job(**options)
     with shown_errors():
-        tally, files = run(job, _say)
-    for line in (*summary(tally, job), *files):
+        counts, files = run(job, _say)
+    for line in (*summary(counts, job), *files):
         _say(printable(line))
-    if tally.rejected or tally.missing:
+    if counts.rejected or counts.missing:
         sys.exit(1)
 
 

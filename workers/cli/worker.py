@@ -7,7 +7,7 @@ import click
 from milena.workers.cli._kafka import kafka_options
 
 if TYPE_CHECKING:
-    from milena.topics.config.model import Config
+    from milena.topics.config import Config
 
 
 @click.command()

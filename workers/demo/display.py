@@ -11,11 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from milena.topics.contract import read_envelope
-from milena.topics.kafka.reader import Record
-from milena.topics.kafka.sender import Outgoing
+from milena.topics.kafka.reader import TopicRecord
+from milena.topics.kafka.sender import OutgoingRecord
 from milena.topics.reports import DeadLetter, LossReport
 
-AnyRecord = Record | Outgoing
+AnyRecord = TopicRecord | OutgoingRecord
 
 _WIDEST = 150
 _WIDTH_WHEN_PIPED = 120
@@ -24,22 +24,22 @@ _BOILERPLATE = ("id", "object", "created", "model")
 _STRING = r'"(?:\\.|[^"\\])*"'
 
 
-class Screen:
+class Display:
     def __init__(self) -> None:
         self._console = Console(markup=False, highlight=False, emoji=False)
         self._console.width = min(self._console.width, _WIDEST) if self._console.is_terminal else _WIDTH_WHEN_PIPED
-        self._scene = 0
+        self._step = 0
         self._notice = ""
 
     def say(self, text: str, style: str = "") -> None:
         self._console.print(text, style=style)
 
-    def scene(self, title: str, explanation: str, notice: str = "") -> None:
-        """What the pattern `notice` matches stands out in this scene's records."""
-        self._scene += 1
+    def step(self, title: str, explanation: str, notice: str = "") -> None:
+        """What the pattern `notice` matches stands out in this step's records."""
+        self._step += 1
         self._notice = notice
         self._console.print()
-        self._console.rule(Text(f"{self._scene}. {title}", style="bold"), align="left")
+        self._console.rule(Text(f"{self._step}. {title}", style="bold"), align="left")
         self.say(explanation)
 
     def side_by_side(self, *columns: Sequence[AnyRecord]) -> None:
@@ -50,13 +50,13 @@ class Screen:
         table.add_row(*map(self._column, columns))
         self._console.print(table)
 
-    def losses(self, record: Record) -> None:
+    def losses(self, record: TopicRecord) -> None:
         self.say(f"In {record.topic}:", "bold")
         for loss in LossReport.decode(record.value or b"").losses:
             style = "red" if loss["severity"] == "material" else "yellow"
             self.say(f"  {loss['path']} ({loss['code']}, {loss['severity']}): {loss['detail']}", style)
 
-    def dead_letter(self, record: Record) -> None:
+    def dead_letter(self, record: TopicRecord) -> None:
         cause = DeadLetter.from_headers(record.headers)
         self.say(f"In {record.topic}:", "bold")
         self.say(f"  {cause.code}, from {cause.topic} partition {cause.partition} offset {cause.offset}", "red")

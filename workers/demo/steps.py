@@ -1,4 +1,4 @@
-"""The demo's scenes. All that they show has been through Kafka and a worker."""
+"""The demo's steps. All that they show has been through Kafka and a worker."""
 
 import asyncio
 import os
@@ -10,21 +10,20 @@ from pathlib import Path
 import msgspec
 
 from milena.topics.broker import KAFKA_VERSION, LocalKafka
-from milena.topics.config.loading import load_config
-from milena.topics.config.model import Config
+from milena.topics.config import Config, load_config
 from milena.topics.contract import read_envelope
-from milena.topics.kafka.reader import Reader, Record
-from milena.topics.kafka.sender import Outgoing, Sender
+from milena.topics.kafka.reader import TopicReader, TopicRecord
+from milena.topics.kafka.sender import OutgoingRecord, Sender
 from milena.topics.provision.create import create_topics
 from milena.topics.provision.plan import planned_topics
-from milena.workers.demo.display import Screen
+from milena.workers.demo.display import Display
 from milena.workers.demo.traffic import ANTHROPIC, CHAT, OTHER_FORMATS, Traffic
-from milena.workers.demo.worker_process import Worker, write_config
+from milena.workers.demo.worker_process import WorkerProcess, write_config
 
 _METRICS = ("milena_records_total", "milena_losses_total", "milena_streams_total", "milena_dead_letters_total")
 _TO_CLAUDE, _TO_CALLER = f"milena.{ANTHROPIC}.requests", f"milena.{CHAT}.responses"
 _TOOL_NAME = r"timetable[.\w]+"
-_FAREWELL = """
+_CLOSING_MESSAGE = """
 The worker and Kafka have stopped, and their files are gone. To go on:
   milena inspect --to anthropic LOG     what your own traffic would lose
   milena translate --to anthropic LOG   the translation, with no broker
@@ -32,21 +31,21 @@ The worker and Kafka have stopped, and their files are gone. To go on:
 
 
 def run_demo() -> None:
-    screen = Screen()
+    display = Display()
     # The demo has a cluster of its own, so settings meant for another must not reach it.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MILENA_")}
-    screen.say("Milena translates LLM API traffic between providers' formats, and reports whatever is lost.", "bold")
-    screen.say(f"Starting Apache Kafka {KAFKA_VERSION} and one worker. The traffic is made up; no provider is called.")
+    display.say("Milena translates LLM API traffic between providers' formats, and reports whatever is lost.", "bold")
+    display.say(f"Starting Apache Kafka {KAFKA_VERSION} and one worker. The traffic is made up; no provider is called.")
     with tempfile.TemporaryDirectory(prefix="milena-demo-") as scratch, LocalKafka(Path(scratch, "kafka")) as kafka:
         config_file = write_config(Path(scratch), kafka.bootstrap_servers)
         config = load_config(config_file, environment=environment)
         created = asyncio.run(create_topics(config, partitions=2))
-        with Worker(config_file, environment) as worker:
+        with WorkerProcess(config_file, environment) as worker:
             worker.page("/readyz")
-            screen.say(f"Kafka is on {kafka.bootstrap_servers} with {len(created)} topics, and the worker is ready.")
-            screen.say("Records are JSON. Nulls, token counts of 0 and what every chunk repeats are not shown.", "dim")
-            asyncio.run(_play(config, screen, worker))
-    screen.say(_FAREWELL)
+            display.say(f"Kafka is on {kafka.bootstrap_servers} with {len(created)} topics, and the worker is ready.")
+            display.say("Records are JSON. Nulls, token counts of 0 and what every chunk repeats are not shown.", "dim")
+            asyncio.run(_run_steps(config, display, worker))
+    display.say(_CLOSING_MESSAGE)
 
 
 async def send_traffic(config: Config, pause: float | None, sent: Callable[[int], None]) -> None:
@@ -61,47 +60,53 @@ async def send_traffic(config: Config, pause: float | None, sent: Callable[[int]
             await asyncio.sleep(pause)
 
 
-async def _send(sender: Sender, records: Sequence[Outgoing]) -> None:
+async def _send(sender: Sender, records: Sequence[OutgoingRecord]) -> None:
     for record in records:
         await sender.send(record)
     await sender.flush()
 
 
-async def _play(config: Config, screen: Screen, worker: Worker) -> None:
+async def _run_steps(config: Config, display: Display, worker: WorkerProcess) -> None:
     traffic = Traffic(config)
     outputs = [topic.name for topic in planned_topics(config) if topic.role not in ("input", "changelog")]
-    async with Sender(config, traffic.topics) as sender, Reader(config, outputs) as reader:
-        tour = _Tour(config, screen, worker, traffic, sender, reader)
-        await tour.round_trip()
-        await tour.every_format()
-        await tour.streams()
-        await tour.cut_stream()
-        await tour.losses()
-        await tour.bad_record()
-        tour.metrics()
-        await tour.crash()
+    async with Sender(config, traffic.topics) as sender, TopicReader(config, outputs) as reader:
+        steps = _Steps(config, display, worker, traffic, sender, reader)
+        await steps.round_trip()
+        await steps.every_format()
+        await steps.streams()
+        await steps.cut_stream()
+        await steps.losses()
+        await steps.bad_record()
+        steps.metrics()
+        await steps.crash()
 
 
-class _Tour:
+class _Steps:
     def __init__(
-        self, config: Config, screen: Screen, worker: Worker, traffic: Traffic, sender: Sender, reader: Reader
+        self,
+        config: Config,
+        display: Display,
+        worker: WorkerProcess,
+        traffic: Traffic,
+        sender: Sender,
+        reader: TopicReader,
     ) -> None:
         self._config = config
-        self._screen = screen
+        self._display = display
         self._worker = worker
         self._traffic = traffic
         self._sender = sender
         self._batches = reader.follow()
-        self._seen: list[Record] = []
+        self._seen: list[TopicRecord] = []
 
     async def round_trip(self) -> None:
-        self._screen.scene(
+        self._display.step(
             "A tool-calling request",
             "A Chat Completions caller is served by Claude. Anthropic allows no dot in a tool's name, so it changes.",
             notice=_TOOL_NAME,
         )
         [translated] = await self._translate([self._traffic.tool_request()], _TO_CLAUDE)
-        self._screen.scene(
+        self._display.step(
             "The way back",
             "The caller gets its own format, model and tool name, with cached tokens counted as OpenAI counts them.",
             notice=rf"{_TOOL_NAME}|\w*(input|prompt)_tokens: \d+",
@@ -112,15 +117,15 @@ class _Tour:
 
     async def every_format(self) -> None:
         request = self._traffic.fanned_out_request()
-        self._screen.scene(
+        self._display.step(
             "One record, several formats", f"The first request again, with llm-to: {','.join(OTHER_FORMATS)}."
         )
         await _send(self._sender, [request])
         copies = [await self._receive(f"milena.{name}.requests", request.key) for name in OTHER_FORMATS]
-        self._screen.side_by_side(*copies)
+        self._display.side_by_side(*copies)
 
     async def streams(self) -> None:
-        self._screen.scene(
+        self._display.step(
             "Interleaved streams",
             "The chunks of two streams are sent in turns. Each stream comes out whole, numbered and in order.",
             notice="It leaves at |10:44.|Platform |three.",
@@ -130,10 +135,10 @@ class _Tour:
         for key in dict.fromkeys(record.key for record in records):
             stream = [record for record in records if record.key == key]
             target = read_envelope(stream[0].headers).to[0]
-            self._screen.side_by_side(stream, await self._receive(f"milena.{target}.responses", key))
+            self._display.side_by_side(stream, await self._receive(f"milena.{target}.responses", key))
 
     async def cut_stream(self) -> None:
-        self._screen.scene(
+        self._display.step(
             "A cut stream",
             "The provider's connection drops in mid-sentence. The caller gets an error, never a normal finish.",
             notice="^error|llm-outcome: cut",
@@ -141,39 +146,39 @@ class _Tour:
         await self._translate(self._traffic.cut_stream(), _TO_CALLER)
 
     async def losses(self) -> None:
-        self._screen.scene(
+        self._display.step(
             "A lossy request",
             "Whatever does not arrive is named, at its path in the source.",
             notice="^(seed|frequency_penalty).*",
         )
         request = self._traffic.lossy_request()
         await self._translate([request], _TO_CLAUDE)
-        self._screen.losses(*await self._receive(self._config.losses_topic, request.key))
+        self._display.losses(*await self._receive(self._config.losses_topic, request.key))
 
-        self._screen.scene(
+        self._display.step(
             "A loss that changes the meaning",
             "Claude takes no audio. By default such a request is rejected, and the caller is told in its own format.",
             notice="input_audio",
         )
         request = self._traffic.audio_request()
         await self._translate([request], _TO_CALLER)
-        self._screen.losses(*await self._receive(self._config.losses_topic, request.key))
+        self._display.losses(*await self._receive(self._config.losses_topic, request.key))
 
     async def bad_record(self) -> None:
-        self._screen.scene("A bad record", "It blocks nothing. It is kept as a dead letter, and its caller is told.")
+        self._display.step("A bad record", "It blocks nothing. It is kept as a dead letter, and its caller is told.")
         record = self._traffic.bad_record()
         await self._translate([record], _TO_CALLER)
-        self._screen.dead_letter(*await self._receive(self._config.dead_letters_topic, record.key))
+        self._display.dead_letter(*await self._receive(self._config.dead_letters_topic, record.key))
 
     def metrics(self) -> None:
-        self._screen.scene("Metrics", f"Some of what http://127.0.0.1:{self._worker.port}/metrics serves:")
+        self._display.step("Metrics", f"Some of what http://127.0.0.1:{self._worker.port}/metrics serves:")
         # The worker counts a transaction only once it has committed, which a reader may learn of first.
         page = self._worker.page("/metrics", lambda page: any("invalid-json" in line for line in _counted(page)))
         for line in _counted(page):
-            self._screen.say(f"  {line}")
+            self._display.say(f"  {line}")
 
     async def crash(self) -> None:
-        self._screen.scene(
+        self._display.step(
             "A worker dies in mid-stream",
             "A stream's state, output and offsets commit in one transaction, so nothing is lost or repeated.",
             notice="Change |at Brno, |then stay on.",
@@ -182,18 +187,18 @@ class _Tour:
         await _send(self._sender, [first])
         await self._receive(_TO_CALLER, first.key, whole=False)
         self._worker.kill()
-        self._screen.say("Chunk 0 is through. The worker gets SIGKILL, the stream goes on, and a new worker starts.")
+        self._display.say("Chunk 0 is through. The worker gets SIGKILL, the stream goes on, and a new worker starts.")
         await _send(self._sender, rest)
         self._worker.start()
-        self._screen.side_by_side(stream, await self._receive(_TO_CALLER, first.key))
+        self._display.side_by_side(stream, await self._receive(_TO_CALLER, first.key))
 
-    async def _translate(self, records: Sequence[Outgoing], topic: str) -> list[Record]:
+    async def _translate(self, records: Sequence[OutgoingRecord], topic: str) -> list[TopicRecord]:
         await _send(self._sender, records)
         received = await self._receive(topic, records[0].key)
-        self._screen.side_by_side(records, received)
+        self._display.side_by_side(records, received)
         return received
 
-    async def _receive(self, topic: str, key: bytes | None, *, whole: bool = True) -> list[Record]:
+    async def _receive(self, topic: str, key: bytes | None, *, whole: bool = True) -> list[TopicRecord]:
         """One record, or a stream: up to its end if it is to be `whole`."""
         started = time.monotonic()
         while True:

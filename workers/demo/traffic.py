@@ -6,10 +6,11 @@ from typing import Any
 
 import msgspec
 
-from milena.topics.config.model import Config, as_names
+from milena.topics.config import Config
+from milena.topics.config.model import as_names
 from milena.topics.contract import Envelope, encode_value
 from milena.topics.exceptions import SetupError
-from milena.topics.kafka.sender import Outgoing
+from milena.topics.kafka.sender import OutgoingRecord
 
 CHAT, ANTHROPIC = "openai-chat", "anthropic"
 OTHER_FORMATS = ("openai-responses", "gemini", "bedrock")
@@ -28,13 +29,13 @@ class Traffic:
         self._suffix = suffix
         self._bodies: dict[str, Any] = msgspec.json.decode(files(__package__).joinpath("traffic.json").read_bytes())
 
-    def tool_request(self) -> Outgoing:
+    def tool_request(self) -> OutgoingRecord:
         return self._request("tool-call", self._bodies["tool_request"])
 
-    def fanned_out_request(self) -> Outgoing:
+    def fanned_out_request(self) -> OutgoingRecord:
         return self._request("fan-out", self._bodies["tool_request"], OTHER_FORMATS)
 
-    def tool_answer(self, translated_request: Any = None, context: str | None = None) -> Outgoing:
+    def tool_answer(self, translated_request: Any = None, context: str | None = None) -> OutgoingRecord:
         """What a provider and an executor would make of the translated request, if there is one."""
         answer = self._bodies["tool_answer"]
         if translated_request:
@@ -42,39 +43,39 @@ class Traffic:
         envelope = Envelope("response", ANTHROPIC, () if context else (CHAT,), status=200, context=context)
         return self._record(self._responses, "tool-call", answer, envelope)
 
-    def interleaved_streams(self) -> list[Outgoing]:
+    def interleaved_streams(self) -> list[OutgoingRecord]:
         first = self._stream("from-anthropic", ANTHROPIC, CHAT, self._bodies["anthropic_stream"])
         second = self._stream("from-chat", CHAT, ANTHROPIC, self._bodies["chat_stream"])
         return [record for record in chain(*zip_longest(first, second)) if record]
 
-    def cut_stream(self) -> list[Outgoing]:
+    def cut_stream(self) -> list[OutgoingRecord]:
         return self._stream("cut", ANTHROPIC, CHAT, self._bodies["anthropic_stream"][:CHUNKS_BEFORE_THE_CUT])
 
-    def gemini_stream(self) -> list[Outgoing]:
+    def gemini_stream(self) -> list[OutgoingRecord]:
         return self._stream("from-gemini", "gemini", CHAT, self._bodies["gemini_stream"])
 
-    def lossy_request(self) -> Outgoing:
+    def lossy_request(self) -> OutgoingRecord:
         return self._request("lossy", self._bodies["lossy_request"])
 
-    def audio_request(self) -> Outgoing:
+    def audio_request(self) -> OutgoingRecord:
         return self._request("audio", self._bodies["audio_request"])
 
-    def bad_record(self) -> Outgoing:
+    def bad_record(self) -> OutgoingRecord:
         return self._request("broken", BROKEN_JSON)
 
-    def everything(self) -> list[Outgoing]:
+    def everything(self) -> list[OutgoingRecord]:
         requests = [self.tool_request(), self.lossy_request(), self.audio_request(), self.bad_record()]
         streams = [*self.interleaved_streams(), *self.cut_stream(), *self.gemini_stream()]
         return [*requests, self.fanned_out_request(), self.tool_answer(), *streams]
 
-    def _request(self, key: str, body: Any, to: tuple[str, ...] = (ANTHROPIC,)) -> Outgoing:
+    def _request(self, key: str, body: Any, to: tuple[str, ...] = (ANTHROPIC,)) -> OutgoingRecord:
         return self._record(self._requests, key, body, Envelope("request", CHAT, to))
 
-    def _stream(self, key: str, source: str, target: str, chunks: list[Any]) -> list[Outgoing]:
+    def _stream(self, key: str, source: str, target: str, chunks: list[Any]) -> list[OutgoingRecord]:
         return [
             self._record(self._responses, key, chunk, Envelope("chunk" if chunk else "end", source, (target,), seq))
             for seq, chunk in enumerate([*chunks, b""])
         ]
 
-    def _record(self, topic: str, key: str, body: Any, envelope: Envelope) -> Outgoing:
-        return Outgoing(topic, (key + self._suffix).encode(), encode_value(body), envelope.headers())
+    def _record(self, topic: str, key: str, body: Any, envelope: Envelope) -> OutgoingRecord:
+        return OutgoingRecord(topic, (key + self._suffix).encode(), encode_value(body), envelope.headers())

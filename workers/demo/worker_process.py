@@ -14,12 +14,12 @@ from milena.topics.broker.kafka_node import die_with_parent
 from milena.topics.broker.local_kafka import HOST
 from milena.topics.exceptions import SetupError
 
-PATIENCE_SECONDS = 180
+TIMEOUT_SECONDS = 180
 
 _CONFIG = """\
 [kafka]
 bootstrap.servers = "{servers}"
-session.timeout.ms = 3000  # The audience should not wait long for a killed worker to be missed.
+session.timeout.ms = 3000  # The viewer should not wait long for a killed worker to be missed.
 heartbeat.interval.ms = 500
 
 [routes.default.targets]
@@ -35,7 +35,7 @@ def write_config(folder: Path, bootstrap_servers: str) -> Path:
     return file
 
 
-class Worker:
+class WorkerProcess:
     """A `milena worker`, which is stopped when its `with` block ends, however it ends."""
 
     def __init__(self, config_file: Path, environment: dict[str, str]) -> None:
@@ -80,6 +80,6 @@ class Worker:
 
     def check_progress(self, awaited: str, since: float) -> None:
         """Gives up on a worker that has died or takes too long, and shows its log, which is about to be deleted."""
-        if self._process.poll() is not None or time.monotonic() - since > PATIENCE_SECONDS:
+        if self._process.poll() is not None or time.monotonic() - since > TIMEOUT_SECONDS:
             log = self._log.read_text(encoding="utf-8", errors="replace")[-2000:]
             raise SetupError(f"The worker failed to deliver {awaited}. Its log ends:\n{log}")

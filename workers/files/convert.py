@@ -12,7 +12,7 @@ import msgspec
 from milena.ir import Context, Loss, Profiles, Result, Translator
 from milena.ir.losses.policy import LossPolicy
 from milena.workers.files.exchange import Exchange
-from milena.workers.files.read.containers.stream_boundaries import DONE
+from milena.workers.files.read.json_text import DONE
 
 # Where HTTP keeps the model and the stream flag in the URL, so that a line of the log has to hold them.
 _MODEL_IN_URL = ("gemini", "bedrock", "claude-bedrock", "claude-vertex")
@@ -32,7 +32,7 @@ class Policy:
     auto_cache: bool = False
 
 
-class Answer(Enum):
+class AnswerForm(Enum):
     """The form that an answer is given."""
 
     AS_LOGGED = auto()
@@ -84,7 +84,7 @@ class Converter:
             )
         return self._translators[route]
 
-    def translate(self, source: Exchange, target: str, answer: Answer = Answer.AS_LOGGED) -> Translation:
+    def translate(self, source: Exchange, target: str, answer: AnswerForm = AnswerForm.AS_LOGGED) -> Translation:
         exchange = msgspec.structs.replace(
             source, format=target, response=None, chunks=None, response_format=None, context=None, losses=[]
         )
@@ -97,7 +97,7 @@ class Converter:
         context = _answer_context(source, target, translation.context)
         if source.response is not None:
             self._response(source, translation, context, answer)
-        if source.chunks is not None and (source.response is None or answer is Answer.AS_LOGGED):
+        if source.chunks is not None and (source.response is None or answer is AnswerForm.AS_LOGGED):
             self._chunks(source, translation, context, answer)
         return translation
 
@@ -124,14 +124,16 @@ class Converter:
             moved(loss, "request", "non_preferred") for loss in result.losses if loss not in translation.losses
         ]
 
-    def _response(self, source: Exchange, translation: Translation, context: Context | None, answer: Answer) -> None:
+    def _response(
+        self, source: Exchange, translation: Translation, context: Context | None, answer: AnswerForm
+    ) -> None:
         exchange = translation.exchange
         translator = self.translator(source.answer_format, exchange.format)
         if source.status is not None and source.failed:
             result = translator.error(
                 source.response, status=source.status, retry_after=source.retry_after, context=context
             )
-        elif answer is Answer.STREAMED:
+        elif answer is AnswerForm.STREAMED:
             streamed = translator.response_as_stream(
                 source.response, context=context, model=source.model, key=source.key
             )
@@ -151,17 +153,17 @@ class Converter:
         if source.request is None:
             self._keep_model(exchange, result.model)
 
-    def _chunks(self, source: Exchange, translation: Translation, context: Context | None, answer: Answer) -> None:
+    def _chunks(self, source: Exchange, translation: Translation, context: Context | None, answer: AnswerForm) -> None:
         exchange = translation.exchange
         stream = self.translator(source.answer_format, exchange.format).stream(
-            context=context, model=source.model, key=source.key, buffered=answer is Answer.WHOLE
+            context=context, model=source.model, key=source.key, buffered=answer is AnswerForm.WHOLE
         )
         data: list[bytes] = []
         for step in (*map(stream.feed, source.chunks or ()), stream.end()):
             data += step.data
             translation.losses += step.losses
         translation.stream_outcome = stream.outcome
-        if answer is Answer.WHOLE:
+        if answer is AnswerForm.WHOLE:
             exchange.response, exchange.status = msgspec.Raw(data[0]), stream.status
         else:
             exchange.chunks = [_embedded(chunk) for chunk in data]

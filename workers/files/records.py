@@ -1,25 +1,11 @@
-"""What can go wrong with a run, and with one record of it."""
+"""A record of a file: the text of one JSON value, and where it was found."""
 
 import msgspec
 
-
-class JobError(Exception):
-    """The run cannot start or go on. The message says what to change."""
+from milena.workers.files.wording import printable
 
 
-class Rejected(Exception):
-    """This record should have been translated and cannot be. The cause never quotes a payload."""
-
-    def __init__(self, code: str, cause: str) -> None:
-        super().__init__(cause)
-        self.code = code
-
-
-class Skipped(Exception):
-    """This record holds nothing for this run, as an image fetched in a HAR does. The reason is a fixed phrase."""
-
-
-class Record(msgspec.Struct, gc=False):
+class FileRecord(msgspec.Struct, gc=False):
     """One JSON value as a container found it, not yet parsed."""
 
     text: str
@@ -34,18 +20,13 @@ class Record(msgspec.Struct, gc=False):
         return f"{printable(self.file)}:{self.line}"
 
 
-class Problem(msgspec.Struct):
+class UnusableRecord(msgspec.Struct):
     """A record that gave no exchange."""
 
-    record: Record
+    record: FileRecord
     code: str
     cause: str
     skipped: bool = False
 
     def __str__(self) -> str:
         return f"{self.record.place}: {printable(self.cause)}"
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that a file name, id or model name cannot drive a terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

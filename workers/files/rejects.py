@@ -10,11 +10,13 @@ import re
 import msgspec
 
 from milena.ir import TranslationError
+from milena.workers.files.exceptions import Rejected, Skipped
 from milena.workers.files.exchange import Json, as_object, json_line
 from milena.workers.files.read.containers import HAR_MARKS
-from milena.workers.files.read.containers.stream_boundaries import parse, parsed
+from milena.workers.files.read.json_text import parse, parsed
 from milena.workers.files.read.sources import har
-from milena.workers.files.records import Problem, Record, Rejected, Skipped, printable
+from milena.workers.files.records import FileRecord, UnusableRecord
+from milena.workers.files.wording import printable
 
 MEMBER = "milena_rejected"
 VERSION = 1
@@ -33,7 +35,7 @@ class Origin(msgspec.Struct):
     version: int = VERSION
 
 
-def take_origin(value: Json, record: Record) -> Origin | Record:
+def take_origin(value: Json, record: FileRecord) -> Origin | FileRecord:
     """Where the record was first read. A made-up id follows from that, and so stays the same in a second run."""
     if MEMBER not in value:
         return record
@@ -49,7 +51,7 @@ def take_origin(value: Json, record: Record) -> Origin | Record:
     return origin
 
 
-def reject_line(problem: Problem) -> bytes:
+def reject_line(problem: UnusableRecord) -> bytes:
     record = problem.record
     value = parsed(record.text) if record.text else {}
     if isinstance(value, dict) and har.matches(value):
@@ -65,7 +67,7 @@ def reject_line(problem: Problem) -> bytes:
     return _NOT_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], line).encode()
 
 
-def _without_http(entry: Json, record: Record) -> Json:
+def _without_http(entry: Json, record: FileRecord) -> Json:
     try:
         return as_object(parse(har.read(entry, record.file).to_line()))
     except (Rejected, Skipped, TranslationError):

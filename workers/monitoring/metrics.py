@@ -14,8 +14,8 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from milena.ir import LOSS_CODES, format_names
-from milena.workers.monitoring.series import OTHER, Counts, Distribution, Labels, bounded
-from milena.workers.monitoring.transaction_stats import Origin, Tally
+from milena.workers.monitoring.series import OTHER, BoundedCounter, BoundedHistogram, Labels, bounded
+from milena.workers.monitoring.transaction_stats import RecordLocation, TransactionStats
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -44,7 +44,7 @@ class PartitionStatus(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Status:
+class WorkerStatus:
     """The worker's present state, asked for at each scrape. Revoked partitions are simply left out."""
 
     ready: bool = False
@@ -57,7 +57,10 @@ class Metrics(Collector):
     """One worker's metrics. No label takes a value from traffic unchecked, so the series are bounded."""
 
     def __init__(
-        self, routes: Collection[str], dead_letter_reasons: Collection[str], status: Callable[[], Status] = Status
+        self,
+        routes: Collection[str],
+        dead_letter_reasons: Collection[str],
+        status: Callable[[], WorkerStatus] = WorkerStatus,
     ) -> None:
         self.status = status
         self._formats = formats = format_names()
@@ -66,65 +69,69 @@ class Metrics(Collector):
         self._loss_last_logged: dict[Labels, float] = {}
         self._build = (version("milena-llm"), platform.python_version())
 
-        self._records = Counts(
+        self._records = BoundedCounter(
             "milena_records_total",
             "Input records handled, once for each target.",
             {"route": routes, "kind": (*KINDS, OTHER), "outcome": OUTCOMES},
         )
-        self._translations = Counts(
+        self._translations = BoundedCounter(
             "milena_translations_total",
             "Requests, responses, errors and stream chunks translated, by pair of formats.",
             {"source": formats, "target": formats, "unit": ("body", "chunk"), "outcome": OUTCOMES[:3]},
         )
-        self._losses = Counts(
+        self._losses = BoundedCounter(
             "milena_losses_total",
             "Losses reported, those of rejected requests included.",
             {"route": routes, "code": LOSS_CODES, "severity": SEVERITIES},
         )
-        self._streams = Counts(
+        self._streams = BoundedCounter(
             "milena_streams_total", "Output streams closed.", {"route": routes, "outcome": STREAM_OUTCOMES}
         )
-        self._signatures = Counts(
+        self._signatures = BoundedCounter(
             "milena_signatures_total",
             "Reasoning signatures in requests, by what became of them.",
             {"route": routes, "outcome": SIGNATURE_OUTCOMES},
         )
-        self._tokens = Counts(
+        self._tokens = BoundedCounter(
             "milena_tokens_total",
             "Tokens that answers reported. Input includes cache reads and writes; output includes reasoning.",
             {"route": routes, "model": self._models, "type": TOKEN_TYPES},
         )
-        self._dead_letters = Counts(
+        self._dead_letters = BoundedCounter(
             "milena_dead_letters_total", "Dead letters written.", {"route": routes, "reason": dead_letter_reasons}
         )
-        self._missing_contexts = Counts(
+        self._missing_contexts = BoundedCounter(
             "milena_context_missing_total", "Answers with neither llm-context nor llm-to.", {"route": routes}
         )
-        self._transactions = Counts(
+        self._transactions = BoundedCounter(
             "milena_transactions_total", "Kafka transactions ended.", {"outcome": ("committed", "aborted")}
         )
-        self._produce_errors = Counts(
+        self._produce_errors = BoundedCounter(
             "milena_produce_errors_total",
             "Failed writes to Kafka.",
             {"reason": ("fenced", "timeout", "unavailable", "too-large", "unauthorized", "unknown-topic", OTHER)},
         )
-        self._rebalances = Counts("milena_rebalances_total", "Consumer group rebalances that this worker joined.", {})
+        self._rebalances = BoundedCounter(
+            "milena_rebalances_total", "Consumer group rebalances that this worker joined.", {}
+        )
 
         by_kind: dict[str, Collection[str]] = {"route": routes, "kind": KINDS}
-        self._durations = Distribution(
+        self._durations = BoundedHistogram(
             "milena_translate_duration_seconds",
             "Time to translate one record, Kafka excluded.",
             DURATION_BOUNDS,
             by_kind,
         )
-        self._ages = Distribution(
+        self._ages = BoundedHistogram(
             "milena_record_age_seconds", "Time from a record's timestamp to its commit.", DELAY_BOUNDS, by_kind
         )
-        self._sizes = Distribution("milena_record_size_bytes", "Size of an input record's value.", SIZE_BOUNDS, by_kind)
-        self._transaction_durations = Distribution(
+        self._sizes = BoundedHistogram(
+            "milena_record_size_bytes", "Size of an input record's value.", SIZE_BOUNDS, by_kind
+        )
+        self._transaction_durations = BoundedHistogram(
             "milena_transaction_duration_seconds", "Time that a committed transaction took.", DELAY_BOUNDS, {}
         )
-        self._loop_lags = Distribution(
+        self._loop_lags = BoundedHistogram(
             "milena_event_loop_lag_seconds", "How late a timer on the event loop fired.", DELAY_BOUNDS, {}
         )
 
@@ -132,21 +139,21 @@ class Metrics(Collector):
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
-    def committed(self, tally: Tally, seconds: float) -> None:
-        """Publish the tally of a transaction that committed, and took this long."""
+    def committed(self, stats: TransactionStats, seconds: float) -> None:
+        """Publish the stats of a transaction that committed, and took this long."""
         now = time.time()
         self._transactions.add(("committed",))
         self._transaction_durations.observe((), [seconds])
-        self._publish_lanes(tally, now)
-        self._losses.add_all(tally.loss_counts)
-        self._streams.add_all(tally.stream_outcomes)
-        self._signatures.add_all(tally.signature_outcomes)
-        self._dead_letters.add_all(tally.dead_letter_reasons)
-        for route, count in tally.missing_contexts.items():
+        self._publish_records(stats, now)
+        self._losses.add_all(stats.loss_counts)
+        self._streams.add_all(stats.stream_outcomes)
+        self._signatures.add_all(stats.signature_outcomes)
+        self._dead_letters.add_all(stats.dead_letter_reasons)
+        for route, count in stats.missing_contexts.items():
             self._missing_contexts.add((route,), count)
-        for labels, origin in tally.loss_samples.items():
+        for labels, origin in stats.loss_samples.items():
             self._note_loss(labels, origin, now)
-        self._publish_tokens(tally)
+        self._publish_tokens(stats)
 
     def aborted(self) -> None:
         self._transactions.add(("aborted",))
@@ -166,7 +173,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         for member in vars(self).values():
-            if isinstance(member, Counts | Distribution):
+            if isinstance(member, BoundedCounter | BoundedHistogram):
                 yield member.family()
         yield from _status_gauges(self.status())
         yield _gauge("milena_build_info", "The running release.", ("version", "python"), [(self._build, 1)])
@@ -178,21 +185,23 @@ class Metrics(Collector):
             self._loss_last_seen.copy().items(),
         )
 
-    def _publish_lanes(self, tally: Tally, now: float) -> None:
-        for (route, source, target, kind), lane in tally.lanes.items():
-            for outcome, count in zip(OUTCOMES, (lane.clean, lane.lossy, lane.rejected, lane.duplicate), strict=True):
+    def _publish_records(self, stats: TransactionStats, now: float) -> None:
+        for (route, source, target, kind), counts in stats.records.items():
+            for outcome, count in zip(
+                OUTCOMES, (counts.clean, counts.lossy, counts.rejected, counts.duplicate), strict=True
+            ):
                 self._records.add((route, kind, outcome), count)
                 if outcome != "duplicate" and kind != "end":
                     self._translations.add((source, target, "chunk" if kind == "chunk" else "body", outcome), count)
-            self._durations.observe((route, kind), lane.durations)
-            self._sizes.observe((route, kind), lane.sizes)
+            self._durations.observe((route, kind), counts.durations)
+            self._sizes.observe((route, kind), counts.sizes)
             # A producer's clock may run ahead of ours, and -1 stands for no timestamp.
             now_ms = now * 1000
-            ages = [(now_ms - stamp) / 1000 if stamp < now_ms else 0.0 for stamp in lane.timestamps if stamp > 0]
+            ages = [(now_ms - stamp) / 1000 if stamp < now_ms else 0.0 for stamp in counts.timestamps if stamp > 0]
             self._ages.observe((route, kind), ages)
 
-    def _publish_tokens(self, tally: Tally) -> None:
-        for route, model, usage in tally.usages:
+    def _publish_tokens(self, stats: TransactionStats) -> None:
+        for route, model, usage in stats.usages:
             if model and model not in self._models and len(self._models) <= MAX_MODELS and MODEL_NAME.fullmatch(model):
                 self._models.add(model)
             counts = (
@@ -206,7 +215,7 @@ class Metrics(Collector):
                 if count and count <= MAX_TOKENS_AN_ANSWER:
                     self._tokens.add((route, model or OTHER, token_type), count)
 
-    def _note_loss(self, labels: Labels, origin: Origin, now: float) -> None:
+    def _note_loss(self, labels: Labels, origin: RecordLocation, now: float) -> None:
         """Log a sample record now and then, so that every loss code on a dashboard leads to an offset."""
         labels = tuple(map(bounded, labels, (self._formats, self._formats, LOSS_CODES, SEVERITIES)))
         self._loss_last_seen[labels] = now
@@ -216,7 +225,7 @@ class Metrics(Collector):
             log.info("loss sample", extra={**fields, **origin._asdict()})
 
 
-def _status_gauges(status: Status) -> Iterator[Metric]:
+def _status_gauges(status: WorkerStatus) -> Iterator[Metric]:
     yield _gauge("milena_ready", "1 when the worker has joined its group and recovered.", (), [((), status.ready)])
     yield _gauge("milena_streams_open", "Streams begun and not yet closed.", (), [((), status.open_streams)])
     yield _gauge("milena_stream_state_bytes", "Size of the open streams' state.", (), [((), status.state_bytes)])

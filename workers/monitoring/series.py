@@ -16,7 +16,7 @@ def bounded(value: str, known: Collection[str]) -> str:
     return value if value in known else OTHER
 
 
-class Counts:
+class BoundedCounter:
     """A counter whose labels each take a closed set of values. Any other value counts as `other`.
 
     Series start at zero, because `increase()` cannot see the increment that creates one.
@@ -46,7 +46,7 @@ class Counts:
         return family
 
 
-class Distribution:
+class BoundedHistogram:
     """A histogram that takes a whole batch at once: one sort, then one bisection a bucket."""
 
     def __init__(self, name: str, meaning: str, bounds: Sequence[float], labels: Mapping[str, Collection[str]]) -> None:

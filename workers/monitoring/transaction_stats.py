@@ -1,6 +1,6 @@
 """What one Kafka transaction did, counted in plain integers and lists.
 
-A tally costs a few appends a record. It reaches the metrics only when its transaction commits, so a record that is
+A stats costs a few appends a record. It reaches the metrics only when its transaction commits, so a record that is
 aborted and read again counts once.
 """
 
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from milena.ir import Loss, Usage
 
 
-class Origin(NamedTuple):
+class RecordLocation(NamedTuple):
     """Where a record lies in Kafka."""
 
     topic: str
@@ -21,7 +21,7 @@ class Origin(NamedTuple):
 
 
 @dataclass(slots=True)
-class Lane:
+class RecordStats:
     """The records of one route, source, target and kind. The worker updates the fields directly."""
 
     clean: int = 0
@@ -33,21 +33,21 @@ class Lane:
     timestamps: list[int] = field(default_factory=list)  # Kafka's, in milliseconds
 
 
-class Lanes(dict[tuple[str, str, str, str], Lane]):
+class _RecordStatsByLabels(dict[tuple[str, str, str, str], RecordStats]):
     """Lanes by (route, source, target, kind), made on first use."""
 
-    def __missing__(self, key: tuple[str, str, str, str]) -> Lane:
-        lane = self[key] = Lane()
-        return lane
+    def __missing__(self, key: tuple[str, str, str, str]) -> RecordStats:
+        counts = self[key] = RecordStats()
+        return counts
 
 
-class Tally:
+class TransactionStats:
     """Everything that counts only if the transaction commits. Label values may be raw: publishing bounds them."""
 
     def __init__(self) -> None:
-        self.lanes = Lanes()
+        self.records = _RecordStatsByLabels()
         self.loss_counts: Counter[tuple[str, str, str]] = Counter()
-        self.loss_samples: dict[tuple[str, str, str, str], Origin] = {}
+        self.loss_samples: dict[tuple[str, str, str, str], RecordLocation] = {}
         self.stream_outcomes: Counter[tuple[str, str]] = Counter()
         self.signature_outcomes: Counter[tuple[str, str]] = Counter()
         self.dead_letter_reasons: Counter[tuple[str, str]] = Counter()
@@ -59,7 +59,7 @@ class Tally:
     ) -> None:
         for loss in losses:
             self.loss_counts[route, loss.code, loss.severity] += 1
-            self.loss_samples[source, target, loss.code, loss.severity] = Origin(*origin)
+            self.loss_samples[source, target, loss.code, loss.severity] = RecordLocation(*origin)
 
     def stream_ended(self, route: str, outcome: str) -> None:
         self.stream_outcomes[route, outcome] += 1

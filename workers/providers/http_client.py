@@ -40,7 +40,7 @@ class TransportError(Exception):
 
 
 @dataclass
-class Answer:
+class HttpAnswer:
     status: int
     body: bytes
     chunks: list[bytes] | None
@@ -82,7 +82,7 @@ class Endpoint:
     key: str | None = field(repr=False)
     timeout: float
 
-    def post(self, body: bytes, model: str, stream: bool) -> Answer:
+    def post(self, body: bytes, model: str, stream: bool) -> HttpAnswer:
         with self._open(body, model, stream) as response:
             data = response.read(MAX_ANSWER_BYTES + 1)
             status, content_type = response.status, response.headers.get_content_type()
@@ -91,11 +91,11 @@ class Endpoint:
         if 300 <= status < 400:
             raise TransportError(f"HTTP {status} is a redirect, which is not followed; give the final URL")
         if content_type not in _EVENT_STREAMS:
-            return Answer(status, data, None)
+            return HttpAnswer(status, data, None)
         if content_type == "text/event-stream":
-            return Answer(status, data, [event.data.encode() for event in sseclient.SSEClient([data]).events()])
+            return HttpAnswer(status, data, [event.data.encode() for event in sseclient.SSEClient([data]).events()])
         try:
-            return Answer(status, data, list(_aws_events(data)))
+            return HttpAnswer(status, data, list(_aws_events(data)))
         except (struct.error, LookupError, ValueError):
             raise TransportError("the answer is not a valid AWS event stream") from None
 

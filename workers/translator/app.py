@@ -9,29 +9,29 @@ from collections.abc import AsyncIterable
 from functools import partial
 from typing import Any
 
-from milena.topics.config.model import Config
+from milena.topics.config import Config
 from milena.workers.monitoring.endpoints import serve_endpoints
-from milena.workers.monitoring.metrics import Metrics, PartitionStatus, Status
+from milena.workers.monitoring.metrics import Metrics, PartitionStatus, WorkerStatus
 from milena.workers.translator.driver.faust_app import TransactionalApp
-from milena.workers.translator.driver.task import Batch
-from milena.workers.translator.partition import Load, PartitionPipeline
+from milena.workers.translator.driver.input_batch import InputBatch
+from milena.workers.translator.partition import Load, PartitionTranslator
 from milena.workers.translator.record_errors import REASONS
-from milena.workers.translator.routing import Translators
+from milena.workers.translator.translator_cache import Translators
 
 log = logging.getLogger(__name__)
 
 
 def create_app(config: Config, metrics: Metrics) -> TransactionalApp:
-    app = TransactionalApp(config, metrics, restore=partial(PartitionPipeline, config, Translators(config)))
+    app = TransactionalApp(config, metrics, restore=partial(PartitionTranslator, config, Translators(config)))
     streams = app.table
 
-    async def translate(batches: AsyncIterable[Batch]) -> None:
+    async def translate(batches: AsyncIterable[InputBatch]) -> None:
         async for batch in batches:
-            # The lane waits for the end of this block, so a commit has all of a batch's outputs and state, or none.
+            # The task waits for the end of this block, so a commit has all of a batch's outputs and state, or none.
             with batch:
                 if batch.handled.cancelled():
                     continue
-                pipeline: PartitionPipeline = streams[batch.source]
+                pipeline: PartitionTranslator = streams[batch.source]
                 load = Load.of(streams.values())
                 if batch.heavy:
                     # Without heartbeats the partition would move on, and cost the next worker its place as well.
@@ -45,10 +45,10 @@ def create_app(config: Config, metrics: Metrics) -> TransactionalApp:
         await asyncio.sleep(0.05)
         metrics.loop_lag(time.monotonic() - started - 0.05)
 
-    def status() -> Status:
+    def status() -> WorkerStatus:
         progress = app.driver.watchdog.partitions
         partitions = {(topic, number): PartitionStatus(p.lag, p.moved_at) for (topic, number), p in progress.items()}
-        return Status(app.driver.ready, *Load.of(streams.values()), partitions)
+        return WorkerStatus(app.driver.ready, *Load.of(streams.values()), partitions)
 
     app.agent(app.inputs, name="translate")(translate)
     app.timer(1.0, name="loop lag")(measure_loop_lag)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from milena.ir import Loss
 from milena.topics.contract import SEQ, Envelope, Header, Kind
 from milena.topics.kafka.internals.record_batches import Headers, record_size
-from milena.workers.translator.publisher import Desk, loss_codes
+from milena.workers.translator.publisher import Publisher, loss_codes
 
 _SEQ_BYTES = 32
 SEQ_HEADERS = [(SEQ, b"%d" % number) for number in range(4096)]  # made once: most streams are shorter
@@ -15,11 +15,11 @@ def seq_header(number: int) -> Header:
     return SEQ_HEADERS[number] if number < len(SEQ_HEADERS) else (SEQ, b"%d" % number)
 
 
-class Outlet:
+class ChunkWriter:
     """Each method writes all its records, or raises Problem and writes none."""
 
     __slots__ = (
-        "_desk",
+        "_publisher",
         "_topic",
         "add",
         "attempt",
@@ -35,7 +35,7 @@ class Outlet:
 
     def __init__(
         self,
-        desk: Desk,
+        publisher: Publisher,
         key: bytes,
         target: str,
         attempt: int | None,
@@ -43,22 +43,22 @@ class Outlet:
         others: Headers,
         partition: int | None = None,
     ) -> None:
-        self._desk = desk
-        self._topic = desk.output_topic(target, "responses")
+        self._publisher = publisher
+        self._topic = publisher.output_topic(target, "responses")
         self.key, self.target, self.attempt, self.model = key, target, attempt, model
         self.seq = 0
         # Chosen once and saved, so that a stream stays in order when its topic gains partitions.
-        self.partition = desk.outbox.destinations.partition(
+        self.partition = publisher.outbox.destinations.partition(
             self._topic, key if partition is None else None, partition or 0
         )
-        self.add = desk.outbox.sink(self._topic, self.partition).add
+        self.add = publisher.outbox.appender(self._topic, self.partition).add
         self.pass_on(others)
 
     def pass_on(self, others: Headers) -> None:
         """Set the headers from outside the contract that the next records carry."""
         self.others = others
         self.headers = [*self._headers("chunk"), SEQ_HEADERS[0]]  # a plain chunk's; only the last one changes
-        room = self._desk.outbox.destinations.room(self._topic)
+        room = self._publisher.outbox.destinations.room(self._topic)
         self.room = room - record_size(self.key, b"", self.headers) - _SEQ_BYTES
 
     def chunks(self, chunks: Sequence[bytes], losses: Sequence[Loss]) -> None:
@@ -67,12 +67,12 @@ class Outlet:
     def close(self, chunks: Sequence[bytes], outcome: str, losses: Sequence[Loss]) -> None:
         end = [*self._headers("end", losses, outcome), seq_header(self.seq + len(chunks))]
         self._write([*self._numbered(chunks, ()), (b"", end)])
-        self._desk.outbox.tally.stream_ended(self._desk.route, outcome)
+        self._publisher.outbox.stats.stream_ended(self._publisher.route, outcome)
 
     def close_whole(self, body: bytes, status: int, outcome: str, losses: Sequence[Loss]) -> None:
         """For a caller that wanted no stream: one response or error, as if the provider had sent it so."""
         self._write([(body, self._headers("error" if status >= 400 else "response", losses, outcome, status))])
-        self._desk.outbox.tally.stream_ended(self._desk.route, outcome)
+        self._publisher.outbox.stats.stream_ended(self._publisher.route, outcome)
 
     def _headers(
         self, kind: Kind, losses: Sequence[Loss] = (), outcome: str | None = None, status: int | None = None
@@ -94,7 +94,7 @@ class Outlet:
 
     def _write(self, records: list[tuple[bytes, Headers]]) -> None:
         for value, headers in records:
-            self._desk.check_room(self._topic, self.key, value, headers)
+            self._publisher.check_room(self._topic, self.key, value, headers)
         for value, headers in records:
             self.add(self.key, value, headers)
         self.seq += len(records)

@@ -5,13 +5,13 @@ from time import perf_counter
 
 from milena.ir import Context, ErrorClass, Stream, StreamResult
 from milena.topics.contract import SEQ, Envelope
-from milena.topics.kafka.internals.record_batches import Headers, Record
+from milena.topics.kafka.internals.record_batches import FetchedRecord, Headers
 from milena.workers.translator import changelog
-from milena.workers.translator.chunk_writer import Outlet, seq_header
-from milena.workers.translator.publisher import Desk
-from milena.workers.translator.record_errors import Problem
-from milena.workers.translator.routing import Address, overlaid
-from milena.workers.translator.target_stream import Leg
+from milena.workers.translator.chunk_writer import ChunkWriter, seq_header
+from milena.workers.translator.publisher import Publisher
+from milena.workers.translator.record_errors import RecordError
+from milena.workers.translator.routing import Routing, overlaid
+from milena.workers.translator.target_stream import TargetStream
 
 Change = tuple[bytes, bytes | None]
 
@@ -21,10 +21,10 @@ class OpenStream:
 
     __slots__ = (
         "_address",
-        "_desk",
         "_entries",
         "_head_bytes",
         "_journal_bytes",
+        "_publisher",
         "_seq_at",
         "expected",
         "heard_at",
@@ -35,12 +35,12 @@ class OpenStream:
         "pieces",
     )
 
-    def __init__(self, desk: Desk, key: bytes, opening: changelog.Opening, address: Address) -> None:
-        self._desk = desk
+    def __init__(self, publisher: Publisher, key: bytes, opening: changelog.Opening, address: Routing) -> None:
+        self._publisher = publisher
         self._address = address
         self.key = key
         self.opening = opening
-        self.legs: list[Leg] = []
+        self.legs: list[TargetStream] = []
         self.next_seq = 0
         self.heard_at = 0.0
         # The next chunk nearly always has the last one's headers and the next number. Then none needs reading.
@@ -49,11 +49,13 @@ class OpenStream:
         self._entries = self.pieces = self._head_bytes = self._journal_bytes = 0
 
     @classmethod
-    def restored(cls, desk: Desk, key: bytes, head: changelog.Head, stored: Mapping[bytes, bytes]) -> "OpenStream":
+    def restored(
+        cls, publisher: Publisher, key: bytes, head: changelog.Head, stored: Mapping[bytes, bytes]
+    ) -> "OpenStream":
         opening, additions, size = changelog.read_journal(stored, key, head)
         partitions = dict(opening.outlets)
         context = Context.decode(opening.context) if opening.context else None
-        stream = cls(desk, key, opening, Address(opening.source, tuple(partitions), context, None))
+        stream = cls(publisher, key, opening, Routing(opening.source, tuple(partitions), context, None))
         stream.next_seq, stream._entries, stream.pieces = head.next_seq, head.entries, head.pieces
         stream._journal_bytes, stream._head_bytes = size, len(stored[changelog.head_key(key)])
         for target, seq, core_head in head.legs:
@@ -70,13 +72,15 @@ class OpenStream:
     def saved_bytes(self) -> int:
         return self._head_bytes + self._journal_bytes
 
-    def add_leg(self, target: str, partition: int | None = None) -> Leg:
+    def add_leg(self, target: str, partition: int | None = None) -> TargetStream:
         opening = self.opening
-        outlet = Outlet(self._desk, self.key, target, opening.attempt, opening.model, opening.others, partition)
-        self.legs.append(Leg(self._desk, opening, outlet, self._address))
+        outlet = ChunkWriter(
+            self._publisher, self.key, target, opening.attempt, opening.model, opening.others, partition
+        )
+        self.legs.append(TargetStream(self._publisher, opening, outlet, self._address))
         return self.legs[-1]
 
-    def follow(self, record: Record, envelope: Envelope) -> None:
+    def follow(self, record: FetchedRecord, envelope: Envelope) -> None:
         """Take on the headers of a record that had to be read."""
         others = overlaid(self.opening.others, envelope.others)
         for leg in self.legs:
@@ -85,15 +89,15 @@ class OpenStream:
         numbered = [index for index, (name, value) in enumerate(record.headers) if name == SEQ and value]
         self.expected, self._seq_at = list(record.headers), numbered[-1] if numbered else -1
 
-    def feed(self, record: Record, chunk: bytes) -> None:
+    def feed(self, record: FetchedRecord, chunk: bytes) -> None:
         """This runs for every chunk, so the common case makes no call that it can avoid."""
         self.next_seq += 1
         if self._seq_at >= 0:
             self.expected[self._seq_at] = seq_header(self.next_seq)  # type: ignore[index]
-        lanes = self._desk.outbox.tally.lanes
+        tasks = self._publisher.outbox.stats.records
         problems = None
         for leg in self.legs:
-            counts = lanes[leg.labels]
+            counts = tasks[leg.labels]
             counts.sizes.append(len(chunk))
             counts.timestamps.append(record.timestamp)
             try:
@@ -111,7 +115,7 @@ class OpenStream:
             except Exception as error:
                 counts.rejected += 1
                 problems = problems or {}
-                problems[leg.outlet.target] = problem = Problem.of(error)
+                problems[leg.outlet.target] = problem = RecordError.of(error)
                 leg.reject(problem, record.offset)
             else:
                 if result.losses:
@@ -121,10 +125,10 @@ class OpenStream:
                 if leg.closed:
                     problems = problems or {}
         if problems is not None:
-            self._desk.dead_letters(record, problems, len(self.legs))
+            self._publisher.dead_letters(record, problems, len(self.legs))
             self._drop_closed_legs()
 
-    def end(self, record: Record, envelope: Envelope) -> None:
+    def end(self, record: FetchedRecord, envelope: Envelope) -> None:
         """The source closed. A sender that says it failed is believed, even if the chunks look whole."""
         if envelope.outcome in (None, "complete"):
             self._conclude(record, "end", lambda core: core.end())
@@ -133,7 +137,7 @@ class OpenStream:
             error_class = ErrorClass.TIMEOUT if envelope.outcome == "timeout" else ErrorClass.SERVER
             self.fail("The provider's answer was not delivered whole.", error_class, envelope.outcome, record.offset)
 
-    def end_in_error(self, record: Record, envelope: Envelope) -> None:
+    def end_in_error(self, record: FetchedRecord, envelope: Envelope) -> None:
         """An error record in mid-stream. Read as the source's error event, it keeps its class and message."""
 
         def conclude(core: Stream) -> StreamResult:
@@ -143,7 +147,9 @@ class OpenStream:
                 result = None
             if result and result.outcome == "error":
                 return result
-            raise Problem("invalid-shape", f"the provider failed with status {envelope.status or 500} in mid-stream")
+            raise RecordError(
+                "invalid-shape", f"the provider failed with status {envelope.status or 500} in mid-stream"
+            )
 
         self._conclude(record, "error", conclude)
 
@@ -152,17 +158,17 @@ class OpenStream:
             leg.fail(message, error_class, outcome, offset)
         self._drop_closed_legs()
 
-    def reject(self, record: Record, kind: str, problem: Problem) -> None:
+    def reject(self, record: FetchedRecord, kind: str, problem: RecordError) -> None:
         """A record of this stream is unusable. Going on would hide a hole in the answer."""
-        self._desk.dead_letter(record, problem)
+        self._publisher.dead_letter(record, problem)
         for leg in self.legs:
-            self._desk.count(record, kind, self.opening.source, leg.outlet.target).rejected += 1
+            self._publisher.count(record, kind, self.opening.source, leg.outlet.target).rejected += 1
             leg.reject(problem, record.offset)
         self._drop_closed_legs()
 
-    def abandon(self, problem: Problem) -> None:
+    def abandon(self, problem: RecordError) -> None:
         """No one record is at fault, so the dead letter points at the stream's first."""
-        self._desk.dead_letter(Record(self.opening.offset, 0, self.key, None, []), problem, whole=False)
+        self._publisher.dead_letter(FetchedRecord(self.opening.offset, 0, self.key, None, []), problem, whole=False)
         for leg in self.legs:
             leg.reject(problem, self.opening.offset)
         self._drop_closed_legs()
@@ -185,7 +191,9 @@ class OpenStream:
         entries, pieces = self._entries + len(journal), self.pieces + len(changes)
         head = changelog.encode_head(changelog.Head(self.next_seq, entries, pieces, legs))
         if len(head) > room:
-            raise Problem("state-too-large", f"the stream's state has {len(head)} bytes; the changelog takes {room}")
+            raise RecordError(
+                "state-too-large", f"the stream's state has {len(head)} bytes; the changelog takes {room}"
+            )
         self._entries, self.pieces, self._head_bytes = entries, pieces, len(head)
         self._journal_bytes += len(data)
         changes.append((changelog.head_key(self.key), head))
@@ -194,26 +202,26 @@ class OpenStream:
     def deletions(self) -> Iterator[Change]:
         return ((changelog.piece_key(self.key, index), None) for index in range(self.pieces))
 
-    def _conclude(self, record: Record, kind: str, last_step: Callable[[Stream], StreamResult]) -> None:
+    def _conclude(self, record: FetchedRecord, kind: str, last_step: Callable[[Stream], StreamResult]) -> None:
         problems = {}
         for leg in self.legs:
-            counts = self._desk.count(record, kind, self.opening.source, leg.outlet.target)
+            counts = self._publisher.count(record, kind, self.opening.source, leg.outlet.target)
             try:
                 result = last_step(leg.core)
                 leg.emit(result, record.offset)
             except Exception as error:
                 counts.rejected += 1
-                problems[leg.outlet.target] = problem = Problem.of(error)
+                problems[leg.outlet.target] = problem = RecordError.of(error)
                 leg.reject(problem, record.offset)
             else:
                 counts.lossy += bool(result.losses)
                 counts.clean += not result.losses
-        self._desk.dead_letters(record, problems, len(self.legs))
+        self._publisher.dead_letters(record, problems, len(self.legs))
         self._drop_closed_legs()
 
-    def _count_all(self, record: Record, kind: str) -> None:
+    def _count_all(self, record: FetchedRecord, kind: str) -> None:
         for leg in self.legs:
-            self._desk.count(record, kind, self.opening.source, leg.outlet.target).clean += 1
+            self._publisher.count(record, kind, self.opening.source, leg.outlet.target).clean += 1
 
     def _drop_closed_legs(self) -> None:
         last, self.legs = self.legs, [leg for leg in self.legs if not leg.closed]
@@ -221,4 +229,4 @@ class OpenStream:
             core, context = getattr(last[0], "core", None), self._address.context
             if core:
                 model = self.opening.model or (context.provider_model if context else None) or core.model
-                self._desk.outbox.tally.tokens(self._desk.route, model, core.usage)
+                self._publisher.outbox.stats.tokens(self._publisher.route, model, core.usage)

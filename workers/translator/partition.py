@@ -7,20 +7,21 @@ from typing import NamedTuple
 from zlib import crc32
 
 from milena.ir import ErrorClass, TranslationError
-from milena.topics.config.model import Config
+from milena.topics.config import Config
 from milena.topics.contract import ContractError, require_key
 from milena.topics.exceptions import SetupError
 from milena.topics.kafka.internals.cluster import Partition
-from milena.topics.kafka.internals.record_batches import Record
+from milena.topics.kafka.internals.record_batches import FetchedRecord
 from milena.workers.monitoring.series import OTHER
 from milena.workers.translator import changelog
 from milena.workers.translator.bodies import translate_answer, translate_request
 from milena.workers.translator.changelog import Finished
 from milena.workers.translator.driver.outbox import Outbox
 from milena.workers.translator.open_stream import Change, OpenStream
-from milena.workers.translator.publisher import Desk
-from milena.workers.translator.record_errors import Problem
-from milena.workers.translator.routing import Arrival, Translators, address, lacks_context, missing_context, receive
+from milena.workers.translator.publisher import Publisher
+from milena.workers.translator.record_errors import RecordError
+from milena.workers.translator.routing import InputRecord, address, lacks_context, missing_context, receive
+from milena.workers.translator.translator_cache import Translators
 
 REMEMBER_SECONDS = 600  # past the idle timeout, for a finished stream
 
@@ -36,15 +37,15 @@ class Load(NamedTuple):
     state_bytes: int = 0
 
     @classmethod
-    def of(cls, pipelines: Iterable["PartitionPipeline"]) -> "Load":
+    def of(cls, pipelines: Iterable["PartitionTranslator"]) -> "Load":
         return cls(*map(sum, zip(*(pipeline.load for pipeline in pipelines), strict=True)))
 
 
-class PartitionPipeline:
+class PartitionTranslator:
     def __init__(
         self, config: Config, translators: Translators, origin: Partition, stored: Mapping[bytes, bytes], outbox: Outbox
     ) -> None:
-        self._desk = Desk(config, translators, origin, outbox)
+        self._publisher = Publisher(config, translators, origin, outbox)
         self._limits = config.limits
         # Both are in the order in which they were last heard from.
         self._open: OrderedDict[bytes | None, OpenStream] = OrderedDict()
@@ -59,7 +60,7 @@ class PartitionPipeline:
     def load(self) -> Load:
         return Load(len(self._open), self._state_bytes)
 
-    def handle(self, records: Iterable[Record], worker: Load) -> None:
+    def handle(self, records: Iterable[FetchedRecord], worker: Load) -> None:
         """`worker` is the whole worker's load, this partition's included."""
         self._elsewhere = Load(worker.streams - len(self._open), worker.state_bytes - self._state_bytes)
         find, unsaved, max_bytes = self._open.get, self._unsaved, self._limits.record_bytes // 2
@@ -73,12 +74,12 @@ class PartitionPipeline:
                     else:
                         self._settle(stream)
                 else:
-                    self._dispatch(receive(record, self._desk.topic, self._limits.record_bytes))
+                    self._dispatch(receive(record, self._publisher.topic, self._limits.record_bytes))
             except Exception as error:
-                self._give_up(record, Problem.of(error))
+                self._give_up(record, RecordError.of(error))
 
     def expire(self, silent_before: Callable[[float], float]) -> None:
-        timeout = self._desk.config.idle_timeout
+        timeout = self._publisher.config.idle_timeout
         cutoff = silent_before(timeout)
         silent: list[OpenStream] = []
         for stream in self._open.values():
@@ -103,9 +104,11 @@ class PartitionPipeline:
                 self._changes.update(stream.save(room))
                 self._state_bytes += stream.saved_bytes - before
                 if self._state_bytes > allowance and stream.saved_bytes > before:
-                    raise Problem("state-too-large", f"the worker is at limits.state_bytes, {self._limits.state_bytes}")
+                    raise RecordError(
+                        "state-too-large", f"the worker is at limits.state_bytes, {self._limits.state_bytes}"
+                    )
             except Exception as error:
-                stream.abandon(Problem.of(error))
+                stream.abandon(RecordError.of(error))
                 self._settle(stream)
             else:
                 stream.heard_at = now
@@ -121,48 +124,48 @@ class PartitionPipeline:
                 self._finished[key] = (head, now)
                 continue
             try:
-                stream = self._open[key] = OpenStream.restored(self._desk, key, head, stored)
+                stream = self._open[key] = OpenStream.restored(self._publisher, key, head, stored)
             except TranslationError as error:
                 # Failing these streams would destroy what the right release or configuration can still finish.
-                topic, number = self._desk.origin
+                topic, number = self._publisher.origin
                 raise SetupError(f"a stream in {topic}[{number}] cannot be resumed: {error}") from None
             stream.heard_at = now
             self._state_bytes += stream.saved_bytes
 
-    def _dispatch(self, arrival: Arrival) -> None:
-        kind, key = arrival.envelope.kind, arrival.key
+    def _dispatch(self, received: InputRecord) -> None:
+        kind, key = received.envelope.kind, received.key
         if kind == "request":
-            translate_request(self._desk, arrival, address(arrival, self._desk.topic))
+            translate_request(self._publisher, received, address(received, self._publisher.topic))
         elif not key:
-            self._handle_unkeyed(arrival)
+            self._handle_unkeyed(received)
         elif stream := self._open.get(key):
-            self._continue(stream, arrival)
-        elif key in self._finished and self._is_late(key, arrival):
-            self._handle_late(key, arrival)
+            self._continue(stream, received)
+        elif key in self._finished and self._is_late(key, received):
+            self._handle_late(key, received)
         else:
-            self._begin(key, arrival)
+            self._begin(key, received)
 
-    def _handle_unkeyed(self, arrival: Arrival) -> None:
-        if arrival.envelope.kind in ("response", "error"):
-            translate_answer(self._desk, arrival, address(arrival, self._desk.topic))
+    def _handle_unkeyed(self, received: InputRecord) -> None:
+        if received.envelope.kind in ("response", "error"):
+            translate_answer(self._publisher, received, address(received, self._publisher.topic))
             return
         try:
-            require_key(arrival.key, arrival.envelope.kind)
+            require_key(received.key, received.envelope.kind)
         except ContractError as error:
-            self._set_aside(arrival, arrival.problem or Problem.of(error))
+            self._set_aside(received, received.problem or RecordError.of(error))
 
-    def _begin(self, key: bytes, arrival: Arrival) -> None:
-        desk, record, envelope = self._desk, arrival.record, arrival.envelope
-        where = address(arrival, desk.topic)
+    def _begin(self, key: bytes, received: InputRecord) -> None:
+        publisher, record, envelope = self._publisher, received.record, received.envelope
+        where = address(received, publisher.topic)
         checksum = crc32(record.value or b"")
         if envelope.kind in ("response", "error"):
-            translate_answer(desk, arrival, where)
+            translate_answer(publisher, received, where)
             # Remembered so that an `end` after it is not taken for an empty stream, nor a repeat for a second one.
             streamed = envelope.kind == "response" and not where.problem and any(map(where.wants_stream, where.targets))
             self._remember(key, Finished(where.source, envelope.attempt or 0, int(streamed), checksum, True))
             return
         if not where.targets:
-            self._set_aside(arrival, where.problem or Problem("no-target", "the record has no target"))
+            self._set_aside(received, where.problem or RecordError("no-target", "the record has no target"))
             return
 
         source = where.source or where.targets[0]  # with no source, all that follows is the target's own error
@@ -171,10 +174,10 @@ class PartitionPipeline:
             record.offset, source, envelope.attempt, envelope.model, context, envelope.others, checksum, []
         )
         problem = where.problem or self._overload()
-        stream = self._open[key] = OpenStream(desk, key, opening, where._replace(problem=None))
+        stream = self._open[key] = OpenStream(publisher, key, opening, where._replace(problem=None))
         self._finished.pop(key, None)
         if lacks_context(envelope):
-            desk.outbox.tally.context_missing(desk.route)
+            publisher.outbox.stats.context_missing(publisher.route)
         for target in where.targets:
             leg = stream.add_leg(target)
             opening.outlets.append((target, leg.outlet.partition))
@@ -182,28 +185,30 @@ class PartitionPipeline:
             try:
                 leg.start()
             except Exception as error:
-                problem = problem or Problem.of(error)
-        self._advance(stream, arrival, problem)
+                problem = problem or RecordError.of(error)
+        self._advance(stream, received, problem)
 
-    def _continue(self, stream: OpenStream, arrival: Arrival) -> None:
-        envelope, attempt = arrival.envelope, arrival.envelope.attempt or 0
-        if attempt < stream.attempt and not arrival.problem:
-            self._handle_superseded(arrival)
+    def _continue(self, stream: OpenStream, received: InputRecord) -> None:
+        envelope, attempt = received.envelope, received.envelope.attempt or 0
+        if attempt < stream.attempt and not received.problem:
+            self._handle_superseded(received)
         elif attempt == stream.attempt and envelope.format not in (None, stream.opening.source):
-            self._set_aside(arrival, Problem("key-in-use", "a stream in another format is open under this key"))
-        elif attempt > stream.attempt or envelope.kind == "response" or _restarts(arrival, stream.opening.first_chunk):
-            stream.fail("The provider's call was retried.", ErrorClass.SERVER, "cut", arrival.record.offset)
+            self._set_aside(received, RecordError("key-in-use", "a stream in another format is open under this key"))
+        elif attempt > stream.attempt or envelope.kind == "response" or _restarts(received, stream.opening.first_chunk):
+            stream.fail("The provider's call was retried.", ErrorClass.SERVER, "cut", received.record.offset)
             self._settle(stream)
-            self._begin(stream.key, arrival)
-        elif _repeats(arrival, stream.next_seq):
-            self._count_repeat(arrival)
+            self._begin(stream.key, received)
+        elif _repeats(received, stream.next_seq):
+            self._count_repeat(received)
         else:
-            self._advance(stream, arrival, arrival.problem)
+            self._advance(stream, received, received.problem)
 
-    def _advance(self, stream: OpenStream, arrival: Arrival, problem: Problem | None) -> None:
-        record, envelope = arrival.record, arrival.envelope
+    def _advance(self, stream: OpenStream, received: InputRecord, problem: RecordError | None) -> None:
+        record, envelope = received.record, received.envelope
         if not problem and envelope.seq is not None and envelope.seq > stream.next_seq:
-            problem = Problem("gap", f"chunk {stream.next_seq} is missing: the next record has llm-seq {envelope.seq}")
+            problem = RecordError(
+                "gap", f"chunk {stream.next_seq} is missing: the next record has llm-seq {envelope.seq}"
+            )
         stream.follow(record, envelope)
         if problem:
             stream.reject(record, envelope.kind, problem)
@@ -218,68 +223,68 @@ class PartitionPipeline:
         else:
             self._settle(stream)
 
-    def _is_late(self, key: bytes, arrival: Arrival) -> bool:
+    def _is_late(self, key: bytes, received: InputRecord) -> bool:
         """Whether the record belongs to the finished answer under its key, and does not start another."""
-        finished, envelope = self._finished[key][0], arrival.envelope
+        finished, envelope = self._finished[key][0], received.envelope
         attempt = envelope.attempt or 0
         if attempt != finished.attempt:
             return attempt < finished.attempt and not (finished.whole and envelope.kind != "end" and not envelope.seq)
         if envelope.kind == "response":
             return (
-                finished.whole and finished.next_seq > 0 and finished.first_chunk == crc32(arrival.record.value or b"")
+                finished.whole and finished.next_seq > 0 and finished.first_chunk == crc32(received.record.value or b"")
             )
         if finished.whole:
             return envelope.kind == "end"
         never_began = envelope.kind == "chunk" and envelope.seq == 0 and not finished.next_seq
-        return not (never_began or _restarts(arrival, finished.first_chunk))
+        return not (never_began or _restarts(received, finished.first_chunk))
 
-    def _handle_late(self, key: bytes, arrival: Arrival) -> None:
-        finished, envelope = self._finished[key][0], arrival.envelope
+    def _handle_late(self, key: bytes, received: InputRecord) -> None:
+        finished, envelope = self._finished[key][0], received.envelope
         self._finished[key] = (finished, time.monotonic())
         self._finished.move_to_end(key)
-        if arrival.problem:
-            self._set_aside(arrival, arrival.problem)
+        if received.problem:
+            self._set_aside(received, received.problem)
         elif (envelope.attempt or 0) < finished.attempt:
-            self._handle_superseded(arrival)
+            self._handle_superseded(received)
         elif envelope.kind == "response" or (
-            envelope.format in (None, finished.source) and _repeats(arrival, finished.next_seq)
+            envelope.format in (None, finished.source) and _repeats(received, finished.next_seq)
         ):
-            self._count_repeat(arrival)
-        elif envelope.kind == "end" or (arrival.record.value or b"").strip() in _TERMINATORS:
+            self._count_repeat(received)
+        elif envelope.kind == "end" or (received.record.value or b"").strip() in _TERMINATORS:
             # The output closed at the source's last event, without waiting for these.
-            self._desk.count(arrival.record, envelope.kind, finished.source, None).clean += 1
+            self._publisher.count(received.record, envelope.kind, finished.source, None).clean += 1
         else:
-            self._set_aside(arrival, Problem("chunk-after-end", "the stream under this key has already ended"))
+            self._set_aside(received, RecordError("chunk-after-end", "the stream under this key has already ended"))
 
-    def _handle_superseded(self, arrival: Arrival) -> None:
-        if arrival.envelope.kind == "end":
-            self._count_repeat(arrival)
+    def _handle_superseded(self, received: InputRecord) -> None:
+        if received.envelope.kind == "end":
+            self._count_repeat(received)
         else:
-            self._set_aside(arrival, Problem("chunk-after-end", "a later attempt has replaced this record's"))
+            self._set_aside(received, RecordError("chunk-after-end", "a later attempt has replaced this record's"))
 
-    def _overload(self) -> Problem | None:
+    def _overload(self) -> RecordError | None:
         limits = self._limits
         if self._elsewhere.streams + len(self._open) >= limits.open_streams:
-            return Problem("too-many-streams", f"the worker is at limits.open_streams, {limits.open_streams}")
+            return RecordError("too-many-streams", f"the worker is at limits.open_streams, {limits.open_streams}")
         if self._elsewhere.state_bytes + self._state_bytes >= _ADMISSION_SHARE * limits.state_bytes:
-            return Problem("too-many-streams", f"the worker is near limits.state_bytes, {limits.state_bytes}")
+            return RecordError("too-many-streams", f"the worker is near limits.state_bytes, {limits.state_bytes}")
         return None
 
-    def _set_aside(self, arrival: Arrival, problem: Problem) -> None:
-        self._desk.count(arrival.record, arrival.envelope.kind, arrival.envelope.format, None).rejected += 1
-        self._desk.dead_letter(arrival.record, problem)
+    def _set_aside(self, received: InputRecord, problem: RecordError) -> None:
+        self._publisher.count(received.record, received.envelope.kind, received.envelope.format, None).rejected += 1
+        self._publisher.dead_letter(received.record, problem)
 
-    def _give_up(self, record: Record, problem: Problem) -> None:
+    def _give_up(self, record: FetchedRecord, problem: RecordError) -> None:
         """A failure that nothing foresaw would strike again at each retry, and so block the partition for good."""
         if stream := self._open.get(record.key):
             stream.reject(record, OTHER, problem)
             self._settle(stream)
         else:
-            self._desk.count(record, OTHER, None, None).rejected += 1
-            self._desk.dead_letter(record, problem)
+            self._publisher.count(record, OTHER, None, None).rejected += 1
+            self._publisher.dead_letter(record, problem)
 
-    def _count_repeat(self, arrival: Arrival) -> None:
-        self._desk.count(arrival.record, arrival.envelope.kind, arrival.envelope.format, None).duplicate += 1
+    def _count_repeat(self, received: InputRecord) -> None:
+        self._publisher.count(received.record, received.envelope.kind, received.envelope.format, None).duplicate += 1
 
     def _settle(self, stream: OpenStream) -> None:
         """Replace a stream that is over by the little that its late records need."""
@@ -302,12 +307,12 @@ class PartitionPipeline:
         self._changes[changelog.head_key(key)] = None
 
 
-def _repeats(arrival: Arrival, next_seq: int) -> bool:
-    envelope = arrival.envelope
+def _repeats(received: InputRecord, next_seq: int) -> bool:
+    envelope = received.envelope
     return envelope.kind == "chunk" and envelope.seq is not None and envelope.seq < next_seq
 
 
-def _restarts(arrival: Arrival, first_chunk: int) -> bool:
+def _restarts(received: InputRecord, first_chunk: int) -> bool:
     """Chunk 0 again, with other content, is another call: a sender that retried without saying so, or reused a key."""
-    envelope = arrival.envelope
-    return envelope.kind == "chunk" and envelope.seq == 0 and crc32(arrival.record.value or b"") != first_chunk
+    envelope = received.envelope
+    return envelope.kind == "chunk" and envelope.seq == 0 and crc32(received.record.value or b"") != first_chunk

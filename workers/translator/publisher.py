@@ -3,24 +3,25 @@
 from collections.abc import Iterable, Sequence
 
 from milena.ir import Loss, Translator
-from milena.topics.config.model import Config
+from milena.topics.config import Config
 from milena.topics.contract import Side
 from milena.topics.kafka.internals.cluster import Partition
-from milena.topics.kafka.internals.record_batches import Headers, Record, record_size
+from milena.topics.kafka.internals.record_batches import FetchedRecord, Headers, record_size
 from milena.topics.reports import DeadLetter, LossReport
 from milena.workers.monitoring.logs import at
 from milena.workers.monitoring.series import OTHER
-from milena.workers.monitoring.transaction_stats import Lane
+from milena.workers.monitoring.transaction_stats import RecordStats
 from milena.workers.translator.driver.outbox import Outbox
-from milena.workers.translator.record_errors import Problem
-from milena.workers.translator.routing import MAX_KEY_BYTES, Translators
+from milena.workers.translator.record_errors import RecordError
+from milena.workers.translator.routing import MAX_KEY_BYTES
+from milena.workers.translator.translator_cache import Translators
 
 
 def loss_codes(losses: Iterable[Loss]) -> tuple[str, ...]:
     return tuple(sorted({loss.code for loss in losses}))
 
 
-class Desk:
+class Publisher:
     def __init__(self, config: Config, translators: Translators, origin: Partition, outbox: Outbox) -> None:
         self.config = config
         self.origin = origin
@@ -41,24 +42,24 @@ class Desk:
     def check_room(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
         room = self.outbox.destinations.room(topic)
         if not room:
-            raise Problem("unknown-topic", f"the topic {topic} is missing, or the worker may not write to it")
+            raise RecordError("unknown-topic", f"the topic {topic} is missing, or the worker may not write to it")
         if (size := record_size(key, value, headers)) > room:
-            raise Problem("output-too-large", f"the translation has {size} bytes, and {topic} takes {room}")
+            raise RecordError("output-too-large", f"the translation has {size} bytes, and {topic} takes {room}")
 
     def send(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
         """Raises Problem, and writes nothing, if the topic would refuse the record."""
         self.check_room(topic, key, value, headers)
-        self.outbox.sink(topic, self.partition_for(topic, key)).add(key, value, headers)
+        self.outbox.appender(topic, self.partition_for(topic, key)).add(key, value, headers)
 
-    def count(self, record: Record, kind: str, source: str | None, target: str | None) -> Lane:
+    def count(self, record: FetchedRecord, kind: str, source: str | None, target: str | None) -> RecordStats:
         """Notes the record's size and age. The caller adds its outcome."""
-        counts = self.outbox.tally.lanes[self.route, source or OTHER, target or OTHER, kind]
+        counts = self.outbox.stats.records[self.route, source or OTHER, target or OTHER, kind]
         counts.sizes.append(len(record.value or b""))
         counts.timestamps.append(record.timestamp)
         return counts
 
     def count_losses(self, offset: int, source: str, target: str, losses: Sequence[Loss]) -> None:
-        self.outbox.tally.losses(self.route, source, target, losses, (*self.origin, offset))
+        self.outbox.stats.losses(self.route, source, target, losses, (*self.origin, offset))
 
     def warn(self, message: str, offset: int, **facts: object) -> None:
         self.outbox.warnings.append(
@@ -89,7 +90,9 @@ class Desk:
         else:
             self._send_regardless(self.config.losses_topic, key, value, [])
 
-    def dead_letter(self, record: Record, problem: Problem, target: str | None = None, whole: bool = True) -> None:
+    def dead_letter(
+        self, record: FetchedRecord, problem: RecordError, target: str | None = None, whole: bool = True
+    ) -> None:
         """`target` is for a record that its other targets took. One that does not fit is replaced by a pointer."""
         topic, partition = self.origin
         letter = DeadLetter(
@@ -101,7 +104,7 @@ class Desk:
             route=self.route,
             target=target,
         )
-        self.outbox.tally.dead_letter(self.route, problem.code)
+        self.outbox.stats.dead_letter(self.route, problem.code)
         self.warn("dead letter", record.offset, reason=problem.code)
         destination = self.config.dead_letters_topic
         room = self.outbox.destinations.room(destination)
@@ -117,7 +120,7 @@ class Desk:
                 headers = letter.headers()
         self._send_regardless(destination, key, value, headers)
 
-    def dead_letters(self, record: Record, problems: dict[str, Problem], targets: int) -> None:
+    def dead_letters(self, record: FetchedRecord, problems: dict[str, RecordError], targets: int) -> None:
         """One letter if every target failed, else one for each that did, so that a replay repeats no other."""
         if problems and len(problems) == targets:
             self.dead_letter(record, next(iter(problems.values())))
@@ -127,4 +130,4 @@ class Desk:
 
     def _send_regardless(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
         """If the broker refuses this, the transaction fails: the worker never commits past an unreported record."""
-        self.outbox.sink(topic, self.partition_for(topic, key)).add(key, value, headers)
+        self.outbox.appender(topic, self.partition_for(topic, key)).add(key, value, headers)

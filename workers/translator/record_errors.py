@@ -34,7 +34,7 @@ _NOT_THE_CALLERS_FAULT = {"unknown-topic", "invalid-option", "internal-error"}
 log = logging.getLogger(__name__)
 
 
-class Problem(Exception):
+class RecordError(Exception):
     """`code` is one of REASONS. The message goes to the dead letter and the caller, and never quotes a payload."""
 
     def __init__(self, code: str, message: str, losses: Sequence[Loss] = ()) -> None:
@@ -43,8 +43,8 @@ class Problem(Exception):
         self.losses = losses
 
     @classmethod
-    def of(cls, error: Exception) -> "Problem":
-        if isinstance(error, Problem):
+    def of(cls, error: Exception) -> "RecordError":
+        if isinstance(error, RecordError):
             return error
         if isinstance(error, LossError):
             # A worker has no such flag: its policy is a setting of the route.

@@ -2,43 +2,32 @@
 
 from typing import Literal, NamedTuple
 
-from milena.ir import Context, Loss, Translator, detect_format, format_names, parse_json
-from milena.topics.config.model import Config, Input
+from milena.ir import Context, Loss, detect_format, format_names, parse_json
+from milena.topics.config.model import InputTopic
 from milena.topics.contract import ContractError, Envelope, Header, read_envelope
-from milena.topics.kafka.internals.record_batches import Garbled, Record, record_size
-from milena.workers.translator.record_errors import Problem
+from milena.topics.kafka.internals.record_batches import FetchedRecord, GarbledRecord, record_size
+from milena.workers.translator.record_errors import RecordError
 
 MAX_KEY_BYTES = 1024
 MAX_HEADER_BYTES = 1280 * 1024  # the longest llm-context, and room for the rest
 
 
-class Translators(dict[tuple[str, str, str], Translator]):
-    """By (route, source, target), made on first use. All three come from closed lists."""
-
-    def __init__(self, config: Config) -> None:
-        self._config = config
-
-    def __missing__(self, key: tuple[str, str, str]) -> Translator:
-        translator = self[key] = self._config.translator(*key)
-        return translator
-
-
-class Arrival(NamedTuple):
+class InputRecord(NamedTuple):
     """A record with its headers read. One with a `problem` keeps what was legible, so its caller can be told."""
 
-    record: Record
+    record: FetchedRecord
     key: bytes | None
     envelope: Envelope
-    problem: Problem | None
+    problem: RecordError | None
 
 
-class Address(NamedTuple):
+class Routing(NamedTuple):
     """`source` is None if it could not be told, and `targets` may then be empty too: `problem` says why."""
 
     source: str | None
     targets: tuple[str, ...]
     context: Context | None
-    problem: Problem | None
+    problem: RecordError | None
 
     def context_for(self, target: str) -> Context | None:
         """A context serves the caller's own copy of an answer, or a logged answer that follows its request."""
@@ -52,49 +41,49 @@ class Address(NamedTuple):
         return self.context.stream if self.context and self.context.format == target else None
 
 
-def receive(record: Record, topic: Input, max_bytes: int) -> Arrival:
+def receive(record: FetchedRecord, topic: InputTopic, max_bytes: int) -> InputRecord:
     key, headers, problem = record.key, record.headers, None
     size = record_size(key, record.value, headers)
     if size > max_bytes:
-        problem = Problem("too-large", f"the record has {size} bytes, and limits.record_bytes is {max_bytes}")
+        problem = RecordError("too-large", f"the record has {size} bytes, and limits.record_bytes is {max_bytes}")
     if key and len(key) > MAX_KEY_BYTES:
-        key, problem = None, Problem("too-large", f"the key is longer than {MAX_KEY_BYTES} bytes")
+        key, problem = None, RecordError("too-large", f"the key is longer than {MAX_KEY_BYTES} bytes")
     if size > MAX_HEADER_BYTES and record_size(None, None, headers) > MAX_HEADER_BYTES:
         headers = [header for header in headers if record_size(None, None, [header]) < 4096][:32]
-        problem = Problem("too-large", f"the headers are longer than {MAX_HEADER_BYTES} bytes")
-    if isinstance(record, Garbled):
-        problem = Problem("bad-header", "a header's name is not UTF-8")
+        problem = RecordError("too-large", f"the headers are longer than {MAX_HEADER_BYTES} bytes")
+    if isinstance(record, GarbledRecord):
+        problem = RecordError("bad-header", "a header's name is not UTF-8")
     try:
         envelope = read_envelope(headers, topic.side, topic.defaults)
     except ContractError as error:
-        problem = problem or Problem.of(error)
+        problem = problem or RecordError.of(error)
         envelope = read_envelope(filter(_is_legible, headers), topic.side, topic.defaults)
     if topic.extra_headers:
         envelope.others = overlaid(list(topic.extra_headers), envelope.others)
-    return Arrival(record, key, envelope, problem)
+    return InputRecord(record, key, envelope, problem)
 
 
-def address(arrival: Arrival, topic: Input) -> Address:
-    envelope, problem = arrival.envelope, arrival.problem
+def address(received: InputRecord, topic: InputTopic) -> Routing:
+    envelope, problem = received.envelope, received.problem
     context = None
     if envelope.context and envelope.kind != "request":
         try:
             context = _read_context(envelope.context)
         except Exception as error:
-            problem = problem or Problem.of(error)
+            problem = problem or RecordError.of(error)
     # A context names a format, never a topic. An unreadable one must not send the answer to the route's default.
     unreadable = envelope.context and not context and envelope.kind != "request"
     targets = envelope.to or ((context.format,) if context else () if unreadable else topic.to)
     if not targets:
         hint = "" if envelope.kind == "request" else " or llm-context"
-        problem = problem or Problem("no-target", f"the record has no llm-to{hint}, and its route has no `to`")
+        problem = problem or RecordError("no-target", f"the record has no llm-to{hint}, and its route has no `to`")
     source = envelope.format
-    if source is None and envelope.kind != "end" and not (arrival.problem and arrival.problem.code == "too-large"):
+    if source is None and envelope.kind != "end" and not (received.problem and received.problem.code == "too-large"):
         try:
-            source = detect_format(parse_json(arrival.record.value or b""), envelope.kind)
+            source = detect_format(parse_json(received.record.value or b""), envelope.kind)
         except Exception as error:
-            problem = problem or Problem.of(error)
-    return Address(source, targets, context, problem)
+            problem = problem or RecordError.of(error)
+    return Routing(source, targets, context, problem)
 
 
 def lacks_context(envelope: Envelope) -> bool:
@@ -117,7 +106,7 @@ def overlaid(below: list[Header], above: list[Header]) -> list[Header]:
 def _read_context(encoded: str) -> Context:
     context = Context.decode(encoded)
     if context.format not in format_names():
-        raise Problem("invalid-context", "the context names a format that this worker does not know")
+        raise RecordError("invalid-context", "the context names a format that this worker does not know")
     return context
 
 

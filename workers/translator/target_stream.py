@@ -5,19 +5,19 @@ from collections.abc import Callable, Sequence
 
 from milena.ir import ErrorClass, Loss, Stream, StreamResult
 from milena.workers.translator.changelog import Addition, Opening
-from milena.workers.translator.chunk_writer import Outlet
-from milena.workers.translator.publisher import Desk
-from milena.workers.translator.record_errors import Problem
-from milena.workers.translator.routing import Address
+from milena.workers.translator.chunk_writer import ChunkWriter
+from milena.workers.translator.publisher import Publisher
+from milena.workers.translator.record_errors import RecordError
+from milena.workers.translator.routing import Routing
 
 
-class Leg:
+class TargetStream:
     __slots__ = (
         "_buffered",
         "_context",
-        "_desk",
         "_loss_offset",
         "_opening",
+        "_publisher",
         "_saved_losses",
         "closed",
         "core",
@@ -28,15 +28,15 @@ class Leg:
 
     core: Stream
 
-    def __init__(self, desk: Desk, opening: Opening, outlet: Outlet, address: Address) -> None:
-        self._desk = desk
+    def __init__(self, publisher: Publisher, opening: Opening, outlet: ChunkWriter, address: Routing) -> None:
+        self._publisher = publisher
         self._opening = opening
         self._context = address.context_for(outlet.target)
         self._buffered = address.wants_stream(outlet.target) is False
         self._loss_offset = opening.offset
         self._saved_losses = 0
         self.outlet = outlet
-        self.labels = (desk.route, opening.source, outlet.target, "chunk")
+        self.labels = (publisher.route, opening.source, outlet.target, "chunk")
         self.losses: list[Loss] = []
         self.closed = False
 
@@ -48,7 +48,7 @@ class Leg:
             self.losses += addition.losses
             self._loss_offset = addition.loss_offset
         self._saved_losses = len(self.losses)
-        translator = self._desk.translator(self._opening.source, self.outlet.target)
+        translator = self._publisher.translator(self._opening.source, self.outlet.target)
         self.core = translator.resume(head, [addition.segment for addition in additions if addition.segment])
 
     def checkpoint(self) -> tuple[bytes, Addition | None]:
@@ -64,7 +64,7 @@ class Leg:
             if not self.losses:
                 self._loss_offset = offset
             self.losses += losses
-            self._desk.count_losses(offset, self._opening.source, self.outlet.target, losses)
+            self._publisher.count_losses(offset, self._opening.source, self.outlet.target, losses)
 
     def emit(self, result: StreamResult, offset: int) -> None:
         """Write one step's output, and close if it was the last. Raises Problem if it does not fit."""
@@ -88,13 +88,13 @@ class Leg:
                     break
         self._closed(outcome, offset)
 
-    def reject(self, problem: Problem, offset: int) -> None:
+    def reject(self, problem: RecordError, offset: int) -> None:
         self.note([loss for loss in problem.losses if loss not in self.losses], offset)
         outcome = "gap" if problem.code == "gap" else "error"
         self.fail(f"Milena could not translate the answer: {problem}", problem.class_for_answer, outcome, offset)
 
     def _new_core(self, source: str) -> Stream:
-        return self._desk.translator(source, self.outlet.target).stream(
+        return self._publisher.translator(source, self.outlet.target).stream(
             context=self._context,
             model=self._opening.model,
             key=self.outlet.key.decode(errors="replace"),
@@ -110,7 +110,9 @@ class Leg:
     def _closed(self, outcome: str, offset: int) -> None:
         self.closed = True
         if outcome != "complete":
-            self._desk.warn("stream failed", offset, outcome=outcome, target=self.outlet.target)
+            self._publisher.warn("stream failed", offset, outcome=outcome, target=self.outlet.target)
         if self.losses:
             pair = (self._opening.source, self.outlet.target)
-            self._desk.report_losses(self.outlet.key, self._loss_offset, "stream", pair, self.losses, rejected=False)
+            self._publisher.report_losses(
+                self.outlet.key, self._loss_offset, "stream", pair, self.losses, rejected=False
+            )

@@ -25,7 +25,7 @@ def assert_nothing_is_left(demo, scratch):
     assert list(scratch.iterdir()) == []
 
 
-def test_the_demo_shows_each_scene_and_cleans_up(tmp_path):
+def test_the_demo_shows_each_step_and_cleans_up(tmp_path):
     with start_demo(tmp_path) as demo:
         output = demo.communicate(timeout=5 * PATIENCE)[0]
     assert demo.returncode == 0, output

@@ -14,8 +14,8 @@ from xopen import xopen
 
 from milena.workers.files.exchange import Exchange
 from milena.workers.files.read.containers import json_values, read_container
-from milena.workers.files.read.containers.cursor import Cursor
-from milena.workers.files.records import Problem
+from milena.workers.files.read.containers.cursor import TextCursor
+from milena.workers.files.records import UnusableRecord
 from tests.workers.files.support import (
     as_sse,
     chat_chunks,
@@ -196,7 +196,7 @@ def test_streams_with_no_terminator_are_kept_apart_by_their_ids():
 
 def test_records_on_one_endless_line_are_read_without_looking_far_ahead():
     stream = io.StringIO(json.dumps(RECORDS[0]) * 20_000)
-    assert len(list(islice(read_container(Cursor(stream), "firehose"), 10))) == 10
+    assert len(list(islice(read_container(TextCursor(stream), "firehose"), 10))) == 10
     assert stream.tell() < 500_000
 
 
@@ -256,5 +256,5 @@ def test_an_empty_file_is_named():
 
 def test_a_markdown_fence_is_named():
     fence, *records, _ = read(f"```jsonl\n{CLEAN}```\n")
-    assert isinstance(fence, Problem) and "code fence" in fence.cause
+    assert isinstance(fence, UnusableRecord) and "code fence" in fence.cause
     assert kinds(records) == ["a", "b", "c"]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from milena.workers.files.convert import Policy
 from milena.workers.files.read.containers import cursor, read_container
 from milena.workers.files.read.inputs import Inputs
-from milena.workers.files.records import Record
+from milena.workers.files.records import FileRecord
 from milena.workers.files.run.step import Step
 from tests.workers.files import support
 from tests.workers.files.test_sources import ENTRIES, HOSTED_CLAUDE, SECRETS, har, invocation, litellm
@@ -105,7 +105,7 @@ STEPS.append(
 
 
 def records_of(text, file="in.log"):
-    return list(read_container(cursor.Cursor(io.StringIO(text, newline=None)), file))
+    return list(read_container(cursor.TextCursor(io.StringIO(text, newline=None)), file))
 
 
 @st.composite
@@ -196,4 +196,4 @@ def test_any_member_of_any_envelope_may_be_wrong(original, step, data):
             holder[key] = data.draw(VALUES)
         else:
             del holder[key]
-    check_outcome(step, Record(json.dumps(record), 1))
+    check_outcome(step, FileRecord(json.dumps(record), 1))

@@ -16,8 +16,9 @@ from pathlib import Path
 import pytest
 
 from milena.workers.files import signals
-from milena.workers.files.read.containers import Records
-from milena.workers.files.records import JobError, Record
+from milena.workers.files.exceptions import JobError
+from milena.workers.files.read.containers import FileRecords
+from milena.workers.files.records import FileRecord
 from milena.workers.files.run import parallel, processes
 from milena.workers.files.run.progress_bar import progress_bar
 from milena.workers.files.write import layouts, output_files, sinks
@@ -143,17 +144,17 @@ def test_a_signal_whose_exception_a_library_swallows_still_ends_the_run(monkeypa
         if replacement:
             raise replacement
 
-    monkeypatch.setattr(sinks.PlainSink, "write", write)
+    monkeypatch.setattr(sinks.SingleFileSink, "write", write)
     assert (translate("anthropic", "-o", "out.jsonl", stdin=jsonl(exchange())).status, files()) == (143, {})
 
 
 def test_a_second_signal_does_not_cut_the_clean_up_short(monkeypatch):
-    def discard(output, original=output_files.Output.discard):
+    def discard(output, original=output_files.OutputFile.discard):
         signal.raise_signal(signal.SIGTERM)
         original(output)
 
-    monkeypatch.setattr(sinks.PlainSink, "write", lambda *arguments: signal.raise_signal(signal.SIGTERM))
-    monkeypatch.setattr(output_files.Output, "discard", discard)
+    monkeypatch.setattr(sinks.SingleFileSink, "write", lambda *arguments: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(output_files.OutputFile, "discard", discard)
     monkeypatch.setattr(signals, "_CLEAN_UP_SECONDS", 3600)
     run = translate("anthropic", "-o", "out.jsonl", "--losses", "losses.jsonl", stdin=jsonl(exchange()))
     assert (run.status, files()) == (143, {})
@@ -161,7 +162,7 @@ def test_a_second_signal_does_not_cut_the_clean_up_short(monkeypatch):
 
 def test_a_process_that_dies_while_it_sends_its_results_ends_the_run():
     with processes.started(die_halfway_through_the_answer, 2) as submit, pytest.raises(JobError, match="was killed"):
-        submit([Record("", 1)]).result(300)
+        submit([FileRecord("", 1)]).result(300)
 
 
 def die_halfway_through_the_answer(record):
@@ -206,7 +207,7 @@ def test_a_terminal_gets_a_progress_bar():
 def test_the_progress_bar_starts_no_thread_that_a_fork_could_catch_with_a_lock(monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     before = set(threading.enumerate())
-    with progress_bar(Records([]), [], writes_to_stdout=False):
+    with progress_bar(FileRecords([]), [], writes_to_stdout=False):
         assert set(threading.enumerate()) <= before
 
 

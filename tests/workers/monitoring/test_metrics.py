@@ -6,8 +6,8 @@ import pytest
 from prometheus_client import Histogram
 
 from milena.ir import LOSS_CODES, Translator
-from milena.workers.monitoring.metrics import DURATION_BOUNDS, MAX_MODELS, Metrics, PartitionStatus, Status
-from milena.workers.monitoring.transaction_stats import Tally
+from milena.workers.monitoring.metrics import DURATION_BOUNDS, MAX_MODELS, Metrics, PartitionStatus, WorkerStatus
+from milena.workers.monitoring.transaction_stats import TransactionStats
 from tests.deploy.support import samples, summed
 
 TRANSLATOR = Translator("openai-chat", "anthropic", allow_loss="all")
@@ -36,17 +36,17 @@ def test_known_series_start_at_zero_and_are_few(metrics):
     assert len(samples(scrape)) < 1000
 
 
-def test_a_tally_counts_when_it_commits(metrics):
-    tally = Tally()
-    lane = tally.lanes["default", "openai-chat", "anthropic", "request"]
-    lane.clean, lane.lossy = 3, 1
-    tally.losses("default", "openai-chat", "anthropic", LOSSES, ("milena.requests", 0, 7))
-    tally.tokens("default", "gpt-5", USAGE)
-    tally.signatures("default", {"restored": 2})
+def test_a_transaction_counts_when_it_commits(metrics):
+    stats = TransactionStats()
+    counts = stats.records["default", "openai-chat", "anthropic", "request"]
+    counts.clean, counts.lossy = 3, 1
+    stats.losses("default", "openai-chat", "anthropic", LOSSES, ("milena.requests", 0, 7))
+    stats.tokens("default", "gpt-5", USAGE)
+    stats.signatures("default", {"restored": 2})
     metrics.aborted()
     assert summed(metrics.render(), "milena_records_total") == 0
 
-    metrics.committed(tally, 0.004)
+    metrics.committed(stats, 0.004)
     scrape = metrics.render()
     assert summed(scrape, "milena_records_total", kind="request", outcome="clean") == 3
     assert summed(scrape, "milena_translations_total", source="openai-chat", target="anthropic", unit="body") == 4
@@ -61,10 +61,10 @@ def test_bulk_buckets_equal_those_of_prometheus_client(metrics):
     rng = random.Random(6)
     reference = Histogram("reference", "", buckets=DURATION_BOUNDS, registry=None)
     for _ in range(3):
-        tally = Tally()
+        stats = TransactionStats()
         durations = [*DURATION_BOUNDS, *(10 ** rng.uniform(-7, 1) for _ in range(200))]
-        tally.lanes["default", "gemini", "anthropic", "chunk"].durations += durations
-        metrics.committed(tally, 0.001)
+        stats.records["default", "gemini", "anthropic", "chunk"].durations += durations
+        metrics.committed(stats, 0.001)
         for duration in durations:
             reference.observe(duration)
     scrape = metrics.render()
@@ -74,9 +74,9 @@ def test_bulk_buckets_equal_those_of_prometheus_client(metrics):
 
 
 def test_age_survives_a_fast_clock_and_a_missing_timestamp(metrics):
-    tally, now = Tally(), int(time.time() * 1000)
-    tally.lanes["default", "gemini", "anthropic", "chunk"].timestamps += [now + 10**7, -1, now - 400_000]
-    metrics.committed(tally, 0.001)
+    stats, now = TransactionStats(), int(time.time() * 1000)
+    stats.records["default", "gemini", "anthropic", "chunk"].timestamps += [now + 10**7, -1, now - 400_000]
+    metrics.committed(stats, 0.001)
     scrape = metrics.render()
     counts = [summed(scrape, "milena_record_age_seconds_bucket", le=le) for le in ("0.001", "300.0", "3600.0", "+Inf")]
     assert counts == [1, 1, 2, 2]
@@ -84,19 +84,19 @@ def test_age_survives_a_fast_clock_and_a_missing_timestamp(metrics):
 
 def test_traffic_cannot_add_series_without_bound(metrics, run):
     def flood(numbers):
-        tally = Tally()
+        stats = TransactionStats()
         for number in numbers:
             junk = f"a prompt {number}\n"
-            lane = tally.lanes["default", junk, junk, junk]
-            lane.rejected += 1
-            lane.sizes.append(1)
-            tally.losses("default", junk, junk, LOSSES, ("milena.requests", 0, number))
-            tally.dead_letter("default", junk)
-            tally.stream_ended("default", junk)
-            tally.tokens("default", junk, USAGE)
-            tally.tokens("default", f"model-{number}", USAGE)
+            counts = stats.records["default", junk, junk, junk]
+            counts.rejected += 1
+            counts.sizes.append(1)
+            stats.losses("default", junk, junk, LOSSES, ("milena.requests", 0, number))
+            stats.dead_letter("default", junk)
+            stats.stream_ended("default", junk)
+            stats.tokens("default", junk, USAGE)
+            stats.tokens("default", f"model-{number}", USAGE)
             metrics.produce_error(junk)
-        metrics.committed(tally, 0.001)
+        metrics.committed(stats, 0.001)
         return metrics.render()
 
     first, second = flood(range(100)), flood(range(100, 1000))
@@ -109,17 +109,17 @@ def test_traffic_cannot_add_series_without_bound(metrics, run):
 
 
 def test_a_revoked_partition_leaves_no_series(metrics):
-    metrics.status = lambda: Status(partitions={("milena.requests", 2): PartitionStatus(5, 1.0)})
+    metrics.status = lambda: WorkerStatus(partitions={("milena.requests", 2): PartitionStatus(5, 1.0)})
     assert summed(metrics.render(), "milena_consumer_lag_records", partition="2") == 5
-    metrics.status = Status
+    metrics.status = WorkerStatus
     assert b'partition="2"' not in metrics.render()
 
 
 def test_each_loss_code_is_logged_once_with_a_record(metrics, caplog):
     caplog.set_level(logging.INFO, "milena")
     for offset in (7, 8):
-        tally = Tally()
-        tally.losses("default", "openai-chat", "anthropic", LOSSES, ("milena.requests", 1, offset))
-        metrics.committed(tally, 0.001)
+        stats = TransactionStats()
+        stats.losses("default", "openai-chat", "anthropic", LOSSES, ("milena.requests", 1, offset))
+        metrics.committed(stats, 0.001)
     lines = [(line.code, line.topic, line.partition, line.offset) for line in caplog.records]
     assert sorted(lines) == sorted({(loss.code, "milena.requests", 1, 7) for loss in LOSSES})

@@ -3,19 +3,19 @@
 import math
 from collections import Counter, defaultdict
 
-from milena.topics.config.loading import load_config
+from milena.topics.config import load_config
 from milena.topics.kafka.internals.cluster import Partition
-from milena.topics.kafka.internals.record_batches import Record, committed_records
+from milena.topics.kafka.internals.record_batches import FetchedRecord, committed_records
 from milena.topics.reports import DeadLetter, LossReport
 from milena.workers.translator.driver.outbox import Destinations, Outbox
 from milena.workers.translator.driver.preflight import written_topics
-from milena.workers.translator.partition import Load, PartitionPipeline
-from milena.workers.translator.routing import Translators
+from milena.workers.translator.partition import Load, PartitionTranslator
+from milena.workers.translator.translator_cache import Translators
 from tests.support.kafka import Record as Output
 from tests.workers.translator.traffic import encode
 
 
-class Bench:
+class OfflineWorker:
     def __init__(self, config_file=None, limits=None, topic="milena.responses", stored=None):
         """`limits` maps topics to their max.message.bytes; 0 is a missing topic."""
         self.config = load_config(config_file)
@@ -28,14 +28,16 @@ class Bench:
         self.changelog_bytes = 0
         self.written = defaultdict(list)
         self.outcomes = Counter()
-        self.tallies = []
+        self.committed_stats = []
         self._offset = 0
         self.restart()
 
     def restart(self):
         """As another worker would take over: from the changelog alone."""
         self.outbox = Outbox(self.destinations)
-        self.pipeline = PartitionPipeline(self.config, Translators(self.config), self.origin, self.stored, self.outbox)
+        self.translator = PartitionTranslator(
+            self.config, Translators(self.config), self.origin, self.stored, self.outbox
+        )
 
     def send(self, *triples, restarting=False):
         """Commits after the last (key, value, headers), or with `restarting`, commits and restarts after each."""
@@ -43,33 +45,33 @@ class Bench:
         for key, value, headers in triples:
             pairs = [(name, text.encode() if isinstance(text, str) else text) for name, text in headers.items()]
             data = None if value is None else encode(value)
-            records.append(Record(self._offset, 1, key and key.encode(), data, pairs))
+            records.append(FetchedRecord(self._offset, 1, key and key.encode(), data, pairs))
             self._offset += 1
         for batch in [[record] for record in records] if restarting else [records]:
-            self.pipeline.handle(batch, Load.of([self.pipeline]))
-            self.pipeline.expire(lambda seconds: -math.inf)
+            self.translator.handle(batch, Load.of([self.translator]))
+            self.translator.expire(lambda seconds: -math.inf)
             self.commit()
             if restarting:
                 self.restart()
         return self
 
     def fall_silent(self, seconds):
-        self.pipeline.expire(lambda needed: math.inf if needed <= seconds else -math.inf)
+        self.translator.expire(lambda needed: math.inf if needed <= seconds else -math.inf)
         self.commit()
 
     def commit(self):
         room = self.destinations.room(self.config.changelog_topic)
-        for key, value in self.pipeline.changes(room):
+        for key, value in self.translator.changes(room):
             assert len(key) + len(value or b"") <= room
             self.changelog_bytes += len(key) + len(value or b"")
             self.stored.pop(key, None)
             if value is not None:
                 self.stored[key] = value
-        parcel = self.outbox.take()
-        self.tallies.append(parcel.tally)
-        for counts in parcel.tally.lanes.values():
+        transaction = self.outbox.take()
+        self.committed_stats.append(transaction.stats)
+        for counts in transaction.stats.records.values():
             self.outcomes.update({name: getattr(counts, name) for name in ("clean", "lossy", "rejected", "duplicate")})
-        for (topic, number), batches in parcel.batches.items():
+        for (topic, number), batches in transaction.batches.items():
             for batch in batches:
                 data = bytes(batch.builder.build())
                 assert len(data) <= self.destinations.batch_bytes(topic)

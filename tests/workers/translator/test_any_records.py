@@ -8,7 +8,7 @@ import pytest
 from milena.ir import Translator, format_names
 from milena.topics.contract import read_envelope
 from milena.workers.translator.record_errors import REASONS
-from tests.workers.translator.offline_worker import Bench
+from tests.workers.translator.offline_worker import OfflineWorker
 from tests.workers.translator.outputs import outcome_of
 from tests.workers.translator.traffic import (
     DONE,
@@ -66,22 +66,22 @@ def mangled_traffic(seed):
 
 
 def outputs(records, restarting):
-    bench = Bench().send(*records, restarting=restarting)
-    bench.fall_silent(10_000)
-    assert (bench.pipeline.load, bench.stored) == ((0, 0), {})
-    return bench
+    worker = OfflineWorker().send(*records, restarting=restarting)
+    worker.fall_silent(10_000)
+    assert (worker.translator.load, worker.stored) == ((0, 0), {})
+    return worker
 
 
 @pytest.mark.parametrize("seed", range(25))
 def test_every_stream_closes_once_and_a_restart_changes_nothing(seed):
     records = mangled_traffic(seed)
-    bench = outputs(records, restarting=False)
-    assert set(bench.reasons) <= set(REASONS) - {"internal-error"}
-    assert bench.outcomes.total() >= len(records)
+    worker = outputs(records, restarting=False)
+    assert set(worker.reasons) <= set(REASONS) - {"internal-error"}
+    assert worker.outcomes.total() >= len(records)
 
     for target in format_names():
         unclosed = defaultdict(list)
-        for record in bench.answers(target):
+        for record in worker.answers(target):
             kind = read_envelope([(name, value.encode()) for name, value in record.headers.items()]).kind
             if kind in ("chunk", "end"):
                 unclosed[record.key].append(record)
@@ -92,4 +92,4 @@ def test_every_stream_closes_once_and_a_restart_changes_nothing(seed):
     def by_topic_and_key(written):
         return {topic: sorted(found, key=lambda record: record.key or b"") for topic, found in written.items() if found}
 
-    assert by_topic_and_key(outputs(records, restarting=True).written) == by_topic_and_key(bench.written)
+    assert by_topic_and_key(outputs(records, restarting=True).written) == by_topic_and_key(worker.written)

@@ -7,7 +7,7 @@ import pytest
 from milena.ir import Translator
 from milena.workers.translator import partition
 from milena.workers.translator.record_errors import REASONS
-from tests.workers.translator.offline_worker import Bench
+from tests.workers.translator.offline_worker import OfflineWorker
 from tests.workers.translator.outputs import chat_text, outcome_of
 from tests.workers.translator.traffic import (
     anthropic_message,
@@ -22,19 +22,19 @@ AUDIO = {"type": "input_audio", "input_audio": {"data": "UklGRg==", "format": "w
 TOOL = {"type": "function", "function": {"name": "ferry.times", "parameters": {"type": "object", "properties": {}}}}
 
 
-def requests_bench(**options):
-    return Bench(topic="milena.requests", **options)
+def requests_worker(**options):
+    return OfflineWorker(topic="milena.requests", **options)
 
 
 def way_back(**request):
     """The translated request, and the headers that an executor would put on its answer."""
-    (sent,) = requests_bench().send(("call", chat_request(**request), OUT)).requests()
+    (sent,) = requests_worker().send(("call", chat_request(**request), OUT)).requests()
     return sent.json, {"llm-format": "anthropic", "llm-context": sent.headers["llm-context"]}
 
 
 def test_a_request_goes_out_with_its_context_and_unknown_headers():
     request = chat_request(stream=True)
-    (sent,) = requests_bench().send(("call", request, OUT | {"traceparent": "00-ab-cd-01"})).requests()
+    (sent,) = requests_worker().send(("call", request, OUT | {"traceparent": "00-ab-cd-01"})).requests()
     expected = Translator("openai-chat", "anthropic").request(request)
     assert (sent.key, sent.value) == (b"call", expected.data)
     assert sent.headers == {
@@ -49,7 +49,7 @@ def test_a_request_goes_out_with_its_context_and_unknown_headers():
 
 def test_a_missing_format_is_detected():
     request = chat_request(tools=[TOOL])
-    assert len(requests_bench().send((None, request, {"llm-to": "anthropic"})).requests()) == 1
+    assert len(requests_worker().send((None, request, {"llm-to": "anthropic"})).requests()) == 1
 
 
 def test_a_renamed_tool_comes_back_under_the_callers_name():
@@ -57,7 +57,7 @@ def test_a_renamed_tool_comes_back_under_the_callers_name():
     name = sent["tools"][0]["name"]
     assert name != "ferry.times"
     message = anthropic_message(content=[{"type": "tool_use", "id": "toolu_1", "name": name, "input": {}}])
-    (answer,) = Bench().send(("call", message, back)).answers()
+    (answer,) = OfflineWorker().send(("call", message, back)).answers()
     assert (answer.headers["llm-kind"], answer.headers["llm-status"]) == ("response", "200")
     assert answer.json["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "ferry.times"
 
@@ -69,44 +69,44 @@ def test_a_logged_answer_gets_its_requests_tool_names_and_keeps_its_shape(wanted
     call = {"id": "call_1", "type": "function", "function": {"name": "ferry.times", "arguments": "{}"}}
     choice = {"index": 0, "message": {"role": "assistant", "tool_calls": [call]}, "finish_reason": "tool_calls"}
     chunks = stream_records("streamed", chat_stream("s", ["{}"], tool="ferry.times"), headers)
-    bench = Bench().send(("whole", {"id": "c", "choices": [choice]}, headers), *chunks, restarting=True)
-    whole, *streamed = bench.answers("anthropic")
+    worker = OfflineWorker().send(("whole", {"id": "c", "choices": [choice]}, headers), *chunks, restarting=True)
+    whole, *streamed = worker.answers("anthropic")
     assert outcome_of(streamed) == "complete"
     assert whole.json["content"][0]["name"] == streamed[1].json["content_block"]["name"] == sent["tools"][0]["name"]
 
 
 def test_tokens_are_booked_under_the_model_that_answered(tmp_path):
     (tmp_path / "milena.toml").write_text('routes.default.model = "claude-haiku-4-5"')
-    (sent,) = requests_bench(config_file=tmp_path / "milena.toml").send(("call", chat_request(), OUT)).requests()
+    (sent,) = requests_worker(config_file=tmp_path / "milena.toml").send(("call", chat_request(), OUT)).requests()
     one_way = {"llm-format": "anthropic", "llm-to": "openai-chat"}
-    bench = Bench().send(
+    worker = OfflineWorker().send(
         ("call", anthropic_message(), {"llm-format": "anthropic", "llm-context": sent.headers["llm-context"]}),
         *stream_records("s", anthropic_stream("s", ["a"]), one_way),
     )
-    assert [model for _, model, _ in bench.tallies[0].usages] == ["claude-haiku-4-5", "claude-sonnet-4-5"]
-    assert not bench.tallies[0].missing_contexts
+    assert [model for _, model, _ in worker.committed_stats[0].usages] == ["claude-haiku-4-5", "claude-sonnet-4-5"]
+    assert not worker.committed_stats[0].missing_contexts
 
 
 def test_a_caller_that_wanted_a_stream_gets_one_once_from_a_whole_answer():
     _, back = way_back(stream=True)
     whole = ("call", anthropic_message("At noon."), back)
-    bench = Bench().send(whole, whole, ("call", b"", back | {"llm-kind": "end"}), restarting=True)
-    assert (outcome_of(bench.answers()), chat_text(bench.answers())) == ("complete", "At noon.")
-    assert (bench.outcomes["duplicate"], bench.reasons) == (1, [])
+    worker = OfflineWorker().send(whole, whole, ("call", b"", back | {"llm-kind": "end"}), restarting=True)
+    assert (outcome_of(worker.answers()), chat_text(worker.answers())) == ("complete", "At noon.")
+    assert (worker.outcomes["duplicate"], worker.reasons) == (1, [])
 
 
 @pytest.mark.parametrize("restarting", [False, True])
 def test_a_caller_that_wanted_no_stream_gets_one_response_from_chunks(restarting):
     _, back = way_back()
     records = stream_records("call", anthropic_stream("a", ["At ", "noon."]), back)
-    (answer,) = Bench().send(*records, restarting=restarting).answers()
+    (answer,) = OfflineWorker().send(*records, restarting=restarting).answers()
     assert (answer.headers["llm-kind"], answer.headers["llm-status"]) == ("response", "200")
     assert answer.json["choices"][0]["message"]["content"] == "At noon."
 
 
 def test_a_caller_that_wanted_no_stream_gets_one_error_from_a_cut_one():
     _, back = way_back()
-    (answer,) = Bench().send(*stream_records("call", anthropic_stream("a", ["At "])[:3], back)).answers()
+    (answer,) = OfflineWorker().send(*stream_records("call", anthropic_stream("a", ["At "])[:3], back)).answers()
     assert (answer.headers["llm-kind"], answer.headers["llm-outcome"]) == ("error", "cut")
     assert int(answer.headers["llm-status"]) >= 500 and answer.json["error"]["message"]
 
@@ -114,11 +114,11 @@ def test_a_caller_that_wanted_no_stream_gets_one_error_from_a_cut_one():
 def test_a_providers_error_keeps_its_meaning_and_an_end_after_it_adds_nothing():
     _, back = way_back(stream=True)
     body = {"type": "error", "error": {"type": "rate_limit_error", "message": "Slow down."}}
-    bench = Bench().send(
+    worker = OfflineWorker().send(
         ("call", body, back | {"llm-status": "429", "llm-retry-after": "7", "llm-model": "m"}),
         ("call", b"", back | {"llm-kind": "end"}),
     )
-    (answer,) = bench.answers()
+    (answer,) = worker.answers()
     assert (answer.headers["llm-kind"], answer.headers["llm-status"]) == ("error", "429")
     assert answer.headers["llm-model"] == "m"
     assert float(answer.headers["llm-retry-after"]) == 7 and answer.json["error"]["message"].startswith("Slow down.")
@@ -126,25 +126,25 @@ def test_a_providers_error_keeps_its_meaning_and_an_end_after_it_adds_nothing():
 
 def test_whole_answers_may_share_a_key():
     _, back = way_back()
-    assert len(Bench().send(*[("conversation", anthropic_message(), back)] * 3).answers()) == 3
+    assert len(OfflineWorker().send(*[("conversation", anthropic_message(), back)] * 3).answers()) == 3
 
 
 def test_a_rejected_request_reaches_its_caller_the_dead_letters_and_the_losses():
     request = chat_request(text=[{"type": "text", "text": "a secret"}, AUDIO])
-    bench = requests_bench().send(("call", request, OUT), ("next", chat_request(), OUT))
-    (error,), (report,), (letter,) = bench.answers(), bench.loss_reports, bench.written["milena.dead-letters"]
+    worker = requests_worker().send(("call", request, OUT), ("next", chat_request(), OUT))
+    (error,), (report,), (letter,) = worker.answers(), worker.loss_reports, worker.written["milena.dead-letters"]
     assert (error.key, error.headers["llm-kind"], error.headers["llm-status"]) == (b"call", "error", "400")
     assert error.json["error"]["message"].endswith("set the route's allow_loss to media")
     assert (report.rejected, report.offset, report.losses[0]["code"]) == (True, 0, "media")
-    assert b"secret" not in bench.written["milena.losses"][0].value
-    assert (letter.json, letter.headers["llm-to"], bench.reasons) == (request, "anthropic", ["loss-denied"])
-    assert [sent.key for sent in bench.requests()] == [b"next"]
+    assert b"secret" not in worker.written["milena.losses"][0].value
+    assert (letter.json, letter.headers["llm-to"], worker.reasons) == (request, "anthropic", ["loss-denied"])
+    assert [sent.key for sent in worker.requests()] == [b"next"]
 
 
 def test_one_refusing_target_does_not_stop_the_others():
-    bench = requests_bench().send(("call", chat_request(text=[AUDIO]), OUT | {"llm-to": "anthropic, ir"}))
-    assert (len(bench.requests("ir")), bench.requests(), bench.answers()) == (1, [], [])
-    assert [(letter.code, letter.target) for letter in bench.dead_letters] == [("loss-denied", "anthropic")]
+    worker = requests_worker().send(("call", chat_request(text=[AUDIO]), OUT | {"llm-to": "anthropic, ir"}))
+    assert (len(worker.requests("ir")), worker.requests(), worker.answers()) == (1, [], [])
+    assert [(letter.code, letter.target) for letter in worker.dead_letters] == [("loss-denied", "anthropic")]
 
 
 @pytest.mark.parametrize(
@@ -163,17 +163,17 @@ def test_one_refusing_target_does_not_stop_the_others():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_request_is_set_aside_with_its_cause(value, headers, reason, told):
-    bench = requests_bench().send(("bad", value, headers), ("next", chat_request(), OUT))
-    assert bench.reasons == [reason] and reason in REASONS
-    assert [error.headers["llm-kind"] for error in bench.answers()] == ["error"] * told
-    assert (len(bench.requests()), bench.outcomes["rejected"]) == (1, 1)
+    worker = requests_worker().send(("bad", value, headers), ("next", chat_request(), OUT))
+    assert worker.reasons == [reason] and reason in REASONS
+    assert [error.headers["llm-kind"] for error in worker.answers()] == ["error"] * told
+    assert (len(worker.requests()), worker.outcomes["rejected"]) == (1, 1)
 
 
 def test_a_bad_answer_reaches_its_caller_as_an_error():
     _, back = way_back()
-    bench = Bench().send(("call", b"<html>", back))
-    (error,) = bench.answers()
-    assert (bench.reasons, error.headers["llm-status"]) == (["invalid-json"], "500")
+    worker = OfflineWorker().send(("call", b"<html>", back))
+    (error,) = worker.answers()
+    assert (worker.reasons, error.headers["llm-status"]) == (["invalid-json"], "500")
     assert "could not translate" in error.json["error"]["message"]
 
 
@@ -182,11 +182,11 @@ def test_a_context_cannot_choose_a_topic(tmp_path):
     context = Translator("openai-chat", "anthropic").request(chat_request()).context
     context.format = "payroll"
     (tmp_path / "milena.toml").write_text('routes.default.to = "ir"')
-    bench = Bench(tmp_path / "milena.toml")
+    worker = OfflineWorker(tmp_path / "milena.toml")
     for forged in (context.encode(), "v9.e30=", "nonsense"):
-        bench.send(("call", anthropic_message(), back | {"llm-context": forged}))
-    assert bench.reasons == ["invalid-context"] * 3
-    assert set(bench.written) == {"milena.dead-letters"}
+        worker.send(("call", anthropic_message(), back | {"llm-context": forged}))
+    assert worker.reasons == ["invalid-context"] * 3
+    assert set(worker.written) == {"milena.dead-letters"}
 
 
 def test_a_route_has_its_own_topics_headers_models_and_policy(tmp_path):
@@ -199,8 +199,8 @@ def test_a_route_has_its_own_topics_headers_models_and_policy(tmp_path):
         targets.anthropic = { requests = "shop.claude", model = { "gpt-*" = "claude-haiku-4-5" } }
     """)
     request = chat_request(text=[{"type": "text", "text": "Listen."}, AUDIO])
-    bench = Bench(tmp_path / "milena.toml", topic="shop.asks").send(("call", request, {}))
-    (sent,), (report,) = bench.written["shop.claude"], bench.loss_reports
+    worker = OfflineWorker(tmp_path / "milena.toml", topic="shop.asks").send(("call", request, {}))
+    (sent,), (report,) = worker.written["shop.claude"], worker.loss_reports
     assert (sent.json["model"], sent.headers["team"], sent.headers["llm-losses"]) == (
         "claude-haiku-4-5",
         "shop",
@@ -212,30 +212,30 @@ def test_a_route_has_its_own_topics_headers_models_and_policy(tmp_path):
 def test_a_missing_context_is_counted_and_reported(tmp_path):
     (tmp_path / "milena.toml").write_text('routes.default.to = "openai-chat"')
     headers = {"llm-format": "anthropic"}
-    bench = Bench(tmp_path / "milena.toml")
-    bench.send(("whole", anthropic_message(), headers), *stream_records("s", anthropic_stream("s", ["a"]), headers))
-    assert [[loss["code"] for loss in report.losses] for report in bench.loss_reports] == [["context-missing"]] * 2
-    assert bench.tallies[0].missing_contexts == {"default": 2}
+    worker = OfflineWorker(tmp_path / "milena.toml")
+    worker.send(("whole", anthropic_message(), headers), *stream_records("s", anthropic_stream("s", ["a"]), headers))
+    assert [[loss["code"] for loss in report.losses] for report in worker.loss_reports] == [["context-missing"]] * 2
+    assert worker.committed_stats[0].missing_contexts == {"default": 2}
 
 
 def test_an_output_too_large_for_its_topic_is_refused_and_a_large_dead_letter_becomes_a_pointer():
-    bench = requests_bench(limits={"milena.anthropic.requests": 5000, "milena.dead-letters": 5000})
-    bench.send(("small", chat_request(), OUT), ("large", chat_request("x" * 6000), OUT))
-    (letter,), (error,) = bench.dead_letters, bench.answers()
+    worker = requests_worker(limits={"milena.anthropic.requests": 5000, "milena.dead-letters": 5000})
+    worker.send(("small", chat_request(), OUT), ("large", chat_request("x" * 6000), OUT))
+    (letter,), (error,) = worker.dead_letters, worker.answers()
     assert (letter.code, letter.omitted, letter.offset) == ("output-too-large", True, 1)
-    assert (bench.written["milena.dead-letters"][0].value, error.headers["llm-status"]) == (None, "413")
+    assert (worker.written["milena.dead-letters"][0].value, error.headers["llm-status"]) == (None, "413")
 
 
 def test_a_record_past_the_limit_is_refused(tmp_path):
     (tmp_path / "milena.toml").write_text("limits.record_bytes = 2000")
-    bench = requests_bench(config_file=tmp_path / "milena.toml").send(("large", chat_request("x" * 2000), OUT))
-    assert (bench.reasons, bench.answers()[0].headers["llm-status"]) == (["too-large"], "413")
+    worker = requests_worker(config_file=tmp_path / "milena.toml").send(("large", chat_request("x" * 2000), OUT))
+    assert (worker.reasons, worker.answers()[0].headers["llm-status"]) == (["too-large"], "413")
 
 
 def test_more_losses_than_one_record_holds_are_all_reported():
     request = chat_request(**{f"novelty_{number}": 1 for number in range(200)})
-    bench = requests_bench(limits={"milena.losses": 4000}).send(("call", request, OUT))
-    assert len({loss["path"] for report in bench.loss_reports for loss in report.losses}) == 200
+    worker = requests_worker(limits={"milena.losses": 4000}).send(("call", request, OUT))
+    assert len({loss["path"] for report in worker.loss_reports for loss in report.losses}) == 200
 
 
 def test_a_fault_in_the_core_costs_only_its_record(monkeypatch):
@@ -243,9 +243,9 @@ def test_a_fault_in_the_core_costs_only_its_record(monkeypatch):
     monkeypatch.setattr(
         Translator, "request", lambda self, body, **rest: real(self, body, **rest) if b"ferry" in body else {}[body]
     )
-    bench = requests_bench().send(("bad", chat_request("a secret"), OUT), ("next", chat_request(), OUT))
-    assert (bench.reasons, len(bench.requests())) == (["internal-error"], 1)
-    assert "secret" not in bench.dead_letters[0].message + json.dumps(bench.answers()[0].json)
+    worker = requests_worker().send(("bad", chat_request("a secret"), OUT), ("next", chat_request(), OUT))
+    assert (worker.reasons, len(worker.requests())) == (["internal-error"], 1)
+    assert "secret" not in worker.dead_letters[0].message + json.dumps(worker.answers()[0].json)
 
 
 def test_a_fault_in_the_worker_itself_blocks_no_partition(monkeypatch):
@@ -255,6 +255,8 @@ def test_a_fault_in_the_worker_itself_blocks_no_partition(monkeypatch):
     )
     headers = {"llm-format": "anthropic", "llm-to": "openai-chat"}
     opening = stream_records("s", anthropic_stream("s", ["a"]), headers)[:2]
-    bench = Bench().send(*opening, ("s", b"bad", {}), ("alone", b"bad", {}), ("next", anthropic_message(), headers))
-    *stream, whole = bench.answers()
-    assert (outcome_of(stream), whole.key, bench.reasons) == ("error", b"next", ["internal-error"] * 2)
+    worker = OfflineWorker().send(
+        *opening, ("s", b"bad", {}), ("alone", b"bad", {}), ("next", anthropic_message(), headers)
+    )
+    *stream, whole = worker.answers()
+    assert (outcome_of(stream), whole.key, worker.reasons) == ("error", b"next", ["internal-error"] * 2)

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 EARLIEST, LATEST = -2, -1
 READ_UNCOMMITTED, READ_COMMITTED = 0, 1
-PATIENCE_SECONDS = 10.0  # long enough for a leader election; after that the caller starts afresh
+RETRY_SECONDS = 10.0  # long enough for a leader election; after that the caller starts afresh
 
 _TOPIC_RESOURCE = 2
 _LONGEST_PAUSE = 0.25
@@ -76,7 +76,7 @@ class Cluster(AIOKafkaClient):  # type: ignore[misc]
         await self.close()
 
     async def close(self) -> None:
-        # aiokafka's swallows its caller's cancellation, and a lane that misses one holds up the rebalance for ever.
+        # aiokafka's swallows its caller's cancellation, and a task that misses one holds up the rebalance for ever.
         await asyncio.shield(super().close())
 
     async def _metadata_update(self, metadata: Any, topics: Iterable[str]) -> bool:
@@ -111,9 +111,9 @@ class Cluster(AIOKafkaClient):  # type: ignore[misc]
             self._coordinators[kind, name] = await self.coordinator_lookup(kind, name)
         return self._coordinators[kind, name]
 
-    async def persist(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def with_retries(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Repeat `attempt` while it fails for a reason that passes, such as a leader that has moved."""
-        deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.001
+        deadline, pause = time.monotonic() + RETRY_SECONDS, 0.001
         while True:
             try:
                 return await attempt()
@@ -143,7 +143,7 @@ class Cluster(AIOKafkaClient):  # type: ignore[misc]
                     found[partition] = offset
             return found
 
-        return await self.persist(ask_leaders)
+        return await self.with_retries(ask_leaders)
 
     async def committed(self, group: str, partitions: Iterable[Partition], stable: bool) -> dict[Partition, int]:
         """The group's offsets, for those partitions that have one. Unless `stable`, they may be out of date."""
@@ -161,7 +161,7 @@ class Cluster(AIOKafkaClient):  # type: ignore[misc]
                     found[partition] = offset
             return found
 
-        return await self.persist(ask_coordinator)
+        return await self.with_retries(ask_coordinator)
 
     async def starting_points(
         self, group: str, partitions: list[Partition], otherwise: int, stable: bool = True
@@ -173,7 +173,7 @@ class Cluster(AIOKafkaClient):  # type: ignore[misc]
     async def topic_settings(self, topics: Iterable[str], *names: str) -> dict[str, dict[str, str]]:
         """Some settings of each topic that this user may describe."""
         request = DescribeConfigsRequest([(_TOPIC_RESOURCE, topic, list(names)) for topic in topics])
-        response = await self.persist(lambda: self.send(self.get_random_node(), request))
+        response = await self.with_retries(lambda: self.send(self.get_random_node(), request))
         return {
             topic: {name: value for name, value, *_ in entries}
             for code, _, _, topic, entries in response.resources

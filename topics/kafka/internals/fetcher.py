@@ -19,7 +19,7 @@ from milena.topics.kafka.internals.cluster import (
     check,
     per_partition,
 )
-from milena.topics.kafka.internals.record_batches import Record, committed_records
+from milena.topics.kafka.internals.record_batches import FetchedRecord, committed_records
 
 FETCH_BYTES = 1 << 20  # for each partition; a broker still hands over a larger record when it comes first
 _LONG_POLL_MS = 500
@@ -30,7 +30,7 @@ _FETCH_CONNECTION = "fetch"  # a broker serves a connection in order, so a long 
 log = logging.getLogger(__name__)
 
 
-class Cursor:
+class FetchPosition:
     """How far a partition has been read, in offsets and in time."""
 
     def __init__(self, position: int) -> None:
@@ -79,23 +79,23 @@ class _Poll(NamedTuple):
     asked_at: float
 
 
-class Reader:
+class Fetcher:
     def __init__(self, cluster: Cluster, positions: Mapping[Partition, int]) -> None:
-        self.cursors = {partition: Cursor(position) for partition, position in positions.items()}
+        self.cursors = {partition: FetchPosition(position) for partition, position in positions.items()}
         self._cluster = cluster
         self._polls: dict[int, _Poll] = {}  # by broker
         self._turn = 0
 
-    async def fetch(self) -> dict[Partition, list[Record]]:
+    async def fetch(self) -> dict[Partition, list[FetchedRecord]]:
         """Wait for the next answer of any leader. A partition that had nothing new maps to an empty list."""
-        return await self._cluster.persist(self._fetch_once)
+        return await self._cluster.with_retries(self._fetch_once)
 
     def close(self) -> None:
         for poll in self._polls.values():
             if not poll.answer.cancel():
                 poll.answer.exception()  # or asyncio would log it as never retrieved
 
-    async def _fetch_once(self) -> dict[Partition, list[Record]]:
+    async def _fetch_once(self) -> dict[Partition, list[FetchedRecord]]:
         try:
             self._poll_idle_partitions()
             await asyncio.wait([poll.answer for poll in self._polls.values()], return_when=asyncio.FIRST_COMPLETED)
@@ -120,7 +120,7 @@ class Reader:
             answer = asyncio.ensure_future(self._cluster.send(node, request, group=_FETCH_CONNECTION))
             self._polls[node] = _Poll(answer, led, time.monotonic())
 
-    async def _read(self, response: Any, asked_at: float) -> dict[Partition, list[Record]]:
+    async def _read(self, response: Any, asked_at: float) -> dict[Partition, list[FetchedRecord]]:
         check(response.error_code)
         answers = per_partition(response.topics)
         # Every check comes before the first cursor moves: records read before a failure would be skipped.

@@ -1,6 +1,6 @@
 """OffsetFetch version 7, which aiokafka lacks. It is the first that can ask for stable offsets.
 
-Without that, a coordinator that has just taken over answers from before the last committed transaction, and the lane
+Without that, a coordinator that has just taken over answers from before the last committed transaction, and the task
 would translate that transaction's records again.
 """
 

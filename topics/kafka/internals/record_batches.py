@@ -13,7 +13,7 @@ Headers = list[tuple[str, bytes | None]]
 _BATCH_START = struct.Struct(">qi")  # the base offset, and the length of what follows
 
 
-class Record(NamedTuple):
+class FetchedRecord(NamedTuple):
     """A fetched record. aiokafka's compiled records have the same attributes, and are passed on unwrapped."""
 
     offset: int
@@ -23,13 +23,15 @@ class Record(NamedTuple):
     headers: Headers
 
 
-class Garbled(Record):
+class GarbledRecord(FetchedRecord):
     """A record with a header name that is not UTF-8. Brokers accept these; the name is given with replacements."""
 
 
-def committed_records(data: bytes, position: int, aborted: Iterable[tuple[int, int]]) -> tuple[list[Record], int]:
+def committed_records(
+    data: bytes, position: int, aborted: Iterable[tuple[int, int]]
+) -> tuple[list[FetchedRecord], int]:
     """The records from `position` on, and the next position. `aborted` pairs producers with first offsets."""
-    records: list[Record] = []
+    records: list[FetchedRecord] = []
     upcoming = sorted(aborted, key=lambda transaction: -transaction[1])
     aborting: set[int] = set()
     for raw in _whole_batches(data):
@@ -62,7 +64,7 @@ def _whole_batches(data: bytes) -> Iterator[bytes]:
         start = end
 
 
-def _decode_leniently(raw: bytes) -> Iterator[Record]:
+def _decode_leniently(raw: bytes) -> Iterator[FetchedRecord]:
     batch = _DefaultRecordBatchPy(raw)
     batch._maybe_uncompress()
     buffer, position = batch._buffer, batch._pos
@@ -86,7 +88,7 @@ def _decode_leniently(raw: bytes) -> Iterator[Record]:
         pairs = [(blob() or b"", blob()) for _ in range(number())]
         headers = [(name.decode(errors="replace"), content) for name, content in pairs]
         intact = all(name.encode() == pair[0] for (name, _), pair in zip(headers, pairs, strict=True))
-        yield (Record if intact else Garbled)(
+        yield (FetchedRecord if intact else GarbledRecord)(
             batch.base_offset + index, batch.first_timestamp + delay, key, value, headers
         )
 

@@ -30,14 +30,14 @@ _TOO_LARGE = (errors.MessageSizeTooLargeError.errno, errors.RecordListTooLargeEr
 _CLOSED = (errors.TopicAuthorizationFailedError.errno, errors.UnknownTopicOrPartitionError.errno)
 
 
-class Refused(Exception):
+class WriteRefused(Exception):
     """A topic would not take a batch of `size` bytes. A size of 0 means that it takes none at all."""
 
     def __init__(self, topic: str, size: int, reason: str) -> None:
         self.topic, self.size, self.reason = topic, size, reason
 
 
-class Unanswered(Exception):
+class RequestUnanswered(Exception):
     """A request may or may not have arrived, and could still arrive during a later transaction."""
 
 
@@ -59,13 +59,13 @@ class TransactionalWriter:
             check(response.error_code)
             self._producer = (response.producer_id, response.producer_epoch)
 
-        await self._cluster.persist(initialize)
+        await self._cluster.with_retries(initialize)
 
     async def commit(self, batches: Mapping[Partition, list[RecordBatch]], offsets: Mapping[Partition, int]) -> None:
         if batches:
-            await self._enlist(list(batches))
+            await self._add_partitions(list(batches))
         await _all_or_first_error(self._produce(batches), self._commit_offsets(offsets))
-        await self._cluster.persist(self._end)
+        await self._cluster.with_retries(self._end)
 
     async def _tell_coordinator(self, request: Any) -> Any:
         node = await self._cluster.coordinator(CoordinationType.TRANSACTION, self._id)
@@ -79,9 +79,9 @@ class TransactionalWriter:
         except errors.NodeNotReadyError:
             raise  # nothing was sent
         except errors.KafkaError as error:
-            raise Unanswered from error
+            raise RequestUnanswered from error
 
-    async def _enlist(self, partitions: list[Partition]) -> None:
+    async def _add_partitions(self, partitions: list[Partition]) -> None:
         topics = numbers_by_topic(partitions)
         closed: dict[str, int] = {}
 
@@ -94,10 +94,10 @@ class TransactionalWriter:
                 check(code)
 
         try:
-            await self._cluster.persist(add)
+            await self._cluster.with_retries(add)
         except (errors.TopicAuthorizationFailedError, errors.UnknownTopicOrPartitionError) as error:
             topic = next(topic for topic, code in closed.items() if code == error.errno)
-            raise Refused(topic, 0, "unknown-topic" if error.retriable else "unauthorized") from error
+            raise WriteRefused(topic, 0, "unknown-topic" if error.retriable else "unauthorized") from error
 
     async def _produce(self, batches: Mapping[Partition, list[RecordBatch]]) -> None:
         unsent = {partition: deque(self._seal(partition, b) for b in queue) for partition, queue in batches.items()}
@@ -108,7 +108,7 @@ class TransactionalWriter:
             await _all_or_first_error(*(self._send_heads(node, led, unsent) for node, led in leaders.items()))
 
         while any(unsent.values()):
-            await self._cluster.persist(send_round)
+            await self._cluster.with_retries(send_round)
 
     def _seal(self, partition: Partition, batch: RecordBatch) -> bytes:
         sequence = self._sequences[partition]
@@ -130,7 +130,7 @@ class TransactionalWriter:
         failure = 0
         for partition, (code, *_) in per_partition(response.topics):
             if code in _TOO_LARGE:
-                raise Refused(partition.topic, len(unsent[partition][0]), "too-large")
+                raise WriteRefused(partition.topic, len(unsent[partition][0]), "too-large")
             if code in (0, errors.DuplicateSequenceNumber.errno):
                 unsent[partition].popleft()
             else:
@@ -138,7 +138,7 @@ class TransactionalWriter:
         check(failure)
 
     async def _commit_offsets(self, offsets: Mapping[Partition, int]) -> None:
-        async def enlist_group() -> None:
+        async def add_offsets() -> None:
             response = await self._tell_coordinator(AddOffsetsToTxnRequest(self._id, *self._producer, self._group))
             check(response.error_code)
 
@@ -150,8 +150,8 @@ class TransactionalWriter:
                 check(code)
 
         if offsets:
-            await self._cluster.persist(enlist_group)
-            await self._cluster.persist(commit)
+            await self._cluster.with_retries(add_offsets)
+            await self._cluster.with_retries(commit)
 
     async def _end(self) -> None:
         request = EndTxnRequest(self._id, *self._producer, True)

@@ -8,16 +8,17 @@ from pathlib import Path
 import msgspec
 
 from milena.workers.files.batch.id_tables import IdSet, Index
-from milena.workers.files.batch.side_file import Entry, Header, read_side_file
+from milena.workers.files.batch.side_file import SideFileEntry, SideFileHeader, read_side_file
+from milena.workers.files.exceptions import JobError, Rejected
 from milena.workers.files.exchange import Exchange, Json
-from milena.workers.files.read.containers import Records
-from milena.workers.files.read.containers.stream_boundaries import parse
+from milena.workers.files.read.containers import FileRecords
 from milena.workers.files.read.inputs import Inputs, list_files
+from milena.workers.files.read.json_text import parse
 from milena.workers.files.read.parsing import UNUSABLE, read_record
-from milena.workers.files.records import JobError, Rejected, printable
+from milena.workers.files.wording import printable
 
 
-class _Indexed(Entry, kw_only=True, omit_defaults=True):
+class _Indexed(SideFileEntry, kw_only=True, omit_defaults=True):
     rival: str | None = None  # the place of a different request with the same id
 
 
@@ -27,7 +28,7 @@ def index_side_files(paths: tuple[str, ...], into: Path) -> str:
     with closing(Index(into)) as index:
         for path in paths:
             for item in read_side_file(path):
-                if isinstance(item, Header):
+                if isinstance(item, SideFileHeader):
                     sent_format = item.format
                 elif not index.add(item.sent_id, msgspec.json.encode(item)):
                     raise JobError(f"{path}: the id {item.sent_id!r} is in two side files; bring them back one by one")
@@ -37,14 +38,14 @@ def index_side_files(paths: tuple[str, ...], into: Path) -> str:
 def index_requests(inputs: Inputs, paths: tuple[str, ...], into: Path) -> None:
     """A record that is no usable request is left out. A result that needed it is then rejected by name."""
     with closing(Index(into)) as index:
-        for record in Records(list_files(paths).files, inputs.encoding):
+        for record in FileRecords(list_files(paths).files, inputs.encoding):
             try:
                 exchange = read_record(record, replace(inputs, paths=paths))
             except UNUSABLE:
                 continue
             if exchange.request is None or exchange.id is None:
                 continue
-            entry = Entry(
+            entry = SideFileEntry(
                 id=exchange.id,
                 key=exchange.key,
                 file=printable(record.file),
@@ -58,7 +59,7 @@ def index_requests(inputs: Inputs, paths: tuple[str, ...], into: Path) -> None:
                 _note_repeat(index, entry, record.place)
 
 
-def _note_repeat(index: Index, repeat: Entry, place: str) -> None:
+def _note_repeat(index: Index, repeat: SideFileEntry, place: str) -> None:
     """A copy does no harm. Between different requests, a guess could pair one with the other's answer."""
     first = _find(index, repeat.key)
     if first and not first.rival and (first.request, first.model) != (repeat.request, repeat.model):
@@ -71,7 +72,7 @@ def _find(index: Index, key: str) -> _Indexed | None:
     return None if found is None else msgspec.convert(parse(found), _Indexed)
 
 
-def entry_for(index: Index, exchange: Exchange) -> Entry:
+def entry_for(index: Index, exchange: Exchange) -> SideFileEntry:
     if (entry := _find(index, exchange.key) if exchange.id is not None else None) is None:
         raise Rejected("unknown-id", "no request has this result's id")
     if entry.rival:
@@ -80,7 +81,7 @@ def entry_for(index: Index, exchange: Exchange) -> Entry:
     return entry
 
 
-def with_request(exchange: Exchange, entry: Entry) -> Exchange:
+def with_request(exchange: Exchange, entry: SideFileEntry) -> Exchange:
     answer_format = exchange.answer_format
     return msgspec.structs.replace(
         exchange,
@@ -96,5 +97,5 @@ def missing(index_path: Path, answered: IdSet) -> Iterator[tuple[str, Json]]:
     with closing(Index(index_path)) as index:
         for key, value in index:
             if key not in answered:
-                entry = msgspec.json.decode(value, type=Entry)
+                entry = msgspec.json.decode(value, type=SideFileEntry)
                 yield key, {"id": entry.key if entry.id is None else entry.id, "file": entry.file, "line": entry.line}

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 import msgspec
 
 from milena.workers.files.batch.id_tables import IdSet
-from milena.workers.files.records import Problem, Record
+from milena.workers.files.outcome import Outcome
+from milena.workers.files.records import FileRecord, UnusableRecord
 from milena.workers.files.rejects import reject_line
-from milena.workers.files.run.step import Outcome
 
-Settled = tuple[Record, Outcome]
+Settled = tuple[FileRecord, Outcome]
 
 
-class Answers:
+class RetriedResults:
     """A success wins over a failure in whichever order they come, so a failure waits on disk until the input ends."""
 
     def __init__(self) -> None:
@@ -23,7 +23,7 @@ class Answers:
         self._waiting = sqlite3.connect("")  # a private temporary file, so what is unpickled is this run's own
         self._waiting.execute("CREATE TABLE failures (id TEXT PRIMARY KEY, result BLOB)")
 
-    def add(self, key: str, record: Record, outcome: Outcome) -> Iterator[Settled]:
+    def add(self, key: str, record: FileRecord, outcome: Outcome) -> Iterator[Settled]:
         """The results whose fate this one settles. Each comes out once, from here or from `remaining`."""
         if outcome.code is not None and not outcome.skipped:
             self.rejected.add(key)
@@ -52,12 +52,12 @@ class Answers:
         self._waiting.close()
 
 
-def _superseded(record: Record, outcome: Outcome) -> Settled:
+def _superseded(record: FileRecord, outcome: Outcome) -> Settled:
     skip = Outcome(code="superseded", cause="a failure whose id has another result", skipped=True)
     skip.envelope, skip.format, skip.model = outcome.envelope, outcome.format, outcome.model
     return record, skip
 
 
-def _duplicate(record: Record) -> Settled:
-    problem = Problem(record, "duplicate-id", "an earlier result has the same id")
+def _duplicate(record: FileRecord) -> Settled:
+    problem = UnusableRecord(record, "duplicate-id", "an earlier result has the same id")
     return record, Outcome(reject_line(problem), problem.code, problem.cause)

@@ -7,21 +7,21 @@ import msgspec
 
 from milena.ir import Context, Loss
 from milena.ir.context import CallerTool
+from milena.workers.files.exceptions import JobError
 from milena.workers.files.exchange import as_object
-from milena.workers.files.read.containers import Records
-from milena.workers.files.read.containers.stream_boundaries import parsed
-from milena.workers.files.records import JobError
+from milena.workers.files.read.containers import FileRecords
+from milena.workers.files.read.json_text import parsed
 
 VERSION = 1
 
 
-class Header(msgspec.Struct):
+class SideFileHeader(msgspec.Struct):
     milena_side_file: int
     batch: str
     format: str
 
 
-class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
+class SideFileEntry(msgspec.Struct, kw_only=True, omit_defaults=True):
     sent_id: str = ""
     id: Any = None  # as the source had it
     key: str  # the same as text, or the name made for a record that had none
@@ -34,7 +34,7 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
     context: str | None = None
     request: Any = None  # only where the source's own result files echo it
 
-    def in_format(self, format_name: str) -> "Entry":
+    def in_format(self, format_name: str) -> "SideFileEntry":
         """As if the request had been a log's line in that format. Of its tools only the names carry over."""
         if format_name == self.format:
             return self
@@ -44,16 +44,16 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
         return msgspec.structs.replace(self, format=format_name, envelope="log", context=context.encode(), request=None)
 
 
-class LossyEntry(Entry, kw_only=True, omit_defaults=True):
+class LossyEntry(SideFileEntry, kw_only=True, omit_defaults=True):
     """What is written. The losses are for people, and the way back does not read them."""
 
     losses: list[Loss] = []
 
 
-def read_side_file(path: str) -> Iterator[Header | Entry]:
+def read_side_file(path: str) -> Iterator[SideFileHeader | SideFileEntry]:
     """Side files may be concatenated, so a header can come anywhere."""
     has_header = False
-    for record in Records([path]):
+    for record in FileRecords([path]):
         value = parsed(record.text)
         version = as_object(value).get("milena_side_file")
         if version is None and not has_header:
@@ -62,7 +62,7 @@ def read_side_file(path: str) -> Iterator[Header | Entry]:
             raise JobError(f"{record.place}: this side file is from a newer release of Milena; upgrade to read it")
         has_header = True
         try:
-            yield msgspec.convert(value, Entry) if version is None else msgspec.convert(value, Header)
+            yield msgspec.convert(value, SideFileEntry) if version is None else msgspec.convert(value, SideFileHeader)
         except msgspec.ValidationError as error:
             raise JobError(
                 f"{record.place}: the side file is damaged: {record.fault[1] if record.fault else error}"

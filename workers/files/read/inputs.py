@@ -15,7 +15,7 @@ from typing import IO, Any, BinaryIO, cast
 
 from xopen import xopen
 
-from milena.workers.files.records import JobError, Rejected
+from milena.workers.files.exceptions import JobError, Rejected
 
 STANDARD_INPUT = "-"
 

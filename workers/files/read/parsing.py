@@ -6,36 +6,37 @@ from typing import Any, Literal
 
 from milena.ir import TranslationError, detect_format
 from milena.workers.files import rejects
+from milena.workers.files.exceptions import Rejected, Skipped
 from milena.workers.files.exchange import Exchange, Json, id_text
-from milena.workers.files.read.containers import Records
+from milena.workers.files.read.containers import FileRecords
 from milena.workers.files.read.containers.sse import looks_like_sse, sse_chunks
-from milena.workers.files.read.containers.stream_boundaries import DONE, parse, parsed
 from milena.workers.files.read.inputs import Inputs, list_files
+from milena.workers.files.read.json_text import DONE, parse, parsed
 from milena.workers.files.read.recognition import is_error
 from milena.workers.files.read.sources import unwrap
 from milena.workers.files.read.sources.fields import read_fields
 from milena.workers.files.read.syntax_errors import why_unparsed
-from milena.workers.files.records import Problem, Record, Rejected, Skipped
+from milena.workers.files.records import FileRecord, UnusableRecord
 
 UNUSABLE = (Rejected, Skipped, TranslationError)
 
 
-def read_exchanges(inputs: Inputs) -> Iterator[Exchange | Problem]:
+def read_exchanges(inputs: Inputs) -> Iterator[Exchange | UnusableRecord]:
     """Every record of the inputs, in order."""
-    for record in Records(list_files(inputs.paths).files, inputs.encoding):
+    for record in FileRecords(list_files(inputs.paths).files, inputs.encoding):
         try:
             yield read_record(record, inputs)
         except UNUSABLE as error:
             yield problem_of(record, error)
 
 
-def problem_of(record: Record, error: Rejected | Skipped | TranslationError) -> Problem:
+def problem_of(record: FileRecord, error: Rejected | Skipped | TranslationError) -> UnusableRecord:
     if isinstance(error, Skipped):
-        return Problem(record, "skipped", str(error), skipped=True)
-    return Problem(record, error.code, str(error))
+        return UnusableRecord(record, "skipped", str(error), skipped=True)
+    return UnusableRecord(record, error.code, str(error))
 
 
-def read_record(record: Record, inputs: Inputs) -> Exchange:
+def read_record(record: FileRecord, inputs: Inputs) -> Exchange:
     value = _parse(record, inputs.encoding)
     origin = rejects.take_origin(value, record)
     exchange = read_fields(value, inputs.fields, origin.file) if inputs.fields else unwrap(value, origin.file)
@@ -49,7 +50,7 @@ def read_record(record: Record, inputs: Inputs) -> Exchange:
     return exchange
 
 
-def _parse(record: Record, encoding: str | None) -> Json:
+def _parse(record: FileRecord, encoding: str | None) -> Json:
     if record.fault:
         raise Rejected(*record.fault)
     try:

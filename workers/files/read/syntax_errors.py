@@ -3,7 +3,8 @@
 import re
 
 from milena.ir import TranslationError
-from milena.workers.files.records import Record, Rejected
+from milena.workers.files.exceptions import Rejected
+from milena.workers.files.records import FileRecord
 
 _OFFSET = re.compile(r" \(byte (\d+)\)$")
 _PREFIXED = re.compile(r'[^{"]{1,200}\{"')
@@ -17,7 +18,7 @@ _MISTAKES = (
 )
 
 
-def why_unparsed(error: UnicodeEncodeError | TranslationError, record: Record, encoding: str | None) -> Rejected:
+def why_unparsed(error: UnicodeEncodeError | TranslationError, record: FileRecord, encoding: str | None) -> Rejected:
     """A UnicodeEncodeError stands for bytes that the file's encoding did not decode."""
     if "\0" in record.text:
         cause = "the line holds NUL bytes, as after a crash, or where PowerShell's >> added UTF-16 to a UTF-8 file"
@@ -31,7 +32,7 @@ def why_unparsed(error: UnicodeEncodeError | TranslationError, record: Record, e
     return Rejected("invalid-encoding", "the text is not UTF-8; name its encoding, as in --encoding cp1252")
 
 
-def _explain(message: str, record: Record) -> str:
+def _explain(message: str, record: FileRecord) -> str:
     """The parser's message, with a line and column in place of its byte offset, and a hint if one fits."""
     if not (offset := _OFFSET.search(message)):
         # Near the end of a record, the parser takes half of a pair for a record that was cut.

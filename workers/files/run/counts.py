@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from milena.ir import LOSS_CODES, Loss
 from milena.workers.files.exchange import Json
-from milena.workers.files.records import Record, printable
-from milena.workers.files.run.step import Outcome
+from milena.workers.files.outcome import Outcome
+from milena.workers.files.records import FileRecord
+from milena.workers.files.wording import printable
 
 REPORT_VERSION = 1
 
@@ -25,7 +26,7 @@ class Group:
     records: int = 0
     samples: list[Json] = field(default_factory=list)
 
-    def add(self, record: Record, loss: Loss | None = None) -> None:
+    def add(self, record: FileRecord, loss: Loss | None = None) -> None:
         self.records += 1
         if len(self.samples) < _SAMPLES:
             sample = {"file": printable(record.file), "line": record.line}
@@ -35,7 +36,7 @@ class Group:
         return self.about | {"records": self.records, "samples": self.samples}
 
 
-class Tally:
+class RunCounts:
     def __init__(self) -> None:
         self.written = self.rejected = self.skipped = self.lossy = self.missing = 0
         self.envelopes: Counter[str] = Counter()
@@ -54,7 +55,7 @@ class Tally:
     def read(self) -> int:
         return self.written + self.rejected + self.skipped
 
-    def add(self, record: Record, outcome: Outcome) -> int:
+    def add(self, record: FileRecord, outcome: Outcome) -> int:
         """Returns how many records have now been rejected for a cause like this one's, or 0 if it was not."""
         if outcome.envelope and outcome.format:
             self.envelopes[outcome.envelope] += 1
@@ -83,7 +84,7 @@ class Tally:
             return 0
         return self._add_rejection(record, outcome.code, outcome.cause, outcome.denied)
 
-    def _add_losses(self, record: Record, outcome: Outcome) -> None:
+    def _add_losses(self, record: FileRecord, outcome: Outcome) -> None:
         self.denied.update(outcome.denied)
         seen = set()
         for loss in outcome.losses:
@@ -94,7 +95,7 @@ class Tally:
                     self._losses[key] = Group(about | {"meaning": LOSS_CODES[loss.code].meaning})
                 self._losses[key].add(record, loss)
 
-    def _add_rejection(self, record: Record, code: str, cause: str, denied: list[str]) -> int:
+    def _add_rejection(self, record: FileRecord, code: str, cause: str, denied: list[str]) -> int:
         self.rejected += 1
         # Losses can be at any number of paths, and it is their codes that the user decides on.
         key = (code, ",".join(sorted(set(denied))) or _NUMBER.sub("N", cause))

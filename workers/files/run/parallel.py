@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import chain, islice
 from typing import TYPE_CHECKING, TypeVar
 
-from milena.workers.files.records import Record
+from milena.workers.files.records import FileRecord
 from milena.workers.files.run import processes
 
 if TYPE_CHECKING:
@@ -24,8 +24,8 @@ def available_cores() -> int:
 
 
 def run_in_order(
-    step: Callable[[Record], T], records: Iterable[Record], jobs: int
-) -> Generator[tuple[Record, T], None, None]:
+    step: Callable[[FileRecord], T], records: Iterable[FileRecord], jobs: int
+) -> Generator[tuple[FileRecord, T], None, None]:
     """Each record with what `step` made of it. Each process gets a copy of `step`, perhaps by pickle."""
     batches = _batches(records)
     leading = list(islice(batches, _BATCHES_WORTH_A_POOL if jobs > 1 else 0))
@@ -38,9 +38,11 @@ def run_in_order(
         yield from _run_in_pool(step, batches, jobs)
 
 
-def _run_in_pool(step: Callable[[Record], T], batches: Iterator[list[Record]], jobs: int) -> Iterator[tuple[Record, T]]:
+def _run_in_pool(
+    step: Callable[[FileRecord], T], batches: Iterator[list[FileRecord]], jobs: int
+) -> Iterator[tuple[FileRecord, T]]:
     _keep_freed_buffers()
-    pending: deque[tuple[list[Record], Future[list[T]]]] = deque()
+    pending: deque[tuple[list[FileRecord], Future[list[T]]]] = deque()
     with processes.started(step, jobs) as submit:
         for batch in batches:
             pending.append((batch, submit(batch)))
@@ -59,18 +61,18 @@ def _keep_freed_buffers() -> None:
     bytes(16 * _BATCH_CHARACTERS)
 
 
-def _held(pending: Iterable[tuple[list[Record], object]]) -> int:
+def _held(pending: Iterable[tuple[list[FileRecord], object]]) -> int:
     """Roughly the characters in flight. Only a batch's last record can make it larger than usual."""
     return sum(_BATCH_CHARACTERS + len(batch[-1].text) for batch, _ in pending)
 
 
-def _drained(batches: list[list[Record]]) -> Iterator[list[Record]]:
+def _drained(batches: list[list[FileRecord]]) -> Iterator[list[FileRecord]]:
     while batches:
         yield batches.pop(0)
 
 
-def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
-    batch: list[Record] = []
+def _batches(records: Iterable[FileRecord]) -> Iterator[list[FileRecord]]:
+    batch: list[FileRecord] = []
     size = 0
     for record in records:
         batch.append(record)

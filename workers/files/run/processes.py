@@ -11,7 +11,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from milena.workers.files import signals
-from milena.workers.files.records import JobError, Record
+from milena.workers.files.exceptions import JobError
+from milena.workers.files.records import FileRecord
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -24,7 +25,7 @@ _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 
 @contextmanager
-def started(step: Callable[[Record], T], count: int) -> Iterator[Callable[[list[Record]], "Future[list[T]]"]]:
+def started(step: Callable[[FileRecord], T], count: int) -> Iterator[Callable[[list[FileRecord]], "Future[list[T]]"]]:
     """Gives a function that queues a batch for the next free process."""
     # Imported here because most runs are too short to need them.
     from concurrent.futures import ThreadPoolExecutor
@@ -34,7 +35,7 @@ def started(step: Callable[[Record], T], count: int) -> Iterator[Callable[[list[
     context: Any = get_context(_START_METHOD)
     idle: SimpleQueue[Connection] = SimpleQueue()
 
-    def run(batch: list[Record]) -> list[T]:
+    def run(batch: list[FileRecord]) -> list[T]:
         connection = idle.get()
         try:
             return _ask(connection, batch)
@@ -55,7 +56,7 @@ def started(step: Callable[[Record], T], count: int) -> Iterator[Callable[[list[
         yield lambda batch: threads.submit(run, batch)
 
 
-def _ask(connection: "Connection", batch: list[Record]) -> list[Any]:
+def _ask(connection: "Connection", batch: list[FileRecord]) -> list[Any]:
     try:
         connection.send(batch)
         results: list[Any] = connection.recv()
@@ -64,7 +65,7 @@ def _ask(connection: "Connection", batch: list[Record]) -> list[Any]:
     return results
 
 
-def _serve(step: Callable[[Record], Any], connection: "Connection", parents_end: "Connection") -> None:
+def _serve(step: Callable[[FileRecord], Any], connection: "Connection", parents_end: "Connection") -> None:
     parents_end.close()  # or this process would not notice that its parent has died
     for number in signals.SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # these may reach the whole group, and the parent handles them

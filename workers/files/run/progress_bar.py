@@ -6,14 +6,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from milena.workers.files.read.containers import Records
-from milena.workers.files.records import Record
+from milena.workers.files.read.containers import FileRecords
+from milena.workers.files.records import FileRecord
 
 _SECONDS_PER_UPDATE = 0.1
 
 
 @contextmanager
-def progress_bar(records: Records, files: list[str], *, writes_to_stdout: bool) -> Iterator[Callable[[Record], None]]:
+def progress_bar(
+    records: FileRecords, files: list[str], *, writes_to_stdout: bool
+) -> Iterator[Callable[[FileRecord], None]]:
     """Gives a function to call after each record."""
     if not sys.stderr.isatty() or (writes_to_stdout and sys.stdout.isatty()):
         yield lambda record: None
@@ -29,7 +31,7 @@ def progress_bar(records: Records, files: list[str], *, writes_to_stdout: bool) 
     with bar:
         task, due = bar.add_task("", total=total, count=0), 0.0
 
-        def advance(record: Record) -> None:
+        def advance(record: FileRecord) -> None:
             nonlocal due
             if (now := time.monotonic()) >= due:
                 due = now + _SECONDS_PER_UPDATE

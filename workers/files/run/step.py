@@ -4,45 +4,24 @@ import traceback
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import msgspec
-
-from milena.ir import Loss, LossError
+from milena.ir import LossError
 from milena.workers.files.batch import request_index
 from milena.workers.files.batch.id_tables import Index
+from milena.workers.files.batch.lines import batch_request, batch_result
 from milena.workers.files.batch.side_file import LossyEntry
 from milena.workers.files.convert import Converter, Policy, model_named
+from milena.workers.files.exceptions import Rejected, Skipped
 from milena.workers.files.exchange import Exchange, json_line
+from milena.workers.files.outcome import Outcome
 from milena.workers.files.read.inputs import Inputs
 from milena.workers.files.read.parsing import UNUSABLE, problem_of, read_record
 from milena.workers.files.read.sources import BATCHES
-from milena.workers.files.records import Problem, Record, Rejected, Skipped
+from milena.workers.files.records import FileRecord, UnusableRecord
 from milena.workers.files.rejects import reject_line
 from milena.workers.files.write import layouts
 
 _AROUND_A_REQUEST = 100  # at most this many bytes of a batch file are its envelope's, a replaced id's digest included
-
-
-class Outcome(msgspec.Struct, gc=False):
-    """What became of a record. It crosses from one process to another, so it holds bytes rather than bodies."""
-
-    data: bytes = b""  # the output, or for a rejected record its line in the rejects file
-    code: str | None = None  # set if it was rejected or skipped
-    cause: str = ""
-    skipped: bool = False
-    is_error: bool = False
-    id: Any = None
-    paired_key: str | None = None
-    failed: bool = False  # its answer is an error or a broken stream, which a retry may make good
-    envelope: str | None = None
-    format: str | None = None
-    model: str | None = None
-    kept_model: bool = False  # the request changed format, and names a model that nobody chose for the target
-    note: str | None = None  # something that was already wrong in the source
-    losses: list[Loss] = []
-    denied: list[str] = []  # the codes of the losses that the record was rejected for
-    entry: LossyEntry | None = None
 
 
 @dataclass
@@ -67,7 +46,7 @@ class Step:
         assert self.index_path is not None
         return Index(self.index_path)
 
-    def __call__(self, record: Record) -> Outcome:
+    def __call__(self, record: FileRecord) -> Outcome:
         outcome = Outcome()
         try:
             self._run(record, outcome)
@@ -79,7 +58,7 @@ class Step:
             self._fail(outcome, problem_of(record, _internal(error)))
         return outcome
 
-    def _run(self, record: Record, outcome: Outcome) -> None:
+    def _run(self, record: FileRecord, outcome: Outcome) -> None:
         exchange = read_record(record, self.inputs)
         outcome.id, outcome.envelope, outcome.format = exchange.id, exchange.envelope, exchange.format
         outcome.model = exchange.model or model_named([exchange.request, exchange.response, exchange.chunks])
@@ -113,12 +92,12 @@ class Step:
             entry = request_index.entry_for(self._index, exchange)
             if self.back:
                 entry = entry.in_format(self.back_to) if self.back_to else entry
-                return layouts.batch_result(entry, self._converter, exchange, as_log=self.layout == "log")
+                return batch_result(entry, self._converter, exchange, as_log=self.layout == "log")
             exchange = request_index.with_request(exchange, entry)
         elif self.back:
             raise Skipped("not a result")
         if self.layout in BATCHES:
-            return layouts.batch_request(BATCHES[self.layout], self._converter, exchange, self.target)
+            return batch_request(BATCHES[self.layout], self._converter, exchange, self.target)
         return layouts.LAYOUTS[self.layout](self._converter, exchange, self.target)
 
     def _kept_model(self, source: Exchange, model: str | None) -> bool:
@@ -128,7 +107,7 @@ class Step:
         was_chosen = isinstance(chosen, str) or model in chosen.values()
         return not was_chosen and model in (source.model, model_named(source.request))
 
-    def _fail(self, outcome: Outcome, problem: Problem) -> None:
+    def _fail(self, outcome: Outcome, problem: UnusableRecord) -> None:
         outcome.code, outcome.cause, outcome.skipped = problem.code, problem.cause, problem.skipped
         outcome.data = reject_line(problem) if self.keeps_rejects and not problem.skipped else b""
 

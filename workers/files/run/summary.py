@@ -3,19 +3,19 @@
 from collections.abc import Iterable, Iterator
 
 from milena.workers.files.exchange import Json
-from milena.workers.files.records import printable
-from milena.workers.files.run.counts import Tally
-from milena.workers.files.run.job import SHOWN_ALIKE, Job
-from milena.workers.files.write.sinks import counted
+from milena.workers.files.run.counts import RunCounts
+from milena.workers.files.run.job import SHOWN_ALIKE
+from milena.workers.files.run.options import Job
+from milena.workers.files.wording import counted, printable
 
 
-def summary(tally: Tally, job: Job) -> Iterator[str]:
-    report = tally.to_dict()
+def summary(counts: RunCounts, job: Job) -> Iterator[str]:
+    report = counts.to_dict()
     abridged = [group for group in report["rejections"] if group["records"] > SHOWN_ALIKE and not job.verbose]
     for group in abridged:
         more = counted(group["records"] - SHOWN_ALIKE, "more record")
         yield f"{more} rejected ({group['code']}) like {_places(group, 1)}"
-    yield _totals(report, "written") + (f"; {counted(tally.missing, 'id')} missing" if tally.missing else "")
+    yield _totals(report, "written") + (f"; {counted(counts.missing, 'id')} missing" if counts.missing else "")
     for group in report["losses"]:
         sample = group["samples"][0]
         what = f"{group['severity']} loss {group['code']} ({group['class']})"
@@ -24,19 +24,19 @@ def summary(tally: Tally, job: Job) -> Iterator[str]:
         yield f"  in the source, {group['note']}: {counted(group['records'], 'record')}, first at {_places(group, 1)}"
     for group in report["skips"]:
         yield f"  skipped, {group['reason']}: {counted(group['records'], 'record')}, first at {_places(group, 1)}"
-    if (kept := tally.kept_model.to_dict())["records"]:
+    if (kept := counts.kept_model.to_dict())["records"]:
         first = f"first {kept['model'][:100]} at {_places(kept, 1)}"
         yield f"  {counted(kept['records'], 'request')} changed format but kept the model, {first}; see --model"
     yield from (f"  {line}" for line in _advice(report))
-    if job.rejects and tally.rejected:
-        yield f"{job.rejects}: {counted(tally.rejected, 'rejected record')}, ready to be run again"
+    if job.rejects and counts.rejected:
+        yield f"{job.rejects}: {counted(counts.rejected, 'rejected record')}, ready to be run again"
         if any(group["code"] == "unreadable-file" for group in report["rejections"]):
             yield "  of a file that cannot be read it holds only the place: mend the file itself"
     elif abridged:
         yield "  --rejects FILE keeps the rejected records, and --verbose prints every cause"
 
 
-def print_tables(tally: Tally, target: str | None) -> None:
+def print_tables(counts: RunCounts, target: str | None) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -58,7 +58,7 @@ def print_tables(tally: Tally, target: str | None) -> None:
                 text.rstrip()
                 console.print(text)
 
-    report = tally.to_dict()
+    report = counts.to_dict()
     contents = ((kind[:-1], *item) for kind in ("envelopes", "formats", "models") for item in report[kind].items())
     table("Contents", ("Kind", "Name", "Records"), contents)
     table(

@@ -6,16 +6,16 @@ from typing import Any
 
 import msgspec
 
-from milena.topics.config.model import Config
+from milena.topics.config import Config
 from milena.topics.contract import FORMAT, ContractError, Envelope, Side, last_header, read_envelope
-from milena.topics.kafka.reader import Record
+from milena.topics.kafka.reader import TopicRecord
 from milena.topics.reports import DeadLetter, ReportError
 from milena.workers.files.exchange import Exchange
 from milena.workers.files.transfer.label import Label, read_label
 
 
 @dataclass
-class Part:
+class PartialLine:
     """A request or an answer as a line, and the label that `send` gave it."""
 
     side: Side
@@ -26,7 +26,7 @@ class Part:
 
 @dataclass
 class _Stream:
-    first: Record
+    first: TopicRecord
     envelope: Envelope
     label: Label | None = None
     chunks: list[Any] = field(default_factory=list)
@@ -41,7 +41,7 @@ class Assembler:
         self._config = config
         self._streams: dict[tuple[str, int, bytes | None, int | None], _Stream] = {}
 
-    def add(self, record: Record) -> Part | None:
+    def add(self, record: TopicRecord) -> PartialLine | None:
         cause = self._cause(record)
         envelope = self._envelope(record, cause.topic if cause else record.topic)
         label = read_label(record.headers)
@@ -53,7 +53,7 @@ class Assembler:
             if label and record.topic not in self._config.inputs:  # These are for an executor, not for a sent file.
                 exchange.context, exchange.stream = None, exchange.stream or None
             side: Side = "requests" if envelope.kind == "request" else "responses"
-            return Part(side, label, exchange.to_line(), self._target(record, envelope))
+            return PartialLine(side, label, exchange.to_line(), self._target(record, envelope))
 
         identity = record.topic, record.partition, record.key, envelope.attempt
         stream = self._streams.get(identity) or self._streams.setdefault(identity, _Stream(record, envelope))
@@ -65,30 +65,30 @@ class Assembler:
         stream.outcome = envelope.outcome
         return self._stream_part(self._streams.pop(identity))
 
-    def unfinished(self) -> Iterator[Part]:
+    def unfinished(self) -> Iterator[PartialLine]:
         """The streams whose `end` has not been read, as far as they go."""
         while self._streams:
             stream = self._streams.pop(next(iter(self._streams)))
             stream.outcome = "open"
             yield self._stream_part(stream)
 
-    def _stream_part(self, stream: _Stream) -> Part:
+    def _stream_part(self, stream: _Stream) -> PartialLine:
         exchange = _exchange(stream.first, stream.envelope, stream.label, stream.losses)
         exchange.chunks = stream.chunks
         if stream.outcome not in (None, "complete"):
             exchange.members["outcome"] = stream.outcome
-        return Part("responses", stream.label, exchange.to_line(), self._target(stream.first, stream.envelope))
+        return PartialLine("responses", stream.label, exchange.to_line(), self._target(stream.first, stream.envelope))
 
-    def _target(self, record: Record, envelope: Envelope) -> str:
+    def _target(self, record: TopicRecord, envelope: Envelope) -> str:
         return "" if record.topic in self._config.inputs else envelope.format or ""
 
-    def _cause(self, record: Record) -> DeadLetter | None:
+    def _cause(self, record: TopicRecord) -> DeadLetter | None:
         try:
             return DeadLetter.from_headers(record.headers) if record.topic == self._config.dead_letters_topic else None
         except ReportError:
             return None
 
-    def _envelope(self, record: Record, topic: str) -> Envelope:
+    def _envelope(self, record: TopicRecord, topic: str) -> Envelope:
         source = self._config.inputs.get(topic)
         side: Side = source.side if source else "responses"
         try:
@@ -97,15 +97,17 @@ class Assembler:
             named = (last_header(record.headers, FORMAT) or b"").decode(errors="backslashreplace")
             return Envelope("request" if side == "requests" else "response", named)
 
-    def _dead_letter(self, record: Record, envelope: Envelope, label: Label | None, cause: DeadLetter) -> Part:
+    def _dead_letter(
+        self, record: TopicRecord, envelope: Envelope, label: Label | None, cause: DeadLetter
+    ) -> PartialLine:
         exchange = _exchange(record, envelope, label, set())
         exchange.members["dead_letter"] = cause
         if not cause.omitted:
             _set_body(exchange, envelope, record)
-        return Part("responses", None, exchange.to_line())
+        return PartialLine("responses", None, exchange.to_line())
 
 
-def _exchange(record: Record, envelope: Envelope, label: Label | None, losses: set[str]) -> Exchange:
+def _exchange(record: TopicRecord, envelope: Envelope, label: Label | None, losses: set[str]) -> Exchange:
     members: dict[str, Any] = {"id": record.key.decode(errors="backslashreplace")} if record.key and not label else {}
     members |= label.members if label else {}
     if losses:
@@ -119,7 +121,7 @@ def _exchange(record: Record, envelope: Envelope, label: Label | None, losses: s
     )
 
 
-def _set_body(exchange: Exchange, envelope: Envelope, record: Record) -> None:
+def _set_body(exchange: Exchange, envelope: Envelope, record: TopicRecord) -> None:
     if envelope.kind == "request":
         exchange.request = _body(record)
     elif envelope.kind in ("chunk", "end"):
@@ -131,7 +133,7 @@ def _set_body(exchange: Exchange, envelope: Envelope, record: Record) -> None:
         exchange.retry_after = envelope.retry_after
 
 
-def _body(record: Record) -> msgspec.Raw | str:
+def _body(record: TopicRecord) -> msgspec.Raw | str:
     """JSON is put on one line and otherwise left as it is. Anything else becomes a string."""
     value = record.value or b""
     try:

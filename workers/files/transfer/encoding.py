@@ -8,18 +8,19 @@ from typing import Any
 import msgspec
 
 from milena.ir import Context, TranslationError
-from milena.topics.config.model import Config, as_names
+from milena.topics.config import Config
+from milena.topics.config.model import as_names
 from milena.topics.contract import Envelope, Side, encode_value, read_envelope
 from milena.topics.exceptions import SetupError
 from milena.workers.files.convert import model_named
+from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange
-from milena.workers.files.records import Rejected
 
 # Members of a line that travel as the value or as contract headers.
 _CARRIED = frozenset({"format", "model", "stream", "status", "retry_after", "request", "response", "chunks"})
 _STREAM_FLAG_IN_URL = ("gemini", "bedrock")
 
-Piece = tuple[Side, Envelope, bytes]
+UnkeyedRecord = tuple[Side, Envelope, bytes]
 
 
 class RecordMaker:
@@ -36,17 +37,17 @@ class RecordMaker:
         self._translator = cache(lambda source, target: config.translator(route, source, target))
         self._attempt = 0
 
-    def pieces(self, exchange: Exchange) -> list[Piece]:
+    def unkeyed_records(self, exchange: Exchange) -> list[UnkeyedRecord]:
         """Raises Rejected for a line that cannot be sent, and SetupError if no line has a target."""
         if exchange.training:
             raise Rejected("invalid-shape", "workers do not take fine-tuning lines; use `milena translate`")
-        pieces = list(self._pieces(exchange))
-        for side, _, _ in pieces:
+        records = list(self._records(exchange))
+        for side, _, _ in records:
             if side not in self.topics:
                 raise Rejected("invalid-shape", f"the route has no input topic for {side}")
-        return pieces
+        return records
 
-    def _pieces(self, exchange: Exchange) -> Iterator[Piece]:
+    def _records(self, exchange: Exchange) -> Iterator[UnkeyedRecord]:
         if exchange.request is None and exchange.context:  # An answer on its way back: the context names the caller.
             # A file is a record of what happened, so it goes on naming the model that answered.
             way_back = msgspec.structs.replace(Context.decode(exchange.context), model=None)
@@ -78,7 +79,7 @@ class RecordMaker:
             return None  # The worker will reject the request too, and say why.
         return result.context and msgspec.structs.replace(result.context, format=exchange.answer_format)
 
-    def _answer(self, exchange: Exchange, to: tuple[str, ...], context: Context | None) -> Iterator[Piece]:
+    def _answer(self, exchange: Exchange, to: tuple[str, ...], context: Context | None) -> Iterator[UnkeyedRecord]:
         if exchange.response is not None:
             whole = self._envelope(exchange, to, context, streamed=False)
             whole.kind = "error" if exchange.failed else "response"

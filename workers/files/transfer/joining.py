@@ -12,7 +12,7 @@ from itertools import groupby
 import msgspec
 
 from milena.workers.files.exchange import json_line
-from milena.workers.files.transfer.decoding import Part
+from milena.workers.files.transfer.decoding import PartialLine
 
 _WHOLE, _REQUEST, _ANSWER = "whole", "requests", "responses"
 
@@ -50,7 +50,7 @@ class Joiner:
     def close(self) -> None:
         self._table.close()
 
-    def add(self, part: Part, *, joinable: bool) -> bytes | None:
+    def add(self, part: PartialLine, *, joinable: bool) -> bytes | None:
         label = part.label
         if label is None:
             return part.line

@@ -8,37 +8,38 @@ from dataclasses import dataclass
 
 import msgspec
 
-from milena.topics.config.model import Config
+from milena.topics.config import Config
 from milena.topics.contract import ContractError, read_envelope
-from milena.topics.kafka.sender import Outgoing, Sender, Unsendable
+from milena.topics.kafka.sender import OutgoingRecord, Sender, Unsendable
+from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange
-from milena.workers.files.read.containers import Records
+from milena.workers.files.read.containers import FileRecords
 from milena.workers.files.read.inputs import Inputs, list_files
 from milena.workers.files.read.parsing import UNUSABLE, problem_of, read_record
-from milena.workers.files.records import Problem, Rejected
-from milena.workers.files.transfer.encoding import Piece, RecordMaker, other_members
+from milena.workers.files.records import UnusableRecord
+from milena.workers.files.transfer.encoding import RecordMaker, UnkeyedRecord, other_members
 from milena.workers.files.transfer.label import VERSION, Label
 
 
 @dataclass
-class Totals:
+class SendTotals:
     sent: int = 0
     records: int = 0
     rejected: int = 0
     skipped: int = 0
 
 
-class Delivery:
+class Send:
     """One run of `milena send`."""
 
     def __init__(self, config: Config, route: str, to: tuple[str, ...], headers: Mapping[str, bytes]) -> None:
-        self.totals = Totals()
+        self.totals = SendTotals()
         self._config = config
         self._headers = headers
         self._maker = RecordMaker(config, route, to, headers)
         self._run = f"{time.time_ns() // 1_000_000:013d}-{os.urandom(4).hex()}"
 
-    async def send(self, inputs: Inputs, report: Callable[[Problem], None]) -> dict[tuple[str, int], int]:
+    async def send(self, inputs: Inputs, report: Callable[[UnusableRecord], None]) -> dict[tuple[str, int], int]:
         """Sends every usable line, reports every other, and gives the last offset written to each partition."""
         async with Sender(self._config, self._maker.topics.values()) as sender:
             held = None  # One line is held back, so that the last can be marked as such.
@@ -51,23 +52,23 @@ class Delivery:
         return sender.last_offsets
 
     def _sendable(
-        self, inputs: Inputs, sender: Sender, report: Callable[[Problem], None]
-    ) -> Iterator[tuple[Exchange, list[Piece]]]:
-        for record in Records(list_files(inputs.paths).files, inputs.encoding):
+        self, inputs: Inputs, sender: Sender, report: Callable[[UnusableRecord], None]
+    ) -> Iterator[tuple[Exchange, list[UnkeyedRecord]]]:
+        for record in FileRecords(list_files(inputs.paths).files, inputs.encoding):
             try:
                 exchange = read_record(record, inputs)
-                yield exchange, self._checked_pieces(exchange, sender)
+                yield exchange, self._checked_records(exchange, sender)
             except UNUSABLE as error:
                 problem = problem_of(record, error)
                 self.totals.skipped += problem.skipped
                 self.totals.rejected += not problem.skipped
                 report(problem)
 
-    def _checked_pieces(self, exchange: Exchange, sender: Sender) -> list[Piece]:
+    def _checked_records(self, exchange: Exchange, sender: Sender) -> list[UnkeyedRecord]:
         try:
-            pieces = self._maker.pieces(exchange)
+            unkeyed = self._maker.unkeyed_records(exchange)
             # Chunks differ only in size, so the largest stands for all. It gets the longest label that it could.
-            samples = {piece[1].kind: piece for piece in sorted(pieces, key=lambda piece: len(piece[2]))}
+            samples = {record[1].kind: record for record in sorted(unkeyed, key=lambda record: len(record[2]))}
             for record in self._records(exchange, list(samples.values()), number=2**62, last=True):
                 sender.check(record)
                 read_envelope(record.headers)
@@ -77,15 +78,17 @@ class Delivery:
             raise Rejected(error.code, str(error)) from None
         except UnicodeEncodeError:
             raise Rejected("invalid-encoding", "the record holds half of a UTF-16 surrogate pair") from None
-        return pieces
+        return unkeyed
 
-    async def _send_line(self, sender: Sender, exchange: Exchange, pieces: list[Piece], *, last: bool) -> None:
-        for record in self._records(exchange, pieces, self.totals.sent + 1, last):
+    async def _send_line(self, sender: Sender, exchange: Exchange, unkeyed: list[UnkeyedRecord], *, last: bool) -> None:
+        for record in self._records(exchange, unkeyed, self.totals.sent + 1, last):
             await sender.send(record)
             self.totals.records += 1
         self.totals.sent += 1
 
-    def _records(self, exchange: Exchange, pieces: list[Piece], number: int, last: bool) -> Iterator[Outgoing]:
+    def _records(
+        self, exchange: Exchange, unkeyed: list[UnkeyedRecord], number: int, last: bool
+    ) -> Iterator[OutgoingRecord]:
         paired = exchange.request is not None and exchange.answered
         label = Label(version=VERSION, run=self._run, number=number, side="requests", paired=paired, last=last)
         members = other_members(exchange)
@@ -95,14 +98,14 @@ class Delivery:
             "requests": msgspec.structs.replace(label, members=members).header(),
             "responses": msgspec.structs.replace(label, side="responses", members=of_answer).header(),
         }
-        key = _key(exchange, pieces)
-        for side, envelope, value in pieces:
+        key = _key(exchange, unkeyed)
+        for side, envelope, value in unkeyed:
             headers = [*self._headers.items(), *envelope.headers(), labels[side]]  # Of two alike the last counts.
-            yield Outgoing(self._maker.topics[side], key, value, headers)
+            yield OutgoingRecord(self._maker.topics[side], key, value, headers)
 
 
-def _key(exchange: Exchange, pieces: list[Piece]) -> bytes:
+def _key(exchange: Exchange, unkeyed: list[UnkeyedRecord]) -> bytes:
     """The line's id. For a line with none its position is not enough: two sends at once would mix their streams."""
     if exchange.id not in (None, ""):
         return exchange.key.encode()
-    return f"{exchange.key}-{zlib.crc32(b''.join(value for _, _, value in pieces)):08x}".encode()
+    return f"{exchange.key}-{zlib.crc32(b''.join(value for _, _, value in unkeyed)):08x}".encode()

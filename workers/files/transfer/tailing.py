@@ -7,13 +7,13 @@ from typing import Literal
 
 import msgspec
 
-from milena.topics.config.model import Config
+from milena.topics.config import Config
 from milena.topics.dead_letters import is_receipt
 from milena.topics.exceptions import SetupError
-from milena.topics.kafka.reader import Reader, Record
+from milena.topics.kafka.reader import TopicReader, TopicRecord
 from milena.topics.reports import LossReport, ReportError
 from milena.workers.files.exchange import json_line
-from milena.workers.files.transfer.decoding import Assembler, Part
+from milena.workers.files.transfer.decoding import Assembler, PartialLine
 from milena.workers.files.transfer.joining import Joiner, Shortfall
 from milena.workers.files.transfer.label import NewerLabel
 
@@ -37,7 +37,7 @@ class Tail:
         whole = not (self.follow or self.limit or self.key) and self.partition is None and self.start == "beginning"
         assembler = Assembler(self.config)
         with closing(Joiner(ordered=not self.follow and not self.limit)) as joiner:
-            async with Reader(self.config, self.topics, partition=self.partition, start=self.start) as reader:
+            async with TopicReader(self.config, self.topics, partition=self.partition, start=self.start) as reader:
                 async for records in reader.follow() if self.follow else reader.snapshot():
                     yield [line for record in records for line in self._read(record, assembler, joiner)]
                     if self.stopping:
@@ -48,7 +48,7 @@ class Tail:
                 yield [line]
             self.shortfall = joiner.shortfall if whole else None
 
-    def _read(self, record: Record, assembler: Assembler, joiner: Joiner) -> Iterator[bytes]:
+    def _read(self, record: TopicRecord, assembler: Assembler, joiner: Joiner) -> Iterator[bytes]:
         if (self.key is not None and record.key != self.key) or is_receipt(record):
             return
         try:
@@ -59,11 +59,11 @@ class Tail:
         except (NewerLabel, ReportError) as error:
             raise SetupError(f"{record.topic}[{record.partition}]@{record.offset}: {error}") from None
 
-    def _join(self, part: Part, joiner: Joiner) -> Iterator[bytes]:
+    def _join(self, part: PartialLine, joiner: Joiner) -> Iterator[bytes]:
         if line := joiner.add(part, joinable=len(self.topics) > 1):
             yield line
 
 
-def _loss_line(record: Record) -> bytes:
+def _loss_line(record: TopicRecord) -> bytes:
     key = record.key.decode(errors="backslashreplace") if record.key else None
     return json_line({"key": key, **msgspec.structs.asdict(LossReport.decode(record.value or b""))})

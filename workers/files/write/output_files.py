@@ -12,8 +12,8 @@ from typing import IO
 from xopen import xopen
 
 from milena.workers.files import signals
+from milena.workers.files.exceptions import JobError
 from milena.workers.files.read.inputs import STANDARD_INPUT
-from milena.workers.files.records import JobError
 
 _COMPRESSIONS = (".gz", ".zst", ".bz2", ".xz")
 _BUFFER_BYTES = 1 << 17  # the default is smaller than many a record, which makes a system call of each
@@ -22,8 +22,8 @@ _BUFFER_BYTES = 1 << 17  # the default is smaller than many a record, which make
 def beside(path: Path, label: str, extension: str | None = None) -> Path:
     """`out.jsonl.gz` and `errors` give `out.errors.jsonl.gz`."""
     compression = path.suffix if path.suffix.lower() in _COMPRESSIONS else ""
-    plain = Path(path.name.removesuffix(compression))
-    return path.with_name(f"{plain.stem}.{label}{extension or plain.suffix + compression}")
+    uncompressed = Path(path.name.removesuffix(compression))
+    return path.with_name(f"{uncompressed.stem}.{label}{extension or uncompressed.suffix + compression}")
 
 
 def is_regular(path: Path | None) -> bool:
@@ -31,7 +31,7 @@ def is_regular(path: Path | None) -> bool:
     return path is not None and str(path) != "-" and (path.is_file() or not path.exists())
 
 
-class Output:
+class OutputFile:
     """One file being written. Its `path` may still change."""
 
     def __init__(self, path: Path | None, serial: int) -> None:
@@ -76,12 +76,12 @@ class Output:
             self._hidden = None
 
 
-class Outputs:
+class OutputFiles:
     """All the files of one run. None may be an input, and an exception leaves every one as it was."""
 
     def __init__(self, inputs: Iterable[str] = ()) -> None:
         self._inputs = {identity for path in inputs if (identity := _identity(0 if path == STANDARD_INPUT else path))}
-        self._open: list[Output] = []
+        self._open: list[OutputFile] = []
         self._claimed: set[Path] = set()
         self._stale: list[Path] = []
 
@@ -97,11 +97,11 @@ class Outputs:
                 raise JobError(f"{path} is named for two outputs")
             self._claimed.add(path.resolve())
 
-    def open(self, path: Path | str | None, *, claimed: bool = False) -> Output:
+    def open(self, path: Path | str | None, *, claimed: bool = False) -> OutputFile:
         path = None if path is None else Path(path)
         if not claimed:
             self.claim(path)
-        self._open.append(Output(path, len(self._open)))
+        self._open.append(OutputFile(path, len(self._open)))
         return self._open[-1]
 
     def supersede(self, path: Path) -> None:
@@ -109,7 +109,7 @@ class Outputs:
         self.claim(path)
         self._stale.append(path)
 
-    def __enter__(self) -> "Outputs":
+    def __enter__(self) -> "OutputFiles":
         return self
 
     def __exit__(

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 
 from milena.ir import Loss
-from milena.workers.files.convert import Answer, Converter, Translation, moved
+from milena.workers.files.convert import AnswerForm, Converter, Translation, moved
+from milena.workers.files.exceptions import Rejected, Skipped
 from milena.workers.files.exchange import Exchange, Json, as_list, as_object
-from milena.workers.files.read.containers.stream_boundaries import parse
+from milena.workers.files.read.json_text import parse
 from milena.workers.files.read.sources.fine_tuning import BEDROCK_SCHEMA
-from milena.workers.files.records import Rejected, Skipped
 
 TARGETS = ("openai-chat", "anthropic", "gemini", "bedrock")
 
@@ -116,7 +116,7 @@ def _whole_answer(converter: Converter, source: Exchange, shape: _Shape) -> tupl
     if not source.answered or source.failed:
         raise Skipped("no answer to learn from")
     answer = msgspec.structs.replace(source, request=None, context=None)
-    whole = converter.unchanging.translate(answer, source.format, Answer.WHOLE)
+    whole = converter.unchanging.translate(answer, source.format, AnswerForm.WHOLE)
     response = as_object(parse(bytes(whole.exchange.response)))
     if whole.exchange.failed or shape.stopped_short(response):
         raise Skipped("the answer failed or stopped short")

@@ -6,7 +6,7 @@ from typing import Any
 from milena.ir import ErrorClass, Profiles, Translator, parse_json
 from milena.workers.providers.http_client import Endpoint, TransportError
 
-Json = dict[str, Any]
+JsonObject = dict[str, Any]
 
 TOOL = "transit/next departure"
 """No provider takes this name, so a call that comes back under it was renamed and restored."""
@@ -16,7 +16,7 @@ _SCHEMA = {"type": "object", "properties": {"stop": {"type": "string"}}, "requir
 _MAX_TOKENS = 4096
 
 
-class Refused(Exception):
+class ProviderError(Exception):
     """The provider answered with an error."""
 
     def __init__(self, status: int, error_class: ErrorClass, message: str) -> None:
@@ -25,7 +25,7 @@ class Refused(Exception):
 
 
 @dataclass
-class Call:
+class CalledTool:
     id: str
     name: str
     arguments: Any
@@ -34,8 +34,8 @@ class Call:
 @dataclass
 class Reply:
     text: str
-    calls: list[Call]
-    message: Json
+    calls: list[CalledTool]
+    message: JsonObject
     """As the caller would put it in its history."""
     signatures: dict[str, int]
     """Of the request: how many were restored, dropped or stood in for."""
@@ -57,13 +57,13 @@ class Caller:
     def with_key(self, key: str) -> "Caller":
         return replace(self, endpoint=replace(self.endpoint, key=key))
 
-    def results(self, calls: list[Call], output: str) -> list[Json]:
+    def results(self, calls: list[CalledTool], output: str) -> list[JsonObject]:
         if self.format == "openai-chat":
             return [{"role": "tool", "tool_call_id": call.id, "content": output} for call in calls]
         blocks = [{"type": "tool_result", "tool_use_id": call.id, "content": output} for call in calls]
         return [{"role": "user", "content": blocks}]
 
-    def ask(self, messages: list[Json], *, tool: bool = False, stream: bool = False) -> Reply:
+    def ask(self, messages: list[JsonObject], *, tool: bool = False, stream: bool = False) -> Reply:
         """Raises Refused, TransportError or TranslationError."""
         out = Translator(
             self.format, self.endpoint.format, model=self.model, profile=self.profile, profiles=self.profiles
@@ -88,7 +88,7 @@ class Caller:
             raise self._refusal(answer.status, Translator(self.format, "ir").error(data, status=status).data)
         return self._reply(parse_json(data), request.signatures)
 
-    def _request(self, messages: list[Json], tool: bool, stream: bool) -> Json:
+    def _request(self, messages: list[JsonObject], tool: bool, stream: bool) -> JsonObject:
         body = {"model": self.model, "max_tokens": _MAX_TOKENS, "messages": messages, "stream": stream}
         declared = {"name": TOOL, "description": _TOOL_DESCRIPTION}
         if tool and self.format == "anthropic":
@@ -97,20 +97,24 @@ class Caller:
             body["tools"] = [{"type": "function", "function": declared | {"parameters": _SCHEMA}}]
         return body
 
-    def _reply(self, body: Json, signatures: dict[str, int]) -> Reply:
+    def _reply(self, body: JsonObject, signatures: dict[str, int]) -> Reply:
         if self.format == "anthropic":
             blocks = body["content"]
             calls = [
-                Call(block["id"], block["name"], block["input"]) for block in blocks if block["type"] == "tool_use"
+                CalledTool(block["id"], block["name"], block["input"])
+                for block in blocks
+                if block["type"] == "tool_use"
             ]
             text = "".join(block.get("text", "") for block in blocks)
             return Reply(text, calls, {"role": "assistant", "content": blocks}, signatures)
         message = body["choices"][0]["message"]
         functions = [(call["id"], call["function"]) for call in message.get("tool_calls", ())]
-        calls = [Call(call_id, each["name"], parse_json(each["arguments"], "arguments")) for call_id, each in functions]
+        calls = [
+            CalledTool(call_id, each["name"], parse_json(each["arguments"], "arguments")) for call_id, each in functions
+        ]
         return Reply(message.get("content") or "", calls, message, signatures)
 
     @staticmethod
-    def _refusal(status: int, document: bytes) -> Refused:
+    def _refusal(status: int, document: bytes) -> ProviderError:
         error = parse_json(document)["error"]
-        return Refused(status, ErrorClass(error["error_class"]), error["message"])
+        return ProviderError(status, ErrorClass(error["error_class"]), error["message"])

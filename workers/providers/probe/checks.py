@@ -7,10 +7,13 @@ from typing import Literal
 
 from milena.ir import ErrorClass, TranslationError
 from milena.workers.providers.http_client import TransportError
-from milena.workers.providers.probe.caller import TOOL, Caller, Json, Refused, Reply
+from milena.workers.providers.probe.caller import TOOL, Caller, JsonObject, ProviderError, Reply
 
-_GREETING: Json = {"role": "user", "content": "Answer with one short greeting."}
-_QUESTION: Json = {"role": "user", "content": "Which tram leaves Anděl next? Use the tool, then tell me its number."}
+_GREETING: JsonObject = {"role": "user", "content": "Answer with one short greeting."}
+_QUESTION: JsonObject = {
+    "role": "user",
+    "content": "Which tram leaves Anděl next? Use the tool, then tell me its number.",
+}
 _TRAM = "7341"
 _WRONG_KEY = "milena-probe-wrong-key"
 _MAX_DETAIL = 300
@@ -18,7 +21,7 @@ _KEY_PIECE = 4
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     model: str
     check: str
     verdict: Literal["pass", "fail", "skip"]
@@ -48,20 +51,20 @@ class Probe:
             "oversized-context": self._oversized_context,
         }
 
-    def run(self, skip: Collection[str]) -> Iterator[Finding]:
+    def run(self, skip: Collection[str]) -> Iterator[CheckResult]:
         """If a plain completion fails, the other checks would only fail for the same cause, or pass by chance."""
         model, broken = self._caller.model, False
         for name, check in self._checks.items():
             if name in skip or broken:
-                yield Finding(model, name, "skip", "" if name in skip else "the completion failed")
+                yield CheckResult(model, name, "skip", "" if name in skip else "the completion failed")
                 continue
             try:
-                yield Finding(model, name, "pass", check())
+                yield CheckResult(model, name, "pass", check())
             except _Skipped as reason:
-                yield Finding(model, name, "skip", str(reason))
-            except (_Failed, Refused, TransportError, TranslationError) as cause:
+                yield CheckResult(model, name, "skip", str(reason))
+            except (_Failed, ProviderError, TransportError, TranslationError) as cause:
                 broken = name == "completion"
-                yield Finding(model, name, "fail", printable(str(cause), self._caller.endpoint.key))
+                yield CheckResult(model, name, "fail", printable(str(cause), self._caller.endpoint.key))
 
     def _completion(self, stream: bool = False) -> str:
         if not self._caller.ask([_GREETING], stream=stream).text.strip():
@@ -104,10 +107,10 @@ class Probe:
         return _refusal_of(self._caller, prompt, {ErrorClass.CONTEXT_OVERFLOW}, "a prompt larger than the window")
 
 
-def _refusal_of(caller: Caller, message: Json, expected: set[ErrorClass], what: str) -> str:
+def _refusal_of(caller: Caller, message: JsonObject, expected: set[ErrorClass], what: str) -> str:
     try:
         caller.ask([message])
-    except Refused as refusal:
+    except ProviderError as refusal:
         if refusal.error_class not in expected:
             raise
         return f"HTTP {refusal.status}, read as {refusal.error_class}"

@@ -4,6 +4,7 @@
     driver.py        starts and stops a task for each partition number that this worker owns
     membership.py    learns from the consumer group which numbers those are
     task.py          one task: recover, then fetch, hand to the agent and commit, for ever
+    input_batch.py   what a task hands to the agent
     outbox.py        what a task will write in its next transaction
     faust_table.py   the Faust table, with its changelog written inside those transactions
     watchdog.py      measures lag, and notices a task that is stuck

@@ -1,4 +1,4 @@
-"""Takes the place of Faust's consumer and producer: it runs a lane for each partition that the group assigns."""
+"""Takes the place of Faust's consumer and producer: it runs a task for each partition that the group assigns."""
 
 import asyncio
 import logging
@@ -8,14 +8,14 @@ from typing import Any
 from faust.types import TP, Message
 from mode import Service
 
-from milena.topics.config.model import Config
+from milena.topics.config import Config
 from milena.topics.kafka.security import connection_options
 from milena.workers.monitoring.metrics import Metrics
 from milena.workers.translator.driver.faust_table import FAUST_LOG, PartitionTable
-from milena.workers.translator.driver.membership import Lanes, Membership
+from milena.workers.translator.driver.membership import Assignment, Membership
 from milena.workers.translator.driver.outbox import Destinations
 from milena.workers.translator.driver.preflight import await_cluster, written_topics
-from milena.workers.translator.driver.task import Batch, Lane, Surroundings
+from milena.workers.translator.driver.task import InputBatch, PartitionTask, WorkerResources
 from milena.workers.translator.driver.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -28,26 +28,28 @@ class Driver(Service):
         super().__init__(beacon=app.beacon)
         self.app = app
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._lanes: dict[int, Lane] = {}
+        self._partition_tasks: dict[int, PartitionTask] = {}
         self._running: dict[int, asyncio.Task[None]] = {}
         self._background: list[asyncio.Task[None]] = []
         self._reassigning = asyncio.Lock()
         destinations = Destinations(written_topics(config), config.limits.message_bytes)
         connection = connection_options(config.kafka)
-        self._around = Surroundings(config, connection, destinations, table, metrics, self._deliver, asyncio.Event())
-        self.watchdog = Watchdog(self._lanes, self._around)
+        self._resources = WorkerResources(
+            config, connection, destinations, table, metrics, self._deliver, asyncio.Event()
+        )
+        self.watchdog = Watchdog(self._partition_tasks, self._resources)
 
     @property
     def ready(self) -> bool:
-        recovered = all(lane.live for lane in self._lanes.values())
-        return self._around.in_group.is_set() and recovered and self.watchdog.reachable and not self.should_stop
+        recovered = all(task.live for task in self._partition_tasks.values())
+        return self._resources.in_group.is_set() and recovered and self.watchdog.reachable and not self.should_stop
 
     async def on_stop(self) -> None:
         """Commit what is under way, and only then leave the group."""
         async with self._reassigning:
-            await self._close_lanes(list(self._lanes))
-        for task in self._background:
-            task.cancel()
+            await self._close_tasks(list(self._partition_tasks))
+        for job in self._background:
+            job.cancel()
         await asyncio.gather(*self._background, return_exceptions=True)
 
     # What Faust's conductor, streams and table manager ask of a consumer.
@@ -58,45 +60,46 @@ class Driver(Service):
         self._background.append(self._spawn(self._join(set(topics))))
 
     def assignment(self) -> set[TP]:
-        return {TP(*source) for lane in self._lanes.values() for source in lane.inputs}
+        return {TP(*source) for task in self._partition_tasks.values() for source in task.inputs}
 
     def pause_partitions(self, partitions: object) -> None:
-        """A lane fetches only after the agent has handled its last batch, so there is never anything to pause."""
+        """A task fetches only after the agent has handled its last batch, so there is never anything to pause."""
 
     on_buffer_full = on_buffer_drop = pause_partitions
 
     async def _join(self, topics: set[str]) -> None:
-        config, connection = self._around.config, self._around.connection
+        config, connection = self._resources.config, self._resources.connection
         await await_cluster(config)
         self._background.append(self._spawn(self.watchdog.run()))
         await Membership(config, connection, self.app.assignor, self._on_revoked, self._on_assigned).run(topics)
 
     def _on_revoked(self) -> None:
         """Lanes keep running through a rebalance: most stay here, and the new owner fences any that moves."""
-        self._around.in_group.clear()
+        self._resources.in_group.clear()
 
-    async def _on_assigned(self, assigned: Lanes, unbroken: bool) -> None:
+    async def _on_assigned(self, assigned: Assignment, unbroken: bool) -> None:
         async with self._reassigning:
             if self.should_stop:
                 return
-            kept = {n for n, lane in self._lanes.items() if unbroken and lane.inputs == assigned.get(n)}
-            await self._close_lanes([number for number in self._lanes if number not in kept])
+            kept = {n for n, task in self._partition_tasks.items() if unbroken and task.inputs == assigned.get(n)}
+            await self._close_tasks([number for number in self._partition_tasks if number not in kept])
             for number in assigned.keys() - kept:
-                self._lanes[number] = Lane(number, assigned[number], self._around)
-                self._running[number] = self._spawn(self._lanes[number].run())
+                self._partition_tasks[number] = PartitionTask(number, assigned[number], self._resources)
+                self._running[number] = self._spawn(self._partition_tasks[number].run())
             await self.app.topics.on_partitions_assigned(self.assignment())
-            self._around.in_group.set()
-        self._around.metrics.rebalanced()
+            self._resources.in_group.set()
+        self._resources.metrics.rebalanced()
         log.info("partitions assigned", extra={"partitions": sorted(assigned)})
 
-    async def _close_lanes(self, numbers: list[int]) -> None:
-        tasks = [self._running.pop(number) for number in numbers]
-        for number, task in zip(numbers, tasks, strict=True):
-            del self._lanes[number]
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+    async def _close_tasks(self, numbers: list[int]) -> None:
+        running = []
+        for number in numbers:
+            del self._partition_tasks[number]
+            running.append(self._running.pop(number))
+            running[-1].cancel()
+        await asyncio.gather(*running, return_exceptions=True)
 
-    async def _deliver(self, batch: Batch) -> None:
+    async def _deliver(self, batch: InputBatch) -> None:
         topic, number = batch.source
         value: Any = batch  # Faust expects bytes here, and the inputs' schema passes anything on
         message = Message(topic, number, 0, 0.0, 0, None, None, value, None, 0, 0)
@@ -104,12 +107,12 @@ class Driver(Service):
         await self.app.topics.on_message(message)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """These tasks mend what they can themselves, so one that fails ends the worker."""
+        """Run `work` in the background. It mends what it can by itself, so if it fails, the worker ends."""
 
-        def report(task: asyncio.Task[None]) -> None:
-            if not task.cancelled() and (error := task.exception()) and not self.failure.done():
+        def report(job: asyncio.Task[None]) -> None:
+            if not job.cancelled() and (error := job.exception()) and not self.failure.done():
                 self.failure.set_exception(error)
 
-        task = asyncio.create_task(work)
-        task.add_done_callback(report)
-        return task
+        job = asyncio.create_task(work)
+        job.add_done_callback(report)
+        return job

@@ -4,7 +4,7 @@ from typing import Any, cast
 
 import faust
 
-from milena.topics.config.model import Config
+from milena.topics.config import Config
 from milena.workers.monitoring.metrics import Metrics
 from milena.workers.translator.driver.driver import Driver
 from milena.workers.translator.driver.faust_table import FAUST_LOG, PartitionTable, Restore, Tables
@@ -44,7 +44,7 @@ class TransactionalApp(faust.App):
         self.consumer = cast(Any, self.driver)
 
     def on_init_dependencies(self) -> list[Any]:
-        """They stop in reverse order, so the lanes finish while the agent still runs."""
+        """They stop in reverse order, so the tasks finish while the agent still runs."""
         return [self.agents, self.topics, self.tables, self.driver]
 
     async def on_first_start(self) -> None:

@@ -1,4 +1,4 @@
-"""A Faust table whose changelog is written inside the lanes' transactions, and recovered one partition at a time."""
+"""A Faust table whose changelog is written inside the tasks' transactions, and recovered one partition at a time."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ import faust
 from faust.tables import TableManager
 
 from milena.topics.kafka.internals.cluster import EARLIEST, LATEST, READ_UNCOMMITTED, Cluster, Partition
-from milena.topics.kafka.internals.fetcher import Reader
+from milena.topics.kafka.internals.fetcher import Fetcher
 from milena.topics.provision.plan import CHANGELOG_RECORD_BYTES
 from milena.workers.translator.driver.outbox import Outbox
 
@@ -19,23 +19,23 @@ FAUST_LOG = logging.getLogger("faust")
 _SEPARATOR = b"\0"  # between the input topic's name and the rest of a changelog key
 
 
-class State(Protocol):
+class PartitionState(Protocol):
     """The table's value for one input partition. It is changed in place, and asked for its changes at each commit."""
 
     def changes(self, room: int) -> Iterable[tuple[bytes, bytes | None]]:
         """Entries to set, or to delete (None). No key and value together may exceed `room` bytes."""
 
 
-Restore = Callable[[Partition, Mapping[bytes, bytes], Outbox], State]
+Restore = Callable[[Partition, Mapping[bytes, bytes], Outbox], PartitionState]
 
 
 class PartitionTable(faust.Table[Partition, Any]):
-    """Maps each input partition that this worker owns to its `State`."""
+    """Maps each input partition that this worker owns to its `PartitionState`."""
 
     logger = FAUST_LOG
     restore: Restore
 
-    def on_key_set(self, key: Partition, value: State) -> None:
+    def on_key_set(self, key: Partition, value: PartitionState) -> None:
         """Faust would send a changelog record here. `checkpoint` does it, once a transaction."""
 
     def on_key_del(self, key: Partition) -> None:
@@ -50,7 +50,7 @@ class PartitionTable(faust.Table[Partition, Any]):
         """
         changelog = Partition(self.changelog_topic_name, number)
         end = (await cluster.offsets([changelog], LATEST, READ_UNCOMMITTED))[changelog]
-        reader = Reader(cluster, await cluster.offsets([changelog], EARLIEST))
+        reader = Fetcher(cluster, await cluster.offsets([changelog], EARLIEST))
         cursor = reader.cursors[changelog]
         latest: dict[bytes, bytes] = {}
         try:
@@ -75,7 +75,7 @@ class PartitionTable(faust.Table[Partition, Any]):
         topic = self.changelog_topic_name
         prefix = source.topic.encode() + _SEPARATOR
         # Streams' heads are nearly alike, and shrink up to tenfold. No other client has to read this topic.
-        add = outbox.sink(topic, source.partition, "zstd").add
+        add = outbox.appender(topic, source.partition, "zstd").add
         room = min(outbox.destinations.room(topic), CHANGELOG_RECORD_BYTES)
         for key, value in self[source].changes(room - len(prefix)):
             add(prefix + key, value, [])

@@ -1,4 +1,4 @@
-"""Membership of the consumer group, which decides only who runs which lane. The lanes do all the fetching."""
+"""Membership of the consumer group, which decides only who runs which task. The tasks do all the fetching."""
 
 import asyncio
 import logging
@@ -9,11 +9,11 @@ from aiokafka import ConsumerRebalanceListener, errors
 from aiokafka.consumer.group_coordinator import GroupCoordinator
 from aiokafka.consumer.subscription_state import SubscriptionState
 
-from milena.topics.config.model import Config
+from milena.topics.config import Config
 from milena.topics.exceptions import SetupError
 from milena.topics.kafka.internals.cluster import Cluster, Partition
 
-Lanes = dict[int, list[Partition]]
+Assignment = dict[int, list[Partition]]
 
 _NEVER_MS = 10**15
 _REFRESH_MS = 5000  # how soon new partitions start a rebalance
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
-    """Calls `on_assigned(lanes, unbroken)`. `unbroken` says that nobody else can have held a lane that stays."""
+    """Calls `on_assigned(tasks, unbroken)`. `unbroken` says that nobody else can have held a task that stays."""
 
     def __init__(
         self,
@@ -30,7 +30,7 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         connection: Mapping[str, Any],
         assignor: Any,
         on_revoked: Callable[[], None],
-        on_assigned: Callable[[Lanes, bool], Awaitable[None]],
+        on_assigned: Callable[[Assignment, bool], Awaitable[None]],
     ) -> None:
         self._config = config
         self._connection = connection
@@ -75,7 +75,7 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
             retry_backoff_ms=250,
             enable_auto_commit=False,
             assignors=[self._assignor],
-            max_poll_interval_ms=_NEVER_MS,  # heartbeats share the lanes' event loop, so a hung worker sends none
+            max_poll_interval_ms=_NEVER_MS,  # heartbeats share the tasks' event loop, so a hung worker sends none
         )
         try:
             while True:
@@ -96,13 +96,13 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         config, cluster = self._config, self._cluster
         await cluster.force_metadata_update()
         counts = {topic: cluster.partition_count(topic) for topic in config.inputs}
-        lanes = {
+        tasks = {
             number: [Partition(source, number) for source, count in counts.items() if number < count]
             for topic, number in assigned
             if topic == config.changelog_topic
         }
         previous, self._generation = self._generation, self._coordinator.generation
-        await self._on_assigned({n: inputs for n, inputs in lanes.items() if inputs}, self._generation == previous + 1)
+        await self._on_assigned({n: inputs for n, inputs in tasks.items() if inputs}, self._generation == previous + 1)
         if any(not count for count in counts.values()):
             # A broker that has just started may not know every topic yet.
             asyncio.get_running_loop().call_later(5, self._coordinator.request_rejoin)

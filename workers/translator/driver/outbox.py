@@ -1,4 +1,4 @@
-"""What a lane will write in its next transaction."""
+"""What a task will write in its next transaction."""
 
 import time
 from collections.abc import Collection
@@ -10,7 +10,7 @@ from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
 from milena.topics.kafka.internals.cluster import Cluster, Partition
 from milena.topics.kafka.internals.record_batches import Headers, RecordBatch
-from milena.workers.monitoring.transaction_stats import Tally
+from milena.workers.monitoring.transaction_stats import TransactionStats
 
 CODECS = {"none": 0, "gzip": 1, "snappy": 2, "lz4": 3, "zstd": 4}
 
@@ -64,7 +64,7 @@ class Destinations:
         return spread % self._partitions[topic]
 
 
-class Sink:
+class BatchAppender:
     """Appends records for one partition straight into Kafka's batch format."""
 
     __slots__ = ("_builder", "_codec", "_count", "_full", "_outbox", "partition")
@@ -97,11 +97,11 @@ class Sink:
         return batches
 
 
-class Parcel(NamedTuple):
+class PendingTransaction(NamedTuple):
     """One transaction's records, with the counts and log lines that become true when it commits."""
 
     batches: dict[Partition, list[RecordBatch]]
-    tally: Tally
+    stats: TransactionStats
     warnings: list[tuple[str, dict[str, object]]]
 
 
@@ -109,19 +109,21 @@ class Outbox:
     def __init__(self, destinations: Destinations, compression: str = "none") -> None:
         self.destinations = destinations
         self._compression = compression
-        self.filled: list[Sink] = []
-        self.tally = Tally()
+        self.filled: list[BatchAppender] = []
+        self.stats = TransactionStats()
         self.warnings: list[tuple[str, dict[str, object]]] = []
-        self._sinks: dict[tuple[str, int], Sink] = {}
+        self._appenders: dict[tuple[str, int], BatchAppender] = {}
 
-    def sink(self, topic: str, partition: int, compression: str | None = None) -> Sink:
-        """A sink stays valid from one transaction to the next, and keeps the compression that it was made with."""
-        if (topic, partition) not in self._sinks:
+    def appender(self, topic: str, partition: int, compression: str | None = None) -> BatchAppender:
+        """An appender stays valid from one transaction to the next, and keeps the compression that it was made with."""
+        if (topic, partition) not in self._appenders:
             codec = CODECS[compression or self._compression]
-            self._sinks[topic, partition] = Sink(self, Partition(topic, partition), codec)
-        return self._sinks[topic, partition]
+            self._appenders[topic, partition] = BatchAppender(self, Partition(topic, partition), codec)
+        return self._appenders[topic, partition]
 
-    def take(self) -> Parcel:
-        parcel = Parcel({sink.partition: sink.take() for sink in self.filled}, self.tally, self.warnings)
-        self.filled, self.tally, self.warnings = [], Tally(), []
-        return parcel
+    def take(self) -> PendingTransaction:
+        transaction = PendingTransaction(
+            {appender.partition: appender.take() for appender in self.filled}, self.stats, self.warnings
+        )
+        self.filled, self.stats, self.warnings = [], TransactionStats(), []
+        return transaction

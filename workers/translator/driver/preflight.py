@@ -3,9 +3,9 @@
 import asyncio
 import logging
 
-from milena.topics.config.model import Config
+from milena.topics.config import Config
 from milena.topics.exceptions import Unreachable
-from milena.topics.provision.create import require_topics
+from milena.topics.provision.requirements import require_topics
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""A lane runs one partition number: fetch, hand to the agent, commit. After any failure it starts again from Kafka."""
+"""A task runs one partition number: fetch, hand to the agent, commit. After any failure it starts again from Kafka."""
 
 import asyncio
 import contextlib
@@ -10,20 +10,19 @@ from typing import Any
 
 from aiokafka import errors
 
-from milena.topics.config.model import Config
+from milena.topics.config import Config
 from milena.topics.exceptions import SetupError
 from milena.topics.kafka.internals.cluster import EARLIEST, LATEST, Cluster, Partition
-from milena.topics.kafka.internals.fetcher import FETCH_BYTES, Reader
-from milena.topics.kafka.internals.record_batches import Record
-from milena.topics.kafka.internals.transactions import Refused, TransactionalWriter, Unanswered
+from milena.topics.kafka.internals.fetcher import Fetcher
+from milena.topics.kafka.internals.transactions import RequestUnanswered, TransactionalWriter, WriteRefused
 from milena.workers.monitoring.metrics import Metrics
 from milena.workers.translator.driver.faust_table import PartitionTable
-from milena.workers.translator.driver.outbox import Destinations, Outbox, Parcel
+from milena.workers.translator.driver.input_batch import InputBatch
+from milena.workers.translator.driver.outbox import Destinations, Outbox, PendingTransaction
 
 RESET_POLICIES = {"earliest": EARLIEST, "latest": LATEST}
 
 _TICK_SECONDS = 0.25  # how often the agent is shown a partition with nothing new, so that it can time streams out
-_HEAVY_RECORDS = 10_000
 _LONGEST_BACKOFF = 2.0
 _WARNINGS_A_COMMIT = 20
 _FENCED = (errors.InvalidProducerEpoch, errors.InvalidProducerIdMapping)
@@ -31,71 +30,42 @@ _FENCED = (errors.InvalidProducerEpoch, errors.InvalidProducerIdMapping)
 log = logging.getLogger(__name__)
 
 
-class Batch:
-    """One Faust event: the next records of one partition. The agent handles it inside `with batch:`."""
-
-    def __init__(self, source: Partition, records: list[Record], silent_before: Callable[[float], float]) -> None:
-        self.source = source
-        self.records = records
-        self.silent_before = silent_before
-        self.handled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-
-    @property
-    def heavy(self) -> bool:
-        """Whether it could hold up the event loop for seconds: a huge record, or a fetch that was well compressed."""
-        records = self.records
-        return len(records) > _HEAVY_RECORDS or sum([len(record.value or b"") for record in records]) > FETCH_BYTES
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, stack: object) -> bool:
-        """A failure goes to the lane, which must drop its state, and the agent lives on."""
-        self.records = []  # Faust holds on to its last event
-        if not self.handled.done():
-            if error is None:
-                self.handled.set_result(None)
-            else:
-                self.handled.set_exception(error)
-        return isinstance(error, Exception)
-
-
 @dataclass(frozen=True)
-class Surroundings:
-    """What all the lanes of a worker share."""
+class WorkerResources:
+    """What all the tasks of a worker share."""
 
     config: Config
     connection: Mapping[str, Any]
     destinations: Destinations
     table: PartitionTable
     metrics: Metrics
-    deliver: Callable[[Batch], Awaitable[None]]
+    deliver: Callable[[InputBatch], Awaitable[None]]
     in_group: asyncio.Event
 
 
-class Lane:
+class PartitionTask:
     """Every run goes: fence the last writer, load the state, read the offsets, then commit under the same epoch.
 
-    If anyone else takes the partition at any point after the fence, the epoch moves and this lane commits nothing
+    If anyone else takes the partition at any point after the fence, the epoch moves and this task commits nothing
     more. So correctness never depends on what the worker believes about the consumer group.
     """
 
-    def __init__(self, number: int, inputs: list[Partition], around: Surroundings) -> None:
+    def __init__(self, number: int, inputs: list[Partition], resources: WorkerResources) -> None:
         self.number = number
         self.inputs = inputs
         self.live = False
         self.recovering = False  # loading state, and getting on with it
-        self._around = around
+        self._resources = resources
         self._failures = 0
         self._commit: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
         """Runs until cancelled. Raises only SetupError, for what no retry can mend."""
         while True:
-            await self._around.in_group.wait()
+            await self._resources.in_group.wait()
             try:
-                topics = [*self._around.destinations.topics, *self._around.config.inputs]
-                async with Cluster(self._around.connection, topics) as cluster:
+                topics = [*self._resources.destinations.topics, *self._resources.config.inputs]
+                async with Cluster(self._resources.connection, topics) as cluster:
                     await self._serve(cluster)
             except SetupError:
                 raise
@@ -103,8 +73,8 @@ class Lane:
                 await asyncio.sleep(self._pause_after(error))
 
     async def _serve(self, cluster: Cluster) -> None:
-        config, table = self._around.config, self._around.table
-        outbox = Outbox(self._around.destinations, config.kafka.compression_type)
+        config, table = self._resources.config, self._resources.table
+        outbox = Outbox(self._resources.destinations, config.kafka.compression_type)
         writer = TransactionalWriter(cluster, f"{config.transactional_id_prefix}{self.number}", config.group_id)
         try:
             started = time.monotonic()
@@ -118,7 +88,7 @@ class Lane:
                 await writer.commit({}, positions)  # or the next owner would skip to a later end
             self.live = True
             log.info("partition ready", extra={"partition": self.number, "seconds": time.monotonic() - started})
-            with contextlib.closing(Reader(cluster, positions)) as reader:
+            with contextlib.closing(Fetcher(cluster, positions)) as reader:
                 await self._pump(reader, writer, outbox)
         finally:
             self.recovering = self.live = False
@@ -129,7 +99,7 @@ class Lane:
     def _set_recovering(self, moving: bool) -> None:
         self.recovering = moving
 
-    async def _pump(self, reader: Reader, writer: TransactionalWriter, outbox: Outbox) -> None:
+    async def _pump(self, reader: Fetcher, writer: TransactionalWriter, outbox: Outbox) -> None:
         """Memory is bounded by bytes: one fetch is being translated while at most one transaction is on its way."""
         sent = {source: cursor.position for source, cursor in reader.cursors.items()}
         shown = dict.fromkeys(sent, 0.0)
@@ -137,10 +107,10 @@ class Lane:
             for source, records in (await reader.fetch()).items():
                 if records or time.monotonic() - shown[source] > _TICK_SECONDS:
                     shown[source] = time.monotonic()
-                    batch = Batch(source, records, reader.cursors[source].silent_before)
-                    await self._around.deliver(batch)
+                    batch = InputBatch(source, records, reader.cursors[source].silent_before)
+                    await self._resources.deliver(batch)
                     await batch.handled
-                    self._around.table.checkpoint(source, outbox)
+                    self._resources.table.checkpoint(source, outbox)
             offsets = {source: c.position for source, c in reader.cursors.items() if c.position != sent[source]}
             await self._await_commit()
             if not (offsets or outbox.filled):
@@ -151,20 +121,22 @@ class Lane:
             if not any(cursor.behind for cursor in reader.cursors.values()):
                 await self._await_commit()
 
-    async def _transact(self, writer: TransactionalWriter, parcel: Parcel, offsets: dict[Partition, int]) -> None:
-        metrics = self._around.metrics
+    async def _transact(
+        self, writer: TransactionalWriter, transaction: PendingTransaction, offsets: dict[Partition, int]
+    ) -> None:
+        metrics = self._resources.metrics
         started = time.monotonic()
         try:
-            await writer.commit(parcel.batches, offsets)
+            await writer.commit(transaction.batches, offsets)
         except Exception as error:
             metrics.aborted()
             metrics.produce_error(_reason(error))
             raise
         self._failures = 0
-        metrics.committed(parcel.tally, time.monotonic() - started)
-        for message, facts in parcel.warnings[:_WARNINGS_A_COMMIT]:
+        metrics.committed(transaction.stats, time.monotonic() - started)
+        for message, facts in transaction.warnings[:_WARNINGS_A_COMMIT]:
             log.warning(message, extra=facts)
-        if unlogged := len(parcel.warnings[_WARNINGS_A_COMMIT:]):
+        if unlogged := len(transaction.warnings[_WARNINGS_A_COMMIT:]):
             log.warning("more failures than are logged", extra={"partition": self.number, "count": unlogged})
 
     async def _await_commit(self) -> None:
@@ -177,11 +149,11 @@ class Lane:
         commit, self._commit = self._commit, None
         if commit:
             with contextlib.suppress(Exception):
-                async with asyncio.timeout(5):  # Python 3.11's wait_for can swallow the lane's cancellation
+                async with asyncio.timeout(5):  # Python 3.11's wait_for can swallow the task's cancellation
                     await commit
 
     def _pause_after(self, error: Exception) -> float:
-        config = self._around.config
+        config = self._resources.config
         if isinstance(error, errors.TransactionalIdAuthorizationFailed):
             raise SetupError(
                 f"Kafka denies Write on the transactional ids that start with {config.transactional_id_prefix!r}. "
@@ -191,12 +163,12 @@ class Lane:
             raise SetupError("transaction.timeout.ms is above the brokers' transaction.max.timeout.ms")
         self._failures += 1
         facts: dict[str, object] = {"partition": self.number, "reason": _reason(error), "error": error}
-        if isinstance(error, Refused):
+        if isinstance(error, WriteRefused):
             facts["topic"] = error.topic
             # Records for a closed output become dead letters. The worker's own topics have no such way out.
             if error.size or error.topic in config.outputs.values():
-                self._around.destinations.note_refusal(error.topic, error.size)
-        expected = isinstance(error, errors.KafkaError | Refused | Unanswered)
+                self._resources.destinations.note_refusal(error.topic, error.size)
+        expected = isinstance(error, errors.KafkaError | WriteRefused | RequestUnanswered)
         log.warning("partition restarts from its last commit", extra=facts, exc_info=not expected)
         if isinstance(error, _FENCED):
             # Most likely the partition has moved. Let a heartbeat say so, rather than fence its new owner.
@@ -205,7 +177,7 @@ class Lane:
 
 
 def _reason(error: Exception) -> str:
-    if isinstance(error, Refused):
+    if isinstance(error, WriteRefused):
         return error.reason
     if isinstance(error, _FENCED):
         return "fenced"
@@ -213,5 +185,5 @@ def _reason(error: Exception) -> str:
         return "timeout"
     if isinstance(error, errors.TopicAuthorizationFailedError | errors.GroupAuthorizationFailedError):
         return "unauthorized"
-    passing = isinstance(error, Unanswered | errors.ConcurrentTransactions) or getattr(error, "retriable", False)
+    passing = isinstance(error, RequestUnanswered | errors.ConcurrentTransactions) or getattr(error, "retriable", False)
     return "unavailable" if passing else "other"

@@ -1,4 +1,4 @@
-"""Asks the brokers, not the lanes, whether the worker's partitions move: a stuck lane cannot hide from this."""
+"""Asks the brokers, not the tasks, whether the worker's partitions move: a stuck task cannot hide from this."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from aiokafka import errors
 
 from milena.topics.kafka.internals.cluster import LATEST, READ_UNCOMMITTED, Cluster, Partition
-from milena.workers.translator.driver.task import RESET_POLICIES, Lane, Surroundings
+from milena.workers.translator.driver.task import RESET_POLICIES, PartitionTask, WorkerResources
 
 _INTERVAL_SECONDS = 1.0
 _REFRESH_EVERY = 5  # looks at the offsets, for each look at the topics' settings
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Progress:
+class PartitionProgress:
     committed: int
     moved_at: float  # Unix time
     lag: int = 0
@@ -26,28 +26,30 @@ class Progress:
 
 
 class Watchdog:
-    def __init__(self, lanes: Mapping[int, Lane], around: Surroundings) -> None:
-        self.partitions: dict[Partition, Progress] = {}
+    def __init__(self, tasks: Mapping[int, PartitionTask], resources: WorkerResources) -> None:
+        self.partitions: dict[Partition, PartitionProgress] = {}
         self.reachable = True
-        self._lanes = lanes
-        self._around = around
+        self._tasks = tasks
+        self._resources = resources
         self._unserved: list[str] = []
 
     @property
     def trouble(self) -> str | None:
         """Why the worker is unhealthy. An outage is no reason: a restart would not help."""
         if self._unserved:
-            return f"{self._unserved[0]} has more partitions than {self._around.config.changelog_topic}"
+            return f"{self._unserved[0]} has more partitions than {self._resources.config.changelog_topic}"
         for (topic, number), progress in self.partitions.items():
-            if progress.stalled_seconds >= self._around.config.stall_timeout:
+            if progress.stalled_seconds >= self._resources.config.stall_timeout:
                 return f"{topic}[{number}] has a lag of {progress.lag} and makes no progress"
         return None
 
     async def run(self) -> None:
-        around = self._around
+        resources = self._resources
         while True:
             try:
-                async with Cluster(around.connection, [*around.config.inputs, *around.destinations.topics]) as cluster:
+                async with Cluster(
+                    resources.connection, [*resources.config.inputs, *resources.destinations.topics]
+                ) as cluster:
                     while True:
                         await self._look_at_topics(cluster)
                         for _ in range(_REFRESH_EVERY):
@@ -64,32 +66,32 @@ class Watchdog:
 
     async def _look_at_topics(self, cluster: Cluster) -> None:
         await cluster.force_metadata_update()
-        await self._around.destinations.refresh(cluster)
-        config = self._around.config
-        lanes = cluster.partition_count(config.changelog_topic)
-        self._unserved = [topic for topic in config.inputs if 0 < lanes < cluster.partition_count(topic)]
+        await self._resources.destinations.refresh(cluster)
+        config = self._resources.config
+        tasks = cluster.partition_count(config.changelog_topic)
+        self._unserved = [topic for topic in config.inputs if 0 < tasks < cluster.partition_count(topic)]
         if self._unserved:
             log.error("add partitions to the changelog: these inputs have more", extra={"topics": self._unserved})
 
     async def _look_at_offsets(self, cluster: Cluster) -> None:
-        config = self._around.config
-        owners = {source: lane for lane in self._lanes.values() for source in lane.inputs}
+        config = self._resources.config
+        owners = {source: task for task in self._tasks.values() for source in task.inputs}
         ends = await cluster.offsets(owners, LATEST, READ_UNCOMMITTED)
         reset = RESET_POLICIES[config.kafka.auto_offset_reset]
-        # A busy lane nearly always has a transaction open, so its offsets are seldom stable.
+        # A busy task nearly always has a transaction open, so its offsets are seldom stable.
         committed = await cluster.starting_points(config.group_id, list(owners), reset, stable=False) if owners else {}
         # Records behind a producer's open transaction are lag, but no fault of this worker's.
         readable = await cluster.offsets((source for source in owners if committed[source] < ends[source]), LATEST)
         known, self.partitions = self.partitions, {}
-        for source, lane in owners.items():
+        for source, task in owners.items():
             progress = known.get(source)
             if progress is None or progress.committed != committed[source]:
-                progress = Progress(committed[source], time.time())
+                progress = PartitionProgress(committed[source], time.time())
             elif not progress.lag:
                 progress.moved_at, progress.stalled_seconds = time.time(), 0.0
             elif readable.get(source, 0) <= progress.committed:
                 progress.stalled_seconds = 0.0
-            elif not lane.recovering:
+            elif not task.recovering:
                 progress.stalled_seconds += _INTERVAL_SECONDS
             progress.lag = max(ends[source] - committed[source], 0)
             self.partitions[source] = progress

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import BinaryIO
 
-from milena.workers.files.read.containers.cursor import Cursor
+from milena.workers.files.exceptions import Rejected
+from milena.workers.files.read.containers.cursor import TextCursor
 from milena.workers.files.read.containers.json_values import json_records
 from milena.workers.files.read.containers.sse import looks_like_sse, sse_records
 from milena.workers.files.read.inputs import STANDARD_INPUT, as_text_stream, open_stored
-from milena.workers.files.records import Record, Rejected
+from milena.workers.files.records import FileRecord
 
 # Enough to know a HAR by, even one that is too broken to be read as a HAR.
 HAR_MARKS = re.compile(
@@ -19,7 +20,7 @@ HAR_MARKS = re.compile(
 _HAR_NAME = re.compile(r"\.z?har(\.\w+)?$", re.IGNORECASE)
 
 
-class Records:
+class FileRecords:
     """The records of several files, in order. A file that cannot be read gives one faulty record."""
 
     def __init__(self, files: list[str], encoding: str | None = None) -> None:
@@ -29,7 +30,7 @@ class Records:
         self._stored: BinaryIO | None = None
         self._finished_bytes = 0
 
-    def __iter__(self) -> Iterator[Record]:
+    def __iter__(self) -> Iterator[FileRecord]:
         number = 0
         for file in self._files:
             name = "<stdin>" if file == STANDARD_INPUT else file
@@ -47,11 +48,11 @@ class Records:
         stored = self._stored
         return self._finished_bytes + (stored.tell() if stored and not stored.closed and stored.seekable() else 0)
 
-    def _read(self, file: str) -> Iterator[Record]:
+    def _read(self, file: str) -> Iterator[FileRecord]:
         with ExitStack() as opened:
             try:
                 self._stored = opened.enter_context(open_stored(file))
-                cursor = Cursor(as_text_stream(self._stored, file, self._encoding))
+                cursor = TextCursor(as_text_stream(self._stored, file, self._encoding))
             except Exception as error:  # each decompressor has an error class of its own
                 yield _unreadable(error, 1)
                 return
@@ -59,7 +60,7 @@ class Records:
             self._finished_bytes, self._stored = self.bytes_read, None
 
 
-def read_container(cursor: Cursor, file: str) -> Iterator[Record]:
+def read_container(cursor: TextCursor, file: str) -> Iterator[FileRecord]:
     cursor.skip_blank()
     head = cursor.peek(32)
     if "\0" in head and not head.startswith(("{", "[")):
@@ -73,7 +74,7 @@ def read_container(cursor: Cursor, file: str) -> Iterator[Record]:
         yield _unreadable(cursor.damage, cursor.line)
 
 
-def _unreadable(error: Exception, line: int) -> Record:
+def _unreadable(error: Exception, line: int) -> FileRecord:
     reason = getattr(error, "strerror", None) or getattr(error, "reason", None) or error
     cause = str(error) if isinstance(error, Rejected) else f"the file cannot be read from here on: {reason}"
-    return Record("", line, fault=("unreadable-file", cause))
+    return FileRecord("", line, fault=("unreadable-file", cause))

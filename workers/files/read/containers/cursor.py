@@ -7,7 +7,7 @@ _BLOCK = 1 << 16
 _BLANK = re.compile(r"[ \t\n\ufeff]*")  # a byte-order mark turns up mid-file where files were concatenated
 
 
-class Cursor:
+class TextCursor:
     def __init__(self, stream: IO[str]) -> None:
         self.line = 1
         self.indent = 0  # of the current line

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from milena.ir import MAX_BODY_BYTES
-from milena.workers.files.read.containers.cursor import Cursor
+from milena.workers.files.read.containers.cursor import TextCursor
 from milena.workers.files.read.containers.stream_boundaries import is_one_stream
-from milena.workers.files.records import Record
+from milena.workers.files.records import FileRecord
 
 TOO_LARGE = ("too-large", f"the record is larger than {MAX_BODY_BYTES >> 20} MiB")
 
@@ -27,7 +27,7 @@ _MEMBER_NAME = re.compile(r'\s*,?\s*"([^"\n]*)"\s*:')
 _extent_decoder = json.JSONDecoder(parse_int=len, parse_float=len)
 
 
-def json_records(cursor: Cursor) -> Iterator[Record]:
+def json_records(cursor: TextCursor) -> Iterator[FileRecord]:
     one_per_line = False
     while first := cursor.skip_blank():
         head = cursor.peek(_HEAD)
@@ -45,7 +45,7 @@ def json_records(cursor: Cursor) -> Iterator[Record]:
             yield from _rest_of_object(cursor)
         elif one_per_line and first == "{" and _is_one_object(text := cursor.peek_line(MAX_BODY_BYTES)):
             # The usual case is not parsed here at all, which leaves the work to the other processes.
-            yield Record(text[:-1], cursor.line)
+            yield FileRecord(text[:-1], cursor.line)
             cursor.skip_line(text)
         else:
             record = _value(cursor)
@@ -59,7 +59,7 @@ def _is_one_object(line: str) -> bool:
     return line.endswith("}\n") and not _JOINED.search(line) and "\ufeff" not in line
 
 
-def _array(cursor: Cursor) -> Iterator[Record]:
+def _array(cursor: TextCursor) -> Iterator[FileRecord]:
     """An array is a list of records, unless its elements are the chunks of one stream."""
     line = cursor.line
     elements = _elements(cursor)
@@ -67,7 +67,7 @@ def _array(cursor: Cursor) -> Iterator[Record]:
     if not is_one_stream([record.text for record in leading]):
         yield from chain(leading, elements)
         return
-    chunks: list[Record] = []
+    chunks: list[FileRecord] = []
     size, cut = 0, False
     for record in chain(leading, elements):
         size += len(record.text)
@@ -78,17 +78,17 @@ def _array(cursor: Cursor) -> Iterator[Record]:
     if cut and not _is_json(chunks[-1].text):
         chunks.pop()  # the capture stops inside a chunk; the translation will end in an error, as the stream did
     if size > MAX_BODY_BYTES:
-        yield Record("", line, fault=TOO_LARGE)
+        yield FileRecord("", line, fault=TOO_LARGE)
     else:
-        yield Record('{"chunks":[' + ",".join(chunk.text for chunk in chunks) + "]}", line)
+        yield FileRecord('{"chunks":[' + ",".join(chunk.text for chunk in chunks) + "]}", line)
 
 
-def _elements(cursor: Cursor) -> Iterator[Record]:
+def _elements(cursor: TextCursor) -> Iterator[FileRecord]:
     cursor.skip("[")
     while (first := cursor.skip_blank()) != "]":
         if not first:
             cause = "the file ends inside an array, so records may be missing"
-            yield Record("", cursor.line, fault=("unreadable-file", cause))
+            yield FileRecord("", cursor.line, fault=("unreadable-file", cause))
             return
         if first == ",":
             cursor.skip(first)
@@ -97,7 +97,7 @@ def _elements(cursor: Cursor) -> Iterator[Record]:
     cursor.skip("]")
 
 
-def _rest_of_object(cursor: Cursor, wanted: str | None = None) -> Iterator[Record]:
+def _rest_of_object(cursor: TextCursor, wanted: str | None = None) -> Iterator[FileRecord]:
     """Read to the end of an object that is already open, giving the elements of its member `wanted`."""
     while cursor.skip_blank() and (name := _MEMBER_NAME.match(cursor.peek(_HEAD))):
         cursor.skip(name[0])
@@ -111,15 +111,15 @@ def _rest_of_object(cursor: Cursor, wanted: str | None = None) -> Iterator[Recor
         cursor.skip("}")
 
 
-def _value(cursor: Cursor) -> Record:
+def _value(cursor: TextCursor) -> FileRecord:
     if (text := _whole_value(cursor) if cursor.peek(1) in '{["' else None) is None:
         return _broken_value(cursor)
-    record = Record(text, cursor.line)
+    record = FileRecord(text, cursor.line)
     cursor.skip(text)
     return record
 
 
-def _whole_value(cursor: Cursor) -> str | None:
+def _whole_value(cursor: TextCursor) -> str | None:
     size = 1 << 13
     while True:
         window = cursor.peek(size)
@@ -135,9 +135,9 @@ def _whole_value(cursor: Cursor) -> str | None:
         size = min(size * 4, MAX_BODY_BYTES)
 
 
-def _broken_value(cursor: Cursor) -> Record:
+def _broken_value(cursor: TextCursor) -> FileRecord:
     """The rest of the line, and the lines that by their indentation belong to it. The parser will name the fault."""
-    record, indent = Record("", cursor.line), cursor.indent
+    record, indent = FileRecord("", cursor.line), cursor.indent
     pieces: list[str] = []
     size = 0
     while piece := cursor.peek_line(1 << 20):

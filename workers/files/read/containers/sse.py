@@ -8,16 +8,17 @@ import msgspec
 from sseclient import SSEClient
 
 from milena.ir import MAX_BODY_BYTES
-from milena.workers.files.exchange import Exchange, Json, as_object, json_line
-from milena.workers.files.read.containers.cursor import Cursor
+from milena.workers.files.exchange import Json, as_object
+from milena.workers.files.read.containers.cursor import TextCursor
 from milena.workers.files.read.containers.json_values import TOO_LARGE
-from milena.workers.files.read.containers.stream_boundaries import DONE, Boundary, parsed
-from milena.workers.files.records import Record
+from milena.workers.files.read.containers.stream_boundaries import Boundary
+from milena.workers.files.read.json_text import DONE, parsed
+from milena.workers.files.records import FileRecord
 
 _FIELD = re.compile(r"(data|event|id|retry)?:")
 _STATUS_LINE = re.compile(r"HTTP/[\d.]+ (\d{3})\b")
 _RETRY_AFTER = re.compile(r"retry-after: *(\d{1,9})\s*$", re.IGNORECASE)
-_ID_COMMENT = ": exchange "
+ID_COMMENT = ": exchange "
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -30,15 +31,15 @@ def sse_chunks(text: str) -> list[Any]:
     return _chunks(re.split(r"\r\n|\r|\n", text))
 
 
-def sse_records(cursor: Cursor) -> Iterator[Record]:
+def sse_records(cursor: TextCursor) -> Iterator[FileRecord]:
     while cursor.skip_blank():
         line = cursor.line
         head = _read_head(cursor)
         lines = _read_body(cursor)
         if lines is None:
-            yield Record("", line, fault=TOO_LARGE)
+            yield FileRecord("", line, fault=TOO_LARGE)
         elif _UNDECODED.search(text := "\n".join(lines)):
-            yield Record(text, line)
+            yield FileRecord(text, line)
         elif text.strip() and not any(map(_FIELD.match, lines)):
             yield _record(head | {"response": parsed(text.strip())}, line)
         elif (chunks := _chunks(lines)) or "id" in head or (not head and "data:" in text):
@@ -48,16 +49,16 @@ def sse_records(cursor: Cursor) -> Iterator[Record]:
             yield _record(head | no_body, line)
 
 
-def _record(exchange: Json, line: int) -> Record:
-    return Record(msgspec.json.encode(exchange).decode(), line)
+def _record(exchange: Json, line: int) -> FileRecord:
+    return FileRecord(msgspec.json.encode(exchange).decode(), line)
 
 
-def _read_head(cursor: Cursor) -> Json:
+def _read_head(cursor: TextCursor) -> Json:
     """What Milena's own comment holds, or the status and retry delay from `curl -i`. No other header is kept."""
     line = cursor.peek_line(MAX_BODY_BYTES)
-    if line.startswith(_ID_COMMENT) and not _UNDECODED.search(line):
+    if line.startswith(ID_COMMENT) and not _UNDECODED.search(line):
         cursor.skip(line)
-        noted = as_object(parsed(line.removeprefix(_ID_COMMENT)))
+        noted = as_object(parsed(line.removeprefix(ID_COMMENT)))
         return {"id": None} | {name: noted[name] for name in ("id", "status") if name in noted}
     if not (status := _STATUS_LINE.match(line)):
         return {}
@@ -69,12 +70,12 @@ def _read_head(cursor: Cursor) -> Json:
     return head
 
 
-def _read_body(cursor: Cursor) -> list[str] | None:
+def _read_body(cursor: TextCursor) -> list[str] | None:
     """The lines up to where the next stream begins, or None if they are too many."""
     lines: list[str] = []
     size, boundary = 0, Boundary()
     while line := cursor.peek_line(MAX_BODY_BYTES):
-        if size and (line.startswith(_ID_COMMENT) or _STATUS_LINE.match(line)):
+        if size and (line.startswith(ID_COMMENT) or _STATUS_LINE.match(line)):
             break
         if (boundary.done and line.strip()) or (line.startswith("data:") and boundary.before(parsed(line[5:].strip()))):
             break
@@ -114,18 +115,3 @@ def _as_events(lines: Iterable[str]) -> Any:
         if in_bare_text != was_bare:
             yield b"\n"
         yield f"{'data: ' if in_bare_text else ''}{line}\n".encode()
-
-
-def write_sse(exchange: Exchange, *, named_events: bool) -> bytes:
-    """One translated answer. A comment, which clients ignore, marks its start and carries its id and status."""
-    head = {"id": exchange.id} if exchange.id is not None else {}
-    if exchange.chunks is None:  # the call failed before any event, and HTTP gave a plain body
-        return (
-            _ID_COMMENT.encode() + json_line(head | {"status": exchange.status}) + json_line(exchange.response) + b"\n"
-        )
-    lines = [_ID_COMMENT.encode() + json_line(head) + b"\n"]
-    for chunk in exchange.chunks:
-        if named_events and isinstance(name := as_object(msgspec.json.decode(chunk)).get("type"), str):
-            lines.append(f"event: {' '.join(name.split())}\n".encode())
-        lines.append(b"data: " + (DONE.encode() if isinstance(chunk, str) else bytes(chunk)) + b"\n\n")
-    return b"".join(lines)

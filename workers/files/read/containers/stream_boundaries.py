@@ -2,24 +2,9 @@
 
 from typing import Any
 
-from milena.ir import TranslationError, parse_json
 from milena.workers.files.exchange import Json, as_list, as_object
+from milena.workers.files.read.json_text import DONE, parsed
 from milena.workers.files.read.recognition import is_chunk
-
-DONE = "[DONE]"
-
-
-def parse(data: bytes | str, path: str = "") -> Any:
-    """Every body is parsed here, so that numbers keep their digits on the way to the translator."""
-    return parse_json(data, path, exact=True)
-
-
-def parsed(text: str) -> Any:
-    """The JSON value, or the text itself if it is not JSON: whoever needs the value then names the fault."""
-    try:
-        return parse(text.encode(errors="surrogateescape"))
-    except TranslationError:
-        return text
 
 
 class Boundary:

@@ -1,5 +1,6 @@
-"""Envelopes: what a record adds around the bodies. To add one, write a module with an `ENVELOPE` and list it here."""
+"""Envelopes: what a record adds around the bodies. To add one, write a module with an `SOURCE` and list it here."""
 
+from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange, Json
 from milena.workers.files.read.sources import (
     anthropic_batch,
@@ -14,13 +15,12 @@ from milena.workers.files.read.sources import (
     openai_batch,
     vertex_batch,
 )
-from milena.workers.files.read.sources.base import Batch, Envelope
-from milena.workers.files.records import Rejected
+from milena.workers.files.read.sources.base import Batch, Source
 
 # The first match wins, so envelopes that share the log's `request` and `response` come before it.
 _MODULES = (har, litellm, openai_batch, anthropic_batch, vertex_batch, gemini_batch, bedrock_batch, bedrock_log)
-ENVELOPES: tuple[Envelope, ...] = tuple(module.ENVELOPE for module in (*_MODULES, log, fine_tuning, bare))
-BATCHES: dict[str, Batch] = {envelope.name: envelope.batch for envelope in ENVELOPES if envelope.batch}
+SOURCES: tuple[Source, ...] = tuple(module.SOURCE for module in (*_MODULES, log, fine_tuning, bare))
+BATCHES: dict[str, Batch] = {envelope.name: envelope.batch for envelope in SOURCES if envelope.batch}
 
 # The batch API of the provider that each format belongs to.
 OWN_BATCH = {
@@ -34,7 +34,7 @@ OWN_BATCH = {
 
 def unwrap(record: Json, file: str) -> Exchange:
     # A line that names its format is an exchange log, whatever other members it carries.
-    for envelope in (log.ENVELOPE,) if "format" in record and log.ENVELOPE.matches(record) else ENVELOPES:
+    for envelope in (log.SOURCE,) if "format" in record and log.SOURCE.matches(record) else SOURCES:
         if envelope.matches(record):
             exchange = envelope.read(record, file)
             exchange.envelope = envelope.name

@@ -4,9 +4,9 @@ import re
 
 import msgspec
 
+from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange, Json, as_object
-from milena.workers.files.read.sources.base import MB, Batch, Envelope, not_run
-from milena.workers.files.records import Rejected
+from milena.workers.files.read.sources.base import MB, Batch, Source, not_run
 
 # A result carries no HTTP status, so it gets the one that the same error has on the Messages API.
 _STATUS = {
@@ -59,7 +59,7 @@ def _result_line(exchange: Exchange) -> Json:
     return {"custom_id": exchange.key, "result": result}
 
 
-ENVELOPE = Envelope(
+SOURCE = Source(
     "anthropic-batch",
     _matches,
     _read,

@@ -1,9 +1,9 @@
 """No envelope: the record is a request, a response or an error."""
 
+from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange, Json
 from milena.workers.files.read.recognition import IR_MARK, is_chunk, is_error, is_request, is_response
-from milena.workers.files.read.sources.base import Envelope
-from milena.workers.files.records import Rejected
+from milena.workers.files.read.sources.base import Source
 
 
 def _matches(record: Json) -> bool:
@@ -18,4 +18,4 @@ def _read(record: Json, file: str) -> Exchange:
     return exchange
 
 
-ENVELOPE = Envelope("bare", _matches, _read)
+SOURCE = Source("bare", _matches, _read)

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from milena.ir import ErrorClass, error_result, parse_json
+from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange, Json, as_number, as_object, as_text
-from milena.workers.files.records import Rejected
 
 MB = 1_000_000  # providers do not say which megabyte they mean, and this one is the smaller
 
@@ -36,7 +36,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Envelope:
+class Source:
     name: str
     matches: Callable[[Json], bool]
     read: Callable[[Json, str], Exchange]  # from the record and the path of its file

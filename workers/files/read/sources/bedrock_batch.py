@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
+from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange, Json, as_object
-from milena.workers.files.read.sources.base import MB, Batch, Envelope, error_message, http_status
-from milena.workers.files.records import Rejected
+from milena.workers.files.read.sources.base import MB, Batch, Source, error_message, http_status
 
 
 def body_format(request: Any) -> str | None:
@@ -53,7 +53,7 @@ def _result_line(exchange: Exchange) -> Json:
     return line | {"modelOutput": exchange.response}
 
 
-ENVELOPE = Envelope(
+SOURCE = Source(
     "bedrock-batch",
     _matches,
     _read,

@@ -6,11 +6,11 @@ from typing import Any
 from xopen import xopen
 
 from milena.ir import MAX_BODY_BYTES
+from milena.workers.files.exceptions import Rejected, Skipped
 from milena.workers.files.exchange import Exchange, Json, as_object, as_text
-from milena.workers.files.read.containers.stream_boundaries import parse
-from milena.workers.files.read.sources.base import Envelope
+from milena.workers.files.read.json_text import parse
+from milena.workers.files.read.sources.base import Source
 from milena.workers.files.read.sources.bedrock_batch import body_format
-from milena.workers.files.records import Rejected, Skipped
 
 _STATUS = {
     "ValidationException": 400,
@@ -69,4 +69,4 @@ def _body(record: Json, side: str, file: str) -> Any:
     return parse(data, f"{side}.{side}BodyS3Path")
 
 
-ENVELOPE = Envelope("bedrock-log", _matches, _read)
+SOURCE = Source("bedrock-log", _matches, _read)

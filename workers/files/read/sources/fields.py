@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange, Json
-from milena.workers.files.read.containers.stream_boundaries import parse, parsed
+from milena.workers.files.read.json_text import parse, parsed
 from milena.workers.files.read.sources import log, unwrap
-from milena.workers.files.records import Rejected
 
 _LOG_MEMBERS = ("id", "format", "model", "stream", "status", *log.BODIES)
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange, Json, as_list, as_object
-from milena.workers.files.read.sources.base import Envelope
-from milena.workers.files.records import Rejected
+from milena.workers.files.read.sources.base import Source
 
 BEDROCK_SCHEMA = "bedrock-conversation-2024"
 
@@ -67,4 +67,4 @@ def _read_scored(record: Json) -> Exchange:
     )
 
 
-ENVELOPE = Envelope("fine-tuning", _matches, _read)
+SOURCE = Source("fine-tuning", _matches, _read)

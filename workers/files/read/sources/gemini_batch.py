@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from milena.workers.files.exchange import Exchange, Json, as_number, as_object
-from milena.workers.files.read.sources.base import MB, Batch, Envelope, error_message, http_status
+from milena.workers.files.read.sources.base import MB, Batch, Source, error_message, http_status
 
 # google.rpc.Code by number, with the HTTP status that Google's APIs give it.
 _RPC_CODES = {
@@ -71,7 +71,7 @@ def _result_line(exchange: Exchange) -> Json:
     )
 
 
-ENVELOPE = Envelope(
+SOURCE = Source(
     "gemini-batch",
     _matches,
     _read,

@@ -5,11 +5,11 @@ import re
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
+from milena.workers.files.exceptions import Rejected, Skipped
 from milena.workers.files.exchange import Exchange, Json, as_list, as_object, as_text
-from milena.workers.files.read.containers.stream_boundaries import parsed
-from milena.workers.files.read.sources.base import Envelope, stated_status
+from milena.workers.files.read.json_text import parsed
+from milena.workers.files.read.sources.base import Source, stated_status
 from milena.workers.files.read.sources.bedrock_batch import body_format
-from milena.workers.files.records import Rejected, Skipped
 
 _INVOKE = "invoke"
 _NO_RESPONSE = (0, -1)  # the status of a request that failed or was still pending
@@ -103,4 +103,4 @@ def _pairs(entries: Any) -> list[tuple[str, str]]:
     return [(str(entry.get("name")), str(entry.get("value"))) for entry in map(as_object, as_list(entries))]
 
 
-ENVELOPE = Envelope("har", matches, read)
+SOURCE = Source("har", matches, read)

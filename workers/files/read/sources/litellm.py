@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
+from milena.workers.files.exceptions import Rejected, Skipped
 from milena.workers.files.exchange import Exchange, Json, as_object, as_text
-from milena.workers.files.read.containers.stream_boundaries import parsed
-from milena.workers.files.read.sources.base import Envelope, http_status
-from milena.workers.files.records import Rejected, Skipped
+from milena.workers.files.read.json_text import parsed
+from milena.workers.files.read.sources.base import Source, http_status
 
 _FORMATS = {"completion": "openai-chat", "anthropic_messages": "anthropic", "responses": "openai-responses"}
 _NO_CONVERSATION = re.compile(
@@ -116,4 +116,4 @@ def _missing_content(body: Json) -> str | None:
     return next((cause for mark, cause in _MISSING_CONTENT.items() if mark in data), None)
 
 
-ENVELOPE = Envelope("litellm", _matches, _read)
+SOURCE = Source("litellm", _matches, _read)

@@ -1,9 +1,9 @@
 """The exchange log, Milena's own file."""
 
+from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import CONTEXT_MEMBER, Exchange, Json, as_number, as_text
 from milena.workers.files.read.recognition import IR_MARK
-from milena.workers.files.read.sources.base import Envelope, stated_status
-from milena.workers.files.records import Rejected
+from milena.workers.files.read.sources.base import Source, stated_status
 
 BODIES = ("request", "response", "chunks")
 
@@ -56,4 +56,4 @@ def _text(record: Json, name: str) -> str | None:
     return as_text(record.get(name))
 
 
-ENVELOPE = Envelope("log", _matches, read)
+SOURCE = Source("log", _matches, read)

@@ -5,17 +5,17 @@ import re
 
 import msgspec
 
+from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange, Json, as_object, as_text
 from milena.workers.files.read.sources.base import (
     MB,
     Batch,
-    Envelope,
+    Source,
     error_message,
     http_status,
     not_run,
     stated_status,
 )
-from milena.workers.files.records import Rejected
 
 _ENDPOINTS = {"openai-chat": "/chat/completions", "openai-responses": "/responses"}
 _NOT_RUN = {"expired": "batch_expired", "canceled": "batch_cancelled"}
@@ -68,7 +68,7 @@ def _result_line(exchange: Exchange) -> Json:
     return line | {"response": response}
 
 
-ENVELOPE = Envelope(
+SOURCE = Source(
     "openai-batch",
     _matches,
     _read,

@@ -5,8 +5,8 @@ import re
 import msgspec
 
 from milena.workers.files.exchange import Exchange, Json, as_number, as_object
-from milena.workers.files.read.containers.stream_boundaries import parsed
-from milena.workers.files.read.sources.base import MB, Batch, Envelope
+from milena.workers.files.read.json_text import parsed
+from milena.workers.files.read.sources.base import MB, Batch, Source
 from milena.workers.files.read.sources.gemini_batch import read_rpc_status, rpc_status
 
 # A Gemini line has no id of its own. Vertex echoes the request, so a label carries one.
@@ -75,7 +75,7 @@ def _claude_status(exchange: Exchange) -> Json:
     return rpc_status(exchange) | {"code": exchange.status}
 
 
-ENVELOPE = Envelope(
+SOURCE = Source(
     "vertex-batch",
     _matches,
     _read,

@@ -1,0 +1,29 @@
+"""What became of one record. A step makes it, and the counts and the sinks take it."""
+
+from typing import Any
+
+import msgspec
+
+from milena.ir import Loss
+from milena.workers.files.batch.side_file import LossyEntry
+
+
+class Outcome(msgspec.Struct, gc=False):
+    """What became of a record. It crosses from one process to another, so it holds bytes rather than bodies."""
+
+    data: bytes = b""  # the output, or for a rejected record its line in the rejects file
+    code: str | None = None  # set if it was rejected or skipped
+    cause: str = ""
+    skipped: bool = False
+    is_error: bool = False
+    id: Any = None
+    paired_key: str | None = None
+    failed: bool = False  # its answer is an error or a broken stream, which a retry may make good
+    envelope: str | None = None
+    format: str | None = None
+    model: str | None = None
+    kept_model: bool = False  # the request changed format, and names a model that nobody chose for the target
+    note: str | None = None  # something that was already wrong in the source
+    losses: list[Loss] = []
+    denied: list[str] = []  # the codes of the losses that the record was rejected for
+    entry: LossyEntry | None = None

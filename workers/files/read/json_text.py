@@ -1,0 +1,20 @@
+"""Parses the JSON text of records and bodies."""
+
+from typing import Any
+
+from milena.ir import TranslationError, parse_json
+
+DONE = "[DONE]"
+
+
+def parse(data: bytes | str, path: str = "") -> Any:
+    """Every body is parsed here, so that numbers keep their digits on the way to the translator."""
+    return parse_json(data, path, exact=True)
+
+
+def parsed(text: str) -> Any:
+    """The JSON value, or the text itself if it is not JSON: whoever needs the value then names the fault."""
+    try:
+        return parse(text.encode(errors="surrogateescape"))
+    except TranslationError:
+        return text

@@ -1,0 +1,15 @@
+"""The core's translators, made once and shared by all of a worker's partitions."""
+
+from milena.ir import Translator
+from milena.topics.config import Config
+
+
+class Translators(dict[tuple[str, str, str], Translator]):
+    """By (route, source, target), made on first use. All three come from closed lists."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+
+    def __missing__(self, key: tuple[str, str, str]) -> Translator:
+        translator = self[key] = self._config.translator(*key)
+        return translator
