@@ -5,7 +5,7 @@ aborted and read again counts once.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -31,6 +31,12 @@ class RecordStats:
     durations: list[float] = field(default_factory=list)  # seconds
     sizes: list[int] = field(default_factory=list)  # bytes
     timestamps: list[int] = field(default_factory=list)  # Kafka's, in milliseconds
+
+    def translated(self, losses: Sequence[Loss]) -> None:
+        if losses:
+            self.lossy += 1
+        else:
+            self.clean += 1
 
 
 class _RecordStatsByLabels(dict[tuple[str, str, str, str], RecordStats]):

@@ -1,4 +1,9 @@
-"""The worker: a Faust app with one agent and one table, on the transactional driver."""
+"""The worker: a Faust app with one agent and one table, on the transactional driver.
+
+The table maps each input partition that this worker owns to a `PartitionTranslator`, which holds that partition's
+streams. An event is a whole batch of one partition's records. The agent hands the batch to its partition's translator,
+and the driver then commits what came of it.
+"""
 
 import asyncio
 import gc
@@ -31,14 +36,15 @@ def create_app(config: Config, metrics: Metrics) -> TransactionalApp:
             with batch:
                 if batch.handled.cancelled():
                     continue
-                pipeline: PartitionTranslator = streams[batch.source]
+                partition: PartitionTranslator = streams[batch.source]
                 load = Load.of(streams.values())
                 if batch.heavy:
-                    # Without heartbeats the partition would move on, and cost the next worker its place as well.
-                    await asyncio.to_thread(pipeline.handle, batch.records, load)
+                    # On the event loop it would stop the heartbeats. The partition would then move to another
+                    # worker, and do the same there.
+                    await asyncio.to_thread(partition.handle, batch.records, load)
                 else:
-                    pipeline.handle(batch.records, load)
-                pipeline.expire(batch.silent_before)
+                    partition.handle(batch.records, load)
+                partition.expire(batch.silent_before)
 
     async def measure_loop_lag() -> None:
         started = time.monotonic()
@@ -46,9 +52,12 @@ def create_app(config: Config, metrics: Metrics) -> TransactionalApp:
         metrics.loop_lag(time.monotonic() - started - 0.05)
 
     def status() -> WorkerStatus:
-        progress = app.driver.watchdog.partitions
-        partitions = {(topic, number): PartitionStatus(p.lag, p.moved_at) for (topic, number), p in progress.items()}
-        return WorkerStatus(app.driver.ready, *Load.of(streams.values()), partitions)
+        partitions = {
+            (topic, number): PartitionStatus(progress.lag, progress.moved_at)
+            for (topic, number), progress in app.driver.watchdog.partitions.items()
+        }
+        load = Load.of(streams.values())
+        return WorkerStatus(app.driver.ready, load.streams, load.state_bytes, partitions)
 
     app.agent(app.inputs, name="translate")(translate)
     app.timer(1.0, name="loop lag")(measure_loop_lag)

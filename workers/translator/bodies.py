@@ -1,4 +1,11 @@
-"""Records that stand alone: requests, and answers that came whole."""
+"""Translates the records that stand alone: requests, and answers that came whole.
+
+Such a record is translated once for each of its targets, and needs no state. A target that fails does not hold up the
+others. Where a failure would leave a caller waiting, the caller is sent an error in its own format.
+
+A translated request carries llm-context, which the executor copies onto the answer. It lets the answer's translation
+restore the caller's tool names, and give a stream to a caller that asked for one.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -12,7 +19,7 @@ from milena.workers.translator.record_errors import RecordError
 from milena.workers.translator.routing import InputRecord, Routing, lacks_context, missing_context
 
 
-def translate_request(publisher: Publisher, received: InputRecord, address: Routing) -> None:
+def translate_request(publisher: Publisher, received: InputRecord, routing: Routing) -> None:
     envelope = received.envelope
 
     def forward(source: str, target: str) -> Sequence[Loss]:
@@ -32,30 +39,32 @@ def translate_request(publisher: Publisher, received: InputRecord, address: Rout
         publisher.outbox.stats.signatures(publisher.route, result.signatures)
         return result.losses
 
-    problems = _for_each_target(publisher, received, address, forward)
+    problems = _for_each_target(publisher, received, routing, forward)
     # If any target took the request an answer is coming, and an error would arrive ahead of it.
-    if address.source and len(problems) == len(address.targets):
-        problem = address.problem or next(iter(problems.values()))
-        _tell(publisher, received, address.source, f"Milena rejected the request: {problem}", problem.class_for_request)
+    if routing.source and len(problems) == len(routing.targets):
+        problem = routing.problem or next(iter(problems.values()))
+        _send_error(
+            publisher, received, routing.source, f"Milena rejected the request: {problem}", problem.class_for_request
+        )
 
 
-def translate_answer(publisher: Publisher, received: InputRecord, address: Routing) -> None:
+def translate_answer(publisher: Publisher, received: InputRecord, routing: Routing) -> None:
     envelope, body = received.envelope, received.record.value or b""
     seed = (received.key or b"").decode(errors="replace")
     failed = envelope.kind == "error" or (envelope.status or 200) >= 400
     # A translated answer names the model as its caller did, and tokens belong to the one that answered.
-    answered_by = envelope.model or (address.context.provider_model if address.context else None)
+    answered_by = envelope.model or (routing.context.provider_model if routing.context else None)
     usages: list[tuple[str | None, Usage | None]] = []
 
     def deliver(source: str, target: str) -> Sequence[Loss]:
-        translator, context = publisher.translator(source, target), address.context_for(target)
+        translator, context = publisher.translator(source, target), routing.context_for(target)
         if failed:
             status = envelope.status or 500
             result = translator.error(body, status=status, retry_after=envelope.retry_after, context=context)
-        elif address.wants_stream(target) and received.key:
+        elif routing.wants_stream(target) and received.key:
             chunks = translator.response_as_stream(body, context=context, model=envelope.model, key=seed)
-            outlet = ChunkWriter(publisher, received.key, target, envelope.attempt, envelope.model, envelope.others)
-            outlet.close(chunks.data, chunks.outcome or "complete", chunks.losses)
+            writer = ChunkWriter(publisher, received.key, target, envelope.attempt, envelope.model, envelope.others)
+            writer.close(chunks.data, chunks.outcome or "complete", chunks.losses)
             usages.append((answered_by, chunks.usage))
             return chunks.losses
         else:
@@ -67,8 +76,8 @@ def translate_answer(publisher: Publisher, received: InputRecord, address: Routi
 
     if lacks_context(envelope):
         publisher.outbox.stats.context_missing(publisher.route)
-    for target, problem in _for_each_target(publisher, received, address, deliver).items():
-        _tell(
+    for target, problem in _for_each_target(publisher, received, routing, deliver).items():
+        _send_error(
             publisher, received, target, f"Milena could not translate the answer: {problem}", problem.class_for_answer
         )
     if usages:
@@ -76,18 +85,18 @@ def translate_answer(publisher: Publisher, received: InputRecord, address: Routi
 
 
 def _for_each_target(
-    publisher: Publisher, received: InputRecord, address: Routing, translate: Callable[[str, str], Sequence[Loss]]
+    publisher: Publisher, received: InputRecord, routing: Routing, translate: Callable[[str, str], Sequence[Loss]]
 ) -> dict[str, RecordError]:
     """Counts and reports what `translate` does for each target, and gives the targets that failed."""
-    record, kind, source = received.record, received.envelope.kind, address.source or ""
-    if address.problem:
-        for target in address.targets or (None,):
-            publisher.count(record, kind, address.source, target).rejected += 1
-        publisher.dead_letter(record, address.problem)
-        return dict.fromkeys(address.targets, address.problem)
+    record, kind, source = received.record, received.envelope.kind, routing.source or ""
+    if routing.problem:
+        for target in routing.targets or (None,):
+            publisher.count(record, kind, routing.source, target).rejected += 1
+        publisher.dead_letter(record, routing.problem)
+        return dict.fromkeys(routing.targets, routing.problem)
 
     problems = {}
-    for target in address.targets:
+    for target in routing.targets:
         counts, started = publisher.count(record, kind, source, target), perf_counter()
         try:
             losses = translate(source, target)
@@ -97,14 +106,11 @@ def _for_each_target(
             counts.rejected += 1
         else:
             counts.durations.append(perf_counter() - started)
-            if losses:
-                counts.lossy += 1
-            else:
-                counts.clean += 1
+            counts.translated(losses)
         if losses:
             publisher.count_losses(record.offset, source, target, losses)
             publisher.report_losses(received.key, record.offset, kind, (source, target), losses, target in problems)
-    publisher.dead_letters(record, problems, len(address.targets))
+    publisher.dead_letters(record, problems, len(routing.targets))
     return problems
 
 
@@ -124,7 +130,9 @@ def _send_answer(
     publisher.send(publisher.output_topic(target, "responses"), received.key, result.data, headers.headers())
 
 
-def _tell(publisher: Publisher, received: InputRecord, caller: str, message: str, error_class: ErrorClass) -> None:
+def _send_error(
+    publisher: Publisher, received: InputRecord, caller: str, message: str, error_class: ErrorClass
+) -> None:
     """Nobody waits for ever. If the caller's own topic is the trouble, the dead letter is all that can be done."""
     with contextlib.suppress(RecordError):
         _send_answer(publisher, received, caller, error_result(caller, message, error_class), (), failed=True)

@@ -5,6 +5,9 @@ the content that it keeps. Nothing large is written twice, so changelog traffic 
 
     "h" + key                  a version byte, then MessagePack of Head or Finished
     "j" + 4-byte index + key   a piece of the journal, cut wherever the topic's size limit demands
+
+The structs are stored as arrays. So their names and their fields' names may change, but their tags and the order of
+their fields may not.
 """
 
 from collections.abc import Mapping
@@ -19,20 +22,24 @@ from milena.topics.exceptions import SetupError
 
 VERSION = 1
 
+Change = tuple[bytes, bytes | None]  # a key with its new value, or with None to delete it
+
 _HEAD, _JOURNAL = b"h", b"j"
 _VERSION_BYTE = bytes([VERSION])
 _ARRAY_32 = b"\xdd"  # MessagePack's array marker: a count after it turns concatenated values into one list
 
 
 class Opening(Struct, array_like=True, tag=0, gc=False):
-    offset: int
+    """The journal's first entry: what never changes during a stream."""
+
+    offset: int  # of its first record
     source: str
     attempt: int | None
     model: str | None
     context: str | None
     others: list[Header]
     first_chunk: int  # its CRC-32, which tells a repeat from another stream under the same key
-    outlets: list[tuple[str, int]]  # target format and output partition
+    partitions: list[tuple[str, int]]  # for each target: its name, and the output partition that it was given
 
 
 class Addition(Struct, array_like=True, tag=1, gc=False):
@@ -45,17 +52,21 @@ class Addition(Struct, array_like=True, tag=1, gc=False):
 
 
 class Head(Struct, array_like=True, tag=0, gc=False):
-    next_seq: int
-    entries: int
-    pieces: int
-    legs: list[tuple[str, int, bytes]]  # for each target still open: its name, its next llm-seq, the core's head
+    """Where an open stream stands."""
+
+    next_seq: int  # of the input
+    entries: int  # in the journal
+    pieces: int  # the changelog records that the journal is cut into
+    targets: list[tuple[str, int, bytes]]  # for each target still open: its name, its next llm-seq, the core's head
 
 
 class Finished(Struct, array_like=True, tag=1, gc=False):
+    """Takes the place of the head once a stream has ended, or an answer has come whole."""
+
     source: str | None
     attempt: int
-    next_seq: int
-    first_chunk: int
+    next_seq: int  # for a whole answer, 1 if it went out as a stream, else 0
+    first_chunk: int  # the CRC-32 of the first chunk, or of the whole answer
     whole: bool = False  # the answer came as one record
 
 

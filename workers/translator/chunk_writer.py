@@ -1,4 +1,9 @@
-"""One output stream: numbered chunks, and then exactly one `end`."""
+"""Writes one output stream: numbered chunks, and then exactly one `end`.
+
+Nearly every chunk of a stream has the same headers but for its number. So `headers` and `room` are worked out ahead,
+and `OpenStream.feed` uses them with `add` directly. The methods here are for all other cases: several chunks at once, a
+chunk with losses, and the ending.
+"""
 
 from collections.abc import Sequence
 
@@ -7,7 +12,7 @@ from milena.topics.contract import SEQ, Envelope, Header, Kind
 from milena.topics.kafka.internals.record_batches import Headers, record_size
 from milena.workers.translator.publisher import Publisher, loss_codes
 
-_SEQ_BYTES = 32
+_SEQ_BYTES = 32  # kept free for llm-seq to grow
 SEQ_HEADERS = [(SEQ, b"%d" % number) for number in range(4096)]  # made once: most streams are shorter
 
 
@@ -48,18 +53,20 @@ class ChunkWriter:
         self.key, self.target, self.attempt, self.model = key, target, attempt, model
         self.seq = 0
         # Chosen once and saved, so that a stream stays in order when its topic gains partitions.
-        self.partition = publisher.outbox.destinations.partition(
-            self._topic, key if partition is None else None, partition or 0
-        )
+        destinations = publisher.outbox.destinations
+        if partition is None:
+            self.partition = destinations.partition(self._topic, key, fallback=0)
+        else:
+            self.partition = destinations.partition(self._topic, None, fallback=partition)
         self.add = publisher.outbox.appender(self._topic, self.partition).add
         self.pass_on(others)
 
     def pass_on(self, others: Headers) -> None:
         """Set the headers from outside the contract that the next records carry."""
         self.others = others
-        self.headers = [*self._headers("chunk"), SEQ_HEADERS[0]]  # a plain chunk's; only the last one changes
+        self.headers = [*self._headers("chunk"), SEQ_HEADERS[0]]  # of a chunk with no losses; only llm-seq changes
         room = self._publisher.outbox.destinations.room(self._topic)
-        self.room = room - record_size(self.key, b"", self.headers) - _SEQ_BYTES
+        self.room = room - record_size(self.key, b"", self.headers) - _SEQ_BYTES  # for a chunk's value
 
     def chunks(self, chunks: Sequence[bytes], losses: Sequence[Loss]) -> None:
         self._write(self._numbered(chunks, losses))

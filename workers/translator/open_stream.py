@@ -1,4 +1,11 @@
-"""One open input stream, with a leg for each of its targets."""
+"""One open input stream, which is translated into one output stream for each of its targets.
+
+Each target has a `TargetStream` of its own, and they succeed or fail apart: a chunk that one target cannot take ends
+that target's stream and no other. A target also closes as soon as the source's last event has come, which is usually
+before the `end` record. Closed targets are dropped from `targets`, and the stream is over once none is left.
+
+The stream saves itself as a head and a journal (changelog.py), from which any worker can restore it.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from time import perf_counter
@@ -7,62 +14,45 @@ from milena.ir import Context, ErrorClass, Stream, StreamResult
 from milena.topics.contract import SEQ, Envelope
 from milena.topics.kafka.internals.record_batches import FetchedRecord, Headers
 from milena.workers.translator import changelog
+from milena.workers.translator.changelog import Addition, Change, Head, Opening
 from milena.workers.translator.chunk_writer import ChunkWriter, seq_header
 from milena.workers.translator.publisher import Publisher
 from milena.workers.translator.record_errors import RecordError
-from milena.workers.translator.routing import Routing, overlaid
+from milena.workers.translator.routing import Routing, lacks_context, missing_context, overlaid
 from milena.workers.translator.target_stream import TargetStream
 
-Change = tuple[bytes, bytes | None]
+_KEY_PREFIX_BYTES = 8  # at most this much goes before the stream's key in a changelog key
 
 
 class OpenStream:
-    """The stream is over once `legs` is empty."""
-
     __slots__ = (
-        "_address",
-        "_entries",
         "_head_bytes",
         "_journal_bytes",
+        "_journal_entries",
+        "_journal_pieces",
         "_publisher",
-        "_seq_at",
+        "_routing",
+        "_seq_index",
         "expected",
         "heard_at",
         "key",
-        "legs",
         "next_seq",
         "opening",
-        "pieces",
+        "targets",
     )
 
-    def __init__(self, publisher: Publisher, key: bytes, opening: changelog.Opening, address: Routing) -> None:
+    def __init__(self, publisher: Publisher, key: bytes, opening: Opening, routing: Routing) -> None:
         self._publisher = publisher
-        self._address = address
+        self._routing = routing
         self.key = key
         self.opening = opening
-        self.legs: list[TargetStream] = []
+        self.targets: list[TargetStream] = []
         self.next_seq = 0
         self.heard_at = 0.0
         # The next chunk nearly always has the last one's headers and the next number. Then none needs reading.
         self.expected: Headers | None = None
-        self._seq_at = -1
-        self._entries = self.pieces = self._head_bytes = self._journal_bytes = 0
-
-    @classmethod
-    def restored(
-        cls, publisher: Publisher, key: bytes, head: changelog.Head, stored: Mapping[bytes, bytes]
-    ) -> "OpenStream":
-        opening, additions, size = changelog.read_journal(stored, key, head)
-        partitions = dict(opening.outlets)
-        context = Context.decode(opening.context) if opening.context else None
-        stream = cls(publisher, key, opening, Routing(opening.source, tuple(partitions), context, None))
-        stream.next_seq, stream._entries, stream.pieces = head.next_seq, head.entries, head.pieces
-        stream._journal_bytes, stream._head_bytes = size, len(stored[changelog.head_key(key)])
-        for target, seq, core_head in head.legs:
-            leg = stream.add_leg(target, partitions[target])
-            leg.outlet.seq = seq
-            leg.resume(core_head, [addition for addition in additions if addition.target == target])
-        return stream
+        self._seq_index = -1  # where llm-seq stands in `expected`, or -1 if the chunks have no numbers
+        self._journal_entries = self._journal_pieces = self._journal_bytes = self._head_bytes = 0
 
     @property
     def attempt(self) -> int:
@@ -72,161 +62,210 @@ class OpenStream:
     def saved_bytes(self) -> int:
         return self._head_bytes + self._journal_bytes
 
-    def add_leg(self, target: str, partition: int | None = None) -> TargetStream:
-        opening = self.opening
-        outlet = ChunkWriter(
-            self._publisher, self.key, target, opening.attempt, opening.model, opening.others, partition
-        )
-        self.legs.append(TargetStream(self._publisher, opening, outlet, self._address))
-        return self.legs[-1]
+    def start(self, envelope: Envelope, problem: RecordError | None) -> RecordError | None:
+        """Begin a translation for each target. Returns `problem`, or else why one of them could not begin."""
+        if lacks_context(envelope):
+            self._publisher.outbox.stats.context_missing(self._publisher.route)
+        for name in self._routing.targets:
+            target = self._add_target(name)
+            self.opening.partitions.append((name, target.writer.partition))
+            target.note_losses(missing_context(envelope, "chunks"), self.opening.offset)
+            try:
+                target.start()
+            except Exception as error:
+                problem = problem or RecordError.of(error)
+        return problem
 
-    def follow(self, record: FetchedRecord, envelope: Envelope) -> None:
-        """Take on the headers of a record that had to be read."""
+    def adopt_headers(self, record: FetchedRecord, envelope: Envelope) -> None:
+        """Expect this record's headers on the next one, and pass on those that are outside the contract."""
         others = overlaid(self.opening.others, envelope.others)
-        for leg in self.legs:
-            if others != leg.outlet.others:
-                leg.outlet.pass_on(others)
-        numbered = [index for index, (name, value) in enumerate(record.headers) if name == SEQ and value]
-        self.expected, self._seq_at = list(record.headers), numbered[-1] if numbered else -1
+        for target in self.targets:
+            if others != target.writer.others:
+                target.writer.pass_on(others)
+        self.expected = list(record.headers)
+        self._seq_index = -1
+        for index, (name, value) in enumerate(record.headers):
+            if name == SEQ and value:
+                self._seq_index = index
 
     def feed(self, record: FetchedRecord, chunk: bytes) -> None:
-        """This runs for every chunk, so the common case makes no call that it can avoid."""
+        """Translate one chunk for each target.
+
+        This runs for every chunk, so the common case is written out here and makes no call that it can avoid.
+        """
         self.next_seq += 1
-        if self._seq_at >= 0:
-            self.expected[self._seq_at] = seq_header(self.next_seq)  # type: ignore[index]
-        tasks = self._publisher.outbox.stats.records
-        problems = None
-        for leg in self.legs:
-            counts = tasks[leg.labels]
+        if self._seq_index >= 0:
+            self.expected[self._seq_index] = seq_header(self.next_seq)  # type: ignore[index]
+        stats = self._publisher.outbox.stats.records
+        problems: dict[str, RecordError] | None = None  # stays None while every target stays open
+        for target in self.targets:
+            counts = stats[target.labels]
             counts.sizes.append(len(chunk))
             counts.timestamps.append(record.timestamp)
             try:
                 started = perf_counter()
-                result = leg.core.feed(chunk)
+                result = target.core.feed(chunk)
                 counts.durations.append(perf_counter() - started)
-                data, outlet = result.data, leg.outlet
-                if len(data) == 1 and len(data[0]) <= outlet.room and not (result.losses or result.outcome):
-                    outlet.headers[-1] = seq_header(outlet.seq)
-                    outlet.add(self.key, data[0], outlet.headers)
-                    outlet.seq += 1
+                data, writer = result.data, target.writer
+                if len(data) == 1 and len(data[0]) <= writer.room and not (result.losses or result.outcome):
+                    # The common case: one chunk that fits, with nothing lost and more to come.
+                    writer.headers[-1] = seq_header(writer.seq)
+                    writer.add(self.key, data[0], writer.headers)
+                    writer.seq += 1
                     counts.clean += 1
                     continue
-                leg.emit(result, record.offset)
+                target.emit(result, record.offset)
             except Exception as error:
                 counts.rejected += 1
                 problems = problems or {}
-                problems[leg.outlet.target] = problem = RecordError.of(error)
-                leg.reject(problem, record.offset)
+                problems[target.name] = RecordError.of(error)
+                target.reject(problems[target.name], record.offset)
             else:
-                if result.losses:
-                    counts.lossy += 1
-                else:
-                    counts.clean += 1
-                if leg.closed:
+                counts.translated(result.losses)
+                if target.closed:
                     problems = problems or {}
         if problems is not None:
-            self._publisher.dead_letters(record, problems, len(self.legs))
-            self._drop_closed_legs()
+            self._publisher.dead_letters(record, problems, len(self.targets))
+            self._drop_closed_targets()
+
+    # The ways to end. After each of them no target is left.
 
     def end(self, record: FetchedRecord, envelope: Envelope) -> None:
         """The source closed. A sender that says it failed is believed, even if the chunks look whole."""
         if envelope.outcome in (None, "complete"):
             self._conclude(record, "end", lambda core: core.end())
-        else:
-            self._count_all(record, "end")
-            error_class = ErrorClass.TIMEOUT if envelope.outcome == "timeout" else ErrorClass.SERVER
-            self.fail("The provider's answer was not delivered whole.", error_class, envelope.outcome, record.offset)
+            return
+        for target in self.targets:
+            self._publisher.count(record, "end", self.opening.source, target.name).clean += 1
+        error_class = ErrorClass.TIMEOUT if envelope.outcome == "timeout" else ErrorClass.SERVER
+        self.fail("The provider's answer was not delivered whole.", error_class, envelope.outcome, record.offset)
 
     def end_in_error(self, record: FetchedRecord, envelope: Envelope) -> None:
         """An error record in mid-stream. Read as the source's error event, it keeps its class and message."""
 
-        def conclude(core: Stream) -> StreamResult:
+        def read_as_error_event(core: Stream) -> StreamResult:
             try:
                 result = core.feed(record.value or b"")
             except Exception:
                 result = None
             if result and result.outcome == "error":
                 return result
-            raise RecordError(
-                "invalid-shape", f"the provider failed with status {envelope.status or 500} in mid-stream"
-            )
+            status = envelope.status or 500
+            raise RecordError("invalid-shape", f"the provider failed with status {status} in mid-stream")
 
-        self._conclude(record, "error", conclude)
+        self._conclude(record, "error", read_as_error_event)
 
     def fail(self, message: str, error_class: ErrorClass, outcome: str, offset: int) -> None:
-        for leg in self.legs:
-            leg.fail(message, error_class, outcome, offset)
-        self._drop_closed_legs()
+        """The stream was cut, retried or timed out. No record is at fault, so there is no dead letter."""
+        for target in self.targets:
+            target.fail(message, error_class, outcome, offset)
+        self._drop_closed_targets()
 
     def reject(self, record: FetchedRecord, kind: str, problem: RecordError) -> None:
         """A record of this stream is unusable. Going on would hide a hole in the answer."""
         self._publisher.dead_letter(record, problem)
-        for leg in self.legs:
-            self._publisher.count(record, kind, self.opening.source, leg.outlet.target).rejected += 1
-            leg.reject(problem, record.offset)
-        self._drop_closed_legs()
+        for target in self.targets:
+            self._publisher.count(record, kind, self.opening.source, target.name).rejected += 1
+            target.reject(problem, record.offset)
+        self._drop_closed_targets()
 
     def abandon(self, problem: RecordError) -> None:
-        """No one record is at fault, so the dead letter points at the stream's first."""
-        self._publisher.dead_letter(FetchedRecord(self.opening.offset, 0, self.key, None, []), problem, whole=False)
-        for leg in self.legs:
-            leg.reject(problem, self.opening.offset)
-        self._drop_closed_legs()
-
-    def save(self, room: int) -> list[Change]:
-        """What changed since the last call. Raises Problem if the head, which cannot be cut, does not fit."""
-        journal: list[changelog.Opening | changelog.Addition] = [] if self._entries else [self.opening]
-        legs = []
-        for leg in self.legs:
-            core_head, addition = leg.checkpoint()
-            legs.append((leg.outlet.target, leg.outlet.seq, core_head))
-            if addition:
-                journal.append(addition)
-        room -= len(self.key) + 8
-        data = changelog.encode_journal(journal) if journal else b""
-        changes: list[Change] = [
-            (changelog.piece_key(self.key, index), data[start : start + room])
-            for index, start in enumerate(range(0, len(data), room), self.pieces)
-        ]
-        entries, pieces = self._entries + len(journal), self.pieces + len(changes)
-        head = changelog.encode_head(changelog.Head(self.next_seq, entries, pieces, legs))
-        if len(head) > room:
-            raise RecordError(
-                "state-too-large", f"the stream's state has {len(head)} bytes; the changelog takes {room}"
-            )
-        self._entries, self.pieces, self._head_bytes = entries, pieces, len(head)
-        self._journal_bytes += len(data)
-        changes.append((changelog.head_key(self.key), head))
-        return changes
-
-    def deletions(self) -> Iterator[Change]:
-        return ((changelog.piece_key(self.key, index), None) for index in range(self.pieces))
+        """The stream cannot be saved. No one record is at fault, so the dead letter points at the first."""
+        first = FetchedRecord(self.opening.offset, timestamp=0, key=self.key, value=None, headers=[])
+        self._publisher.dead_letter(first, problem, whole=False)
+        for target in self.targets:
+            target.reject(problem, self.opening.offset)
+        self._drop_closed_targets()
 
     def _conclude(self, record: FetchedRecord, kind: str, last_step: Callable[[Stream], StreamResult]) -> None:
         problems = {}
-        for leg in self.legs:
-            counts = self._publisher.count(record, kind, self.opening.source, leg.outlet.target)
+        for target in self.targets:
+            counts = self._publisher.count(record, kind, self.opening.source, target.name)
             try:
-                result = last_step(leg.core)
-                leg.emit(result, record.offset)
+                result = last_step(target.core)
+                target.emit(result, record.offset)
             except Exception as error:
                 counts.rejected += 1
-                problems[leg.outlet.target] = problem = RecordError.of(error)
-                leg.reject(problem, record.offset)
+                problems[target.name] = RecordError.of(error)
+                target.reject(problems[target.name], record.offset)
             else:
-                counts.lossy += bool(result.losses)
-                counts.clean += not result.losses
-        self._publisher.dead_letters(record, problems, len(self.legs))
-        self._drop_closed_legs()
+                counts.translated(result.losses)
+        self._publisher.dead_letters(record, problems, len(self.targets))
+        self._drop_closed_targets()
 
-    def _count_all(self, record: FetchedRecord, kind: str) -> None:
-        for leg in self.legs:
-            self._publisher.count(record, kind, self.opening.source, leg.outlet.target).clean += 1
+    def _drop_closed_targets(self) -> None:
+        before = self.targets
+        self.targets = [target for target in before if not target.closed]
+        if before and not self.targets:
+            self._count_tokens(before[0])
 
-    def _drop_closed_legs(self) -> None:
-        last, self.legs = self.legs, [leg for leg in self.legs if not leg.closed]
-        if last and not self.legs:
-            core, context = getattr(last[0], "core", None), self._address.context
-            if core:
-                model = self.opening.model or (context.provider_model if context else None) or core.model
-                self._publisher.outbox.stats.tokens(self._publisher.route, model, core.usage)
+    def _count_tokens(self, target: TargetStream) -> None:
+        """Every target has seen the same usage, so it is counted once, for one of the last to close."""
+        core = getattr(target, "core", None)  # a translation that could not begin has none
+        if not core:
+            return
+        context = self._routing.context
+        requested_model = context.provider_model if context else None
+        model = self.opening.model or requested_model or core.model
+        self._publisher.outbox.stats.tokens(self._publisher.route, model, core.usage)
+
+    # Saving and restoring.
+
+    def save(self, room: int) -> list[Change]:
+        """What changed since the last call. Raises RecordError if the head, which cannot be cut, does not fit."""
+        room -= len(self.key) + _KEY_PREFIX_BYTES
+
+        # 1. Collect each target's small head, and the journal's new entries. The first entry is the opening.
+        entries: list[Opening | Addition] = [] if self._journal_entries else [self.opening]
+        targets = []
+        for target in self.targets:
+            core_head, addition = target.checkpoint()
+            targets.append((target.name, target.writer.seq, core_head))
+            if addition:
+                entries.append(addition)
+
+        # 2. Cut the new entries into pieces that fit the topic, numbered on from those saved before.
+        data = changelog.encode_journal(entries) if entries else b""
+        changes: list[Change] = []
+        for index, start in enumerate(range(0, len(data), room), self._journal_pieces):
+            changes.append((changelog.piece_key(self.key, index), data[start : start + room]))
+
+        # 3. Make the head, which says how long the journal now is.
+        entry_count, piece_count = self._journal_entries + len(entries), self._journal_pieces + len(changes)
+        head = changelog.encode_head(Head(self.next_seq, entry_count, piece_count, targets))
+        if len(head) > room:
+            message = f"the stream's state has {len(head)} bytes; the changelog takes {room}"
+            raise RecordError("state-too-large", message)
+        changes.append((changelog.head_key(self.key), head))
+
+        # 4. Count it as saved only now, so that after a failure `deletions` names only pieces that were written.
+        self._journal_entries, self._journal_pieces = entry_count, piece_count
+        self._journal_bytes += len(data)
+        self._head_bytes = len(head)
+        return changes
+
+    def deletions(self) -> Iterator[Change]:
+        """Deletes the journal. The head needs no deleting, since a `Finished` replaces it."""
+        return ((changelog.piece_key(self.key, index), None) for index in range(self._journal_pieces))
+
+    @classmethod
+    def restored(cls, publisher: Publisher, key: bytes, head: Head, stored: Mapping[bytes, bytes]) -> "OpenStream":
+        opening, additions, journal_bytes = changelog.read_journal(stored, key, head)
+        partitions = dict(opening.partitions)
+        context = Context.decode(opening.context) if opening.context else None
+        stream = cls(publisher, key, opening, Routing(opening.source, tuple(partitions), context, None))
+        stream.next_seq = head.next_seq
+        stream._journal_entries, stream._journal_pieces = head.entries, head.pieces
+        stream._journal_bytes, stream._head_bytes = journal_bytes, len(stored[changelog.head_key(key)])
+        for name, seq, core_head in head.targets:
+            target = stream._add_target(name, partitions[name])
+            target.writer.seq = seq
+            target.resume(core_head, [addition for addition in additions if addition.target == name])
+        return stream
+
+    def _add_target(self, name: str, partition: int | None = None) -> TargetStream:
+        opening = self.opening
+        writer = ChunkWriter(self._publisher, self.key, name, opening.attempt, opening.model, opening.others, partition)
+        target = TargetStream(self._publisher, opening, writer, self._routing)
+        self.targets.append(target)
+        return target

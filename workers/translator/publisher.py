@@ -1,4 +1,12 @@
-"""Where one input partition's results go: outputs, loss reports, dead letters, counts and log lines."""
+"""Where one input partition's results go: outputs, loss reports, dead letters, counts and log lines.
+
+All of it goes into the outbox, and takes effect only when the transaction commits.
+
+A record that a broker refuses fails the whole transaction, and would do so again at every retry. So an output is
+measured against its topic's limit before it is added, and one that is too large costs only its own record. Loss reports
+and dead letters cannot be refused in that way, since nothing else would tell of the record. They are made smaller until
+they fit.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -25,8 +33,7 @@ class Publisher:
     def __init__(self, config: Config, translators: Translators, origin: Partition, outbox: Outbox) -> None:
         self.config = config
         self.origin = origin
-        self.topic = config.inputs[origin.topic]
-        self.route = self.topic.route
+        self.route = config.inputs[origin.topic].route
         self.outbox = outbox
         self._translators = translators
 
@@ -62,9 +69,9 @@ class Publisher:
         self.outbox.stats.losses(self.route, source, target, losses, (*self.origin, offset))
 
     def warn(self, message: str, offset: int, **facts: object) -> None:
-        self.outbox.warnings.append(
-            (message, at(self.origin.topic, self.origin.partition, offset, route=self.route, **facts))
-        )
+        """Log a line once the transaction has committed, so that work which is done again is logged once."""
+        extra = at(self.origin.topic, self.origin.partition, offset, route=self.route, **facts)
+        self.outbox.warnings.append((message, extra))
 
     def report_losses(
         self, key: bytes | None, offset: int, kind: str, pair: tuple[str, str], losses: Sequence[Loss], rejected: bool
@@ -85,15 +92,16 @@ class Publisher:
         value = report.encode()
         if len(losses) > 1 and record_size(key, value, []) > room:
             # Too many for one record: several reports of the same origin carry them all.
-            for half in (losses[: len(losses) // 2], losses[len(losses) // 2 :]):
-                self.report_losses(key, offset, kind, pair, half, rejected)
+            middle = len(losses) // 2
+            self.report_losses(key, offset, kind, pair, losses[:middle], rejected)
+            self.report_losses(key, offset, kind, pair, losses[middle:], rejected)
         else:
             self._send_regardless(self.config.losses_topic, key, value, [])
 
     def dead_letter(
         self, record: FetchedRecord, problem: RecordError, target: str | None = None, whole: bool = True
     ) -> None:
-        """`target` is for a record that its other targets took. One that does not fit is replaced by a pointer."""
+        """`target` is for a record that its other targets took. Unless `whole`, the value is left out."""
         topic, partition = self.origin
         letter = DeadLetter(
             code=problem.code,
@@ -106,19 +114,21 @@ class Publisher:
         )
         self.outbox.stats.dead_letter(self.route, problem.code)
         self.warn("dead letter", record.offset, reason=problem.code)
+
         destination = self.config.dead_letters_topic
         room = self.outbox.destinations.room(destination)
-        key, value, headers = record.key, record.value, letter.headers(record.headers)
-        if not whole or record_size(key, value, headers) > room:
-            letter.omitted = True
-            key, value, headers = (
-                key if len(key or b"") <= MAX_KEY_BYTES else None,
-                None,
-                letter.headers(record.headers),
-            )
-            if record_size(key, value, headers) > room:
-                headers = letter.headers()
-        self._send_regardless(destination, key, value, headers)
+        headers = letter.headers(record.headers)
+        if whole and record_size(record.key, record.value, headers) <= room:
+            self._send_regardless(destination, record.key, record.value, headers)
+            return
+
+        # The letter only points at the record, and a replay fetches it from there.
+        letter.omitted = True
+        key = record.key if len(record.key or b"") <= MAX_KEY_BYTES else None
+        headers = letter.headers(record.headers)
+        if record_size(key, None, headers) > room:
+            headers = letter.headers()
+        self._send_regardless(destination, key, None, headers)
 
     def dead_letters(self, record: FetchedRecord, problems: dict[str, RecordError], targets: int) -> None:
         """One letter if every target failed, else one for each that did, so that a replay repeats no other."""

@@ -44,13 +44,13 @@ class RecordError(Exception):
 
     @classmethod
     def of(cls, error: Exception) -> "RecordError":
+        """Any exception, as the cause of a dead letter."""
         if isinstance(error, RecordError):
             return error
         if isinstance(error, LossError):
             # A worker has no such flag: its policy is a setting of the route.
-            return cls(
-                error.code, str(error).replace("use --allow-loss", "set the route's allow_loss to"), error.losses
-            )
+            message = str(error).replace("use --allow-loss", "set the route's allow_loss to")
+            return cls(error.code, message, error.losses)
         if isinstance(error, TranslationError | ContractError):
             return cls(error.code, str(error))
         # A fault of Milena's own would strike again at every restart, so it too must only cost the one record.
@@ -59,10 +59,12 @@ class RecordError(Exception):
 
     @property
     def class_for_request(self) -> ErrorClass:
+        """The class of the error that the caller of a rejected request is sent."""
         if self.code in _NOT_THE_CALLERS_FAULT:
             return ErrorClass.SERVER
         return ErrorClass.TOO_LARGE if self.code.endswith("too-large") else ErrorClass.INVALID_REQUEST
 
     @property
     def class_for_answer(self) -> ErrorClass:
+        """The class of the error that takes the place of an answer. It is never the caller's fault."""
         return ErrorClass.OVERLOADED if self.code == "too-many-streams" else ErrorClass.SERVER

@@ -1,4 +1,11 @@
-"""Reads a record's headers, and works out its source format, its targets and what its caller wished for."""
+"""Reads a record's headers, and works out its source format, its targets and what its caller wished for.
+
+Neither step raises for a bad record. Each notes the first `problem` that it meets and goes on with whatever is still
+legible, because a caller can only be sent an error if its key and its format are known.
+
+The targets are those in llm-to. Failing that, an answer goes to the format that its llm-context names, which is the
+caller's. Failing that too, the route's `to` applies. The source is llm-format, or else is detected from the value.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -11,14 +18,22 @@ from milena.workers.translator.record_errors import RecordError
 MAX_KEY_BYTES = 1024
 MAX_HEADER_BYTES = 1280 * 1024  # the longest llm-context, and room for the rest
 
+# Of a record whose headers are too long, only the first few short ones are read.
+_SHORT_HEADER_BYTES = 4096
+_HEADERS_SALVAGED = 32
+
 
 class InputRecord(NamedTuple):
     """A record with its headers read. One with a `problem` keeps what was legible, so its caller can be told."""
 
     record: FetchedRecord
-    key: bytes | None
+    key: bytes | None  # None also for a key that is too long
     envelope: Envelope
     problem: RecordError | None
+
+    @property
+    def attempt(self) -> int:
+        return self.envelope.attempt or 0
 
 
 class Routing(NamedTuple):
@@ -33,8 +48,9 @@ class Routing(NamedTuple):
         """A context serves the caller's own copy of an answer, or a logged answer that follows its request."""
         if self.context is None:
             return None
-        follows = self.context.format == self.source and self.source not in self.targets
-        return self.context if follows or self.context.format == target else None
+        is_callers_copy = self.context.format == target
+        follows_its_request = self.context.format == self.source and self.source not in self.targets
+        return self.context if is_callers_copy or follows_its_request else None
 
     def wants_stream(self, target: str) -> bool | None:
         """The caller's wish. Any other target has none, and gets the answer in the shape that it came in."""
@@ -42,6 +58,7 @@ class Routing(NamedTuple):
 
 
 def receive(record: FetchedRecord, topic: InputTopic, max_bytes: int) -> InputRecord:
+    """Check a record's size and read its headers, with the topic's default headers under them."""
     key, headers, problem = record.key, record.headers, None
     size = record_size(key, record.value, headers)
     if size > max_bytes:
@@ -49,7 +66,8 @@ def receive(record: FetchedRecord, topic: InputTopic, max_bytes: int) -> InputRe
     if key and len(key) > MAX_KEY_BYTES:
         key, problem = None, RecordError("too-large", f"the key is longer than {MAX_KEY_BYTES} bytes")
     if size > MAX_HEADER_BYTES and record_size(None, None, headers) > MAX_HEADER_BYTES:
-        headers = [header for header in headers if record_size(None, None, [header]) < 4096][:32]
+        short = [header for header in headers if record_size(None, None, [header]) < _SHORT_HEADER_BYTES]
+        headers = short[:_HEADERS_SALVAGED]
         problem = RecordError("too-large", f"the headers are longer than {MAX_HEADER_BYTES} bytes")
     if isinstance(record, GarbledRecord):
         problem = RecordError("bad-header", "a header's name is not UTF-8")
@@ -63,22 +81,27 @@ def receive(record: FetchedRecord, topic: InputTopic, max_bytes: int) -> InputRe
     return InputRecord(record, key, envelope, problem)
 
 
-def address(received: InputRecord, topic: InputTopic) -> Routing:
+def resolve_routing(received: InputRecord, topic: InputTopic) -> Routing:
     envelope, problem = received.envelope, received.problem
+
     context = None
+    default_targets = topic.to
     if envelope.context and envelope.kind != "request":
         try:
             context = _read_context(envelope.context)
+            default_targets = (context.format,)  # A context names a format, never a topic.
         except Exception as error:
             problem = problem or RecordError.of(error)
-    # A context names a format, never a topic. An unreadable one must not send the answer to the route's default.
-    unreadable = envelope.context and not context and envelope.kind != "request"
-    targets = envelope.to or ((context.format,) if context else () if unreadable else topic.to)
+            default_targets = ()  # The answer has a caller, who need not read the route's default format.
+
+    targets = envelope.to or default_targets
     if not targets:
         hint = "" if envelope.kind == "request" else " or llm-context"
         problem = problem or RecordError("no-target", f"the record has no llm-to{hint}, and its route has no `to`")
+
     source = envelope.format
-    if source is None and envelope.kind != "end" and not (received.problem and received.problem.code == "too-large"):
+    too_large = received.problem is not None and received.problem.code == "too-large"
+    if source is None and envelope.kind != "end" and not too_large:
         try:
             source = detect_format(parse_json(received.record.value or b""), envelope.kind)
         except Exception as error:
@@ -92,6 +115,7 @@ def lacks_context(envelope: Envelope) -> bool:
 
 
 def missing_context(envelope: Envelope, path: Literal["response", "chunks"]) -> list[Loss]:
+    """The loss to report for an answer that came without its context, if it did."""
     if not lacks_context(envelope):
         return []
     detail = "no llm-context came with the answer, so renamed tools and the caller's wishes were not restored"
@@ -99,6 +123,7 @@ def missing_context(envelope: Envelope, path: Literal["response", "chunks"]) -> 
 
 
 def overlaid(below: list[Header], above: list[Header]) -> list[Header]:
+    """The headers of `above`, after those of `below` that have other names."""
     names = {name for name, _ in above}
     return [header for header in below if header[0] not in names] + above
 

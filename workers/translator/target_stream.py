@@ -1,4 +1,13 @@
-"""One stream's translation into one of its targets."""
+"""One stream's translation into one of its targets.
+
+The core (`milena.ir.Stream`) turns the source's chunks into the target's, and a `ChunkWriter` writes them. This class
+joins the two, and sees to it that the output ends exactly once, whatever goes wrong.
+
+If the caller asked for a whole answer and the provider streamed, the core is *buffered*: it gives nothing until the
+stream ends, and then one response.
+
+Losses are collected as they occur and published in one report when the stream closes, so they are saved with its state.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -23,20 +32,22 @@ class TargetStream:
         "core",
         "labels",
         "losses",
-        "outlet",
+        "name",
+        "writer",
     )
 
-    core: Stream
+    core: Stream  # set by `start` or `resume`
 
-    def __init__(self, publisher: Publisher, opening: Opening, outlet: ChunkWriter, address: Routing) -> None:
+    def __init__(self, publisher: Publisher, opening: Opening, writer: ChunkWriter, routing: Routing) -> None:
         self._publisher = publisher
         self._opening = opening
-        self._context = address.context_for(outlet.target)
-        self._buffered = address.wants_stream(outlet.target) is False
-        self._loss_offset = opening.offset
-        self._saved_losses = 0
-        self.outlet = outlet
-        self.labels = (publisher.route, opening.source, outlet.target, "chunk")
+        self._context = routing.context_for(writer.target)
+        self._buffered = routing.wants_stream(writer.target) is False
+        self._loss_offset = opening.offset  # of the first lossy record, which the loss report points at
+        self._saved_losses = 0  # how many of `losses` are in the journal already
+        self.name = writer.target
+        self.writer = writer
+        self.labels = (publisher.route, opening.source, writer.target, "chunk")  # for the metrics
         self.losses: list[Loss] = []
         self.closed = False
 
@@ -44,75 +55,82 @@ class TargetStream:
         self.core = self._new_core(self._opening.source)
 
     def resume(self, head: bytes, additions: Sequence[Addition]) -> None:
+        """Go on from a saved head, and from all that this target has added to the journal."""
         for addition in additions:
             self.losses += addition.losses
             self._loss_offset = addition.loss_offset
         self._saved_losses = len(self.losses)
-        translator = self._publisher.translator(self._opening.source, self.outlet.target)
+        translator = self._publisher.translator(self._opening.source, self.name)
         self.core = translator.resume(head, [addition.segment for addition in additions if addition.segment])
 
     def checkpoint(self) -> tuple[bytes, Addition | None]:
+        """The core's head, and what the journal has gained since the last call, if anything."""
         head, segment = self.core.checkpoint()
         if not segment and len(self.losses) == self._saved_losses:
             return head, None
-        addition = Addition(self.outlet.target, segment, self.losses[self._saved_losses :], self._loss_offset)
+        addition = Addition(self.name, segment, self.losses[self._saved_losses :], self._loss_offset)
         self._saved_losses = len(self.losses)
         return head, addition
 
-    def note(self, losses: Sequence[Loss], offset: int) -> None:
-        if losses:
-            if not self.losses:
-                self._loss_offset = offset
-            self.losses += losses
-            self._publisher.count_losses(offset, self._opening.source, self.outlet.target, losses)
+    def note_losses(self, losses: Sequence[Loss], offset: int) -> None:
+        if not losses:
+            return
+        if not self.losses:
+            self._loss_offset = offset
+        self.losses += losses
+        self._publisher.count_losses(offset, self._opening.source, self.name, losses)
 
     def emit(self, result: StreamResult, offset: int) -> None:
         """Write one step's output, and close if it was the last. Raises Problem if it does not fit."""
-        self.note(result.losses, offset)
+        self.note_losses(result.losses, offset)
         if result.outcome:
             self._write_ending(result, result.outcome)
-            self._closed(result.outcome, offset)
+            self._close(result.outcome, offset)
         else:
-            self.outlet.chunks(result.data, result.losses)
+            self.writer.chunks(result.data, result.losses)
 
     def fail(self, message: str, error_class: ErrorClass, outcome: str, offset: int) -> None:
-        """Close with an error in the target's format, whatever state the translation is in."""
-        # The translation's own error may not fit, or it may have ended already. A new one's error is short.
-        cores: list[Callable[[], Stream]] = [lambda: self.core, lambda: self._new_core(self.outlet.target)]
-        for core in cores:
+        """Close with an error in the target's format, whatever state the translation is in.
+
+        The translation under way is asked for the error first, because its ending fits what it has written. But it may
+        never have begun, or have ended already, or its ending may be too large. A new one always has a short error.
+        """
+        cores: list[Callable[[], Stream]] = [lambda: self.core, lambda: self._new_core(self.name)]
+        for get_core in cores:
             with contextlib.suppress(Exception):
-                result = core().abort(message, error_class)
+                result = get_core().abort(message, error_class)
                 if result.data:
-                    self.note(result.losses, offset)
+                    self.note_losses(result.losses, offset)
                     self._write_ending(result, outcome)
                     break
-        self._closed(outcome, offset)
+        self._close(outcome, offset)
 
     def reject(self, problem: RecordError, offset: int) -> None:
-        self.note([loss for loss in problem.losses if loss not in self.losses], offset)
+        """Close with an error that tells the caller why a record could not be translated."""
+        self.note_losses([loss for loss in problem.losses if loss not in self.losses], offset)
         outcome = "gap" if problem.code == "gap" else "error"
         self.fail(f"Milena could not translate the answer: {problem}", problem.class_for_answer, outcome, offset)
 
     def _new_core(self, source: str) -> Stream:
-        return self._publisher.translator(source, self.outlet.target).stream(
+        return self._publisher.translator(source, self.name).stream(
             context=self._context,
             model=self._opening.model,
-            key=self.outlet.key.decode(errors="replace"),
+            key=self.writer.key.decode(errors="replace"),
             buffered=self._buffered,
         )
 
     def _write_ending(self, result: StreamResult, outcome: str) -> None:
         if self._buffered:
-            self.outlet.close_whole(result.data[0], result.status, outcome, self.losses)
+            self.writer.close_whole(result.data[0], result.status, outcome, self.losses)
         else:
-            self.outlet.close(result.data, outcome, self.losses)
+            self.writer.close(result.data, outcome, self.losses)
 
-    def _closed(self, outcome: str, offset: int) -> None:
+    def _close(self, outcome: str, offset: int) -> None:
         self.closed = True
         if outcome != "complete":
-            self._publisher.warn("stream failed", offset, outcome=outcome, target=self.outlet.target)
+            self._publisher.warn("stream failed", offset, outcome=outcome, target=self.name)
         if self.losses:
-            pair = (self._opening.source, self.outlet.target)
+            pair = (self._opening.source, self.name)
             self._publisher.report_losses(
-                self.outlet.key, self._loss_offset, "stream", pair, self.losses, rejected=False
+                self.writer.key, self._loss_offset, "stream", pair, self.losses, rejected=False
             )

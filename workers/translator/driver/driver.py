@@ -12,10 +12,11 @@ from milena.topics.config import Config
 from milena.topics.kafka.security import connection_options
 from milena.workers.monitoring.metrics import Metrics
 from milena.workers.translator.driver.faust_table import FAUST_LOG, PartitionTable
+from milena.workers.translator.driver.input_batch import InputBatch
 from milena.workers.translator.driver.membership import Assignment, Membership
 from milena.workers.translator.driver.outbox import Destinations
 from milena.workers.translator.driver.preflight import await_cluster, written_topics
-from milena.workers.translator.driver.task import InputBatch, PartitionTask, WorkerResources
+from milena.workers.translator.driver.task import PartitionTask, WorkerResources
 from milena.workers.translator.driver.watchdog import Watchdog
 
 log = logging.getLogger(__name__)

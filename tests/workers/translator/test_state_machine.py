@@ -1,0 +1,104 @@
+"""The table at the top of state_machine.py, row by row, and the places where two rows compete."""
+
+from zlib import crc32
+
+import pytest
+
+from milena.topics.contract import Envelope
+from milena.topics.kafka.internals.record_batches import FetchedRecord
+from milena.workers.translator import state_machine
+from milena.workers.translator.changelog import Finished
+from milena.workers.translator.record_errors import RecordError
+from milena.workers.translator.routing import InputRecord
+from milena.workers.translator.state_machine import Action, Open, decide
+
+FIRST = b"the first record"
+OLDER, SAME, NEWER = 0, 1, 2
+
+STATES = {
+    "unknown": None,
+    "open": Open("anthropic", SAME, 3, crc32(FIRST)),
+    "ended": Finished("anthropic", SAME, 3, crc32(FIRST)),
+    "ended with no chunk": Finished("anthropic", SAME, 0, crc32(FIRST)),
+    "answered": Finished("anthropic", SAME, 0, crc32(FIRST), whole=True),
+    "answered as a stream": Finished("anthropic", SAME, 1, crc32(FIRST), whole=True),
+}
+
+
+def record(kind, seq=None, attempt=SAME, value=b"other", format="anthropic", key=b"key", readable=True):
+    problem = None if readable else RecordError("bad-header", "unreadable")
+    envelope = Envelope(kind, format, seq=seq, attempt=attempt or None)
+    return InputRecord(FetchedRecord(0, 0, key, value, []), key, envelope, problem)
+
+
+TABLE = [
+    *((state, record("request"), Action.TRANSLATE_REQUEST) for state in STATES),
+    ("unknown", record("response"), Action.TRANSLATE_ANSWER),
+    ("unknown", record("error", key=None), Action.TRANSLATE_ANSWER),
+    ("unknown", record("chunk", key=None, readable=False), Action.REJECT_UNREADABLE),
+    ("unknown", record("chunk", 1, key=None), Action.REJECT_NO_KEY),
+    ("unknown", record("end", key=b""), Action.REJECT_NO_KEY),
+    ("unknown", record("chunk", 1), Action.OPEN_AT_GAP),
+    ("unknown", record("end", 1), Action.OPEN_AT_GAP),
+    ("unknown", record("chunk", 0), Action.OPEN_STREAM),
+    ("unknown", record("chunk", readable=False), Action.OPEN_STREAM),
+    ("unknown", record("end"), Action.OPEN_STREAM),
+    ("open", record("end", attempt=OLDER), Action.DROP_REPEAT),
+    ("open", record("chunk", 3, OLDER), Action.REJECT_SUPERSEDED),
+    ("open", record("response", attempt=OLDER), Action.REJECT_SUPERSEDED),
+    ("open", record("chunk", 3, format="gemini"), Action.REJECT_KEY_IN_USE),
+    ("open", record("response", format="gemini"), Action.REJECT_KEY_IN_USE),
+    ("open", record("chunk", 3, NEWER, format="gemini"), Action.RESTART),
+    ("open", record("response"), Action.RESTART),
+    ("open", record("chunk", 0), Action.RESTART),
+    ("open", record("chunk", 0, value=FIRST), Action.DROP_REPEAT),
+    ("open", record("chunk", 2, readable=False), Action.DROP_REPEAT),
+    ("open", record("chunk", 4, readable=False), Action.FAIL_UNREADABLE),
+    ("open", record("chunk", 3, OLDER, readable=False), Action.FAIL_UNREADABLE),
+    ("open", record("chunk", 4), Action.FAIL_AT_GAP),
+    ("open", record("end", 4), Action.FAIL_AT_GAP),
+    ("open", record("chunk", 3), Action.CONTINUE_STREAM),
+    ("open", record("chunk", format=None), Action.CONTINUE_STREAM),
+    ("open", record("end", 2), Action.CONTINUE_STREAM),
+    ("open", record("error"), Action.CONTINUE_STREAM),
+    ("ended", record("chunk", 0, NEWER, value=FIRST), Action.OPEN_STREAM),
+    ("ended", record("chunk", 3, NEWER), Action.OPEN_AT_GAP),
+    ("ended", record("response"), Action.TRANSLATE_ANSWER),
+    ("ended", record("chunk", 0), Action.OPEN_STREAM),
+    ("ended with no chunk", record("chunk", 0, value=FIRST), Action.OPEN_STREAM),
+    ("ended", record("chunk", 2, readable=False), Action.REJECT_UNREADABLE),
+    ("ended", record("end", attempt=OLDER), Action.DROP_REPEAT),
+    ("ended", record("chunk", 0, OLDER), Action.REJECT_SUPERSEDED),
+    ("ended", record("response", attempt=OLDER), Action.REJECT_SUPERSEDED),
+    ("ended", record("chunk", 0, value=FIRST), Action.DROP_REPEAT),
+    ("ended", record("chunk", 2, value=b"[DONE]"), Action.DROP_REPEAT),
+    ("ended", record("end", 3), Action.DROP_TERMINATOR),
+    ("ended", record("chunk", 3, value=b"[DONE]\n"), Action.DROP_TERMINATOR),
+    ("ended", record("chunk", value=b'"[DONE]"'), Action.DROP_TERMINATOR),
+    ("ended", record("chunk", 2, format="gemini"), Action.REJECT_AFTER_END),
+    ("ended", record("chunk", 3), Action.REJECT_AFTER_END),
+    ("ended", record("chunk"), Action.REJECT_AFTER_END),
+    ("ended", record("error"), Action.REJECT_AFTER_END),
+    ("answered", record("end", attempt=NEWER), Action.OPEN_STREAM),
+    ("answered", record("end", attempt=OLDER), Action.DROP_REPEAT),
+    ("answered", record("chunk", 1, OLDER), Action.REJECT_SUPERSEDED),
+    ("answered", record("end"), Action.DROP_TERMINATOR),
+    ("answered as a stream", record("response", value=FIRST), Action.DROP_REPEAT),
+    ("answered as a stream", record("response"), Action.TRANSLATE_ANSWER),
+    ("answered", record("response", value=FIRST), Action.TRANSLATE_ANSWER),
+    ("answered", record("response", attempt=OLDER), Action.TRANSLATE_ANSWER),
+    ("answered", record("chunk", 0, OLDER), Action.OPEN_STREAM),
+    ("answered", record("chunk", 1), Action.OPEN_AT_GAP),
+]
+
+
+@pytest.mark.parametrize(
+    ("state", "received", "action"), TABLE, ids=[f"{state}, {row.envelope.kind}: {to.name}" for state, row, to in TABLE]
+)
+def test_a_state_and_a_record_give_an_action(state, received, action):
+    assert decide(STATES[state], received) is action
+
+
+def test_every_action_is_tested_and_stands_in_the_written_table():
+    assert {action for _, _, action in TABLE} == set(Action)
+    assert [action.name for action in Action if action.name not in state_machine.__doc__] == []

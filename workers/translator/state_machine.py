@@ -1,0 +1,223 @@
+"""Decides what to do with a record, given what is known of the stream under its key.
+
+Kafka keeps the records of one key in order, but that does not make them one clean stream. A producer may write a chunk
+twice. An executor may retry a call, so that a second answer follows half of the first, and chunks of the first may
+still trail in. A sender may use one key for several calls. `decide` tells these cases apart. It is a pure function: it
+reads no clock and changes nothing, and partition.py carries out the action that it returns.
+
+A key is in one of four states:
+
+    unknown    Nothing has come under it, or its last answer has been forgotten.
+    open       A stream has begun and not ended.
+    ended      A stream has ended, well or badly, and is still remembered.
+    answered   An answer came whole, as one response or error, and is still remembered.
+
+Three things tell one call's records from another's. `llm-attempt` rises with each retry, and counts as 0 if absent.
+`llm-seq` numbers the chunks, and is optional. And a checksum of the answer's first record is kept, so that a chunk 0
+with other content is known for another call, even if its sender did not say so.
+
+In the table, the first row of a state that fits is taken. "Older" and "newer" compare the record's attempt with the
+state's. A record is "unreadable" if it is too large or its headers break the contract.
+
+    state      record                                             action
+    --------   ------------------------------------------------   -----------------
+    any        a request                                          TRANSLATE_REQUEST
+
+    unknown    a response or an error                             TRANSLATE_ANSWER
+               unreadable, with no key                            REJECT_UNREADABLE
+               no key                                             REJECT_NO_KEY
+               numbered above 0                                   OPEN_AT_GAP
+               anything else                                      OPEN_STREAM
+
+    open       older and readable: an end                         DROP_REPEAT
+               older and readable: anything else                  REJECT_SUPERSEDED
+               the same attempt, in another format                REJECT_KEY_IN_USE
+               newer, or a response, or another chunk 0           RESTART
+               a chunk whose number has been seen                 DROP_REPEAT
+               unreadable                                         FAIL_UNREADABLE
+               numbered above the next one due                    FAIL_AT_GAP
+               anything else                                      CONTINUE_STREAM
+
+    ended      newer                                              as for unknown
+               the same attempt: a response or another chunk 0    as for unknown
+               the same attempt: chunk 0, if none came before     as for unknown
+               anything else                                      as for a late record
+
+    answered   newer                                              as for unknown
+               older: an end, or numbered above 0                 as for a late record
+               the same attempt: an end                           as for a late record
+               the same response again, if it became a stream     as for a late record
+               anything else                                      as for unknown
+
+    a late     unreadable                                         REJECT_UNREADABLE
+    record     older: an end                                      DROP_REPEAT
+               older: anything else                               REJECT_SUPERSEDED
+               a response                                         DROP_REPEAT
+               a chunk of this format whose number has been seen  DROP_REPEAT
+               an end, or Chat's [DONE]                           DROP_TERMINATOR
+               anything else                                      REJECT_AFTER_END
+"""
+
+from enum import Enum, auto
+from typing import NamedTuple
+from zlib import crc32
+
+from milena.workers.translator.changelog import Finished
+from milena.workers.translator.routing import InputRecord
+
+_TERMINATORS = (b"[DONE]", b'"[DONE]"')
+
+
+class Open(NamedTuple):
+    """What the rules need to know of an open stream. `Finished` says the same of an ended or answered one."""
+
+    source: str
+    attempt: int
+    next_seq: int
+    first_chunk: int  # its checksum
+
+
+KeyState = Open | Finished | None
+
+
+class Action(Enum):
+    TRANSLATE_REQUEST = auto()
+    TRANSLATE_ANSWER = auto()  # a whole response or error
+    OPEN_STREAM = auto()
+    CONTINUE_STREAM = auto()
+    RESTART = auto()  # End the open stream as cut, and decide again as for an unknown key.
+
+    # The record becomes a dead letter and its stream ends in an error, because going on would hide a hole in it.
+    OPEN_AT_GAP = auto()  # The stream is opened only so that its caller gets that error.
+    FAIL_AT_GAP = auto()
+    FAIL_UNREADABLE = auto()
+
+    # The record is counted, and nothing is written.
+    DROP_REPEAT = auto()
+    DROP_TERMINATOR = auto()  # The output closed at the source's last event, without waiting for this.
+
+    # The record becomes a dead letter, and any stream under its key is left as it is.
+    REJECT_UNREADABLE = auto()
+    REJECT_NO_KEY = auto()
+    REJECT_KEY_IN_USE = auto()
+    REJECT_SUPERSEDED = auto()
+    REJECT_AFTER_END = auto()
+
+
+def decide(state: KeyState, received: InputRecord) -> Action:
+    """The table above. A record with no key has no state."""
+    if received.envelope.kind == "request":
+        return Action.TRANSLATE_REQUEST
+    if isinstance(state, Open):
+        return _for_open_stream(state, received)
+    if state is not None and is_late(state, received):
+        return _for_late_record(state, received)
+    return _for_unknown_key(received)
+
+
+def is_late(finished: Finished, received: InputRecord) -> bool:
+    """Whether the record belongs to the finished answer or an earlier attempt, rather than beginning a new answer."""
+    if received.envelope.kind == "request" or received.attempt > finished.attempt:
+        return False
+    if finished.whole:
+        return _is_late_for_whole_answer(finished, received)
+    return _is_late_for_ended_stream(finished, received)
+
+
+def checksum(received: InputRecord) -> int:
+    return crc32(received.record.value or b"")
+
+
+def _for_unknown_key(received: InputRecord) -> Action:
+    if received.envelope.kind in ("response", "error"):
+        return Action.TRANSLATE_ANSWER
+    if not received.key:
+        return Action.REJECT_UNREADABLE if received.problem else Action.REJECT_NO_KEY
+    if _skips_ahead(received, next_seq=0):
+        return Action.OPEN_AT_GAP
+    return Action.OPEN_STREAM
+
+
+def _for_open_stream(stream: Open, received: InputRecord) -> Action:
+    # An unreadable record may only look older, because its llm-attempt could not be read.
+    if received.attempt < stream.attempt and not received.problem:
+        return _for_older_attempt(received)
+    if received.attempt == stream.attempt and not _has_format(received, stream.source):
+        return Action.REJECT_KEY_IN_USE
+    if received.attempt > stream.attempt or _begins_another_call(received, stream.first_chunk):
+        return Action.RESTART
+    if _was_seen(received, stream.next_seq):
+        return Action.DROP_REPEAT
+    if received.problem:
+        return Action.FAIL_UNREADABLE
+    if _skips_ahead(received, stream.next_seq):
+        return Action.FAIL_AT_GAP
+    return Action.CONTINUE_STREAM
+
+
+def _for_late_record(finished: Finished, received: InputRecord) -> Action:
+    if received.problem:
+        return Action.REJECT_UNREADABLE
+    if received.attempt < finished.attempt:
+        return _for_older_attempt(received)
+    if received.envelope.kind == "response":
+        return Action.DROP_REPEAT
+    if _has_format(received, finished.source) and _was_seen(received, finished.next_seq):
+        return Action.DROP_REPEAT
+    if _is_terminator(received):
+        return Action.DROP_TERMINATOR
+    return Action.REJECT_AFTER_END
+
+
+def _for_older_attempt(received: InputRecord) -> Action:
+    """An end holds no content, so nothing is lost by dropping it."""
+    return Action.DROP_REPEAT if received.envelope.kind == "end" else Action.REJECT_SUPERSEDED
+
+
+def _is_late_for_ended_stream(finished: Finished, received: InputRecord) -> bool:
+    if received.attempt < finished.attempt:
+        return True
+    if _is_first_chunk(received) and finished.next_seq == 0:
+        return False  # The stream failed before it took any chunk, so this cannot be a repeat.
+    return not _begins_another_call(received, finished.first_chunk)
+
+
+def _is_late_for_whole_answer(finished: Finished, received: InputRecord) -> bool:
+    """Whole answers may share a key, such as a conversation's id. So only what cannot begin an answer is late."""
+    envelope = received.envelope
+    if envelope.kind == "end":
+        return True
+    if received.attempt < finished.attempt:
+        return bool(envelope.seq)
+    # A whole answer that came twice goes out twice. But if it went out as a stream, that stream must end only once.
+    became_a_stream = finished.next_seq > 0
+    return envelope.kind == "response" and became_a_stream and checksum(received) == finished.first_chunk
+
+
+def _begins_another_call(received: InputRecord, first_chunk: int) -> bool:
+    """A sender retried without raising llm-attempt, or used the key again."""
+    if received.envelope.kind == "response":
+        return True
+    return _is_first_chunk(received) and checksum(received) != first_chunk
+
+
+def _is_first_chunk(received: InputRecord) -> bool:
+    return received.envelope.kind == "chunk" and received.envelope.seq == 0
+
+
+def _was_seen(received: InputRecord, next_seq: int) -> bool:
+    envelope = received.envelope
+    return envelope.kind == "chunk" and envelope.seq is not None and envelope.seq < next_seq
+
+
+def _skips_ahead(received: InputRecord, next_seq: int) -> bool:
+    return received.envelope.seq is not None and received.envelope.seq > next_seq
+
+
+def _has_format(received: InputRecord, source: str | None) -> bool:
+    """A record that names no format is taken to have its stream's."""
+    return received.envelope.format in (None, source)
+
+
+def _is_terminator(received: InputRecord) -> bool:
+    return received.envelope.kind == "end" or (received.record.value or b"").strip() in _TERMINATORS
