@@ -13,11 +13,10 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from aiokafka import errors
-from aiokafka.conn import AIOKafkaConnection, collect_hosts, create_conn
 
 from milena.topics.config.kafka_settings import KafkaSettings
 from milena.topics.exceptions import SetupError, Unreachable
-from milena.topics.kafka.internals.describe_requests import DescribeTopics
+from milena.topics.kafka.internals.admin import BrokerConnection, open_connection, parse_servers, topic_metadata
 from milena.topics.kafka.oauth import TokenError
 from milena.topics.kafka.security import connection_options
 
@@ -29,11 +28,11 @@ _FAILURES = (OSError, errors.KafkaError, ValueError)
 
 
 @asynccontextmanager
-async def connect(settings: KafkaSettings, address: tuple[str, int] | None = None) -> AsyncIterator[AIOKafkaConnection]:
+async def connect(settings: KafkaSettings, address: tuple[str, int] | None = None) -> AsyncIterator[BrokerConnection]:
     """Connects to `address`, else to the first bootstrap server that answers. Raises SetupError."""
     options = connection_options(settings)
     servers = options.pop("bootstrap_servers")
-    addresses = [address] if address else [(host, port) for host, port, _ in collect_hosts(servers, randomize=False)]
+    addresses = [address] if address else parse_servers(servers)
     connection = await _first_to_answer(addresses, settings, options)
     try:
         yield connection
@@ -45,7 +44,7 @@ async def connect(settings: KafkaSettings, address: tuple[str, int] | None = Non
 
 async def _first_to_answer(
     addresses: list[tuple[str, int]], settings: KafkaSettings, options: dict[str, Any]
-) -> AIOKafkaConnection:
+) -> BrokerConnection:
     causes = []
     for host, port in addresses:
         try:
@@ -53,13 +52,13 @@ async def _first_to_answer(
         except _FAILURES as failure:
             cause = _explain(failure, f"{host}:{port}", settings)
             if not isinstance(cause, Unreachable):
-                raise cause from None
+                raise cause from None  # A wrong password or certificate would fail on the other servers too.
             causes.append(str(cause))
     raise Unreachable("\n".join(causes))
 
 
-async def _open(host: str, port: int, options: dict[str, Any]) -> AIOKafkaConnection:
-    connection = await create_conn(host, port, **options)
+async def _open(host: str, port: int, options: dict[str, Any]) -> BrokerConnection:
+    connection = await open_connection(host, port, options)
     if options.get("sasl_mechanism") == "OAUTHBEARER":
         try:
             await _require_accepted_token(connection)
@@ -69,10 +68,11 @@ async def _open(host: str, port: int, options: dict[str, Any]) -> AIOKafkaConnec
     return connection
 
 
-async def _require_accepted_token(connection: AIOKafkaConnection) -> None:
+async def _require_accepted_token(connection: BrokerConnection) -> None:
     """aiokafka takes the broker's refusal of a token for success. The next request is dropped, or answered blank."""
     with suppress(errors.KafkaConnectionError):
-        if (await connection.send(DescribeTopics([]))).brokers:
+        metadata = await topic_metadata(connection, [])
+        if metadata["brokers"]:
             return
     raise errors.SaslAuthenticationFailed
 

@@ -4,15 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from aiokafka import errors
-from aiokafka.protocol.admin import DescribeConfigsRequest
 from msgspec import Struct
 
 from milena.topics.config.kafka_settings import KafkaSettings
 from milena.topics.exceptions import SetupError
 from milena.topics.kafka.connection import connect
-from milena.topics.kafka.internals.describe_requests import DescribeTopics, allowed_operations
+from milena.topics.kafka.internals.admin import topic_metadata, topic_settings
+from milena.topics.kafka.internals.describe_requests import allowed_operations
 
-_TOPIC_RESOURCE = 2
 _MISSING = (errors.UnknownTopicOrPartitionError.errno, errors.InvalidTopicError.errno)
 _FORBIDDEN = errors.TopicAuthorizationFailedError.errno
 _SETTINGS_READ = ["max.message.bytes", "cleanup.policy", "min.insync.replicas"]
@@ -45,18 +44,23 @@ class ClusterState(Struct, frozen=True):
 
 
 async def describe(settings: KafkaSettings, names: Iterable[str]) -> ClusterState:
+    visible, missing, forbidden = {}, [], []
     async with connect(settings) as connection:
-        metadata = (await connection.send(DescribeTopics(list(dict.fromkeys(names))))).to_object()
-        visible = [topic for topic in metadata["topics"] if topic["error_code"] not in (*_MISSING, _FORBIDDEN)]
-        resources = [(_TOPIC_RESOURCE, topic["name"], _SETTINGS_READ) for topic in visible]
-        described = (await connection.send(DescribeConfigsRequest(resources))).resources if resources else []
-    values = {name: {entry[0]: entry[1] for entry in entries} for _, _, _, name, entries in described}
+        metadata = await topic_metadata(connection, list(dict.fromkeys(names)))
+        for topic in metadata["topics"]:
+            if topic["error_code"] in _MISSING:
+                missing.append(topic["name"])
+            elif topic["error_code"] == _FORBIDDEN:
+                forbidden.append(topic["name"])
+            else:
+                visible[topic["name"]] = topic
+        values = await topic_settings(connection, list(visible), _SETTINGS_READ)
     return ClusterState(
         brokers={broker["node_id"]: (broker["host"], broker["port"]) for broker in metadata["brokers"]},
         controller=metadata["controller_id"],
-        topics={topic["name"]: _topic_state(topic, values.get(topic["name"], {})) for topic in visible},
-        missing=sorted(topic["name"] for topic in metadata["topics"] if topic["error_code"] in _MISSING),
-        forbidden=sorted(topic["name"] for topic in metadata["topics"] if topic["error_code"] == _FORBIDDEN),
+        topics={name: _topic_state(topic, values.get(name, {})) for name, topic in visible.items()},
+        missing=sorted(missing),
+        forbidden=sorted(forbidden),
     )
 
 

@@ -1,6 +1,5 @@
 """Reads committed records from existing topics. It joins no consumer group and commits nothing."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
@@ -12,6 +11,7 @@ from milena.topics.config import Config
 from milena.topics.contract import Header
 from milena.topics.exceptions import SetupError, Unreachable
 from milena.topics.kafka.describe import require_existing
+from milena.topics.kafka.internals.shutdown import stop_consumer
 from milena.topics.kafka.security import connection_options
 
 _POLL_MS = 200
@@ -83,10 +83,13 @@ class TopicReader:
                 deadline = time.monotonic() + timeout
             elif time.monotonic() > deadline:
                 raise Unreachable(f"Nothing came for {timeout:g} s: a broker is down, or a transaction hangs.")
-            batches = (await self._poll()).items()
-            yield [record for place, records in batches for record in records if record.offset < self._ends[place]]
+            batch = []
+            for partition, records in (await self._poll()).items():
+                batch += [record for record in records if record.offset < self._ends[partition]]
+            yield batch
 
     async def _unfinished(self) -> dict[TopicPartition, int]:
+        """The position in each partition that has not reached its end. The others are paused."""
         positions = {}
         for partition, end in self._ends.items():
             if (position := await self._consumer.position(partition)) < end:
@@ -104,7 +107,8 @@ class TopicReader:
         if not isinstance(self._start, int):
             return beginnings if self._start == "beginning" else self._ends
         for partition, first in beginnings.items():
-            if not first <= self._start <= (end := self._ends[partition]):
+            end = self._ends[partition]
+            if not first <= self._start <= end:
                 held = f"offsets {first} to {end - 1}" if first < end else "nothing"
                 raise SetupError(
                     f"Partition {partition.partition} of {partition.topic} holds {held}, not {self._start}."
@@ -124,9 +128,7 @@ class TopicReader:
             await consumer.start()
             yield consumer
         finally:
-            # `stop` cancels aiokafka's own tasks, and breaks off with the CancelledError of any that had not begun.
-            await asyncio.gather(consumer.stop(), return_exceptions=True)
-            await consumer._client.close()
+            await stop_consumer(consumer)
 
 
 @contextmanager

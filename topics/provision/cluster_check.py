@@ -1,22 +1,30 @@
-"""Checks a cluster against a configuration, without writing to it."""
+"""`milena check`: compares a cluster with what a configuration needs, and writes nothing to it.
+
+An *error* means that a worker could not run. A *warning* means that it would run, and could lose or refuse records.
+Each finding says what to change.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from typing import Literal
 
 from aiokafka import errors
-from aiokafka.protocol.coordination import FindCoordinatorRequest
 from msgspec import Struct
 
 from milena.topics.config import Config
 from milena.topics.exceptions import SetupError
 from milena.topics.kafka.connection import connect
 from milena.topics.kafka.describe import ClusterState, access_problems, describe
-from milena.topics.kafka.internals.describe_requests import DescribeFeatures, DescribeGroup, allowed_operations
+from milena.topics.kafka.internals.admin import (
+    GROUP_COORDINATOR,
+    TRANSACTION_COORDINATOR,
+    describe_group,
+    find_coordinator,
+    supported_features,
+)
 from milena.topics.provision.plan import planned_topics, worker_acls
 from milena.topics.provision.requirements import setting_problems
 
-_GROUP, _TRANSACTION = 0, 1
 _REFUSED = (errors.GroupAuthorizationFailedError.errno, errors.TransactionalIdAuthorizationFailed.errno)
 _SEE_ACLS = "`milena topics` prints the ACLs needed."
 # A broker does not tell its release. The newest metadata.version that it supports gives the line, not the patch.
@@ -30,7 +38,7 @@ class Finding(Struct, frozen=True):
 
 
 async def check_cluster(config: Config) -> AsyncIterator[Finding]:
-    """Goes from the connection inwards, and stops early only if no broker can be used."""
+    """Checks the connection, each broker, the topics and the coordinators. Only a failed connection ends it early."""
     kafka = config.kafka
     try:
         cluster = await describe(kafka, (topic.name for topic in planned_topics(config)))
@@ -44,22 +52,24 @@ async def check_cluster(config: Config) -> AsyncIterator[Finding]:
             "warning", "connection", "Credentials and prompts cross the network unencrypted. Prefer SASL_SSL."
         )
 
-    findings = await asyncio.gather(*(_reach(config, node, address) for node, address in cluster.brokers.items()))
+    findings = await asyncio.gather(
+        *(_check_broker(config, node, address) for node, address in cluster.brokers.items())
+    )
     findings += _topic_findings(config, cluster)
     for finding in findings:
         yield finding
     try:
-        yield await _group(config)
-        await _coordinator(config, f"{config.transactional_id_prefix}0", _TRANSACTION)
+        yield await _check_group(config)
+        await _coordinator(config, f"{config.transactional_id_prefix}0", TRANSACTION_COORDINATOR)
         yield Finding("ok", "coordinators", f"transactional ids {config.transactional_id_prefix}* are served")
     except SetupError as error:
         yield Finding("error", "coordinators", str(error))
 
 
-async def _reach(config: Config, node: int, address: tuple[str, int]) -> Finding:
+async def _check_broker(config: Config, node: int, address: tuple[str, int]) -> Finding:
     try:
         async with connect(config.kafka, address) as connection:
-            features = (await connection.send(DescribeFeatures())).features
+            features = await supported_features(connection)
     except SetupError as error:
         advice = "Clients use the address in each broker's advertised.listeners, whatever they bootstrap from."
         return Finding("error", "brokers", f"Broker {node} cannot be reached. {advice} {error}")
@@ -79,7 +89,8 @@ def _topic_findings(config: Config, cluster: ClusterState) -> list[Finding]:
     if leaderless := [name for name, topic in cluster.topics.items() if topic.leaderless]:
         faults.append(f"Partitions of {', '.join(leaderless)} have no leader: a broker is down.")
     findings = [Finding("error", "topics", fault) for fault in faults]
-    findings = findings or [Finding("ok", "topics", f"all {len(cluster.topics)} exist, and this user may use them")]
+    if not findings:
+        findings.append(Finding("ok", "topics", f"all {len(cluster.topics)} exist, and this user may use them"))
     return findings + [Finding("warning", "topics", risk) for risk in _risks(config, cluster)]
 
 
@@ -112,27 +123,28 @@ def _risks(config: Config, cluster: ClusterState) -> Iterator[str]:
         yield f"Losing one broker can lose records of {', '.join(fragile)}. Use 3 replicas and min.insync.replicas=2."
 
 
-async def _group(config: Config) -> Finding:
+async def _check_group(config: Config) -> Finding:
     group = config.group_id
-    async with connect(config.kafka, await _coordinator(config, group, _GROUP)) as connection:
-        response = await connection.send(DescribeGroup(group))
-    code, _, _, _, _, members, operations = response.groups[0]
-    if not code and "Read" not in allowed_operations(operations):
+    async with connect(config.kafka, await _coordinator(config, group, GROUP_COORDINATOR)) as connection:
+        description = await describe_group(connection, group)
+    if not description.error_code and "Read" not in description.allowed:
         return Finding("error", "coordinators", f"This user lacks Read on the group {group}. {_SEE_ACLS}")
-    return Finding("ok", "coordinators", f"the group {group} is served; workers in it now: {len(members)}")
+    return Finding("ok", "coordinators", f"the group {group} is served; workers in it now: {description.members}")
 
 
 async def _coordinator(config: Config, key: str, kind: int) -> tuple[str, int]:
     """A new cluster creates its internal topics at the first such request, so the answer takes a few tries."""
-    what = "the group" if kind == _GROUP else "the transactional id"
+    what = "the group" if kind == GROUP_COORDINATOR else "the transactional id"
     deadline = asyncio.get_running_loop().time() + config.kafka.request_timeout_ms / 1000
     async with connect(config.kafka) as connection:
         while asyncio.get_running_loop().time() < deadline:
-            response = await connection.send(FindCoordinatorRequest(key, kind))
-            if response.error_code in _REFUSED:
+            code, address = await find_coordinator(connection, key, kind)
+            if code in _REFUSED:
                 raise SetupError(f"No ACL allows access to {what} {key}. {_SEE_ACLS}")
-            if not response.error_code:
-                return response.host, response.port
+            if not code:
+                return address
             await asyncio.sleep(0.2)
-    setting = "offsets.topic.replication.factor" if kind == _GROUP else "transaction.state.log.replication.factor"
+    setting = (
+        "offsets.topic.replication.factor" if kind == GROUP_COORDINATOR else "transaction.state.log.replication.factor"
+    )
     raise SetupError(f"No broker coordinates {what} {key}. The cluster needs at least as many brokers as {setting}.")

@@ -2,22 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
-from typing import Any
 
 from aiokafka import errors
-from aiokafka.protocol.admin import CreateTopicsRequest
 
 from milena.topics.config import Config
 from milena.topics.config.kafka_settings import KafkaSettings
 from milena.topics.exceptions import SetupError, Unreachable
 from milena.topics.kafka.connection import connect
 from milena.topics.kafka.describe import (
-    _FORBIDDEN,
     ClusterState,
     describe,
 )
-from milena.topics.provision.plan import TopicPlan, planned_topics
+from milena.topics.kafka.internals.admin import NewTopic, request_topics
+from milena.topics.provision.plan import planned_topics
 from milena.topics.provision.requirements import require_topics, widest_input
 
 DEFAULT_PARTITIONS = 4
@@ -38,28 +35,28 @@ async def create_topics(
     partitions = partitions or widest or DEFAULT_PARTITIONS
     replicas = replication_factor or min(len(cluster.brokers), 3)
 
-    missing = [plan for plan in plans if plan.name in cluster.missing]
-    if missing:
-        counts = {plan.name: max(partitions, widest) if plan.role == "changelog" else partitions for plan in missing}
-        await _create(config.kafka, cluster, missing, counts, replicas)
-        await _wait_until_served(config.kafka, list(counts))
+    new_topics = []
+    for plan in plans:
+        if plan.name in cluster.missing:
+            # Each input partition keeps its streams' state in the changelog's partition of the same number.
+            count = max(partitions, widest) if plan.role == "changelog" else partitions
+            new_topics.append(NewTopic(plan.name, count, replicas, plan.settings_for(replicas)))
+    names = [topic.name for topic in new_topics]
+    if new_topics:
+        await _create(config.kafka, cluster, new_topics)
+        await _wait_until_served(config.kafka, names)
     await require_topics(config)
-    return [plan.name for plan in missing]
+    return names
 
 
 _ASK_AN_ADMINISTRATOR = "Use an administrator's credentials, or hand the output of `milena topics` to one."
 
 
-async def _create(
-    settings: KafkaSettings, cluster: ClusterState, plans: list[TopicPlan], partitions: Mapping[str, int], replicas: int
-) -> None:
-    topics: list[Any] = [
-        (plan.name, partitions[plan.name], replicas, [], list(plan.settings_for(replicas).items())) for plan in plans
-    ]
+async def _create(settings: KafkaSettings, cluster: ClusterState, topics: list[NewTopic]) -> None:
     async with connect(settings, cluster.brokers.get(cluster.controller)) as connection:
-        response = await connection.send(CreateTopicsRequest(topics, settings.request_timeout_ms, False))
-    for name, code, message in response.topic_errors:
-        if code == _FORBIDDEN:
+        results = await request_topics(connection, topics, settings.request_timeout_ms)
+    for name, code, message in results:
+        if code == errors.TopicAuthorizationFailedError.errno:
             raise SetupError(f"This user may not create {name}. {_ASK_AN_ADMINISTRATOR}")
         if code not in (0, errors.TopicAlreadyExistsError.errno):
             raise SetupError(f"Kafka would not create {name}: {message or errors.for_code(code).__name__}")

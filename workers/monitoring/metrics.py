@@ -140,7 +140,7 @@ class Metrics(Collector):
         ProcessCollector(registry=self.registry)
 
     def committed(self, stats: TransactionStats, seconds: float) -> None:
-        """Publish the stats of a transaction that committed, and took this long."""
+        """Publish the counts of a transaction that committed, and took this long."""
         now = time.time()
         self._transactions.add(("committed",))
         self._transaction_durations.observe((), [seconds])

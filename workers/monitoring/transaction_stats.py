@@ -1,7 +1,7 @@
 """What one Kafka transaction did, counted in plain integers and lists.
 
-A stats costs a few appends a record. It reaches the metrics only when its transaction commits, so a record that is
-aborted and read again counts once.
+Counting costs a few appends for each record. The counts reach the metrics only when their transaction commits, so a
+record that is aborted and read again counts once.
 """
 
 from collections import Counter
@@ -40,7 +40,7 @@ class RecordStats:
 
 
 class _RecordStatsByLabels(dict[tuple[str, str, str, str], RecordStats]):
-    """Lanes by (route, source, target, kind), made on first use."""
+    """By (route, source, target, kind), made on first use."""
 
     def __missing__(self, key: tuple[str, str, str, str]) -> RecordStats:
         counts = self[key] = RecordStats()

@@ -221,7 +221,7 @@ class PartitionTranslator:
     def expire(self, silent_before: Callable[[float], float]) -> None:
         """End the streams that have been silent for too long, and forget those that finished long ago.
 
-        `silent_before` turns a length of silence into a point in time. See `FetchPosition.silent_before`.
+        `silent_before` turns a length of silence into a point in time. See `FetchCursor.silent_before`.
         """
         timeout = self._idle_timeout
         for stream in self._table.silent_since(silent_before(timeout), _TIMEOUTS_AT_ONCE):

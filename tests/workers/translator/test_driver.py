@@ -8,7 +8,7 @@ import time
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
 from milena.topics.kafka.internals.cluster import Cluster, Partition
-from milena.topics.kafka.internals.fetcher import FetchPosition
+from milena.topics.kafka.internals.fetcher import FetchCursor
 from milena.topics.kafka.internals.record_batches import GarbledRecord, RecordBatch, committed_records
 from milena.topics.kafka.internals.transactions import TransactionalWriter
 from tests.workers.translator.batches import batch
@@ -50,7 +50,7 @@ def test_a_header_name_that_is_not_utf8_marks_only_its_own_record():
 
 
 def test_silence_counts_only_time_whose_records_have_all_been_read():
-    cursor, start = FetchPosition(0), time.monotonic()
+    cursor, start = FetchCursor(0), time.monotonic()
     cursor.advance(10, stable_end=100, end=100, asked_at=start + 50)
     cursor.advance(99, stable_end=200, end=200, asked_at=start + 60)
     assert cursor.silent_before(5) == -math.inf
@@ -59,7 +59,7 @@ def test_silence_counts_only_time_whose_records_have_all_been_read():
 
 
 def test_silence_does_not_count_behind_an_open_transaction_or_across_an_outage():
-    cursor, start = FetchPosition(0), time.monotonic()
+    cursor, start = FetchCursor(0), time.monotonic()
     cursor.advance(10, stable_end=10, end=12, asked_at=start + 50)
     assert cursor.silent_before(5) == -math.inf
     cursor.lost_contact()
@@ -69,7 +69,7 @@ def test_silence_does_not_count_behind_an_open_transaction_or_across_an_outage()
 
 def test_only_one_long_transaction_earns_a_warning_and_then_once_a_minute():
     def warned_at(position_at):
-        cursor, warnings = FetchPosition(0), []
+        cursor, warnings = FetchCursor(0), []
         for second in range(100):
             position = position_at(second)
             cursor.advance(position, stable_end=position, end=position + 5, asked_at=second)

@@ -6,10 +6,11 @@ change in any release, which is why its version is pinned. After raising the pin
 
     admin.py               single requests on a single connection, for the commands
     cluster.py             a pool of connections, retries, and look-ups of leaders and offsets
-    consumer_group.py      joining a group, and stopping a consumer cleanly
+    consumer_group.py      membership of a consumer group
     fetcher.py             fetching committed records, with no read-ahead
     transactions.py        fencing, and committing records together with offsets
     record_batches.py      Kafka's record batch format, in both directions
     describe_requests.py   request versions that aiokafka lacks or misreads
     offset_fetch.py        the same, for stable offsets
+    shutdown.py            stopping aiokafka's public clients
 """

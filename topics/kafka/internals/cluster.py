@@ -1,4 +1,10 @@
-"""Connections to the brokers, and the look-ups that the rest of the driver shares."""
+"""A pool of connections to the brokers, and the look-ups that fetching and committing share.
+
+Each request must go to one particular broker: a partition's leader, or the coordinator of a group or a transactional
+id. Those roles move when a broker restarts, and a request then fails with an error that Kafka marks as retriable.
+`with_retries` handles that in one place. It forgets where the roles were, asks again, and repeats the request. So the
+function that it is given must look up its broker at every attempt.
+"""
 
 import asyncio
 import random
@@ -13,6 +19,7 @@ from aiokafka.protocol.admin import DescribeConfigsRequest
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.offset import OffsetRequest
 
+from milena.topics.kafka.internals.admin import TOPIC_RESOURCE
 from milena.topics.kafka.internals.offset_fetch import UNSTABLE_OFFSET_COMMIT, OffsetFetchRequest, UnstableOffsets
 
 T = TypeVar("T")
@@ -21,8 +28,7 @@ EARLIEST, LATEST = -2, -1
 READ_UNCOMMITTED, READ_COMMITTED = 0, 1
 RETRY_SECONDS = 10.0  # long enough for a leader election; after that the caller starts afresh
 
-_TOPIC_RESOURCE = 2
-_LONGEST_PAUSE = 0.25
+_LONGEST_PAUSE = 0.25  # seconds
 
 
 class Partition(NamedTuple):
@@ -30,10 +36,12 @@ class Partition(NamedTuple):
     partition: int
 
 
-def check(code: int) -> None:
+def raise_for_code(code: int) -> None:
     """Raise the error that a response's code stands for."""
+    if code == UNSTABLE_OFFSET_COMMIT:
+        raise UnstableOffsets
     if code:
-        raise UnstableOffsets if code == UNSTABLE_OFFSET_COMMIT else errors.for_code(code)()
+        raise errors.for_code(code)()
 
 
 def by_topic(entries: Iterable[tuple[Partition, tuple[Any, ...]]]) -> list[tuple[str, list[tuple[Any, ...]]]]:
@@ -45,12 +53,19 @@ def by_topic(entries: Iterable[tuple[Partition, tuple[Any, ...]]]) -> list[tuple
 
 
 def numbers_by_topic(partitions: Iterable[Partition]) -> list[tuple[str, list[int]]]:
-    return [(topic, [number for (number,) in rows]) for topic, rows in by_topic((p, ()) for p in partitions)]
+    topics = defaultdict(list)
+    for topic, number in partitions:
+        topics[topic].append(number)
+    return list(topics.items())
 
 
 def per_partition(topics: Iterable[tuple[Any, ...]]) -> list[tuple[Partition, list[Any]]]:
     """Flatten a response's per-partition fields."""
-    return [(Partition(topic, number), fields) for topic, partitions, *_ in topics for number, *fields in partitions]
+    flat = []
+    for topic, partitions, *_ in topics:
+        for number, *fields in partitions:
+            flat.append((Partition(topic, number), fields))
+    return flat
 
 
 class Cluster(AIOKafkaClient):  # type: ignore[misc]
@@ -93,11 +108,15 @@ class Cluster(AIOKafkaClient):  # type: ignore[misc]
                 return True
         return False
 
+    async def refresh_metadata(self) -> None:
+        await self.force_metadata_update()
+
     def partition_count(self, topic: str) -> int:
         """0 for a topic that is missing or hidden from this user."""
         return len(self.cluster.partitions_for_topic(topic) or ())
 
     def by_leader(self, partitions: Iterable[Partition]) -> dict[int, list[Partition]]:
+        """The partitions, grouped by the id of the broker that leads them."""
         nodes = defaultdict(list)
         for partition in partitions:
             leader = self.cluster.leader_for_partition(partition)
@@ -139,7 +158,7 @@ class Cluster(AIOKafkaClient):  # type: ignore[misc]
             for node, led in self.by_leader(wanted).items():
                 request = OffsetRequest(-1, isolation, by_topic((partition, (which,)) for partition in led))
                 for partition, (code, _, offset) in per_partition((await self.send(node, request)).topics):
-                    check(code)
+                    raise_for_code(code)
                     found[partition] = offset
             return found
 
@@ -153,10 +172,10 @@ class Cluster(AIOKafkaClient):  # type: ignore[misc]
             node = await self.coordinator(CoordinationType.GROUP, group)
             response = await self.send(node, OffsetFetchRequest(group, topics, stable))
             # aiokafka ignores this code, and so takes a coordinator that is still loading for one with no offsets.
-            check(response.error_code)
+            raise_for_code(response.error_code)
             found = {}
             for partition, (offset, _, _, code, _) in per_partition(response.topics):
-                check(code)
+                raise_for_code(code)
                 if offset >= 0:
                     found[partition] = offset
             return found
@@ -168,14 +187,15 @@ class Cluster(AIOKafkaClient):  # type: ignore[misc]
     ) -> dict[Partition, int]:
         """The group's offsets, and the EARLIEST or LATEST one where it has none."""
         committed = await self.committed(group, partitions, stable)
-        return committed | await self.offsets((p for p in partitions if p not in committed), otherwise)
+        uncommitted = [partition for partition in partitions if partition not in committed]
+        return committed | await self.offsets(uncommitted, otherwise)
 
     async def topic_settings(self, topics: Iterable[str], *names: str) -> dict[str, dict[str, str]]:
         """Some settings of each topic that this user may describe."""
-        request = DescribeConfigsRequest([(_TOPIC_RESOURCE, topic, list(names)) for topic in topics])
+        request = DescribeConfigsRequest([(TOPIC_RESOURCE, topic, list(names)) for topic in topics])
         response = await self.with_retries(lambda: self.send(self.get_random_node(), request))
-        return {
-            topic: {name: value for name, value, *_ in entries}
-            for code, _, _, topic, entries in response.resources
-            if not code
-        }
+        settings = {}
+        for code, _, _, topic, entries in response.resources:
+            if not code:
+                settings[topic] = {name: value for name, value, *_ in entries}
+        return settings

@@ -1,15 +1,28 @@
-"""Decodes fetched bytes into the records that a `read_committed` consumer may see."""
+"""Kafka's record batch format, in both directions.
+
+A fetch returns batches as the log holds them, those of aborted transactions included. The broker adds a list of the
+aborted transactions, each as a producer and its first offset, and leaves the filtering to the client. From that offset
+on, the producer's transactional batches are to be skipped, until its next control batch marks the transaction's end.
+`committed_records` does this.
+
+For writing, `BatchAppender` builds batches as records come, so that no list of records is held in between.
+"""
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from aiokafka import errors
+from aiokafka.partitioner import murmur2
 from aiokafka.record.default_records import DefaultRecordBatch, DefaultRecordBatchBuilder, _DefaultRecordBatchPy
 from aiokafka.record.util import decode_varint
 
+from milena.topics.kafka.internals.cluster import Partition
+
 Headers = list[tuple[str, bytes | None]]
 
+_CODECS = {"none": 0, "gzip": 1, "snappy": 2, "lz4": 3, "zstd": 4}
+_LARGEST_BATCH_BYTES = 1 << 20  # unless one record alone is larger
 _BATCH_START = struct.Struct(">qi")  # the base offset, and the length of what follows
 
 
@@ -32,8 +45,8 @@ def committed_records(
 ) -> tuple[list[FetchedRecord], int]:
     """The records from `position` on, and the next position. `aborted` pairs producers with first offsets."""
     records: list[FetchedRecord] = []
-    upcoming = sorted(aborted, key=lambda transaction: -transaction[1])
-    aborting: set[int] = set()
+    upcoming = sorted(aborted, key=lambda transaction: -transaction[1])  # the next one to begin is last
+    aborting: set[int] = set()  # the producers that are now inside an aborted transaction
     for raw in _whole_batches(data):
         batch = DefaultRecordBatch(raw)
         if not batch.validate_crc():
@@ -48,7 +61,9 @@ def committed_records(
                 decoded = list(batch)
             except UnicodeDecodeError:
                 decoded = list(_decode_leniently(raw))
-            records += decoded if batch.base_offset >= position else [r for r in decoded if r.offset >= position]
+            if batch.base_offset < position:  # A broker sends whole batches, even from before the offset asked for.
+                decoded = [record for record in decoded if record.offset >= position]
+            records += decoded
         position = max(position, batch.next_offset)
     return records, position
 
@@ -65,6 +80,7 @@ def _whole_batches(data: bytes) -> Iterator[bytes]:
 
 
 def _decode_leniently(raw: bytes) -> Iterator[FetchedRecord]:
+    """aiokafka fails a whole batch for one header name that is not UTF-8. This marks only that record."""
     batch = _DefaultRecordBatchPy(raw)
     batch._maybe_uncompress()
     buffer, position = batch._buffer, batch._pos
@@ -88,13 +104,12 @@ def _decode_leniently(raw: bytes) -> Iterator[FetchedRecord]:
         pairs = [(blob() or b"", blob()) for _ in range(number())]
         headers = [(name.decode(errors="replace"), content) for name, content in pairs]
         intact = all(name.encode() == pair[0] for (name, _), pair in zip(headers, pairs, strict=True))
-        yield (FetchedRecord if intact else GarbledRecord)(
-            batch.base_offset + index, batch.first_timestamp + delay, key, value, headers
-        )
+        kind = FetchedRecord if intact else GarbledRecord
+        yield kind(batch.base_offset + index, batch.first_timestamp + delay, key, value, headers)
 
 
 def record_size(key: bytes | None, value: bytes | None, headers: Headers) -> int:
-    """An upper bound, to compare with `Destinations.room`."""
+    """An upper bound on the bytes that a record takes in a batch."""
     size: int = DefaultRecordBatchBuilder.size_of(key, value, headers)
     return size
 
@@ -104,3 +119,60 @@ class RecordBatch(NamedTuple):
 
     builder: Any
     records: int
+
+
+class BatchAppender:
+    """Appends records for one partition straight into Kafka's batch format, starting a new batch when one is full.
+
+    `batch_bytes` gives a topic's present limit. `on_first_record` is called when an empty appender gets a record.
+    """
+
+    __slots__ = ("_batch_bytes", "_builder", "_codec", "_count", "_full", "_on_first_record", "partition")
+
+    def __init__(
+        self,
+        partition: Partition,
+        compression: str,
+        batch_bytes: Callable[[str], int],
+        on_first_record: Callable[["BatchAppender"], None],
+    ) -> None:
+        self.partition = partition
+        self._codec = _CODECS[compression]
+        self._batch_bytes = batch_bytes
+        self._on_first_record = on_first_record
+        self._full: list[RecordBatch] = []
+        self._builder: Any = None
+        self._count = 0  # records in `_builder`
+
+    def add(self, key: bytes | None, value: bytes | None, headers: Headers) -> None:
+        """The caller has made sure that the topic has room for the record."""
+        # The builder's `append` returns None if the batch is full.
+        if self._count and self._builder.append(self._count, None, key, value, headers) is not None:
+            self._count += 1
+            return
+        if self._count:
+            self._full.append(RecordBatch(self._builder, self._count))
+        else:
+            self._on_first_record(self)
+        self._builder = DefaultRecordBatchBuilder(
+            magic=2,
+            compression_type=self._codec,
+            is_transactional=True,
+            producer_id=-1,  # The transaction sets this, the epoch and the sequence number when it sends the batch.
+            producer_epoch=-1,
+            base_sequence=0,
+            batch_size=min(_LARGEST_BATCH_BYTES, self._batch_bytes(self.partition.topic)),
+        )
+        self._builder.append(0, None, key, value, headers)
+        self._count = 1
+
+    def take(self) -> list[RecordBatch]:
+        batches = [*self._full, RecordBatch(self._builder, self._count)]
+        self._full, self._builder, self._count = [], None, 0
+        return batches
+
+
+def hash_key(key: bytes) -> int:
+    """The hash by which Java's default partitioner places a key."""
+    hashed: int = murmur2(key)
+    return hashed & 0x7FFFFFFF

@@ -1,7 +1,18 @@
 """Writes record batches and consumer offsets in one Kafka transaction.
 
-This speaks the protocol through aiokafka's request classes, not through its producer, which commits a transaction
-even when the broker refused one of its batches. Here every answer is checked before the commit is asked for.
+This speaks the protocol through aiokafka's request classes, not through its producer, which commits a transaction even
+when the broker refused one of its batches. Here every answer is checked before the commit is asked for.
+
+A writer has a transactional id. `fence` gets it a new *epoch* for that id, and from then on the brokers refuse every
+writer with an older one. `commit` then runs one transaction at a time, in the steps that it numbers.
+
+When a request gets no answer, nobody knows whether it arrived. Most requests can simply be sent again: the broker drops
+a repeated batch by its sequence number, and adding a partition twice does no harm. Committing offsets and ending the
+transaction cannot, because every transaction of this writer has the same epoch. A first copy that was only delayed
+could arrive during the next transaction, and act on that. For these two the writer raises `RequestUnanswered`, and its
+owner must fence again, which makes any such copy void.
+
+Nothing here aborts a transaction. The next `fence` does that.
 """
 
 import asyncio
@@ -20,14 +31,21 @@ from aiokafka.protocol.transaction import (
     TxnOffsetCommitRequest,
 )
 
-from milena.topics.kafka.internals.cluster import Cluster, Partition, by_topic, check, numbers_by_topic, per_partition
+from milena.topics.kafka.internals.cluster import (
+    Cluster,
+    Partition,
+    by_topic,
+    numbers_by_topic,
+    per_partition,
+    raise_for_code,
+)
 from milena.topics.kafka.internals.record_batches import RecordBatch
 
 _ALL_REPLICAS = -1
 _REQUEST_BYTES = 8 << 20
 _SEQUENCE_MODULUS = 1 << 31
 _TOO_LARGE = (errors.MessageSizeTooLargeError.errno, errors.RecordListTooLargeError.errno)
-_CLOSED = (errors.TopicAuthorizationFailedError.errno, errors.UnknownTopicOrPartitionError.errno)
+_TOPIC_CLOSED = (errors.TopicAuthorizationFailedError.errno, errors.UnknownTopicOrPartitionError.errno)
 
 
 class WriteRefused(Exception):
@@ -56,15 +74,21 @@ class TransactionalWriter:
 
         async def initialize() -> None:
             response = await self._tell_coordinator(InitProducerIdRequest(self._id, transaction_timeout_ms))
-            check(response.error_code)
+            raise_for_code(response.error_code)
             self._producer = (response.producer_id, response.producer_epoch)
 
         await self._cluster.with_retries(initialize)
 
     async def commit(self, batches: Mapping[Partition, list[RecordBatch]], offsets: Mapping[Partition, int]) -> None:
+        # 1. Name the partitions to the coordinator. This opens the transaction. It comes first because the coordinator
+        #    ends a transaction only in partitions that it knows of, and so the brokers take no batch for any other.
         if batches:
             await self._add_partitions(list(batches))
+        # 2. Send the batches to their leaders, and the offsets to the group. No reader sees either yet, so their order
+        #    does not matter and they go at the same time.
         await _all_or_first_error(self._produce(batches), self._commit_offsets(offsets))
+        # 3. Ask for the commit. The coordinator does not know whether the writes succeeded, so this must come only
+        #    after every one of them has been acknowledged.
         await self._cluster.with_retries(self._end)
 
     async def _tell_coordinator(self, request: Any) -> Any:
@@ -83,15 +107,19 @@ class TransactionalWriter:
 
     async def _add_partitions(self, partitions: list[Partition]) -> None:
         topics = numbers_by_topic(partitions)
-        closed: dict[str, int] = {}
+        closed: dict[str, int] = {}  # the topics that are missing or forbidden, with the code that says which
 
         async def add() -> None:
             closed.clear()
             response = await self._tell_coordinator(AddPartitionsToTxnRequest(self._id, *self._producer, topics))
-            codes = [(partition.topic, code) for partition, (code,) in per_partition(response.errors)]
-            closed.update(entry for entry in codes if entry[1] in _CLOSED)
-            for _, code in sorted(codes, key=lambda entry: entry[1] == errors.OperationNotAttempted.errno):
-                check(code)
+            codes = []
+            for partition, (code,) in per_partition(response.errors):
+                codes.append(code)
+                if code in _TOPIC_CLOSED:
+                    closed[partition.topic] = code
+            # When one partition fails, the others only say "not attempted". The real cause must be the one raised.
+            for code in sorted(codes, key=lambda code: code == errors.OperationNotAttempted.errno):
+                raise_for_code(code)
 
         try:
             await self._cluster.with_retries(add)
@@ -100,32 +128,38 @@ class TransactionalWriter:
             raise WriteRefused(topic, 0, "unknown-topic" if error.retriable else "unauthorized") from error
 
     async def _produce(self, batches: Mapping[Partition, list[RecordBatch]]) -> None:
-        unsent = {partition: deque(self._seal(partition, b) for b in queue) for partition, queue in batches.items()}
+        unsent: dict[Partition, deque[bytes]] = {}
+        for partition, queue in batches.items():
+            unsent[partition] = deque(self._seal(partition, batch) for batch in queue)
 
         async def send_round() -> None:
             # One batch a partition at a time keeps them in order. The broker drops a repeat by its sequence number.
             leaders = self._cluster.by_leader(partition for partition, queue in unsent.items() if queue)
-            await _all_or_first_error(*(self._send_heads(node, led, unsent) for node, led in leaders.items()))
+            await _all_or_first_error(*(self._send_next_batches(node, led, unsent) for node, led in leaders.items()))
 
         while any(unsent.values()):
             await self._cluster.with_retries(send_round)
 
     def _seal(self, partition: Partition, batch: RecordBatch) -> bytes:
+        """Give a batch this writer's id and epoch, and the partition's next sequence number."""
         sequence = self._sequences[partition]
         self._sequences[partition] = (sequence + batch.records) % _SEQUENCE_MODULUS
         batch.builder.set_producer_state(*self._producer, sequence)
         sealed: bytes = batch.builder.build()
         return sealed
 
-    async def _send_heads(self, node: int, led: list[Partition], unsent: Mapping[Partition, deque[bytes]]) -> None:
-        heads: list[tuple[Partition, tuple[bytes]]] = []
+    async def _send_next_batches(
+        self, node: int, led: list[Partition], unsent: Mapping[Partition, deque[bytes]]
+    ) -> None:
+        """One request with the first unsent batch of each partition. Those that the broker takes leave `unsent`."""
+        sending: list[tuple[Partition, tuple[bytes]]] = []
         size = 0
         for partition in led:
             size += len(unsent[partition][0])
-            if heads and size > _REQUEST_BYTES:
+            if sending and size > _REQUEST_BYTES:
                 break
-            heads.append((partition, (unsent[partition][0],)))
-        request = ProduceRequest(self._id, _ALL_REPLICAS, self._cluster.request_timeout_ms, by_topic(heads))
+            sending.append((partition, (unsent[partition][0],)))
+        request = ProduceRequest(self._id, _ALL_REPLICAS, self._cluster.request_timeout_ms, by_topic(sending))
         response = await self._cluster.send(node, request)
         failure = 0
         for partition, (code, *_) in per_partition(response.topics):
@@ -135,19 +169,19 @@ class TransactionalWriter:
                 unsent[partition].popleft()
             else:
                 failure = code
-        check(failure)
+        raise_for_code(failure)
 
     async def _commit_offsets(self, offsets: Mapping[Partition, int]) -> None:
         async def add_offsets() -> None:
             response = await self._tell_coordinator(AddOffsetsToTxnRequest(self._id, *self._producer, self._group))
-            check(response.error_code)
+            raise_for_code(response.error_code)
 
         async def commit() -> None:
             topics = by_topic((partition, (offset, "")) for partition, offset in offsets.items())
             request = TxnOffsetCommitRequest(self._id, self._group, *self._producer, topics)
             response = await self._send_once(CoordinationType.GROUP, self._group, request)
             for _, (code,) in per_partition(response.errors):
-                check(code)
+                raise_for_code(code)
 
         if offsets:
             await self._cluster.with_retries(add_offsets)
@@ -155,7 +189,7 @@ class TransactionalWriter:
 
     async def _end(self) -> None:
         request = EndTxnRequest(self._id, *self._producer, True)
-        check((await self._send_once(CoordinationType.TRANSACTION, self._id, request)).error_code)
+        raise_for_code((await self._send_once(CoordinationType.TRANSACTION, self._id, request)).error_code)
 
 
 async def _all_or_first_error(*steps: Awaitable[None]) -> None:

@@ -1,4 +1,12 @@
-"""Takes the place of Faust's consumer and producer: it runs a task for each partition that the group assigns."""
+"""Takes the place of Faust's consumer and producer: it runs a task for each partition number that the group assigns.
+
+Faust starts the driver as a service, and calls `subscribe` as it would on its own consumer. The driver then waits for
+the cluster and joins the group. At each rebalance it stops the tasks that have moved away and starts the new ones. The
+others run on undisturbed.
+
+A task hands its records to `_deliver`, which wraps the whole batch in one Faust message. Faust routes that to the agent
+like any other.
+"""
 
 import asyncio
 import logging
@@ -75,16 +83,19 @@ class Driver(Service):
         await Membership(config, connection, self.app.assignor, self._on_revoked, self._on_assigned).run(topics)
 
     def _on_revoked(self) -> None:
-        """Lanes keep running through a rebalance: most stay here, and the new owner fences any that moves."""
+        """Tasks keep running through a rebalance: most stay here, and the new owner fences any that moves."""
         self._resources.in_group.clear()
 
     async def _on_assigned(self, assigned: Assignment, unbroken: bool) -> None:
         async with self._reassigning:
             if self.should_stop:
                 return
-            kept = {n for n, task in self._partition_tasks.items() if unbroken and task.inputs == assigned.get(n)}
-            await self._close_tasks([number for number in self._partition_tasks if number not in kept])
-            for number in assigned.keys() - kept:
+            outdated = []
+            for number, task in self._partition_tasks.items():
+                if not unbroken or task.inputs != assigned.get(number):
+                    outdated.append(number)
+            await self._close_tasks(outdated)
+            for number in assigned.keys() - self._partition_tasks.keys():
                 self._partition_tasks[number] = PartitionTask(number, assigned[number], self._resources)
                 self._running[number] = self._spawn(self._partition_tasks[number].run())
             await self.app.topics.on_partitions_assigned(self.assignment())

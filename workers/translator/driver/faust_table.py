@@ -1,8 +1,16 @@
-"""A Faust table whose changelog is written inside the tasks' transactions, and recovered one partition at a time."""
+"""A Faust table whose changelog is written inside the tasks' transactions, and recovered one partition at a time.
+
+Faust would write a changelog record at every assignment to the table, and stop all partitions to recover any. Here a
+value is changed in place, and asked for its changes once before each commit.
+
+All inputs share one changelog topic. The state of an input's partition N lies in the changelog's partition N, under
+keys that start with the input's name. What follows that prefix, and the values, are the translator's own business.
+"""
 
 import asyncio
 import logging
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
 from typing import Any, Protocol
 
 import faust
@@ -42,28 +50,19 @@ class PartitionTable(faust.Table[Partition, Any]):
         """A partition that moves to another worker leaves its state in the changelog."""
 
     async def recover(
-        self, cluster: Cluster, number: int, inputs: Iterable[Partition], outbox: Outbox, moving: Callable[[bool], None]
+        self,
+        cluster: Cluster,
+        number: int,
+        inputs: Iterable[Partition],
+        outbox: Outbox,
+        progressing: Callable[[bool], None],
     ) -> None:
         """Load the state of these inputs. The partition's last writer must be fenced by now.
 
-        `moving` hears whether the load is getting on, or waits for a transaction that the fence did not end.
+        `progressing` hears whether the load makes progress, or waits for a transaction that the fence did not end.
         """
-        changelog = Partition(self.changelog_topic_name, number)
-        end = (await cluster.offsets([changelog], LATEST, READ_UNCOMMITTED))[changelog]
-        reader = Fetcher(cluster, await cluster.offsets([changelog], EARLIEST))
-        cursor = reader.cursors[changelog]
-        latest: dict[bytes, bytes] = {}
-        try:
-            while cursor.position < end:
-                moving(not cursor.held_up)
-                for record in (await reader.fetch()).get(changelog, ()):
-                    key = record.key or b""
-                    latest.pop(key, None)  # so that the entries end up in the order of their last write
-                    if record.value is not None:
-                        latest[key] = record.value
-        finally:
-            reader.close()
-        moving(True)
+        latest = await _read_changelog(cluster, Partition(self.changelog_topic_name, number), progressing)
+        progressing(True)
         for source in inputs:
             prefix = source.topic.encode() + _SEPARATOR
             entries = {key[len(prefix) :]: value for key, value in latest.items() if key.startswith(prefix)}
@@ -93,3 +92,24 @@ class Tables(TableManager):
         table: Any
         for table in self.values():
             await table.stop()
+
+
+async def _read_changelog(
+    cluster: Cluster, changelog: Partition, progressing: Callable[[bool], None]
+) -> dict[bytes, bytes]:
+    """The last value of each key that has not been deleted, in the order of their last writes."""
+    # The very end, and not the stable one: committed state may lie beyond a transaction that is still open.
+    end = (await cluster.offsets([changelog], LATEST, READ_UNCOMMITTED))[changelog]
+    start = await cluster.offsets([changelog], EARLIEST)
+    latest: dict[bytes, bytes] = {}
+    with closing(Fetcher(cluster, start)) as fetcher:
+        cursor = fetcher.cursors[changelog]
+        while cursor.position < end:
+            progressing(not cursor.held_up)
+            fetched = await fetcher.fetch()
+            for record in fetched.get(changelog, ()):
+                key = record.key or b""
+                latest.pop(key, None)  # so that a key that is written again moves to the end
+                if record.value is not None:
+                    latest[key] = record.value
+    return latest

@@ -24,8 +24,9 @@ class InputBatch:
     @property
     def heavy(self) -> bool:
         """Whether it could hold up the event loop for seconds: a huge record, or a fetch that was well compressed."""
-        records = self.records
-        return len(records) > _HEAVY_RECORDS or sum([len(record.value or b"") for record in records]) > FETCH_BYTES
+        if len(self.records) > _HEAVY_RECORDS:
+            return True
+        return sum([len(record.value or b"") for record in self.records]) > FETCH_BYTES
 
     def __enter__(self) -> None:
         pass

@@ -1,20 +1,23 @@
-"""What a task will write in its next transaction."""
+"""What a task will write in its next transaction, and what the topics will take.
+
+Translation does no I/O. It appends records to the outbox, already in Kafka's batch format, and the task sends them all
+when it commits. Counts and log lines wait in the outbox too, so that work which is aborted and done again shows once.
+
+A record that a broker refuses fails its whole transaction. `Destinations` therefore keeps each topic's size limit, for
+the translator to check first. If a broker refuses a batch all the same, the limit is lowered for a minute. When the
+task does the work again, the record no longer passes the check, and becomes a dead letter.
+"""
 
 import time
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from aiokafka import errors
-from aiokafka.partitioner import murmur2
-from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
 from milena.topics.kafka.internals.cluster import Cluster, Partition
-from milena.topics.kafka.internals.record_batches import Headers, RecordBatch
+from milena.topics.kafka.internals.record_batches import BatchAppender, RecordBatch, hash_key
 from milena.workers.monitoring.transaction_stats import TransactionStats
 
-CODECS = {"none": 0, "gzip": 1, "snappy": 2, "lz4": 3, "zstd": 4}
-
-_BATCH_BYTES = 1 << 20
 _FRAMING_BYTES = 128  # a batch's header and one record's lengths
 _REFUSAL_SECONDS = 60.0
 
@@ -34,9 +37,9 @@ class Destinations:
         for topic in self.topics:
             stated = int(settings.get(topic, {}).get("max.message.bytes", self._max_batch_bytes))
             limit = min(stated, self._max_batch_bytes)
-            refused, until = self._refusals.get(topic, (0, 0.0))
-            if until > time.monotonic() and refused <= limit:
-                limit = refused * 3 // 4
+            refused_bytes, believed_until = self._refusals.get(topic, (0, 0.0))
+            if believed_until > time.monotonic() and refused_bytes <= limit:
+                limit = refused_bytes * 3 // 4  # a guess, which the next refusal lowers again
             # A broker that has just started may not know a topic yet. Only a refused write proves that one is gone.
             partitions = cluster.partition_count(topic) or self._partitions.get(topic)
             if not partitions:
@@ -59,42 +62,9 @@ class Destinations:
         return max(self.batch_bytes(topic) - _FRAMING_BYTES, 0)
 
     def partition(self, topic: str, key: bytes | None, fallback: int) -> int:
-        """Where Java's default partitioner would put the key."""
-        spread: int = fallback if key is None else murmur2(key) & 0x7FFFFFFF
+        """Where Java's default partitioner would put the key. A record with no key goes by `fallback`."""
+        spread = fallback if key is None else hash_key(key)
         return spread % self._partitions[topic]
-
-
-class BatchAppender:
-    """Appends records for one partition straight into Kafka's batch format."""
-
-    __slots__ = ("_builder", "_codec", "_count", "_full", "_outbox", "partition")
-
-    def __init__(self, outbox: "Outbox", partition: Partition, codec: int) -> None:
-        self.partition = partition
-        self._codec = codec
-        self._outbox = outbox
-        self._full: list[RecordBatch] = []
-        self._builder: Any = None
-        self._count = 0
-
-    def add(self, key: bytes | None, value: bytes | None, headers: Headers) -> None:
-        """The caller has made sure that the topic has room for the record."""
-        if self._count and self._builder.append(self._count, None, key, value, headers) is not None:
-            self._count += 1
-            return
-        if self._count:
-            self._full.append(RecordBatch(self._builder, self._count))
-        else:
-            self._outbox.filled.append(self)
-        size = min(_BATCH_BYTES, self._outbox.destinations.batch_bytes(self.partition.topic))
-        self._builder = DefaultRecordBatchBuilder(2, self._codec, True, -1, -1, 0, size)
-        self._builder.append(0, None, key, value, headers)
-        self._count = 1
-
-    def take(self) -> list[RecordBatch]:
-        batches = [*self._full, RecordBatch(self._builder, self._count)]
-        self._full, self._builder, self._count = [], None, 0
-        return batches
 
 
 class PendingTransaction(NamedTuple):
@@ -109,7 +79,7 @@ class Outbox:
     def __init__(self, destinations: Destinations, compression: str = "none") -> None:
         self.destinations = destinations
         self._compression = compression
-        self.filled: list[BatchAppender] = []
+        self.filled: list[BatchAppender] = []  # the appenders that hold records
         self.stats = TransactionStats()
         self.warnings: list[tuple[str, dict[str, object]]] = []
         self._appenders: dict[tuple[str, int], BatchAppender] = {}
@@ -117,13 +87,18 @@ class Outbox:
     def appender(self, topic: str, partition: int, compression: str | None = None) -> BatchAppender:
         """An appender stays valid from one transaction to the next, and keeps the compression that it was made with."""
         if (topic, partition) not in self._appenders:
-            codec = CODECS[compression or self._compression]
-            self._appenders[topic, partition] = BatchAppender(self, Partition(topic, partition), codec)
+            self._appenders[topic, partition] = BatchAppender(
+                Partition(topic, partition),
+                compression or self._compression,
+                self.destinations.batch_bytes,
+                on_first_record=self.filled.append,
+            )
         return self._appenders[topic, partition]
 
     def take(self) -> PendingTransaction:
-        transaction = PendingTransaction(
-            {appender.partition: appender.take() for appender in self.filled}, self.stats, self.warnings
-        )
-        self.filled, self.stats, self.warnings = [], TransactionStats(), []
+        """All that has been added since the last call. The outbox is then empty, and can be filled again at once."""
+        batches = {appender.partition: appender.take() for appender in self.filled}
+        transaction = PendingTransaction(batches, self.stats, self.warnings)
+        self.filled.clear()  # in place, because the appenders add themselves to this very list
+        self.stats, self.warnings = TransactionStats(), []
         return transaction

@@ -1,4 +1,17 @@
-"""A task runs one partition number: fetch, hand to the agent, commit. After any failure it starts again from Kafka."""
+"""A task runs one partition number of every input topic, as a task of Kafka Streams does.
+
+It has its own connections and its own transactional id, `<group>-<number>`. It recovers once (`_recover`), and then
+goes round a loop (`_process`): fetch records, have the agent translate them, and commit the output, the changed state
+and the new offsets in one transaction. Those three are in Kafka together or not at all, which is what makes the worker
+exactly-once.
+
+There is one way to deal with failure. Whatever goes wrong, the task throws away all that it holds in memory and
+recovers again from its last commit. Nothing is ever rolled back by hand.
+
+Correctness does not depend on what the worker believes about the consumer group. A task fences its transactional id
+before it reads anything, and commits under the epoch that it got then. If another worker takes the partition at any
+later time, the epoch moves on, and the brokers refuse this task's commits.
+"""
 
 import asyncio
 import contextlib
@@ -35,29 +48,25 @@ class WorkerResources:
     """What all the tasks of a worker share."""
 
     config: Config
-    connection: Mapping[str, Any]
+    connection: Mapping[str, Any]  # aiokafka's connection options
     destinations: Destinations
     table: PartitionTable
     metrics: Metrics
-    deliver: Callable[[InputBatch], Awaitable[None]]
-    in_group: asyncio.Event
+    deliver: Callable[[InputBatch], Awaitable[None]]  # hands a batch to the Faust agent
+    in_group: asyncio.Event  # clear during a rebalance, when no task may start and fence another
 
 
 class PartitionTask:
-    """Every run goes: fence the last writer, load the state, read the offsets, then commit under the same epoch.
-
-    If anyone else takes the partition at any point after the fence, the epoch moves and this task commits nothing
-    more. So correctness never depends on what the worker believes about the consumer group.
-    """
+    """`number` is the partition number, and `inputs` are the input topics' partitions that have it."""
 
     def __init__(self, number: int, inputs: list[Partition], resources: WorkerResources) -> None:
         self.number = number
         self.inputs = inputs
-        self.live = False
-        self.recovering = False  # loading state, and getting on with it
+        self.live = False  # recovered, and translating
+        self.recovering = False  # loading state, and making progress with it
         self._resources = resources
-        self._failures = 0
-        self._commit: asyncio.Task[None] | None = None
+        self._failures = 0  # since the last commit
+        self._commit: asyncio.Task[None] | None = None  # the transaction that is on its way
 
     async def run(self) -> None:
         """Runs until cancelled. Raises only SetupError, for what no retry can mend."""
@@ -73,52 +82,79 @@ class PartitionTask:
                 await asyncio.sleep(self._pause_after(error))
 
     async def _serve(self, cluster: Cluster) -> None:
-        config, table = self._resources.config, self._resources.table
+        config = self._resources.config
         outbox = Outbox(self._resources.destinations, config.kafka.compression_type)
         writer = TransactionalWriter(cluster, f"{config.transactional_id_prefix}{self.number}", config.group_id)
         try:
             started = time.monotonic()
-            await outbox.destinations.refresh(cluster)
-            await writer.fence(config.kafka.transaction_timeout_ms)
-            await table.recover(cluster, self.number, self.inputs, outbox, self._set_recovering)
-            self.recovering = False
-            reset = RESET_POLICIES[config.kafka.auto_offset_reset]
-            positions = await cluster.starting_points(config.group_id, self.inputs, reset)
-            if reset == LATEST:
-                await writer.commit({}, positions)  # or the next owner would skip to a later end
+            positions = await self._recover(cluster, writer, outbox)
             self.live = True
             log.info("partition ready", extra={"partition": self.number, "seconds": time.monotonic() - started})
-            with contextlib.closing(Fetcher(cluster, positions)) as reader:
-                await self._pump(reader, writer, outbox)
+            with contextlib.closing(Fetcher(cluster, positions)) as fetcher:
+                await self._process(fetcher, writer, outbox)
         finally:
             self.recovering = self.live = False
             for source in self.inputs:
-                table.pop(source, None)  # memory may be ahead of Kafka
+                self._resources.table.pop(source, None)  # memory may be ahead of Kafka
             await self._finish_commit()
 
-    def _set_recovering(self, moving: bool) -> None:
-        self.recovering = moving
+    async def _recover(self, cluster: Cluster, writer: TransactionalWriter, outbox: Outbox) -> dict[Partition, int]:
+        """Take the partition over, and give the offsets to go on from."""
+        config = self._resources.config
+        # 1. Learn the outputs' partitions and size limits. Restoring a stream needs them.
+        await outbox.destinations.refresh(cluster)
+        # 2. Fence the last owner, which also ends its open transaction. Until then it could still commit, and the
+        #    state and the offsets that are read next might be from different commits.
+        await writer.fence(config.kafka.transaction_timeout_ms)
+        # 3. Load the streams' state from the changelog.
+        await self._resources.table.recover(cluster, self.number, self.inputs, outbox, self._set_recovering)
+        self.recovering = False
+        # 4. Read the offsets that were committed with that state.
+        reset = RESET_POLICIES[config.kafka.auto_offset_reset]
+        positions = await cluster.starting_points(config.group_id, self.inputs, reset)
+        # 5. A group that starts at the end commits that place at once, or the next owner would skip to a later end.
+        if reset == LATEST:
+            await writer.commit({}, positions)
+        return positions
 
-    async def _pump(self, reader: Fetcher, writer: TransactionalWriter, outbox: Outbox) -> None:
+    def _set_recovering(self, progressing: bool) -> None:
+        self.recovering = progressing
+
+    async def _process(self, fetcher: Fetcher, writer: TransactionalWriter, outbox: Outbox) -> None:
         """Memory is bounded by bytes: one fetch is being translated while at most one transaction is on its way."""
-        sent = {source: cursor.position for source, cursor in reader.cursors.items()}
-        shown = dict.fromkeys(sent, 0.0)
+        cursors = fetcher.cursors
+        sent = {source: cursor.position for source, cursor in cursors.items()}  # the offsets last given to a commit
+        delivered_at = dict.fromkeys(cursors, 0.0)
         while True:
-            for source, records in (await reader.fetch()).items():
-                if records or time.monotonic() - shown[source] > _TICK_SECONDS:
-                    shown[source] = time.monotonic()
-                    batch = InputBatch(source, records, reader.cursors[source].silent_before)
-                    await self._resources.deliver(batch)
-                    await batch.handled
-                    self._resources.table.checkpoint(source, outbox)
-            offsets = {source: c.position for source, c in reader.cursors.items() if c.position != sent[source]}
+            # 1. Fetch, and have the agent translate. Its output lands in the outbox.
+            for source, records in (await fetcher.fetch()).items():
+                tick_is_due = time.monotonic() - delivered_at[source] > _TICK_SECONDS
+                if not (records or tick_is_due):
+                    continue
+                delivered_at[source] = time.monotonic()
+                batch = InputBatch(source, records, cursors[source].silent_before)
+                await self._resources.deliver(batch)
+                await batch.handled
+                # 2. Add the state that changed. Saved after the whole batch, it reflects exactly the new offset.
+                self._resources.table.checkpoint(source, outbox)
+
+            # 3. Take the offsets that moved. One can move with no record, past another producer's transaction marker.
+            offsets = {source: cursor.position for source, cursor in cursors.items() if cursor.position != sent[source]}
+
+            # 4. Wait for the previous transaction. A writer has only one at a time, and if that one failed, this work
+            #    was built on state that never reached Kafka, and must be dropped with it.
             await self._await_commit()
             if not (offsets or outbox.filled):
                 continue
+
+            # 5. Commit output, state and offsets together, in the background.
             sent |= offsets
             self._commit = asyncio.create_task(self._transact(writer, outbox.take(), offsets))
-            # On live traffic, what arrives during this commit makes one fetch and not many small ones.
-            if not any(cursor.behind for cursor in reader.cursors.values()):
+
+            # 6. On a backlog, go straight on to the next fetch. On live traffic, wait: what arrives during this commit
+            #    then makes one fetch and not many small ones.
+            has_backlog = any(cursor.behind for cursor in cursors.values())
+            if not has_backlog:
                 await self._await_commit()
 
     async def _transact(
@@ -133,15 +169,17 @@ class PartitionTask:
             metrics.produce_error(_reason(error))
             raise
         self._failures = 0
+        # Only now has the work happened, so only now is it counted and logged.
         metrics.committed(transaction.stats, time.monotonic() - started)
         for message, facts in transaction.warnings[:_WARNINGS_A_COMMIT]:
             log.warning(message, extra=facts)
-        if unlogged := len(transaction.warnings[_WARNINGS_A_COMMIT:]):
+        unlogged = len(transaction.warnings) - _WARNINGS_A_COMMIT
+        if unlogged > 0:
             log.warning("more failures than are logged", extra={"partition": self.number, "count": unlogged})
 
     async def _await_commit(self) -> None:
         if self._commit:
-            await asyncio.shield(self._commit)
+            await asyncio.shield(self._commit)  # If this task is cancelled, `_finish_commit` still waits for it.
             self._commit = None
 
     async def _finish_commit(self) -> None:
@@ -153,6 +191,7 @@ class PartitionTask:
                     await commit
 
     def _pause_after(self, error: Exception) -> float:
+        """Log a failure, and give the seconds to wait before recovering. Raises SetupError if that could not help."""
         config = self._resources.config
         if isinstance(error, errors.TransactionalIdAuthorizationFailed):
             raise SetupError(
@@ -177,6 +216,7 @@ class PartitionTask:
 
 
 def _reason(error: Exception) -> str:
+    """The `reason` label of milena_produce_errors_total."""
     if isinstance(error, WriteRefused):
         return error.reason
     if isinstance(error, _FENCED):
@@ -185,5 +225,7 @@ def _reason(error: Exception) -> str:
         return "timeout"
     if isinstance(error, errors.TopicAuthorizationFailedError | errors.GroupAuthorizationFailedError):
         return "unauthorized"
-    passing = isinstance(error, RequestUnanswered | errors.ConcurrentTransactions) or getattr(error, "retriable", False)
-    return "unavailable" if passing else "other"
+    temporary = isinstance(error, RequestUnanswered | errors.ConcurrentTransactions) or getattr(
+        error, "retriable", False
+    )
+    return "unavailable" if temporary else "other"

@@ -1,4 +1,14 @@
-"""Asks the brokers, not the tasks, whether the worker's partitions move: a stuck task cannot hide from this."""
+"""Measures each partition's lag, and notices when one makes no progress.
+
+It asks the brokers and not the tasks, on connections of its own, so a task that is stuck cannot hide from it. Once a
+second it compares the group's committed offsets with the partitions' ends. A partition is *stalled* while records could
+be read and its offset stands still, and /healthz fails once that has lasted for `stall_timeout`.
+
+A failing /healthz gets a worker restarted. So time does not count as stalled if a restart would not help: during an
+outage, behind a producer's open transaction, or while state is being loaded.
+
+Every few seconds it also refreshes what the worker knows of its topics' partitions and size limits.
+"""
 
 import asyncio
 import logging
@@ -31,7 +41,7 @@ class Watchdog:
         self.reachable = True
         self._tasks = tasks
         self._resources = resources
-        self._unserved: list[str] = []
+        self._unserved: list[str] = []  # inputs with partitions that the changelog lacks, and so no task runs
 
     @property
     def trouble(self) -> str | None:
@@ -65,11 +75,11 @@ class Watchdog:
                 await asyncio.sleep(_INTERVAL_SECONDS)
 
     async def _look_at_topics(self, cluster: Cluster) -> None:
-        await cluster.force_metadata_update()
+        await cluster.refresh_metadata()
         await self._resources.destinations.refresh(cluster)
         config = self._resources.config
-        tasks = cluster.partition_count(config.changelog_topic)
-        self._unserved = [topic for topic in config.inputs if 0 < tasks < cluster.partition_count(topic)]
+        served = cluster.partition_count(config.changelog_topic)
+        self._unserved = [topic for topic in config.inputs if 0 < served < cluster.partition_count(topic)]
         if self._unserved:
             log.error("add partitions to the changelog: these inputs have more", extra={"topics": self._unserved})
 
@@ -87,9 +97,9 @@ class Watchdog:
             progress = known.get(source)
             if progress is None or progress.committed != committed[source]:
                 progress = PartitionProgress(committed[source], time.time())
-            elif not progress.lag:
+            elif not progress.lag:  # Nothing was waiting, which is as good as progress.
                 progress.moved_at, progress.stalled_seconds = time.time(), 0.0
-            elif readable.get(source, 0) <= progress.committed:
+            elif readable.get(source, 0) <= progress.committed:  # All that waits is behind an open transaction.
                 progress.stalled_seconds = 0.0
             elif not task.recovering:
                 progress.stalled_seconds += _INTERVAL_SECONDS
