@@ -1,4 +1,14 @@
-"""The record contract, Kafka settings, topic provisioning, a small client and the local broker."""
+"""Milena's side of Kafka, for workers and for callers.
+
+contract.py       what a record's key, value and headers mean
+reports.py        the stored formats of loss reports and dead letters
+client.py         a caller's side of the round trip
+dead_letters.py   listing and replaying dead letters
+config/           the configuration file
+kafka/            connecting, reading and sending
+provision/        the topics and ACLs that a configuration needs
+broker/           a local Apache Kafka
+"""
 
 from milena.topics.client import Answer, CallFailed, Client
 from milena.topics.config import Config, load_config

@@ -1,4 +1,10 @@
-"""A caller's side of the round trip: send a request in one's own format, and get the answer back in it."""
+"""A caller's side of the round trip: send a request in one's own format, and get the answer back in it.
+
+Each call gets a random key and a queue. One background task reads the responses topic of the caller's format, and puts
+each record in the queue of its key, if that is one of ours. The reader takes its place at the topic's end before the
+first request can be sent, so no answer is missed. If the task stops, every queue is given None, and the calls that wait
+raise its error.
+"""
 
 import asyncio
 import uuid

@@ -42,21 +42,24 @@ def is_receipt(record: TopicRecord) -> bool:
 
 async def read_letters(config: Config) -> AsyncIterator[list[StoredDeadLetter]]:
     """The dead letters that exist now, in batches. The topic is read twice, because a receipt follows its letter."""
-    topic = [config.dead_letters_topic]
-    async with TopicReader(config, topic) as letters:
-        async with TopicReader(config, topic) as receipts:
-            replayed = {
-                (record.partition, last_header(record.headers, RECEIPT))
-                async for records in receipts.snapshot()
-                for record in records
-                if is_receipt(record)
-            }
+    async with TopicReader(config, [config.dead_letters_topic]) as letters:
+        replayed = await _read_receipts(config)
         async for records in letters.snapshot():
             yield [
                 StoredDeadLetter(record, _cause(record), (record.partition, b"%d" % record.offset) in replayed)
                 for record in records
                 if not is_receipt(record)
             ]
+
+
+async def _read_receipts(config: Config) -> set[tuple[int, bytes | None]]:
+    """The partition and offset of each letter that has been replayed."""
+    replayed: set[tuple[int, bytes | None]] = set()
+    async with TopicReader(config, [config.dead_letters_topic]) as reader:
+        async for records in reader.snapshot():
+            for receipt in filter(is_receipt, records):
+                replayed.add((receipt.partition, last_header(receipt.headers, RECEIPT)))
+    return replayed
 
 
 async def replay(
@@ -104,7 +107,8 @@ async def _original(config: Config, letter: StoredDeadLetter, overrides: Mapping
     if cause.topic not in config.inputs:  # Headers come from outside, and must not choose where a record goes.
         raise _CannotReplay(f"it came from {cause.topic}, which is not an input in this configuration")
     record = await _from_origin(config, cause) if cause.omitted else letter.record
-    changes = ({TO: cause.target.encode()} if cause.target else {}) | dict(overrides)
+    changes = {TO: cause.target.encode()} if cause.target else {}  # The other targets have had the record already.
+    changes.update(overrides)
     headers: Sequence[Header] = [
         *(header for header in original_headers(record.headers) if header[0] not in changes),
         *changes.items(),

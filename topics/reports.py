@@ -35,7 +35,7 @@ class LossReport(msgspec.Struct, kw_only=True):
     source: str
     target: str
     rejected: bool = False
-    losses: Sequence[Any]  # milena.ir.Loss when written, plain objects when read, so that new codes still open.
+    losses: Sequence[Any]  # milena.ir.Loss when written, dicts when read, so that new codes still open.
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self)

@@ -203,8 +203,11 @@ def _check_value(name: str, value: object) -> None:
     try:
         msgspec.convert(value, _TYPES[name], strict=False)
     except msgspec.ValidationError as error:
-        choices = re.findall(r"'([^']+)'", str(_TYPES[name])) if "Literal" in str(_TYPES[name]) else []
-        raise SetupError(f"{name}: expected one of {', '.join(choices)}" if choices else f"{name}: {error}") from None
+        annotation = str(_TYPES[name])
+        if "Literal" not in annotation:
+            raise SetupError(f"{name}: {error}") from None
+        choices = re.findall(r"'([^']+)'", annotation)
+        raise SetupError(f"{name}: expected one of {', '.join(choices)}") from None
 
 
 def suggestion(name: str, known: tuple[str, ...]) -> str:

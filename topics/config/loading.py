@@ -36,26 +36,35 @@ def load_config(
     The environment is read as the commands read it: MILENA_CONFIG, MILENA_PREFIX, MILENA_GROUP and MILENA_KAFKA_*.
     """
     path = path or environment.get("MILENA_CONFIG")
-    prefix = (environment.get("MILENA_PREFIX") or None) if prefix is None else prefix
-    group = (environment.get("MILENA_GROUP") or None) if group is None else group
     table = _read(Path(path)) if path else {}
     folder = Path(path).parent if path else Path()
-    table |= {name: value for name, value in (("prefix", prefix), ("group", group)) if value is not None}
+    for key, variable, argument in (("prefix", "MILENA_PREFIX", prefix), ("group", "MILENA_GROUP", group)):
+        if argument is not None:
+            table[key] = argument
+        elif environment.get(variable):
+            table[key] = environment[variable]
     try:
-        kafka = KafkaSettings.load(_table(table.pop("kafka", {}), "kafka"), folder=folder, environment=environment)
-        if bootstrap_servers is not None:
-            kafka = kafka.with_servers(bootstrap_servers)
-        routes = {name: _route(name, route) for name, route in _table(table.pop("routes", {}), "routes").items()}
-        limits = _convert(table.pop("limits", {}), Limits, "limits")
-        config = _convert(table, Config, "")
-        profiles = config.profiles and str(folder / config.profiles)
-        config = msgspec.structs.replace(config, kafka=kafka, routes=routes, limits=limits, profiles=profiles)
+        config = _build(table, folder, bootstrap_servers, environment)
         _check_topics(config)
         for name in config.all_routes:
             _check_route(config, name)
     except SetupError as error:
         raise SetupError(f"{path}: {error}" if path else str(error)) from None
     return config
+
+
+def _build(
+    table: dict[str, Any], folder: Path, bootstrap_servers: str | None, environment: Mapping[str, str]
+) -> Config:
+    """Each section is taken out of `table` and converted on its own. What is left are the top-level keys."""
+    kafka = KafkaSettings.load(_table(table.pop("kafka", {}), "kafka"), folder=folder, environment=environment)
+    if bootstrap_servers is not None:
+        kafka = kafka.with_servers(bootstrap_servers)
+    routes = {name: _route(name, route) for name, route in _table(table.pop("routes", {}), "routes").items()}
+    limits = _convert(table.pop("limits", {}), Limits, "limits")
+    config = _convert(table, Config, "")
+    profiles = config.profiles and str(folder / config.profiles)
+    return msgspec.structs.replace(config, kafka=kafka, routes=routes, limits=limits, profiles=profiles)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -115,14 +124,12 @@ def _check_topics(config: Config) -> None:
         (config.losses_topic, "the losses topic"),
         (config.dead_letters_topic, "the dead-letter topic"),
         (config.changelog_topic, "the changelog"),
-        *dict.fromkeys((topic, f"an output for {side}") for (_, _, side), topic in config.outputs.items()),
-        *(
-            (topic, f"an input in routes.{name}.{side}")
-            for name, route in config.all_routes.items()
-            for side in SIDES
-            for topic in as_names(getattr(route, side))
-        ),
     ]
+    # Routes and targets may share an output, so each is listed once.
+    roles += dict.fromkeys((topic, f"an output for {side}") for (_, _, side), topic in config.outputs.items())
+    for name, route in config.all_routes.items():
+        for side in SIDES:
+            roles += [(topic, f"an input in routes.{name}.{side}") for topic in as_names(getattr(route, side))]
     if not _TOPIC_NAME.fullmatch(config.prefix):
         raise SetupError(f"the prefix {config.prefix!r} must be {_TOPIC_RULE}")
     seen: dict[str, str] = {}
@@ -147,13 +154,22 @@ def _check_route(config: Config, name: str) -> None:
         read_envelope((), inputs[0].side, inputs[0].defaults)
     except ContractError as error:
         raise SetupError(f"{place}.headers: {error}") from None
-    if name not in config.routes and not config.profiles:
-        return
-    for target in (*as_names(route.to), *route.targets) or formats[:1]:
+    # With nothing configured there is no policy to be wrong, and no format has to be loaded.
+    if name in config.routes or config.profiles:
+        _check_policy(config, name)
+
+
+def _check_policy(config: Config, name: str) -> None:
+    """A translator checks its own options, so one is made for each target that the route names, or else for any."""
+    route = config.all_routes[name]
+    default_targets = as_names(route.to)
+    for target in (*default_targets, *route.targets) or tuple(ir.format_names())[:1]:
+        # A route's own profile also reaches the callers' formats, which get only answers and need not fit it.
+        gets_requests = route.requests and target in default_targets
+        has_own_profile = route.targets.get(target, Target()).profile
         try:
             translator = config.translator(name, target, target)
-            # A route's own profile also reaches the callers' formats, which get only answers.
-            if (route.requests and target in as_names(route.to)) or route.targets.get(target, Target()).profile:
+            if gets_requests or has_own_profile:
                 translator.check_profile()
         except (ir.TranslationError, OSError) as error:
-            raise SetupError(f"{place}, for {target}: {error}") from None
+            raise SetupError(f"routes.{name}, for {target}: {error}") from None

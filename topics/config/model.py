@@ -1,8 +1,14 @@
-"""What a deployment is: its topics, routes, limits and Kafka settings. `config_file` loads and checks one."""
+"""What a deployment is: its topics, routes, limits and Kafka settings. loading.py reads and checks one.
+
+Each struct is a table of the TOML file, and each field a key, with its type, its bounds and its default. `Config` also
+derives what the worker looks up for each record: `inputs`, from a topic to its route, and `outputs`, from a route and a
+target to a topic.
+"""
 
 from __future__ import annotations
 
 from functools import cached_property
+from itertools import product
 from typing import Annotated, Final
 
 import msgspec
@@ -135,12 +141,12 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
     @cached_property
     def outputs(self) -> dict[tuple[str, str, Side], str]:
         """The topic for each (route, target format, side). Nothing in a record can add to this table."""
-        return {
-            (name, target, side): getattr(route.targets.get(target), side, None) or f"{self.prefix}.{target}.{side}"
-            for name, route in self.all_routes.items()
-            for target in ir.format_names()
-            for side in SIDES
-        }
+        outputs = {}
+        for name, route in self.all_routes.items():
+            for target, side in product(ir.format_names(), SIDES):
+                configured = getattr(route.targets.get(target), side, None)
+                outputs[name, target, side] = configured or f"{self.prefix}.{target}.{side}"
+        return outputs
 
     def route(self, name: str) -> Route:
         if name not in self.all_routes:

@@ -142,6 +142,10 @@ def _facts(letter: StoredDeadLetter) -> dict[str, Any]:
 
 def _row(letter: StoredDeadLetter) -> str:
     cause = letter.cause
-    notes = [f"key={_key(letter)}"] + [f"to={cause.target}"] * bool(cause.target) + ["replayed"] * letter.replayed
+    notes = [f"key={_key(letter)}"]
+    if cause.target:
+        notes.append(f"to={cause.target}")
+    if letter.replayed:
+        notes.append("replayed")
     origin = f"{cause.topic}[{cause.partition}]@{cause.offset}"
     return f"{letter.id:8} {_time(letter)}  {cause.code:16} {origin} {' '.join(notes)}  {cause.message}"

@@ -63,7 +63,10 @@ def command(
     if offset is not None and (partition is None or new):
         raise click.UsageError("--offset needs --partition, and cannot go with --new.")
     tail = Tail(config, names, partition, key=os.fsencode(key) if key else None, follow=follow or new, limit=limit)
-    tail.start = offset if offset is not None else "end" if new else "beginning"
+    if offset is not None:
+        tail.start = offset
+    elif new:
+        tail.start = "end"
 
     with shown_errors(), OutputFiles() as outputs:
         written = asyncio.run(_write(tail, outputs.open(output)))

@@ -1,4 +1,4 @@
-"""One call to a model: what every envelope is read into, and what a line of the exchange log holds."""
+"""One call to a model: what every source reads its records into, and what a line of the exchange log holds."""
 
 import re
 from typing import Any

@@ -1,4 +1,12 @@
-"""The worker's Prometheus metrics. docs/operations.md lists them."""
+"""The worker's Prometheus metrics. docs/operations.md lists them.
+
+Nothing here is called for each record. The translator counts into a `TransactionStats`, and `Metrics.committed` takes
+the whole of it once its transaction has committed. That keeps prometheus-client off the path of a chunk, and counts a
+record once even if it was translated twice.
+
+Gauges hold no state. At each scrape they are read from the `WorkerStatus` of that moment, so a partition that has moved
+to another worker leaves no stale series behind.
+"""
 
 import logging
 import platform
@@ -187,12 +195,13 @@ class Metrics(Collector):
 
     def _publish_records(self, stats: TransactionStats, now: float) -> None:
         for (route, source, target, kind), counts in stats.records.items():
+            unit = "chunk" if kind == "chunk" else "body"
             for outcome, count in zip(
                 OUTCOMES, (counts.clean, counts.lossy, counts.rejected, counts.duplicate), strict=True
             ):
                 self._records.add((route, kind, outcome), count)
                 if outcome != "duplicate" and kind != "end":
-                    self._translations.add((source, target, "chunk" if kind == "chunk" else "body", outcome), count)
+                    self._translations.add((source, target, unit, outcome), count)
             self._durations.observe((route, kind), counts.durations)
             self._sizes.observe((route, kind), counts.sizes)
             # A producer's clock may run ahead of ours, and -1 stands for no timestamp.
@@ -202,8 +211,8 @@ class Metrics(Collector):
 
     def _publish_tokens(self, stats: TransactionStats) -> None:
         for route, model, usage in stats.usages:
-            if model and model not in self._models and len(self._models) <= MAX_MODELS and MODEL_NAME.fullmatch(model):
-                self._models.add(model)
+            if model and model not in self._models:
+                self._admit_model(model)
             counts = (
                 usage.input_tokens,
                 usage.output_tokens,
@@ -214,6 +223,11 @@ class Metrics(Collector):
             for token_type, count in zip(TOKEN_TYPES, counts, strict=True):
                 if count and count <= MAX_TOKENS_AN_ANSWER:
                     self._tokens.add((route, model or OTHER, token_type), count)
+
+    def _admit_model(self, model: str) -> None:
+        """Names come from traffic, so only the first few that look like a model's get a label of their own."""
+        if len(self._models) <= MAX_MODELS and MODEL_NAME.fullmatch(model):
+            self._models.add(model)
 
     def _note_loss(self, labels: Labels, origin: RecordLocation, now: float) -> None:
         """Log a sample record now and then, so that every loss code on a dashboard leads to an offset."""

@@ -1,4 +1,4 @@
-"""What one Kafka transaction did, counted in plain integers and lists.
+"""What one Kafka transaction did, counted in integers and lists.
 
 Counting costs a few appends for each record. The counts reach the metrics only when their transaction commits, so a
 record that is aborted and read again counts once.

@@ -1,4 +1,4 @@
-"""Runs the pipeline with no broker. Its outbox is the real one, whose batches are decoded as a consumer would."""
+"""Runs the translator with no broker. Its outbox is the real one, whose batches are decoded as a consumer would."""
 
 import math
 from collections import Counter, defaultdict

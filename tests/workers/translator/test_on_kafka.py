@@ -268,7 +268,7 @@ def test_a_transaction_that_hangs_is_named_and_counts_as_lag(site):
         wait_for(lambda: not worker.metric("milena_consumer_lag_records"))
 
 
-def test_a_lane_starts_from_offsets_that_no_transaction_can_still_change(site):
+def test_a_task_starts_from_offsets_that_no_transaction_can_still_change(site):
     """A coordinator that has just taken over is in the same position: it has offsets that it does not show yet."""
     site.send("requests", [("k", chat_request(text), OUT) for text in ("translated already", "new")])
     first = site.read("requests", count=2)[0]

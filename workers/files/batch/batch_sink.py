@@ -1,4 +1,10 @@
-"""Writes a batch: its parts, each within the provider's limits, and its side file."""
+"""Writes a batch: its parts, each within the provider's limits, and its side file.
+
+A part is full when one more request would pass the limit on requests or on bytes. Most providers take one model in a
+file, and then one part for each model is being filled at a time. Nobody knows until the end whether there will be more
+than one part, so the parts get their names last: the output's own name for a single part, and numbered names for
+several.
+"""
 
 import hashlib
 import re
@@ -53,13 +59,16 @@ class BatchSink:
         self._max_requests = max_requests or self._batch.max_requests
         self._max_bytes = max_bytes or self._batch.max_bytes
         # A name that promises one record a line is kept to.
-        as_document = self._batch.wrapper and not {".jsonl", ".ndjson"} & suffixes
-        self._opening, self._closing = self._batch.wrapper if self._batch.wrapper and as_document else (b"", b"\n")
-        self._separator = b",\n" if as_document else b"\n"
+        named_as_lines = bool({".jsonl", ".ndjson"} & suffixes)
+        if self._batch.wrapper and not named_as_lines:
+            self._opening, self._closing = self._batch.wrapper
+            self._separator = b",\n"
+        else:
+            self._opening, self._separator, self._closing = b"", b"\n", b"\n"
         self._ids = IdSet()
         self._renamed = 0
         self._parts: list[_Part] = []
-        self._filling: dict[str | None, _Part] = {}
+        self._filling: dict[str | None, _Part] = {}  # by model
         self._earlier_parts = self._supersede_earlier_run()
         self._side_path = side_path or beside(path, "side", ".jsonl")
         self._side = outputs.open(self._side_path)
@@ -82,10 +91,8 @@ class BatchSink:
         self._ids.close()
         for part in self._filling.values():
             self._close(part)
-        for part in self._parts if len(self._parts) > 1 else ():
-            part.output.path = self._part_path(part.number)
-            if part.output.path not in self._earlier_parts:
-                self._outputs.claim(part.output.path)
+        if len(self._parts) > 1:
+            self._number_parts()
         lines = [
             f"{part.output.path}: {counted(part.requests, 'request')}" + (f" for {part.model}" if part.model else "")
             for part in self._parts
@@ -94,6 +101,12 @@ class BatchSink:
             lines.append(note)
         renamed = f"{counted(self._renamed, 'id')} replaced; " if self._renamed else ""
         return [*lines, f"{self._side_path}: the side file; {renamed}keep it for --back"]
+
+    def _number_parts(self) -> None:
+        for part in self._parts:
+            part.output.path = self._part_path(part.number)
+            if part.output.path not in self._earlier_parts:  # Those were claimed at the start.
+                self._outputs.claim(part.output.path)
 
     def _legal_id(self, key: str) -> str:
         """The id itself if the provider takes it. Otherwise its legal characters and a digest, which stays readable."""
@@ -111,7 +124,7 @@ class BatchSink:
 
     def _part_for(self, model: str | None, size: int) -> _Part:
         part = self._filling.get(model)
-        if part and part.requests != self._max_requests and part.size + len(self._separator) + size <= self._max_bytes:
+        if part and self._has_room(part, size):
             return part
         if part:
             self._close(part)
@@ -120,6 +133,9 @@ class BatchSink:
         part = self._filling[model] = _Part(len(self._parts) + 1, output, model, len(self._opening + self._closing))
         self._parts.append(part)
         return part
+
+    def _has_room(self, part: _Part, size: int) -> bool:
+        return part.requests != self._max_requests and part.size + len(self._separator) + size <= self._max_bytes
 
     def _close(self, part: _Part) -> None:
         part.output.write(self._closing)

@@ -47,7 +47,8 @@ def _check_model(
 ) -> None:
     """A batch is refused hours after it was sent. Another provider's model name is caught here instead."""
     model = translation.model
-    if batch.own_models is None or isinstance(chosen, str) or (chosen and model in chosen.values()):
+    user_chose_it = isinstance(chosen, str) or (chosen and model in chosen.values())
+    if batch.own_models is None or user_chose_it:
         return
     same_provider = OWN_BATCH.get(source.format) == OWN_BATCH[translation.exchange.format]
     if not model or not (same_provider or batch.own_models.match(model)):

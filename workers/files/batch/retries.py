@@ -1,4 +1,15 @@
-"""Which result counts for an id, when a retry has given it several."""
+"""Which result counts for an id, when a retry has given it several.
+
+    this result   the id so far          what happens
+    -----------   --------------------   --------------------------------------------------
+    rejected      anything               It is reported, and answers nothing.
+    a success     no success             It is written. A failure that waited is skipped.
+    a success     a success              It is rejected as a duplicate.
+    a failure     a success              It is skipped.
+    a failure     no success             It waits. A failure that waited before is skipped.
+
+Whatever still waits when the input ends is written then.
+"""
 
 import pickle
 import sqlite3

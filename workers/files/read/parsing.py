@@ -11,7 +11,7 @@ from milena.workers.files.exchange import Exchange, Json, id_text
 from milena.workers.files.read.containers import FileRecords
 from milena.workers.files.read.containers.sse import looks_like_sse, sse_chunks
 from milena.workers.files.read.inputs import Inputs, list_files
-from milena.workers.files.read.json_text import DONE, parse, parsed
+from milena.workers.files.read.json_text import parse, parsed
 from milena.workers.files.read.recognition import is_error
 from milena.workers.files.read.sources import unwrap
 from milena.workers.files.read.sources.fields import read_fields
@@ -19,6 +19,8 @@ from milena.workers.files.read.syntax_errors import why_unparsed
 from milena.workers.files.records import FileRecord, UnusableRecord
 
 UNUSABLE = (Rejected, Skipped, TranslationError)
+
+_Clue = tuple[Any, Literal["request", "response", "error", "chunk"]]
 
 
 def read_exchanges(inputs: Inputs) -> Iterator[Exchange | UnusableRecord]:
@@ -37,6 +39,7 @@ def problem_of(record: FileRecord, error: Rejected | Skipped | TranslationError)
 
 
 def read_record(record: FileRecord, inputs: Inputs) -> Exchange:
+    """Parse the text, take the bodies out of their envelope, and settle their format. Raises one of UNUSABLE."""
     value = _parse(record, inputs.encoding)
     origin = rejects.take_origin(value, record)
     exchange = read_fields(value, inputs.fields, origin.file) if inputs.fields else unwrap(value, origin.file)
@@ -85,15 +88,8 @@ def _parse_answer(text: str, path: str) -> Any:
 
 
 def _detect(exchange: Exchange) -> str:
-    """Answers are asked first: a plain request is valid in two formats, and an answer in only one."""
-    clues: list[tuple[Any, Literal["request", "response", "error", "chunk"]]] = []
-    failed = exchange.failed or is_error(exchange.response)
-    if not exchange.response_format:
-        leading = (parsed(chunk) if isinstance(chunk, str) else chunk for chunk in (exchange.chunks or [])[:3])
-        clues += [(chunk, "chunk") for chunk in leading if chunk != DONE]
-        clues += [] if failed else [(exchange.response, "response")]
-    clues += [(exchange.request, "request"), (exchange.response if failed else None, "error")]
-    clues = [(body, kind) for body, kind in clues if isinstance(body, dict | list)]
+    """The format of the first body that shows one. If none does, the last body's error says why."""
+    clues = _clues(exchange)
     if not clues:
         raise Rejected("unknown-format", "nothing in this record shows its format; name it with --from")
     for body, kind in clues[:-1]:
@@ -105,3 +101,18 @@ def _detect(exchange: Exchange) -> str:
         if exchange.training and error.code == "ambiguous-format":
             return "openai-chat"  # the only one of the candidates that has fine-tuning files of this shape
         raise
+
+
+def _clues(exchange: Exchange) -> list[_Clue]:
+    """The bodies to ask, best first. A simple request is valid in two formats, and an answer in only one."""
+    clues: list[_Clue] = []
+    failed = exchange.failed or is_error(exchange.response)
+    if not exchange.response_format:  # An answer that was logged in another format says nothing of the request's.
+        for chunk in (exchange.chunks or [])[:3]:
+            clues.append((parsed(chunk) if isinstance(chunk, str) else chunk, "chunk"))
+        if not failed:
+            clues.append((exchange.response, "response"))
+    clues.append((exchange.request, "request"))
+    if failed:
+        clues.append((exchange.response, "error"))
+    return [(body, kind) for body, kind in clues if isinstance(body, dict | list)]

@@ -36,9 +36,9 @@ def _explain(message: str, record: FileRecord) -> str:
     """The parser's message, with a line and column in place of its byte offset, and a hint if one fits."""
     if not (offset := _OFFSET.search(message)):
         # Near the end of a record, the parser takes half of a pair for a record that was cut.
-        return (
-            "not valid JSON: it holds half of a surrogate pair" if _HALF_A_PAIR.search(record.text[-16:]) else message
-        )
+        if _HALF_A_PAIR.search(record.text[-16:]):
+            return "not valid JSON: it holds half of a surrogate pair"
+        return message
     before = record.text.encode()[: int(offset[1])].decode(errors="ignore")
     lines = before.count("\n")
     column = len(before) - before.rfind("\n")

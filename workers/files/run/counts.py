@@ -57,26 +57,9 @@ class RunCounts:
 
     def add(self, record: FileRecord, outcome: Outcome) -> int:
         """Returns how many records have now been rejected for a cause like this one's, or 0 if it was not."""
-        if outcome.envelope and outcome.format:
-            self.envelopes[outcome.envelope] += 1
-            self.formats[
-                outcome.format if outcome.format in self.formats or len(self.formats) < _MOST_NAMES else _OTHERS
-            ] += 1
-        if outcome.model:
-            self.models[
-                outcome.model if outcome.model in self.models or len(self.models) < _MOST_NAMES else _OTHERS
-            ] += 1
-        if outcome.losses:
-            self._add_losses(record, outcome)
-        if outcome.note:
-            note = outcome.note if len(self._notes) < _MOST_NAMES else _OTHERS
-            self._notes.setdefault(note, Group({"note": note})).add(record)
+        self._add_contents(record, outcome)
         if outcome.code is None:
-            self.written += 1
-            self.lossy += bool(outcome.losses)
-            if outcome.kept_model:
-                self.kept_model.about.setdefault("model", outcome.model)
-                self.kept_model.add(record)
+            self._add_written(record, outcome)
             return 0
         if outcome.skipped:
             self.skipped += 1
@@ -84,16 +67,39 @@ class RunCounts:
             return 0
         return self._add_rejection(record, outcome.code, outcome.cause, outcome.denied)
 
+    def _add_contents(self, record: FileRecord, outcome: Outcome) -> None:
+        """What is counted whatever became of the record."""
+        if outcome.envelope and outcome.format:
+            self.envelopes[outcome.envelope] += 1
+            _count_name(self.formats, outcome.format)
+        if outcome.model:
+            _count_name(self.models, outcome.model)
+        if outcome.losses:
+            self._add_losses(record, outcome)
+        if outcome.note:
+            note = outcome.note if len(self._notes) < _MOST_NAMES else _OTHERS
+            self._notes.setdefault(note, Group({"note": note})).add(record)
+
+    def _add_written(self, record: FileRecord, outcome: Outcome) -> None:
+        self.written += 1
+        self.lossy += bool(outcome.losses)
+        if outcome.kept_model:
+            self.kept_model.about.setdefault("model", outcome.model)
+            self.kept_model.add(record)
+
     def _add_losses(self, record: FileRecord, outcome: Outcome) -> None:
+        """A record counts once in each group, however many such losses it has."""
         self.denied.update(outcome.denied)
         seen = set()
         for loss in outcome.losses:
-            if (key := (loss.code, loss.kind, loss.severity)) not in seen:
-                seen.add(key)
-                if key not in self._losses:
-                    about = dict(zip(("code", "class", "severity"), map(str, key), strict=True))
-                    self._losses[key] = Group(about | {"meaning": LOSS_CODES[loss.code].meaning})
-                self._losses[key].add(record, loss)
+            key = (loss.code, loss.kind, loss.severity)
+            if key in seen:
+                continue
+            seen.add(key)
+            if key not in self._losses:
+                about = {"code": str(loss.code), "class": str(loss.kind), "severity": str(loss.severity)}
+                self._losses[key] = Group(about | {"meaning": LOSS_CODES[loss.code].meaning})
+            self._losses[key].add(record, loss)
 
     def _add_rejection(self, record: FileRecord, code: str, cause: str, denied: list[str]) -> int:
         self.rejected += 1
@@ -128,6 +134,11 @@ class RunCounts:
             "ignored_files": [printable(file) for file in self.ignored_files],
             "empty_files": [printable(file) for file in self.empty_files],
         }
+
+
+def _count_name(counter: Counter[str], name: str) -> None:
+    has_room = name in counter or len(counter) < _MOST_NAMES
+    counter[name if has_room else _OTHERS] += 1
 
 
 def _by_size(groups: list[Group]) -> list[Json]:

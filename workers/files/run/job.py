@@ -1,4 +1,10 @@
-"""One run of `milena translate` or `milena inspect`, from the options to the counts."""
+"""One run of `milena translate` or `milena inspect`, from the options to the counts.
+
+The work has two halves. Parsing, translating and rendering a record need no other record, so a `Step` does them, in as
+many processes as there are cores. The rest must see every record in order, and stays in this process: cutting files
+into records, counting, giving a batch its ids, and writing. That is why the output is the same bytes whatever the
+number of processes.
+"""
 
 import tempfile
 from collections.abc import Callable
@@ -30,29 +36,39 @@ SHOWN_ALIKE = 5  # rejections with one cause, and missing ids, that are printed 
 
 def run(job: Job, say: Callable[[str], None]) -> tuple[RunCounts, list[str]]:
     """Returns the counts, and a line about each file that was written without being named."""
+    # 1. Check the options and find the inputs, so that a mistake costs no file.
     step = plan_step(job)
     listing = list_files(job.inputs.paths)
     with ExitStack() as stack:
+        # 2. Open the outputs under hidden names. Signals are caught first, so that those files are always removed.
         check_signals = stack.enter_context(signals.raised_on(signals.SIGNALS))
-        outputs = stack.enter_context(OutputFiles([*listing.files, *job.back, *list_files(job.requests).files]))
-        state = _Run(job, step, outputs, say)
-        state.counts.ignored_files = listing.ignored
+        every_input = [*listing.files, *job.back, *list_files(job.requests).files]
+        outputs = stack.enter_context(OutputFiles(every_input))
+        collector = _Collector(job, step, outputs, say)
+        collector.counts.ignored_files = listing.ignored
+
+        # 3. Index the requests that results will be joined to. It must be whole before any process reads it.
         if job.back or job.requests:
-            _build_index(job, step, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="milena-")), "index"))
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="milena-"))
+            _build_index(job, step, Path(scratch, "index"))
+
+        # 4. Run the step over the records, and collect the outcomes in the records' order.
         records = FileRecords(listing.files, job.inputs.encoding)
-        state.counts.empty_files = records.empty_files
+        collector.counts.empty_files = records.empty_files
         results = stack.enter_context(closing(run_in_order(step, records, job.jobs or available_cores())))
         with progress_bar(records, listing.files, writes_to_stdout=not job.dry_run and not job.output) as advance:
             for record, outcome in results:
                 check_signals()
-                state.add(record, outcome)
+                collector.add(record, outcome)
                 advance(record)
-        files = state.finish()
+
+        # 5. Write what had to wait for the end. Leaving the block then gives the outputs their real names.
+        files = collector.finish()
         check_signals()
-        return state.counts, files
+        return collector.counts, files
 
 
-class _Run:
+class _Collector:
     """What must see every record in order: the counts, the files, and the ids that have been answered."""
 
     def __init__(self, job: Job, step: Step, outputs: OutputFiles, say: Callable[[str], None]) -> None:
@@ -61,51 +77,60 @@ class _Run:
         # The main output is opened last, and so appears last.
         self._rejects = outputs.open(job.rejects) if job.rejects else None
         self._losses = outputs.open(job.losses) if job.losses else None
-        self._answers = RetriedResults() if job.back or job.requests else None
+        self._retries = RetriedResults() if job.back or job.requests else None
         self._missing_path = None
-        if self._answers and job.output and is_regular(job.output):
+        if self._retries and job.output and is_regular(job.output):
             self._missing_path = beside(job.output, "missing", ".jsonl")
             outputs.supersede(self._missing_path)
         self._sink = None if job.dry_run else _sink(job, step, outputs)
 
     def add(self, record: FileRecord, outcome: Outcome) -> None:
-        if self._answers and outcome.paired_key is not None:
-            for settled in self._answers.add(outcome.paired_key, record, outcome):
-                self._settle(*settled)
+        if self._retries and outcome.paired_key is not None:
+            for settled in self._retries.add(outcome.paired_key, record, outcome):
+                self._collect(*settled)
         else:
-            self._settle(record, outcome)
+            self._collect(record, outcome)
 
-    def _settle(self, record: FileRecord, outcome: Outcome) -> None:
+    def _collect(self, record: FileRecord, outcome: Outcome) -> None:
         alike = self.counts.add(record, outcome)
         if outcome.code is None:
-            if self._sink:
-                self._sink.write(record, outcome)
-            if self._losses and outcome.losses:
-                place = {"version": 1, "id": outcome.id, "file": printable(record.file), "line": record.line}
-                self._losses.write(json_line(place | {"losses": outcome.losses}))
+            self._write(record, outcome)
         elif not outcome.skipped:
-            if self._rejects:
-                self._rejects.write(outcome.data)
-            if not self._job.dry_run and (alike <= SHOWN_ALIKE or self._job.verbose):
-                self._say(f"{record.place}: rejected ({printable(outcome.code)}): {printable(outcome.cause)}")
+            self._reject(record, outcome, outcome.code, alike)
+
+    def _write(self, record: FileRecord, outcome: Outcome) -> None:
+        if self._sink:
+            self._sink.write(record, outcome)
+        if self._losses and outcome.losses:
+            place = {"version": 1, "id": outcome.id, "file": printable(record.file), "line": record.line}
+            self._losses.write(json_line(place | {"losses": outcome.losses}))
+
+    def _reject(self, record: FileRecord, outcome: Outcome, code: str, alike: int) -> None:
+        if self._rejects:
+            self._rejects.write(outcome.data)
+        worth_printing = alike <= SHOWN_ALIKE or self._job.verbose
+        if worth_printing and not self._job.dry_run:
+            self._say(f"{record.place}: rejected ({printable(code)}): {printable(outcome.cause)}")
 
     def finish(self) -> list[str]:
-        for settled in self._answers.remaining() if self._answers else ():
-            self._settle(*settled)
-        return (self._sink.finish() if self._sink else []) + self._list_missing()
+        if self._retries:
+            for settled in self._retries.remaining():
+                self._collect(*settled)
+        files = self._sink.finish() if self._sink else []
+        return files + self._list_missing()
 
     def _list_missing(self) -> list[str]:
-        if not self._answers or not self._step.index_path:
+        if not self._retries or not self._step.index_path:
             return []
         listed: OutputFile | None = None
-        with closing(self._answers):
-            for key, request in request_index.missing(self._step.index_path, self._answers.answered):
+        with closing(self._retries):
+            for key, request in request_index.missing(self._step.index_path, self._retries.answered):
                 self.counts.missing += 1
                 if self._missing_path:
                     listed = listed or self._outputs.open(self._missing_path, claimed=True)
                     listed.write(json_line(request))
                 if not listed or self.counts.missing <= SHOWN_ALIKE or self._job.verbose:
-                    what = "only a rejected result" if key in self._answers.rejected else "no result"
+                    what = "only a rejected result" if key in self._retries.rejected else "no result"
                     self._say(printable(f"{request['file']}:{request['line']}: {what} for id {id_text(request['id'])}"))
         return [f"{self._missing_path}: the ids with no result"] if listed else []
 

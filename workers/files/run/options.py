@@ -13,6 +13,8 @@ from milena.workers.files.write import training
 
 @dataclass(frozen=True)
 class Job:
+    """The options of `milena translate`, as given. `milena inspect` is a job with `dry_run`."""
+
     inputs: Inputs
     target: str | None
     policy: Policy = field(default_factory=Policy)
@@ -32,29 +34,11 @@ class Job:
 
 def plan_step(job: Job) -> Step:
     """Settle what the options mean together, and refuse what they cannot mean before any file is touched."""
-    policy, target = job.policy, job.target or "ir"
-    if job.back:
-        if job.requests or job.layout not in (None, "log"):
-            raise JobError(
-                "--back writes result files, or a log with --as log; leave out --requests and any other --as"
-            )
-        layout = job.layout or "results"
-    else:
-        layout = _batch_for(target, policy.profile) if job.layout == "batch" else job.layout or "log"
-    if batch := BATCHES.get(layout):
-        if target not in batch.formats:
-            raise JobError(f"--as {layout} needs --to {' or '.join(batch.formats)}")
-        if target == "anthropic" and batch.claude_profile:
-            policy = replace(policy, profile=policy.profile or batch.claude_profile)
-    elif job.side_file or job.max_requests or job.max_bytes:
-        raise JobError("--side-file, --max-requests and --max-bytes are for writing a batch; add --as batch")
-    if layout == "fine-tuning" and target not in training.TARGETS:
-        raise JobError(f"--as fine-tuning needs --to {', '.join(training.TARGETS)}")
-    translator = Converter(policy).translator(job.inputs.format or target, target)  # raises for a bad option
-    if policy.profile and not job.back:
-        if not job.target:
-            raise JobError("--profile describes the target; add --to")
-        translator.check_profile()
+    target = job.target or "ir"
+    layout = _layout(job, target)
+    _check_layout(job, layout, target)
+    policy = _policy(job, layout, target)
+    _check_policy(job, policy, target)
     return Step(
         job.inputs,
         policy,
@@ -68,8 +52,49 @@ def plan_step(job: Job) -> Step:
     )
 
 
+def _layout(job: Job, target: str) -> str:
+    if job.back:
+        if job.requests or job.layout not in (None, "log"):
+            raise JobError(
+                "--back writes result files, or a log with --as log; leave out --requests and any other --as"
+            )
+        return job.layout or "results"
+    if job.layout == "batch":
+        return _batch_for(target, job.policy.profile)
+    return job.layout or "log"
+
+
+def _check_layout(job: Job, layout: str, target: str) -> None:
+    if batch := BATCHES.get(layout):
+        if target not in batch.formats:
+            raise JobError(f"--as {layout} needs --to {' or '.join(batch.formats)}")
+    elif job.side_file or job.max_requests or job.max_bytes:
+        raise JobError("--side-file, --max-requests and --max-bytes are for writing a batch; add --as batch")
+    if layout == "fine-tuning" and target not in training.TARGETS:
+        raise JobError(f"--as fine-tuning needs --to {', '.join(training.TARGETS)}")
+
+
+def _policy(job: Job, layout: str, target: str) -> Policy:
+    """A cloud that hosts Claude takes Messages bodies in a form of its own, which its profile describes."""
+    batch = BATCHES.get(layout)
+    if batch and batch.claude_profile and target == "anthropic":
+        return replace(job.policy, profile=job.policy.profile or batch.claude_profile)
+    return job.policy
+
+
+def _check_policy(job: Job, policy: Policy, target: str) -> None:
+    translator = Converter(policy).translator(job.inputs.format or target, target)  # raises for a bad option
+    if policy.profile and not job.back:
+        if not job.target:
+            raise JobError("--profile describes the target; add --to")
+        translator.check_profile()
+
+
 def _batch_for(target: str, profile: str | None) -> str:
-    hosted = (name for name, batch in BATCHES.items() if profile and batch.claude_profile == profile)
-    if name := next(hosted, None) or OWN_BATCH.get(target):
-        return name
+    """What `--as batch` stands for: the batch API of the cloud that the profile names, else the target's own."""
+    for name, batch in BATCHES.items():
+        if profile and batch.claude_profile == profile:
+            return name
+    if target in OWN_BATCH:
+        return OWN_BATCH[target]
     raise JobError(f"no provider takes a batch in the format {target}")

@@ -1,8 +1,15 @@
-"""Running a step over records on every core, in order and in constant memory."""
+"""Running a step over records on every core, in order and in constant memory.
+
+Records are grouped into batches, so that the cost of reaching another process is shared among many. Each batch goes to
+the next free process, and the results are taken in the order of submission. Only a few batches for each process are
+under way at once, so reading never runs far ahead of writing.
+
+A short input is done in this process, where it is finished before a pool would have started.
+"""
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import TYPE_CHECKING, TypeVar
 
@@ -46,7 +53,7 @@ def _run_in_pool(
     with processes.started(step, jobs) as submit:
         for batch in batches:
             pending.append((batch, submit(batch)))
-            while len(pending) > 3 * jobs or (len(pending) > jobs and _held(pending) > 16 * jobs * _BATCH_CHARACTERS):
+            while _is_far_ahead(pending, jobs):
                 done, future = pending.popleft()
                 yield from zip(done, future.result(), strict=True)
         for done, future in pending:
@@ -61,12 +68,19 @@ def _keep_freed_buffers() -> None:
     bytes(16 * _BATCH_CHARACTERS)
 
 
-def _held(pending: Iterable[tuple[list[FileRecord], object]]) -> int:
-    """Roughly the characters in flight. Only a batch's last record can make it larger than usual."""
-    return sum(_BATCH_CHARACTERS + len(batch[-1].text) for batch, _ in pending)
+def _is_far_ahead(pending: Sequence[tuple[list[FileRecord], object]], jobs: int) -> bool:
+    """Whether to take a result before reading on. Each process may have three batches, or one if they are huge."""
+    if len(pending) <= jobs:
+        return False
+    if len(pending) > 3 * jobs:
+        return True
+    # Only a batch's last record can make it larger than usual.
+    characters = sum(_BATCH_CHARACTERS + len(batch[-1].text) for batch, _ in pending)
+    return characters > 16 * jobs * _BATCH_CHARACTERS
 
 
 def _drained(batches: list[list[FileRecord]]) -> Iterator[list[FileRecord]]:
+    """Gives each batch and lets go of it, so that the first few do not stay in memory for the whole run."""
     while batches:
         yield batches.pop(0)
 

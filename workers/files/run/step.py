@@ -1,4 +1,9 @@
-"""All that is done to one record on its own, which is the part of a run that every core shares."""
+"""All that is done to one record on its own, which is the part of a run that every core shares.
+
+A step reads the record into an exchange, joins it to its request if it is a batch's result, and has the layout
+translate and render it. It never raises: whatever happens is written into an `Outcome`. The outcome is filled in as the
+step goes, so that a record which is rejected half way is still counted under its format and model.
+"""
 
 import traceback
 from dataclasses import dataclass
@@ -10,7 +15,7 @@ from milena.workers.files.batch import request_index
 from milena.workers.files.batch.id_tables import Index
 from milena.workers.files.batch.lines import batch_request, batch_result
 from milena.workers.files.batch.side_file import LossyEntry
-from milena.workers.files.convert import Converter, Policy, model_named
+from milena.workers.files.convert import Converter, Policy, Translation, model_named
 from milena.workers.files.exceptions import Rejected, Skipped
 from milena.workers.files.exchange import Exchange, json_line
 from milena.workers.files.outcome import Outcome
@@ -22,6 +27,10 @@ from milena.workers.files.rejects import reject_line
 from milena.workers.files.write import layouts
 
 _AROUND_A_REQUEST = 100  # at most this many bytes of a batch file are its envelope's, a replaced id's digest included
+_STREAM_NOTES: dict[str | None, str] = {
+    "cut": "the stream was cut, and ends in an error",
+    "error": "the stream failed, and ends in an error",
+}
 
 
 @dataclass
@@ -74,20 +83,11 @@ class Step:
             return
         outcome.data = rendered.data
         if self.layout in BATCHES:
-            own_batch = BATCHES.get(exchange.envelope)
-            outcome.entry = LossyEntry(
-                id=exchange.id,
-                key=exchange.key,
-                envelope=exchange.envelope,
-                format=exchange.format,
-                model=translation.model,
-                context=translation.context.encode() if translation.context else None,
-                request=exchange.request if own_batch and own_batch.echoes_request else None,
-                losses=translation.losses,
-            )
+            outcome.entry = _side_file_entry(exchange, translation)
 
     def _render(self, exchange: Exchange, outcome: Outcome) -> layouts.Rendered:
-        if self.index_path and exchange.answered and (self.back or exchange.request is None):
+        needs_its_request = exchange.answered and (self.back or exchange.request is None)
+        if self.index_path and needs_its_request:
             outcome.paired_key = exchange.key
             entry = request_index.entry_for(self._index, exchange)
             if self.back:
@@ -101,6 +101,7 @@ class Step:
         return layouts.LAYOUTS[self.layout](self._converter, exchange, self.target)
 
     def _kept_model(self, source: Exchange, model: str | None) -> bool:
+        """Whether the request changed format but still names its old model, which the target may not serve."""
         if not model or self.target in (source.format, "ir") or self.layout == "fine-tuning":
             return False
         chosen = self.policy.model or {}
@@ -112,10 +113,18 @@ class Step:
         outcome.data = reject_line(problem) if self.keeps_rejects and not problem.skipped else b""
 
 
-_STREAM_NOTES: dict[str | None, str] = {
-    "cut": "the stream was cut, and ends in an error",
-    "error": "the stream failed, and ends in an error",
-}
+def _side_file_entry(exchange: Exchange, translation: Translation) -> LossyEntry:
+    own_batch = BATCHES.get(exchange.envelope)
+    return LossyEntry(
+        id=exchange.id,
+        key=exchange.key,
+        envelope=exchange.envelope,
+        format=exchange.format,
+        model=translation.model,
+        context=translation.context.encode() if translation.context else None,
+        request=exchange.request if own_batch and own_batch.echoes_request else None,
+        losses=translation.losses,
+    )
 
 
 def _internal(error: Exception) -> Rejected:

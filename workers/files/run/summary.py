@@ -16,6 +16,18 @@ def summary(counts: RunCounts, job: Job) -> Iterator[str]:
         more = counted(group["records"] - SHOWN_ALIKE, "more record")
         yield f"{more} rejected ({group['code']}) like {_places(group, 1)}"
     yield _totals(report, "written") + (f"; {counted(counts.missing, 'id')} missing" if counts.missing else "")
+    yield from _details(counts, report)
+    yield from (f"  {line}" for line in _advice(report))
+    if job.rejects and counts.rejected:
+        yield f"{job.rejects}: {counted(counts.rejected, 'rejected record')}, ready to be run again"
+        if any(group["code"] == "unreadable-file" for group in report["rejections"]):
+            yield "  of a file that cannot be read it holds only the place: mend the file itself"
+    elif abridged:
+        yield "  --rejects FILE keeps the rejected records, and --verbose prints every cause"
+
+
+def _details(counts: RunCounts, report: Json) -> Iterator[str]:
+    """A line for each kind of loss, note and skip, with the place of its first record."""
     for group in report["losses"]:
         sample = group["samples"][0]
         what = f"{group['severity']} loss {group['code']} ({group['class']})"
@@ -27,13 +39,6 @@ def summary(counts: RunCounts, job: Job) -> Iterator[str]:
     if (kept := counts.kept_model.to_dict())["records"]:
         first = f"first {kept['model'][:100]} at {_places(kept, 1)}"
         yield f"  {counted(kept['records'], 'request')} changed format but kept the model, {first}; see --model"
-    yield from (f"  {line}" for line in _advice(report))
-    if job.rejects and counts.rejected:
-        yield f"{job.rejects}: {counted(counts.rejected, 'rejected record')}, ready to be run again"
-        if any(group["code"] == "unreadable-file" for group in report["rejections"]):
-            yield "  of a file that cannot be read it holds only the place: mend the file itself"
-    elif abridged:
-        yield "  --rejects FILE keeps the rejected records, and --verbose prints every cause"
 
 
 def print_tables(counts: RunCounts, target: str | None) -> None:
@@ -59,7 +64,9 @@ def print_tables(counts: RunCounts, target: str | None) -> None:
                 console.print(text)
 
     report = counts.to_dict()
-    contents = ((kind[:-1], *item) for kind in ("envelopes", "formats", "models") for item in report[kind].items())
+    contents = []
+    for kind in ("envelope", "format", "model"):
+        contents += [(kind, name, records) for name, records in report[f"{kind}s"].items()]
     table("Contents", ("Kind", "Name", "Records"), contents)
     table(
         f"Losses on the way to {target}",
@@ -71,11 +78,10 @@ def print_tables(counts: RunCounts, target: str | None) -> None:
         ("Code", "Records", "Cause and place"),
         ((g["code"], g["records"], [g["cause"], _places(g)]) for g in report["rejections"]),
     )
-    for title, name, column in (
-        ("Already missing in the source", "source_notes", "note"),
-        ("Skipped", "skips", "reason"),
-    ):
-        table(title, ("What", "Records", "Lines"), ((g[column], g["records"], _places(g)) for g in report[name]))
+    notes = [(group["note"], group["records"], _places(group)) for group in report["source_notes"]]
+    table("Already missing in the source", ("What", "Records", "Lines"), notes)
+    skips = [(group["reason"], group["records"], _places(group)) for group in report["skips"]]
+    table("Skipped", ("What", "Records", "Lines"), skips)
     for line in (_totals(report, "would be written" if target else "usable"), *_advice(report)):
         console.print(printable(line), soft_wrap=True)
 

@@ -56,7 +56,9 @@ class Assembler:
             return PartialLine(side, label, exchange.to_line(), self._target(record, envelope))
 
         identity = record.topic, record.partition, record.key, envelope.attempt
-        stream = self._streams.get(identity) or self._streams.setdefault(identity, _Stream(record, envelope))
+        if identity not in self._streams:
+            self._streams[identity] = _Stream(record, envelope)
+        stream = self._streams[identity]
         stream.label = stream.label or label
         stream.losses.update(envelope.losses)
         if envelope.kind == "chunk":
@@ -108,8 +110,11 @@ class Assembler:
 
 
 def _exchange(record: TopicRecord, envelope: Envelope, label: Label | None, losses: set[str]) -> Exchange:
-    members: dict[str, Any] = {"id": record.key.decode(errors="backslashreplace")} if record.key and not label else {}
-    members |= label.members if label else {}
+    members: dict[str, Any] = {}
+    if label:
+        members |= label.members
+    elif record.key:
+        members["id"] = record.key.decode(errors="backslashreplace")
     if losses:
         members["loss_codes"] = sorted(losses)
     return Exchange(

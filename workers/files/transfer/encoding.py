@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -20,7 +20,13 @@ from milena.workers.files.exchange import Exchange
 _CARRIED = frozenset({"format", "model", "stream", "status", "retry_after", "request", "response", "chunks"})
 _STREAM_FLAG_IN_URL = ("gemini", "bedrock")
 
-UnkeyedRecord = tuple[Side, Envelope, bytes]
+
+class UnkeyedRecord(NamedTuple):
+    """A record that lacks only its key and its label."""
+
+    side: Side
+    envelope: Envelope
+    value: bytes
 
 
 class RecordMaker:
@@ -64,8 +70,10 @@ class RecordMaker:
         if request.stream is None and exchange.chunks is not None and exchange.format in _STREAM_FLAG_IN_URL:
             request.stream = True
         body = encode_value(exchange.request)
-        yield "requests", request, body
-        for target in targets if exchange.answered else ():
+        yield UnkeyedRecord("requests", request, body)
+        if not exchange.answered:
+            return
+        for target in targets:
             context = self._context(exchange, request, body, target)
             yield from self._answer(exchange, (target,), context)
 
@@ -84,12 +92,12 @@ class RecordMaker:
             whole = self._envelope(exchange, to, context, streamed=False)
             whole.kind = "error" if exchange.failed else "response"
             whole.status, whole.retry_after = exchange.status, exchange.retry_after
-            yield "responses", whole, encode_value(exchange.response)
+            yield UnkeyedRecord("responses", whole, encode_value(exchange.response))
         if exchange.chunks is not None:
             shared = self._envelope(exchange, to, context, streamed=True)
             for seq, chunk in enumerate(exchange.chunks):
-                yield "responses", msgspec.structs.replace(shared, seq=seq), encode_value(chunk)
-            yield "responses", msgspec.structs.replace(shared, kind="end", seq=len(exchange.chunks)), b""
+                yield UnkeyedRecord("responses", msgspec.structs.replace(shared, seq=seq), encode_value(chunk))
+            yield UnkeyedRecord("responses", msgspec.structs.replace(shared, kind="end", seq=len(exchange.chunks)), b"")
 
     def _envelope(
         self, exchange: Exchange, to: tuple[str, ...], context: Context | None, *, streamed: bool
@@ -99,8 +107,9 @@ class RecordMaker:
         # Logs repeat ids and get sent twice. A worker would take either for a repeat, but for a higher attempt.
         self._attempt = max(self._attempt + 1, time.time_ns() // 1000)
         # A target that keeps the model in the URL has no other place for the one that a lone stream names.
-        named = (model_named(chunk) for chunk in (exchange.chunks or [])[:1] if exchange.request is None)
-        model = exchange.model or next(named, None)
+        model = exchange.model or None
+        if not model and exchange.chunks and exchange.request is None:
+            model = model_named(exchange.chunks[0])
         return Envelope("chunk", exchange.answer_format, to, attempt=self._attempt, model=model, context=encoded)
 
 

@@ -29,12 +29,14 @@ class Shortfall:
         return bool(self.halves or self.missing or self.unfinished_runs)
 
     def __str__(self) -> str:
-        clauses = [
-            f"{self.missing} missing" * bool(self.missing),
-            f"{self.halves} with only a request or an answer" * bool(self.halves),
-            "one or more missing at the end" * bool(self.unfinished_runs),
-        ]
-        return "Not all lines that were sent have come: " + ", ".join(filter(None, clauses))
+        clauses = []
+        if self.missing:
+            clauses.append(f"{self.missing} missing")
+        if self.halves:
+            clauses.append(f"{self.halves} with only a request or an answer")
+        if self.unfinished_runs:
+            clauses.append("one or more missing at the end")
+        return "Not all lines that were sent have come: " + ", ".join(clauses)
 
 
 class Joiner:
@@ -54,7 +56,9 @@ class Joiner:
         label = part.label
         if label is None:
             return part.line
-        half = part.side if joinable and label.paired and label.side == part.side else _WHOLE
+        # An answer that an executor fetched carries its request's label, and is a line of its own.
+        has_other_half = joinable and label.paired and label.side == part.side
+        half = part.side if has_other_half else _WHOLE
         place = f"{label.run} {part.target}", label.number
         if not self._ordered:
             if half == _WHOLE:
@@ -81,9 +85,10 @@ class Joiner:
             self.shortfall.unfinished_runs += not ended
 
     def _lines(self, parts: list[tuple[str, bytes]]) -> Iterator[bytes]:
-        requests, answers, wholes = (
-            [line for half, line in parts if half == kind] for kind in (_REQUEST, _ANSWER, _WHOLE)
-        )
+        by_half: dict[str, list[bytes]] = {_REQUEST: [], _ANSWER: [], _WHOLE: []}
+        for half, line in parts:
+            by_half[half].append(line)
+        requests, answers, wholes = by_half.values()
         if requests and answers:
             yield _join(requests.pop(0), answers.pop(0))
         elif requests or answers:

@@ -68,8 +68,9 @@ class Send:
         try:
             unkeyed = self._maker.unkeyed_records(exchange)
             # Chunks differ only in size, so the largest stands for all. It gets the longest label that it could.
-            samples = {record[1].kind: record for record in sorted(unkeyed, key=lambda record: len(record[2]))}
-            for record in self._records(exchange, list(samples.values()), number=2**62, last=True):
+            by_size = sorted(unkeyed, key=lambda record: len(record.value))
+            largest = {record.envelope.kind: record for record in by_size}
+            for record in self._records(exchange, list(largest.values()), number=2**62, last=True):
                 sender.check(record)
                 read_envelope(record.headers)
         except Unsendable as error:
@@ -108,4 +109,5 @@ def _key(exchange: Exchange, unkeyed: list[UnkeyedRecord]) -> bytes:
     """The line's id. For a line with none its position is not enough: two sends at once would mix their streams."""
     if exchange.id not in (None, ""):
         return exchange.key.encode()
-    return f"{exchange.key}-{zlib.crc32(b''.join(value for _, _, value in unkeyed)):08x}".encode()
+    checksum = zlib.crc32(b"".join(record.value for record in unkeyed))
+    return f"{exchange.key}-{checksum:08x}".encode()

@@ -33,12 +33,12 @@ class Tail:
     shortfall: Shortfall | None = None
 
     async def lines(self) -> AsyncGenerator[list[bytes], None]:
-        """Batches of lines. Reading everything once is the only case in which order and gaps can be known."""
-        whole = not (self.follow or self.limit or self.key) and self.partition is None and self.start == "beginning"
+        """Batches of lines."""
         assembler = Assembler(self.config)
         with closing(Joiner(ordered=not self.follow and not self.limit)) as joiner:
             async with TopicReader(self.config, self.topics, partition=self.partition, start=self.start) as reader:
-                async for records in reader.follow() if self.follow else reader.snapshot():
+                batches = reader.follow() if self.follow else reader.snapshot()
+                async for records in batches:
                     yield [line for record in records for line in self._read(record, assembler, joiner)]
                     if self.stopping:
                         break
@@ -46,7 +46,13 @@ class Tail:
                 yield list(self._join(part, joiner))
             for line in joiner.drain():
                 yield [line]
-            self.shortfall = joiner.shortfall if whole else None
+            self.shortfall = joiner.shortfall if self._reads_everything else None
+
+    @property
+    def _reads_everything(self) -> bool:
+        """Only then does a line that has not come count as missing."""
+        picks_records = bool(self.limit or self.key) or self.partition is not None
+        return self.start == "beginning" and not self.follow and not picks_records
 
     def _read(self, record: TopicRecord, assembler: Assembler, joiner: Joiner) -> Iterator[bytes]:
         if (self.key is not None and record.key != self.key) or is_receipt(record):

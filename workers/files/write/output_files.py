@@ -1,4 +1,12 @@
-"""Output files that appear under their names only when the whole run has finished."""
+"""Output files that appear under their names only when the whole run has finished.
+
+Each file is written under a hidden name in the folder where it belongs. When the run succeeds, all are flushed to disk
+and then renamed, with signals held off. When it fails, they are deleted. So a reader never finds half a file, and a
+failed run leaves the files of an earlier one as they were. Standard output, pipes and devices cannot be renamed, and
+are written in place.
+
+A name is *claimed* before any work is done for it. That is where a run refuses to overwrite one of its own inputs.
+"""
 
 import os
 import stat

@@ -1,4 +1,4 @@
-"""Where rendered records go: one file, results and their error file, or a batch's parts and their side file."""
+"""Which file a rendered record goes to: the one output, or a batch's results and their error file."""
 
 from pathlib import Path
 from typing import Protocol

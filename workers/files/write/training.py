@@ -1,4 +1,12 @@
-"""Fine-tuning lines: from a line of another provider's file, or from a request and the answer that it got."""
+"""Fine-tuning lines: from a line of another provider's file, or from a request and the answer that it got.
+
+A fine-tuning example is a request whose conversation ends on the turn to be learned, and the core translates it as one.
+So a logged call is first made into an example in its own format: its answer joins the conversation, as a client would
+add it for the next turn.
+
+Losses must point into the record that the user has, and not into that example. The paths of those that lie in the added
+turns are therefore moved back to the answer.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,7 +34,7 @@ class _Shape:
 
     turns: str
     others: tuple[str, ...]  # what else a model learns from; the rest of a request only steers sampling
-    held_elsewhere: tuple[str, ...]
+    held_elsewhere: tuple[str, ...]  # members that point at content which only the provider has
     answer: str
     stopped_short: Callable[[Json], bool]
 
@@ -71,9 +79,10 @@ _SHAPES = {
 def training_line(converter: Converter, source: Exchange, target: str) -> tuple[Json, Translation]:
     if source.request is None:
         raise Skipped("no request to learn from; pair results with their requests by --requests")
-    translation = (
-        converter.translate(source, target) if source.training else _translate_answered(converter, source, target)
-    )
+    if source.training:
+        translation = converter.translate(source, target)
+    else:
+        translation = _translate_answered(converter, source, target)
     line = _line(translation.exchange.request, target, is_example=source.training)
     if source.non_preferred is not None:
         line = _preference_line(line, _line(translation.exchange.non_preferred, target, is_example=True), target)
@@ -81,35 +90,62 @@ def training_line(converter: Converter, source: Exchange, target: str) -> tuple[
 
 
 def _translate_answered(converter: Converter, source: Exchange, target: str) -> Translation:
-    """The answer joins the conversation in the source's own format, as a client would add it, and both go together."""
-    if (shape := _SHAPES.get(source.format)) is None:
-        raise Rejected("unsupported-layout", f"translate {source.format} to {target} first, then to fine-tuning lines")
+    """Make an example of a request and its answer, and translate that."""
+    shape = _checked_shape(source, target)
     request = source.request
-    if not isinstance(request, dict):
-        raise Rejected("invalid-shape", "request: expected an object")
-    if held := next((name for name in shape.held_elsewhere if request.get(name)), None):
-        raise Rejected("not-replayable", f"request.{held}: part of this conversation is held by the provider")
+
+    # 1. Add the answer to the conversation, and keep only what a model learns from.
     response, losses = _whole_answer(converter, source, shape)
     turns = _turns(request.get(shape.turns))
     ending = _ending(response, source.format, shape)
-    conversation, left_out = _trimmed(turns + ending) if source.format == "openai-chat" else (turns + ending, [])
+    conversation = turns + ending
+    left_out: list[Loss] = []
+    if source.format == "openai-chat":
+        conversation, left_out = _trimmed(conversation)
     example = {name: request[name] for name in shape.others if name in request} | {shape.turns: conversation}
 
+    # 2. Translate the example.
     alone = Exchange(format=source.format, request=example, training=True, key=source.key)
     translation = converter.translate(alone, target)
-    settings = [name for name, value in request.items() if name not in example and name not in ("model", "stream")]
-    losses += [_left_out(f"request.{name}") for name in settings if request[name] not in (None, "", [], {})]
-    answer_losses = [_other_answer(name) for name in ("choices", "candidates") if len(as_list(response.get(name))) > 1]
+
+    # 3. Report what both steps lost, at its path in the source.
+    losses += _settings_left_out(request, example)
+    answer_losses = _other_answers(response)
     for loss in (*translation.losses, *left_out):
         for offset in range(len(ending)):
             loss = moved(loss, _turn_path(source.format, len(turns) + offset), _answer_path(source.format, offset))
-        (answer_losses if loss.path.startswith("response") else losses).append(loss)
+        if loss.path.startswith("response"):
+            answer_losses.append(loss)
+        else:
+            losses.append(loss)
     if source.response is None or source.response_format:  # the answer was rebuilt, so its paths are not the source's
         root = "chunks" if source.response is None else "response"
         answer_losses = [msgspec.structs.replace(loss, path=root) for loss in answer_losses]
     translation.losses = sorted({*losses, *answer_losses})
     converter.loss_policy.check_answer(translation.losses)
     return translation
+
+
+def _checked_shape(source: Exchange, target: str) -> _Shape:
+    """The shape of the source's format. Raises Rejected unless the request holds its whole conversation."""
+    shape = _SHAPES.get(source.format)
+    if shape is None:
+        raise Rejected("unsupported-layout", f"translate {source.format} to {target} first, then to fine-tuning lines")
+    if not isinstance(source.request, dict):
+        raise Rejected("invalid-shape", "request: expected an object")
+    for name in shape.held_elsewhere:
+        if source.request.get(name):
+            raise Rejected("not-replayable", f"request.{name}: part of this conversation is held by the provider")
+    return shape
+
+
+def _settings_left_out(request: Json, example: Json) -> list[Loss]:
+    losses = []
+    for name, value in request.items():
+        is_setting = name not in example and name not in ("model", "stream")
+        if is_setting and value not in (None, "", [], {}):
+            losses.append(_left_out(f"request.{name}"))
+    return losses
 
 
 def _whole_answer(converter: Converter, source: Exchange, shape: _Shape) -> tuple[Json, list[Loss]]:
@@ -164,8 +200,12 @@ def _left_out(path: str) -> Loss:
     return Loss(path, "setting", "dropped", "advisory", "A fine-tuning line holds only the conversation and its tools.")
 
 
-def _other_answer(member: str) -> Loss:
-    return Loss(f"response.{member}.1", "extra-choices", "dropped", "material", "Only the first answer is learned.")
+def _other_answers(response: Json) -> list[Loss]:
+    return [
+        Loss(f"response.{member}.1", "extra-choices", "dropped", "material", "Only the first answer is learned.")
+        for member in ("choices", "candidates")
+        if len(as_list(response.get(member))) > 1
+    ]
 
 
 def _line(body: msgspec.Raw, target: str, *, is_example: bool) -> Json:

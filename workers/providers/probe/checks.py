@@ -52,7 +52,7 @@ class Probe:
         }
 
     def run(self, skip: Collection[str]) -> Iterator[CheckResult]:
-        """If a plain completion fails, the other checks would only fail for the same cause, or pass by chance."""
+        """If a simple completion fails, the other checks would only fail for the same cause, or pass by chance."""
         model, broken = self._caller.model, False
         for name, check in self._checks.items():
             if name in skip or broken:

@@ -28,7 +28,7 @@ _extent_decoder = json.JSONDecoder(parse_int=len, parse_float=len)
 
 
 def json_records(cursor: TextCursor) -> Iterator[FileRecord]:
-    one_per_line = False
+    one_per_line = False  # whether the last record filled exactly one line, as in JSON Lines
     while first := cursor.skip_blank():
         head = cursor.peek(_HEAD)
         if first == ",":
@@ -112,7 +112,8 @@ def _rest_of_object(cursor: TextCursor, wanted: str | None = None) -> Iterator[F
 
 
 def _value(cursor: TextCursor) -> FileRecord:
-    if (text := _whole_value(cursor) if cursor.peek(1) in '{["' else None) is None:
+    text = _whole_value(cursor) if cursor.peek(1) in '{["' else None
+    if text is None:
         return _broken_value(cursor)
     record = FileRecord(text, cursor.line)
     cursor.skip(text)
@@ -120,6 +121,7 @@ def _value(cursor: TextCursor) -> FileRecord:
 
 
 def _whole_value(cursor: TextCursor) -> str | None:
+    """The text of the value at the cursor, or None if it is broken. The window grows until the value fits in it."""
     size = 1 << 13
     while True:
         window = cursor.peek(size)
@@ -144,7 +146,8 @@ def _broken_value(cursor: TextCursor) -> FileRecord:
         if size and pieces[-1].endswith("\n") and not _belongs(piece, indent):
             break
         size += len(piece)
-        pieces = pieces if size <= MAX_BODY_BYTES else []
+        if size > MAX_BODY_BYTES:
+            pieces = []  # It will be rejected as too large, so it only has to be skipped.
         pieces.append(piece)
         cursor.skip(piece)
     if size > MAX_BODY_BYTES:
@@ -155,6 +158,7 @@ def _broken_value(cursor: TextCursor) -> FileRecord:
 
 
 def _belongs(line: str, indent: int) -> bool:
+    """Whether a line continues a value that began at this indentation."""
     content = line.lstrip(" \t")
     depth = len(line) - len(content)
     return depth > indent or (depth == indent and content.startswith("}"))

@@ -1,4 +1,12 @@
-"""Server-sent events as `curl` saves them: with or without a header block, one stream or several."""
+"""Server-sent events as `curl` saves them: with or without a header block, one stream or several.
+
+A capture has no records of its own, so each stream is made into one, shaped like a line of the exchange log. A stream
+is an optional *head* and then a body. The head is either HTTP's status line and headers, or the comment that Milena
+writes. The body runs up to the next head, or to where stream_boundaries.py sees another stream begin.
+
+Captures are seldom clean. A call that failed has a JSON body in place of events, blank lines may have been filtered
+out, and the file may stop inside a chunk.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -11,7 +19,7 @@ from milena.ir import MAX_BODY_BYTES
 from milena.workers.files.exchange import Json, as_object
 from milena.workers.files.read.containers.cursor import TextCursor
 from milena.workers.files.read.containers.json_values import TOO_LARGE
-from milena.workers.files.read.containers.stream_boundaries import Boundary
+from milena.workers.files.read.containers.stream_boundaries import StreamBoundary
 from milena.workers.files.read.json_text import DONE, parsed
 from milena.workers.files.records import FileRecord
 
@@ -33,20 +41,33 @@ def sse_chunks(text: str) -> list[Any]:
 
 def sse_records(cursor: TextCursor) -> Iterator[FileRecord]:
     while cursor.skip_blank():
-        line = cursor.line
-        head = _read_head(cursor)
-        lines = _read_body(cursor)
-        if lines is None:
-            yield FileRecord("", line, fault=TOO_LARGE)
-        elif _UNDECODED.search(text := "\n".join(lines)):
-            yield FileRecord(text, line)
-        elif text.strip() and not any(map(_FIELD.match, lines)):
-            yield _record(head | {"response": parsed(text.strip())}, line)
-        elif (chunks := _chunks(lines)) or "id" in head or (not head and "data:" in text):
-            yield _record(head | {"chunks": chunks}, line)
-        elif head.get("status", 0) >= 200 and not _STATUS_LINE.match(cursor.peek(32)):
-            no_body: Json = {"response": ""} if head["status"] >= 400 else {"chunks": []}
-            yield _record(head | no_body, line)
+        if record := _next_record(cursor):
+            yield record
+
+
+def _next_record(cursor: TextCursor) -> FileRecord | None:
+    """Read one head and body. None if they are no answer, as with `100 Continue` or a proxy's own header block."""
+    line = cursor.line
+    head = _read_head(cursor)
+    lines = _read_body(cursor)
+    if lines is None:
+        return FileRecord("", line, fault=TOO_LARGE)
+    text = "\n".join(lines)
+    if _UNDECODED.search(text):
+        return FileRecord(text, line)  # The parser will name the encoding as the fault.
+    if text.strip() and not any(map(_FIELD.match, lines)):
+        return _record(head | {"response": parsed(text.strip())}, line)
+
+    chunks = _chunks(lines)
+    is_marked_as_stream = "id" in head or (not head and "data:" in text)
+    if chunks or is_marked_as_stream:
+        return _record(head | {"chunks": chunks}, line)
+
+    is_final_head = head.get("status", 0) >= 200 and not _STATUS_LINE.match(cursor.peek(32))
+    if not is_final_head:
+        return None
+    no_body: Json = {"response": ""} if head["status"] >= 400 else {"chunks": []}
+    return _record(head | no_body, line)
 
 
 def _record(exchange: Json, line: int) -> FileRecord:
@@ -73,11 +94,13 @@ def _read_head(cursor: TextCursor) -> Json:
 def _read_body(cursor: TextCursor) -> list[str] | None:
     """The lines up to where the next stream begins, or None if they are too many."""
     lines: list[str] = []
-    size, boundary = 0, Boundary()
+    size, boundary = 0, StreamBoundary()
     while line := cursor.peek_line(MAX_BODY_BYTES):
         if size and (line.startswith(ID_COMMENT) or _STATUS_LINE.match(line)):
             break
-        if (boundary.done and line.strip()) or (line.startswith("data:") and boundary.before(parsed(line[5:].strip()))):
+        if boundary.done and line.strip():
+            break
+        if line.startswith("data:") and boundary.before(parsed(line.removeprefix("data:").strip())):
             break
         cursor.skip(line)
         size += len(line)
@@ -91,9 +114,14 @@ def _chunks(lines: Iterable[str]) -> list[Any]:
     for event in SSEClient(_as_events(lines)).events():
         if data := event.data.strip():
             chunks += _event_chunks(data)
-    if chunks and isinstance(chunks[-1], str) and chunks[-1] != DONE and chunks[-1].startswith(("{", "[")):
+    if chunks and _is_cut_json(chunks[-1]):
         chunks.pop()  # the capture stops inside a chunk; the translation will end in an error, as the stream did
     return chunks
+
+
+def _is_cut_json(chunk: Any) -> bool:
+    """A chunk stays a string only if it did not parse."""
+    return isinstance(chunk, str) and chunk != DONE and chunk.startswith(("{", "["))
 
 
 def _event_chunks(data: str) -> list[Any]:
@@ -111,7 +139,9 @@ def _as_events(lines: Iterable[str]) -> Any:
     in_bare_text = False
     for line in lines:
         line = line.lstrip("\ufeff") if line.strip() else ""
-        was_bare, in_bare_text = in_bare_text, bool(line) and not _FIELD.match(line) and not "data:".startswith(line)
-        if in_bare_text != was_bare:
-            yield b"\n"
-        yield f"{'data: ' if in_bare_text else ''}{line}\n".encode()
+        is_blank_or_cut = "data:".startswith(line)
+        is_bare = not (is_blank_or_cut or _FIELD.match(line))
+        if is_bare != in_bare_text:
+            yield b"\n"  # A blank line ends an event.
+        in_bare_text = is_bare
+        yield f"data: {line}\n".encode() if is_bare else f"{line}\n".encode()

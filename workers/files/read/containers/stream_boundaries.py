@@ -1,4 +1,9 @@
-"""Telling chunks from whole bodies, and where one stream ends and the next begins."""
+"""Telling chunks from whole bodies, and where one stream ends and the next begins.
+
+Anthropic, Responses and Bedrock open each stream with an event of its own. Chat and Gemini do not, so there the sign is
+a change of id. Some servers give every chunk a new id, however. A change therefore counts only once the id has been
+seen twice or the answer has finished, and only on a chunk that has content.
+"""
 
 from typing import Any
 
@@ -7,11 +12,11 @@ from milena.workers.files.read.json_text import DONE, parsed
 from milena.workers.files.read.recognition import is_chunk
 
 
-class Boundary:
+class StreamBoundary:
     """Follows the chunks of one stream, to tell where the next begins."""
 
     def __init__(self) -> None:
-        self.done = False
+        self.done = False  # the last chunk was Chat's terminator
         self._begun = False
         self._id: Any = None
         self._id_is_settled = False  # some servers give every chunk an id of its own
@@ -23,7 +28,8 @@ class Boundary:
         self._begun, self.done = True, chunk == DONE
         chunk = as_object(chunk)
         answers = [as_object(answer) for answer in as_list(chunk.get("choices") or chunk.get("candidates"))]
-        if not answers or not (chunk_id := chunk.get("id") or chunk.get("responseId")):
+        chunk_id = chunk.get("id") or chunk.get("responseId")
+        if not answers or not chunk_id:
             return False
         if chunk_id != self._id and self._id_is_settled and any(map(_has_content, answers)):
             return True
@@ -55,6 +61,7 @@ def is_one_stream(leading: list[str]) -> bool:
         return True
     if "candidates" not in first:
         return False
+    # A Gemini chunk looks like a whole response, so the array's second element has to tell.
     finished = any(_is_finished(as_object(candidate)) for candidate in as_list(first.get("candidates")))
     same_response = "responseId" in first and all(other.get("responseId") == first["responseId"] for other in others)
     return not finished or not others or same_response

@@ -1,4 +1,4 @@
-"""What an envelope module provides."""
+"""What a source's module provides, and helpers that several of them need."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -37,6 +37,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class Source:
+    """One kind of log. `matches` sees a parsed record and must not raise. `read` may raise Rejected or Skipped."""
+
     name: str
     matches: Callable[[Json], bool]
     read: Callable[[Json, str], Exchange]  # from the record and the path of its file

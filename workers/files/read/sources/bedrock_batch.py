@@ -15,7 +15,9 @@ def body_format(request: Any) -> str | None:
     request = as_object(request)
     if "messages" not in request:
         return "openai-responses" if isinstance(request.get("input"), list) else None
-    return "anthropic" if "anthropic_version" in request else "bedrock" if _is_converse(request) else ""
+    if "anthropic_version" in request:
+        return "anthropic"
+    return "bedrock" if _is_converse(request) else ""
 
 
 def _is_converse(request: Json) -> bool:

@@ -22,10 +22,12 @@ _NOT_RUN = {"expired": "batch_expired", "canceled": "batch_cancelled"}
 
 
 def _matches(record: Json) -> bool:
-    is_result = "status_code" in as_object(record.get("response")) or (
-        record.get("error") and not record.get("response")
-    )
-    return "custom_id" in record and "request" not in record and bool("body" in record or is_result)
+    if "custom_id" not in record or "request" in record:
+        return False
+    is_request = "body" in record
+    is_result = "status_code" in as_object(record.get("response"))
+    is_failure = bool(record.get("error")) and not record.get("response")
+    return is_request or is_result or is_failure
 
 
 def _read(record: Json, file: str) -> Exchange:

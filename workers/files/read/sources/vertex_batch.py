@@ -15,12 +15,23 @@ _OTHER_ID_LABEL = re.compile(r"id|key|\w*custom_id")
 
 
 def _matches(record: Json) -> bool:
+    """Vertex's lines look like the exchange log's. But their status is text, where the log's is a number."""
     request = as_object(record.get("request"))
-    is_input = "labels" in request if len(record) == 1 else "custom_id" in record and "anthropic_version" in request
-    is_output = "processed_time" in record or (
-        isinstance(record.get("status"), str) and record.keys() <= {"custom_id", "request", "response", "status"}
-    )
-    return bool(request) and (is_input or is_output) and as_number(record.get("status")) is None
+    if not request or as_number(record.get("status")) is not None:
+        return False
+    return _is_input(record, request) or _is_output(record)
+
+
+def _is_input(record: Json, request: Json) -> bool:
+    if len(record) == 1:
+        return "labels" in request
+    return "custom_id" in record and "anthropic_version" in request
+
+
+def _is_output(record: Json) -> bool:
+    if "processed_time" in record:
+        return True
+    return isinstance(record.get("status"), str) and record.keys() <= {"custom_id", "request", "response", "status"}
 
 
 def _read(record: Json, file: str) -> Exchange:
