@@ -9,15 +9,15 @@ from milena.workers.files.batch.side_file import LossyEntry
 
 
 class Outcome(msgspec.Struct, gc=False):
-    """What became of a record. It crosses from one process to another, so it holds bytes rather than bodies."""
+    """It crosses from one process to another, so it holds bytes rather than bodies."""
 
     data: bytes = b""  # the output, or for a rejected record its line in the rejects file
     code: str | None = None  # set if it was rejected or skipped
     cause: str = ""
     skipped: bool = False
-    is_error: bool = False
+    is_error: bool = False  # it belongs in a batch's separate error file
     id: Any = None
-    paired_key: str | None = None
+    paired_key: str | None = None  # for a result, the id by which it was joined to its request
     failed: bool = False  # its answer is an error or a broken stream, which a retry may make good
     envelope: str | None = None
     format: str | None = None
@@ -26,4 +26,4 @@ class Outcome(msgspec.Struct, gc=False):
     note: str | None = None  # something that was already wrong in the source
     losses: list[Loss] = []
     denied: list[str] = []  # the codes of the losses that the record was rejected for
-    entry: LossyEntry | None = None
+    entry: LossyEntry | None = None  # for a request of a batch, its line in the side file

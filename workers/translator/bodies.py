@@ -43,9 +43,8 @@ def translate_request(publisher: Publisher, received: InputRecord, routing: Rout
     # If any target took the request an answer is coming, and an error would arrive ahead of it.
     if routing.source and len(problems) == len(routing.targets):
         problem = routing.problem or next(iter(problems.values()))
-        _send_error(
-            publisher, received, routing.source, f"Milena rejected the request: {problem}", problem.class_for_request
-        )
+        message = f"Milena rejected the request: {problem}"
+        _send_error(publisher, received, routing.source, message, problem.class_for_request)
 
 
 def translate_answer(publisher: Publisher, received: InputRecord, routing: Routing) -> None:
@@ -76,11 +75,11 @@ def translate_answer(publisher: Publisher, received: InputRecord, routing: Routi
 
     if lacks_context(envelope):
         publisher.outbox.stats.context_missing(publisher.route)
-    for target, problem in _for_each_target(publisher, received, routing, deliver).items():
-        _send_error(
-            publisher, received, target, f"Milena could not translate the answer: {problem}", problem.class_for_answer
-        )
-    if usages:
+    problems = _for_each_target(publisher, received, routing, deliver)
+    for target, problem in problems.items():
+        message = f"Milena could not translate the answer: {problem}"
+        _send_error(publisher, received, target, message, problem.class_for_answer)
+    if usages:  # The provider answered once, however many targets there are.
         publisher.outbox.stats.tokens(publisher.route, *usages[0])
 
 

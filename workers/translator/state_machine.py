@@ -17,7 +17,8 @@ Three things tell one call's records from another's. `llm-attempt` rises with ea
 with other content is known for another call, even if its sender did not say so.
 
 In the table, the first row of a state that fits is taken. "Older" and "newer" compare the record's attempt with the
-state's. A record is "unreadable" if it is too large or its headers break the contract.
+state's. A record is "unreadable" if it is too large or its headers break the contract. A whole response is "streamed"
+if it was written out as chunks, because its caller asked for a stream.
 
     state      record                                             action
     --------   ------------------------------------------------   -----------------
@@ -46,7 +47,7 @@ state's. A record is "unreadable" if it is too large or its headers break the co
     answered   newer                                              as for unknown
                older: an end, or numbered above 0                 as for a late record
                the same attempt: an end                           as for a late record
-               the same response again, if it became a stream     as for a late record
+               the same attempt: its response again, if streamed  as for a late record
                anything else                                      as for unknown
 
     a late     unreadable                                         REJECT_UNREADABLE

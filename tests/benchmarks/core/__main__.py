@@ -15,8 +15,7 @@ ROOT = Path(__file__).parents[3]
 
 
 def default_logs():
-    corpus = ROOT.parent / "shared" / "corpus"
-    return sorted((corpus if corpus.is_dir() else ROOT / "examples").glob("*.jsonl"))
+    return sorted((ROOT / "examples").glob("*.jsonl"))
 
 
 def print_speed(logs, kinds, seconds):
@@ -37,7 +36,7 @@ def print_speed(logs, kinds, seconds):
 
 def main():
     parser = argparse.ArgumentParser("python -m tests.benchmarks.core", description=__doc__.partition("\n")[0])
-    parser.add_argument("logs", nargs="*", type=Path, metavar="LOG", help="default: ../shared/corpus, else examples/")
+    parser.add_argument("logs", nargs="*", type=Path, metavar="LOG", help="default: examples/")
     parser.add_argument("--only", action="append", choices=[*KINDS, "growth"], help="may be repeated")
     parser.add_argument("--seconds", type=float, default=30, help="how long to go on with further rounds")
     options = parser.parse_args()
