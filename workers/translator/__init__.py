@@ -8,7 +8,7 @@ One record passes through these modules, in this order:
       routing.py         reads its headers, and finds its source format and its targets
       table.py           says what is known of the stream under its key
       state_machine.py   decides what to do with it: translate it, drop it as a repeat, or reject it
-      bodies.py          translates a request or a whole answer, or
+      whole_records.py   translates a request or a whole answer, or
       open_stream.py     translates a chunk, with a target_stream.py and a chunk_writer.py for each target
     publisher.py       puts the output, loss report or dead letter in the outbox
     driver/task.py     commits the outbox, the table's changes (changelog.py) and the offset in one transaction

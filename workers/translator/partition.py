@@ -25,7 +25,6 @@ from milena.topics.kafka.internals.cluster import Partition
 from milena.topics.kafka.internals.record_batches import FetchedRecord
 from milena.workers.monitoring.series import OTHER
 from milena.workers.monitoring.transaction_stats import RecordStats
-from milena.workers.translator.bodies import translate_answer, translate_request
 from milena.workers.translator.changelog import Change, Finished, Opening
 from milena.workers.translator.driver.outbox import Outbox
 from milena.workers.translator.open_stream import OpenStream
@@ -35,6 +34,7 @@ from milena.workers.translator.routing import InputRecord, receive, resolve_rout
 from milena.workers.translator.state_machine import Action, checksum, decide, is_late
 from milena.workers.translator.table import StreamTable
 from milena.workers.translator.translator_cache import Translators
+from milena.workers.translator.whole_records import translate_answer, translate_request
 
 REMEMBER_SECONDS = 600  # past the idle timeout, for a finished stream
 
