@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from milena.workers.cli._kafka import kafka_options, plain_errors, unwind_on_signals
+from milena.workers.cli._kafka import kafka_options, setup_errors_as_messages, unwind_on_signals
 
 if TYPE_CHECKING:
     from milena.topics.config import Config
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 def _send_traffic(config: "Config", repeat: float | None) -> None:
     import asyncio
 
-    from milena.workers.demo.tour import send_traffic
+    from milena.workers.demo.steps import send_traffic
 
     asyncio.run(send_traffic(config, repeat, lambda count: click.echo(f"Sent {count} sample records")))
 
 
-@click.command(params=click.command(_send_traffic).params, short_help="Take a tour of Milena on a local Kafka.")
+@click.command(params=click.command(_send_traffic).params, short_help="Show Milena at work on a local Kafka.")
 @click.option("--traffic-only", is_flag=True, help="Only send the samples, to the cluster that the options above name.")
 @click.pass_context
 def command(context: click.Context, /, traffic_only: bool, **options: Any) -> None:
@@ -30,13 +30,13 @@ def command(context: click.Context, /, traffic_only: bool, **options: Any) -> No
 
     It needs Java 17 or later, and Maven the first time. It uses free ports, and leaves nothing running.
     """
-    from milena.workers.demo.tour import run_demo
+    from milena.workers.demo.steps import run_demo
 
     if not traffic_only and any(context.get_parameter_source(name) is ParameterSource.COMMANDLINE for name in options):
-        raise click.UsageError("The tour starts its own cluster, so these options go only with --traffic-only.")
+        raise click.UsageError("The demo starts its own cluster, so these options go only with --traffic-only.")
     unwind_on_signals()
     try:
-        with plain_errors():
+        with setup_errors_as_messages():
             if traffic_only:
                 _send_traffic(**options)
             else:

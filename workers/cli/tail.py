@@ -15,8 +15,8 @@ from milena.workers.cli._translation import FILE, FORMATS, shown_errors
 
 if TYPE_CHECKING:
     from milena.topics.config import Config
-    from milena.workers.files.outputs import Output
-    from milena.workers.transfer.tailing import Tail
+    from milena.workers.files.transfer.tailing import Tail
+    from milena.workers.files.write.output_files import OutputFile
 
 
 @click.command(short_help="Write topics out as an exchange log.")
@@ -52,9 +52,9 @@ def command(
     """
     import asyncio
 
-    from milena.topics.config import SIDES
-    from milena.workers.files import Outputs
-    from milena.workers.transfer.tailing import Tail
+    from milena.topics.config.model import SIDES
+    from milena.workers.files.transfer.tailing import Tail
+    from milena.workers.files.write.output_files import OutputFiles
 
     of_target = [config.output_topic(route, target, side) for side in SIDES] if target else []
     names = list(dict.fromkeys([*topics, *of_target]))
@@ -63,9 +63,12 @@ def command(
     if offset is not None and (partition is None or new):
         raise click.UsageError("--offset needs --partition, and cannot go with --new.")
     tail = Tail(config, names, partition, key=os.fsencode(key) if key else None, follow=follow or new, limit=limit)
-    tail.start = offset if offset is not None else "end" if new else "beginning"
+    if offset is not None:
+        tail.start = offset
+    elif new:
+        tail.start = "end"
 
-    with shown_errors(), Outputs() as outputs:
+    with shown_errors(), OutputFiles() as outputs:
         written = asyncio.run(_write(tail, outputs.open(output)))
     click.echo(f"Lines written: {written}", err=True)
     if tail.shortfall:
@@ -73,7 +76,7 @@ def command(
         raise click.ClickException(f"{tail.shortfall}. {advice}")
 
 
-async def _write(tail: Tail, output: Output) -> int:
+async def _write(tail: Tail, output: OutputFile) -> int:
     import asyncio
     from contextlib import aclosing
 

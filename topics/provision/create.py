@@ -1,0 +1,73 @@
+"""Creates the topics that a configuration needs."""
+
+import asyncio
+import time
+
+from aiokafka import errors
+
+from milena.topics.config import Config
+from milena.topics.config.kafka_settings import KafkaSettings
+from milena.topics.exceptions import SetupError, Unreachable
+from milena.topics.kafka.connection import connect
+from milena.topics.kafka.describe import (
+    ClusterState,
+    describe,
+)
+from milena.topics.kafka.internals.admin import NewTopic, request_topics
+from milena.topics.provision.plan import planned_topics
+from milena.topics.provision.requirements import require_topics, widest_input
+
+DEFAULT_PARTITIONS = 4
+
+
+async def create_topics(
+    config: Config, partitions: int | None = None, replication_factor: int | None = None
+) -> list[str]:
+    """Creates the topics that are missing, changes no other, and gives the new names once they can be used.
+
+    By default new topics have as many partitions as the widest input, and three copies if there are three brokers.
+    """
+    plans = planned_topics(config)
+    cluster = await describe(config.kafka, (plan.name for plan in plans))
+    if cluster.forbidden:
+        raise SetupError(f"This user may not see or create {', '.join(cluster.forbidden)}. {_ASK_AN_ADMINISTRATOR}")
+    widest = widest_input(config, cluster.topics)
+    partitions = partitions or widest or DEFAULT_PARTITIONS
+    replicas = replication_factor or min(len(cluster.brokers), 3)
+
+    new_topics = []
+    for plan in plans:
+        if plan.name in cluster.missing:
+            # Each input partition keeps its streams' state in the changelog's partition of the same number.
+            count = max(partitions, widest) if plan.role == "changelog" else partitions
+            new_topics.append(NewTopic(plan.name, count, replicas, plan.settings_for(replicas)))
+    names = [topic.name for topic in new_topics]
+    if new_topics:
+        await _create(config.kafka, cluster, new_topics)
+        await _wait_until_served(config.kafka, names)
+    await require_topics(config)
+    return names
+
+
+_ASK_AN_ADMINISTRATOR = "Use an administrator's credentials, or hand the output of `milena topics` to one."
+
+
+async def _create(settings: KafkaSettings, cluster: ClusterState, topics: list[NewTopic]) -> None:
+    async with connect(settings, cluster.brokers.get(cluster.controller)) as connection:
+        results = await request_topics(connection, topics, settings.request_timeout_ms)
+    for name, code, message in results:
+        if code == errors.TopicAuthorizationFailedError.errno:
+            raise SetupError(f"This user may not create {name}. {_ASK_AN_ADMINISTRATOR}")
+        if code not in (0, errors.TopicAlreadyExistsError.errno):
+            raise SetupError(f"Kafka would not create {name}: {message or errors.for_code(code).__name__}")
+
+
+async def _wait_until_served(settings: KafkaSettings, names: list[str]) -> None:
+    """The controller answers before the brokers have heard of the new topics."""
+    deadline = time.monotonic() + 2 * settings.request_timeout_ms / 1000
+    while time.monotonic() < deadline:
+        cluster = await describe(settings, names)
+        if not cluster.missing and all(topic.partitions and not topic.leaderless for topic in cluster.topics.values()):
+            return
+        await asyncio.sleep(0.1)
+    raise Unreachable("The topics were created, but some partitions have no leader yet. Try `milena check`.")

@@ -1,0 +1,32 @@
+"""A record of a file: the text of one JSON value, and where it was found."""
+
+import msgspec
+
+from milena.workers.files.wording import printable
+
+
+class FileRecord(msgspec.Struct, gc=False):
+    """One JSON value as a container found it, not yet parsed."""
+
+    text: str
+    line: int
+    file: str = ""
+    number: int = 0  # position in the run, from 1; unlike `line` it does not depend on how the file was saved
+    fault: tuple[str, str] | None = None  # code and cause, when the container already knows that it is unusable
+    from_har: bool = False  # its file may hold credentials, so its text is not to be copied unread
+
+    @property
+    def place(self) -> str:
+        return f"{printable(self.file)}:{self.line}"
+
+
+class UnusableRecord(msgspec.Struct):
+    """A record that gave no exchange."""
+
+    record: FileRecord
+    code: str
+    cause: str
+    skipped: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.record.place}: {printable(self.cause)}"

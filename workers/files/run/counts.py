@@ -1,0 +1,145 @@
+"""The counts of a run, in bounded memory. Read = written + rejected + skipped."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+from milena.ir import LOSS_CODES, Loss
+from milena.workers.files.exchange import Json
+from milena.workers.files.outcome import Outcome
+from milena.workers.files.records import FileRecord
+from milena.workers.files.wording import printable
+
+REPORT_VERSION = 1
+
+_SAMPLES = 3
+_MOST_NAMES = 200  # models and causes come from the data, so there is no end to them
+_OTHERS = "(others)"
+_NUMBER = re.compile(r"\d+")
+
+
+@dataclass
+class Group:
+    """Records that have one thing in common, and where the first few are."""
+
+    about: Json
+    records: int = 0
+    samples: list[Json] = field(default_factory=list)
+
+    def add(self, record: FileRecord, loss: Loss | None = None) -> None:
+        self.records += 1
+        if len(self.samples) < _SAMPLES:
+            sample = {"file": printable(record.file), "line": record.line}
+            self.samples.append(sample | ({"path": loss.path, "detail": loss.detail} if loss else {}))
+
+    def to_dict(self) -> Json:
+        return self.about | {"records": self.records, "samples": self.samples}
+
+
+class RunCounts:
+    def __init__(self) -> None:
+        self.written = self.rejected = self.skipped = self.lossy = self.missing = 0
+        self.envelopes: Counter[str] = Counter()
+        self.formats: Counter[str] = Counter()
+        self.models: Counter[str] = Counter()
+        self.kept_model = Group({})
+        self.denied: set[str] = set()
+        self.ignored_files: list[str] = []
+        self.empty_files: list[str] = []
+        self._losses: dict[tuple[str, str, str], Group] = {}
+        self._rejections: dict[tuple[str, str], Group] = {}
+        self._skips: dict[str, Group] = {}
+        self._notes: dict[str, Group] = {}
+
+    @property
+    def read(self) -> int:
+        return self.written + self.rejected + self.skipped
+
+    def add(self, record: FileRecord, outcome: Outcome) -> int:
+        """Returns how many records have now been rejected for a cause like this one's, or 0 if it was not."""
+        self._add_contents(record, outcome)
+        if outcome.code is None:
+            self._add_written(record, outcome)
+            return 0
+        if outcome.skipped:
+            self.skipped += 1
+            self._skips.setdefault(outcome.cause, Group({"reason": outcome.cause})).add(record)
+            return 0
+        return self._add_rejection(record, outcome.code, outcome.cause, outcome.denied)
+
+    def _add_contents(self, record: FileRecord, outcome: Outcome) -> None:
+        """What is counted whatever became of the record."""
+        if outcome.envelope and outcome.format:
+            self.envelopes[outcome.envelope] += 1
+            _count_name(self.formats, outcome.format)
+        if outcome.model:
+            _count_name(self.models, outcome.model)
+        if outcome.losses:
+            self._add_losses(record, outcome)
+        if outcome.note:
+            note = outcome.note if len(self._notes) < _MOST_NAMES else _OTHERS
+            self._notes.setdefault(note, Group({"note": note})).add(record)
+
+    def _add_written(self, record: FileRecord, outcome: Outcome) -> None:
+        self.written += 1
+        self.lossy += bool(outcome.losses)
+        if outcome.kept_model:
+            self.kept_model.about.setdefault("model", outcome.model)
+            self.kept_model.add(record)
+
+    def _add_losses(self, record: FileRecord, outcome: Outcome) -> None:
+        """A record counts once in each group, however many such losses it has."""
+        self.denied.update(outcome.denied)
+        seen = set()
+        for loss in outcome.losses:
+            key = (loss.code, loss.kind, loss.severity)
+            if key in seen:
+                continue
+            seen.add(key)
+            if key not in self._losses:
+                about = {"code": str(loss.code), "class": str(loss.kind), "severity": str(loss.severity)}
+                self._losses[key] = Group(about | {"meaning": LOSS_CODES[loss.code].meaning})
+            self._losses[key].add(record, loss)
+
+    def _add_rejection(self, record: FileRecord, code: str, cause: str, denied: list[str]) -> int:
+        self.rejected += 1
+        # Losses can be at any number of paths, and it is their codes that the user decides on.
+        key = (code, ",".join(sorted(set(denied))) or _NUMBER.sub("N", cause))
+        if key not in self._rejections and len(self._rejections) >= _MOST_NAMES:
+            key, cause = (_OTHERS, _OTHERS), "other causes"
+        group = self._rejections.setdefault(key, Group({"code": key[0], "cause": cause}))
+        group.add(record)
+        return group.records
+
+    def to_dict(self) -> Json:
+        """The report of `milena inspect --json`, from which the summary and the tables are drawn too."""
+        losses = sorted(
+            self._losses.values(), key=lambda group: (group.about["severity"] != "material", -group.records)
+        )
+        return {
+            "version": REPORT_VERSION,
+            "read": self.read,
+            "written": self.written,
+            "rejected": self.rejected,
+            "skipped": self.skipped,
+            "lossy": self.lossy,
+            "envelopes": dict(self.envelopes.most_common()),
+            "formats": dict(self.formats.most_common()),
+            "models": dict(self.models.most_common()),
+            "losses": [group.to_dict() for group in losses],
+            "allow_loss": sorted(self.denied),
+            "rejections": _by_size(list(self._rejections.values())),
+            "skips": _by_size(list(self._skips.values())),
+            "source_notes": _by_size(list(self._notes.values())),
+            "ignored_files": [printable(file) for file in self.ignored_files],
+            "empty_files": [printable(file) for file in self.empty_files],
+        }
+
+
+def _count_name(counter: Counter[str], name: str) -> None:
+    has_room = name in counter or len(counter) < _MOST_NAMES
+    counter[name if has_room else _OTHERS] += 1
+
+
+def _by_size(groups: list[Group]) -> list[Json]:
+    return [group.to_dict() for group in sorted(groups, key=lambda group: -group.records)]

@@ -1,0 +1,100 @@
+"""The options of a run, and what they mean together."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from milena.workers.files.convert import Converter, Policy
+from milena.workers.files.exceptions import JobError
+from milena.workers.files.read.inputs import Inputs
+from milena.workers.files.read.sources import BATCHES, OWN_BATCH
+from milena.workers.files.run.step import Step
+from milena.workers.files.write import training
+
+
+@dataclass(frozen=True)
+class Job:
+    """The options of `milena translate`, as given. `milena inspect` is a job with `dry_run`."""
+
+    inputs: Inputs
+    target: str | None
+    policy: Policy = field(default_factory=Policy)
+    layout: str | None = None
+    output: Path | None = None
+    rejects: Path | None = None
+    losses: Path | None = None
+    side_file: Path | None = None
+    back: tuple[str, ...] = ()
+    requests: tuple[str, ...] = ()
+    max_requests: int | None = None
+    max_bytes: int | None = None
+    jobs: int | None = None
+    verbose: bool = False
+    dry_run: bool = False
+
+
+def plan_step(job: Job) -> Step:
+    """Settle what the options mean together, and refuse what they cannot mean before any file is touched."""
+    target = job.target or "ir"
+    layout = _layout(job, target)
+    _check_layout(job, layout, target)
+    policy = _policy(job, layout, target)
+    _check_policy(job, policy, target)
+    return Step(
+        job.inputs,
+        policy,
+        target,
+        layout,
+        back=bool(job.back),
+        back_to=job.target,
+        max_bytes=job.max_bytes,
+        keeps_output=not job.dry_run,
+        keeps_rejects=bool(job.rejects),
+    )
+
+
+def _layout(job: Job, target: str) -> str:
+    if job.back:
+        if job.requests or job.layout not in (None, "log"):
+            raise JobError(
+                "--back writes result files, or a log with --as log; leave out --requests and any other --as"
+            )
+        return job.layout or "results"
+    if job.layout == "batch":
+        return _batch_for(target, job.policy.profile)
+    return job.layout or "log"
+
+
+def _check_layout(job: Job, layout: str, target: str) -> None:
+    if batch := BATCHES.get(layout):
+        if target not in batch.formats:
+            raise JobError(f"--as {layout} needs --to {' or '.join(batch.formats)}")
+    elif job.side_file or job.max_requests or job.max_bytes:
+        raise JobError("--side-file, --max-requests and --max-bytes are for writing a batch; add --as batch")
+    if layout == "fine-tuning" and target not in training.TARGETS:
+        raise JobError(f"--as fine-tuning needs --to {', '.join(training.TARGETS)}")
+
+
+def _policy(job: Job, layout: str, target: str) -> Policy:
+    """A cloud that hosts Claude takes Messages bodies in a form of its own, which its profile describes."""
+    batch = BATCHES.get(layout)
+    if batch and batch.claude_profile and target == "anthropic":
+        return replace(job.policy, profile=job.policy.profile or batch.claude_profile)
+    return job.policy
+
+
+def _check_policy(job: Job, policy: Policy, target: str) -> None:
+    translator = Converter(policy).translator(job.inputs.format or target, target)  # raises for a bad option
+    if policy.profile and not job.back:
+        if not job.target:
+            raise JobError("--profile describes the target; add --to")
+        translator.check_profile()
+
+
+def _batch_for(target: str, profile: str | None) -> str:
+    """What `--as batch` stands for: the batch API of the cloud that the profile names, else the target's own."""
+    for name, batch in BATCHES.items():
+        if profile and batch.claude_profile == profile:
+            return name
+    if target in OWN_BATCH:
+        return OWN_BATCH[target]
+    raise JobError(f"no provider takes a batch in the format {target}")

@@ -1,0 +1,121 @@
+"""The counts of a run, for people: a few lines after `translate`, and tables for `inspect`."""
+
+from collections.abc import Iterable, Iterator
+
+from milena.workers.files.exchange import Json
+from milena.workers.files.run.counts import RunCounts
+from milena.workers.files.run.job import SHOWN_ALIKE
+from milena.workers.files.run.options import Job
+from milena.workers.files.wording import counted, printable
+
+
+def summary(counts: RunCounts, job: Job) -> Iterator[str]:
+    report = counts.to_dict()
+    abridged = [group for group in report["rejections"] if group["records"] > SHOWN_ALIKE and not job.verbose]
+    for group in abridged:
+        more = counted(group["records"] - SHOWN_ALIKE, "more record")
+        yield f"{more} rejected ({group['code']}) like {_places(group, 1)}"
+    yield _totals(report, "written") + (f"; {counted(counts.missing, 'id')} missing" if counts.missing else "")
+    yield from _details(counts, report)
+    yield from (f"  {line}" for line in _advice(report))
+    if job.rejects and counts.rejected:
+        yield f"{job.rejects}: {counted(counts.rejected, 'rejected record')}, ready to be run again"
+        if any(group["code"] == "unreadable-file" for group in report["rejections"]):
+            yield "  of a file that cannot be read it holds only the place: mend the file itself"
+    elif abridged:
+        yield "  --rejects FILE keeps the rejected records, and --verbose prints every cause"
+
+
+def _details(counts: RunCounts, report: Json) -> Iterator[str]:
+    """A line for each kind of loss, note and skip, with the place of its first record."""
+    for group in report["losses"]:
+        sample = group["samples"][0]
+        what = f"{group['severity']} loss {group['code']} ({group['class']})"
+        yield f"  {what}: {counted(group['records'], 'record')}, first at {_places(group, 1)} {sample['path']}"
+    for group in report["source_notes"]:
+        yield f"  in the source, {group['note']}: {counted(group['records'], 'record')}, first at {_places(group, 1)}"
+    for group in report["skips"]:
+        yield f"  skipped, {group['reason']}: {counted(group['records'], 'record')}, first at {_places(group, 1)}"
+    if (kept := counts.kept_model.to_dict())["records"]:
+        first = f"first {kept['model'][:100]} at {_places(kept, 1)}"
+        yield f"  {counted(kept['records'], 'request')} changed format but kept the model, {first}; see --model"
+
+
+def print_tables(counts: RunCounts, target: str | None) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 160
+
+    def table(title: str, columns: tuple[str, ...], rows: Iterable[tuple[object, ...]]) -> None:
+        drawn = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, pad_edge=False)
+        for name in columns:
+            drawn.add_column(name, justify="right" if name == "Records" else "left", overflow="fold")
+        for row in rows:
+            drawn.add_row(*(Text(_cell(cell)) for cell in row))
+        if drawn.row_count:
+            for line in console.render_lines(drawn, pad=False):
+                text = Text.assemble(*((piece.text, piece.style or "") for piece in line))
+                text.rstrip()
+                console.print(text)
+
+    report = counts.to_dict()
+    contents = []
+    for kind in ("envelope", "format", "model"):
+        contents += [(kind, name, records) for name, records in report[f"{kind}s"].items()]
+    table("Contents", ("Kind", "Name", "Records"), contents)
+    table(
+        f"Losses on the way to {target}",
+        ("Loss", "Records", "What and where"),
+        map(_loss_row, report["losses"]),
+    )
+    table(
+        "Would be rejected",
+        ("Code", "Records", "Cause and place"),
+        ((g["code"], g["records"], [g["cause"], _places(g)]) for g in report["rejections"]),
+    )
+    notes = [(group["note"], group["records"], _places(group)) for group in report["source_notes"]]
+    table("Already missing in the source", ("What", "Records", "Lines"), notes)
+    skips = [(group["reason"], group["records"], _places(group)) for group in report["skips"]]
+    table("Skipped", ("What", "Records", "Lines"), skips)
+    for line in (_totals(report, "would be written" if target else "usable"), *_advice(report)):
+        console.print(printable(line), soft_wrap=True)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, list):
+        return "\n".join(map(_cell, value))
+    return f"{value:,}" if isinstance(value, int) else printable(str(value))
+
+
+def _loss_row(group: Json) -> tuple[object, ...]:
+    first = group["samples"][0]
+    name = [group["code"], f"  {group['severity']}, {group['class']}"]
+    return name, group["records"], [first["detail"], f"{first['path']} in {_places(group)}"]
+
+
+def _totals(report: Json, written: str) -> str:
+    lossy = f" ({report['lossy']:,} with losses)" if report["lossy"] else ""
+    others = f"{report['rejected']:,} rejected + {report['skipped']:,} skipped"
+    return f"{report['read']:,} read = {report['written']:,} {written}{lossy} + {others}"
+
+
+def _advice(report: Json) -> Iterator[str]:
+    for name, what in (("ignored_files", "not read, as not named like a log"), ("empty_files", "empty")):
+        if files := report[name]:
+            yield f"{what}: {counted(len(files), 'file')}, first {files[0]}"
+    if report["allow_loss"]:
+        yield f"to accept the losses that records were rejected for: --allow-loss {','.join(report['allow_loss'])}"
+
+
+def _places(group: Json, most: int | None = None) -> str:
+    """`a.jsonl:1, 2, b.jsonl:7`."""
+    places, previous = [], None
+    for sample in group["samples"][:most]:
+        places.append(str(sample["line"]) if sample["file"] == previous else f"{sample['file']}:{sample['line']}")
+        previous = sample["file"]
+    return ", ".join(places)

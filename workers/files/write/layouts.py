@@ -1,0 +1,88 @@
+"""What `--as` chooses: which parts of an exchange are translated, and the bytes that they become."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from milena.workers.files.convert import AnswerForm, Converter, Translation, model_named
+from milena.workers.files.exceptions import Rejected, Skipped
+from milena.workers.files.exchange import Exchange, json_line
+from milena.workers.files.write.event_stream import write_sse
+from milena.workers.files.write.training import training_line
+
+_NAMED_EVENTS = ("anthropic", "openai-responses")
+
+
+@dataclass(slots=True)
+class Rendered:
+    data: bytes
+    translation: Translation
+    is_error: bool = False  # belongs in a batch's separate error file
+
+
+Layout = Callable[[Converter, Exchange, str], Rendered]
+
+
+def log(converter: Converter, source: Exchange, target: str) -> Rendered:
+    translation = converter.translate(source, target)
+    return Rendered(translation.exchange.to_line(), translation)
+
+
+def bodies(converter: Converter, source: Exchange, target: str) -> Rendered:
+    _refuse_preferences(source)
+    translation = converter.translate(source, target)
+    exchange = translation.exchange
+    present = (body for body in (exchange.request, exchange.response, exchange.chunks) if body is not None)
+    return Rendered(b"".join(map(json_line, present)), translation)
+
+
+def requests(converter: Converter, source: Exchange, target: str) -> Rendered:
+    translation = converter.translate(request_alone(source), target)
+    return Rendered(json_line(translation.exchange.request), translation)
+
+
+def responses(converter: Converter, source: Exchange, target: str) -> Rendered:
+    translation = _translate_answer(converter, source, target, AnswerForm.WHOLE)
+    return Rendered(json_line(translation.exchange.response), translation)
+
+
+def sse(converter: Converter, source: Exchange, target: str) -> Rendered:
+    translation = _translate_answer(converter, source, target, AnswerForm.STREAMED)
+    exchange = translation.exchange
+    return Rendered(write_sse(exchange, named_events=target in _NAMED_EVENTS), translation)
+
+
+def fine_tuning(converter: Converter, source: Exchange, target: str) -> Rendered:
+    line, translation = training_line(converter, source, target)
+    return Rendered(json_line(line), translation)
+
+
+LAYOUTS: dict[str, Layout] = {
+    "log": log,
+    "bodies": bodies,
+    "requests": requests,
+    "responses": responses,
+    "sse": sse,
+    "fine-tuning": fine_tuning,
+}
+
+
+def request_alone(source: Exchange) -> Exchange:
+    if source.request is None:
+        raise Skipped("no request")
+    _refuse_preferences(source)
+    return msgspec.structs.replace(source, response=None, chunks=None)
+
+
+def _translate_answer(converter: Converter, source: Exchange, target: str, answer: AnswerForm) -> Translation:
+    """The request is not written, so its losses do not count and it renames nothing."""
+    if not source.answered:
+        raise Skipped("no answer")
+    model = source.model or model_named(source.request)
+    return converter.translate(msgspec.structs.replace(source, request=None, model=model), target, answer)
+
+
+def _refuse_preferences(source: Exchange) -> None:
+    if source.non_preferred is not None:
+        raise Rejected("unsupported-layout", "a pair of preferences has two endings; write it --as fine-tuning")

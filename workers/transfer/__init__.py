@@ -1,1 +1,0 @@
-"""Files to Kafka and back: `milena send` and `milena tail`."""

@@ -1,0 +1,90 @@
+"""The worker: a Faust app with one agent and one table, on the transactional driver.
+
+The table maps each input partition that this worker owns to a `PartitionTranslator`, which holds that partition's
+streams. An event is a whole batch of one partition's records. The agent hands the batch to its partition's translator,
+and the driver then commits what came of it.
+"""
+
+import asyncio
+import gc
+import logging
+import signal
+import time
+from collections.abc import AsyncIterable
+from functools import partial
+from typing import Any
+
+from milena.topics.config import Config
+from milena.workers.monitoring.endpoints import serve_endpoints
+from milena.workers.monitoring.metrics import Metrics, PartitionStatus, WorkerStatus
+from milena.workers.translator.driver.faust_app import TransactionalApp
+from milena.workers.translator.driver.input_batch import InputBatch
+from milena.workers.translator.partition import Load, PartitionTranslator
+from milena.workers.translator.record_errors import REASONS
+from milena.workers.translator.translator_cache import Translators
+
+log = logging.getLogger(__name__)
+
+
+def create_app(config: Config, metrics: Metrics) -> TransactionalApp:
+    app = TransactionalApp(config, metrics, restore=partial(PartitionTranslator, config, Translators(config)))
+    streams = app.table
+
+    async def translate(batches: AsyncIterable[InputBatch]) -> None:
+        async for batch in batches:
+            # The task waits for the end of this block, so a commit has all of a batch's outputs and state, or none.
+            with batch:
+                if batch.handled.cancelled():
+                    continue
+                partition: PartitionTranslator = streams[batch.source]
+                load = Load.of(streams.values())
+                if batch.heavy:
+                    # On the event loop it would stop the heartbeats. The partition would then move to another
+                    # worker, and do the same there.
+                    await asyncio.to_thread(partition.handle, batch.records, load)
+                else:
+                    partition.handle(batch.records, load)
+                partition.expire(batch.silent_before)
+
+    async def measure_loop_lag() -> None:
+        started = time.monotonic()
+        await asyncio.sleep(0.05)
+        metrics.loop_lag(time.monotonic() - started - 0.05)
+
+    def status() -> WorkerStatus:
+        partitions = {
+            (topic, number): PartitionStatus(progress.lag, progress.moved_at)
+            for (topic, number), progress in app.driver.watchdog.partitions.items()
+        }
+        load = Load.of(streams.values())
+        return WorkerStatus(app.driver.ready, load.streams, load.state_bytes, partitions)
+
+    app.agent(app.inputs, name="translate")(translate)
+    app.timer(1.0, name="loop lag")(measure_loop_lag)
+    metrics.status = status
+    return app
+
+
+async def run_worker(config: Config, host: str, port: int) -> None:
+    """Runs until SIGTERM or SIGINT, then commits what is under way and leaves the group."""
+    metrics = Metrics(list(config.all_routes), REASONS)
+    app = create_app(config, metrics)
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    # Records are freed by reference count. At its default threshold the collector would only rescan open streams.
+    gc.freeze()
+    gc.set_threshold(100_000, 10, 10)
+
+    async with serve_endpoints(host, port, metrics, lambda: app.driver.ready, lambda: app.driver.watchdog.trouble):
+        log.info("worker starting", extra={"group": config.group_id, "topics": list(config.inputs)})
+        signalled: asyncio.Future[Any] = asyncio.ensure_future(stopping.wait())
+        try:
+            await app.start()
+            await asyncio.wait([signalled, app.driver.failure], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            signalled.cancel()
+            await app.stop()
+    if app.driver.failure.done():
+        app.driver.failure.result()
+    log.info("worker stopped")

@@ -1,0 +1,82 @@
+"""Membership of the consumer group, which decides only who runs which task. The tasks do all the fetching."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import Any
+
+from aiokafka import ConsumerRebalanceListener, errors
+
+from milena.topics.config import Config
+from milena.topics.exceptions import SetupError
+from milena.topics.kafka.internals.cluster import Cluster, Partition
+from milena.topics.kafka.internals.consumer_group import GroupMember
+
+Assignment = dict[int, list[Partition]]  # for each partition number, the inputs that have such a partition
+
+_REFRESH_MS = 5000  # how soon new partitions start a rebalance
+
+log = logging.getLogger(__name__)
+
+
+class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
+    """Calls `on_assigned(assignment, unbroken)`. `unbroken` says that nobody else can have run a task that stays."""
+
+    def __init__(
+        self,
+        config: Config,
+        connection: Mapping[str, Any],
+        assignor: Any,
+        on_revoked: Callable[[], None],
+        on_assigned: Callable[[Assignment, bool], Awaitable[None]],
+    ) -> None:
+        self._config = config
+        self._connection = connection
+        self._assignor = assignor
+        self._on_revoked = on_revoked
+        self._on_assigned = on_assigned
+        self._generation = -1
+        self._cluster: Cluster
+        self._member: GroupMember
+
+    async def run(self, topics: Collection[str]) -> None:
+        """Stays in the group until cancelled, and then leaves it."""
+        while True:
+            try:
+                async with Cluster(self._connection, topics, _REFRESH_MS) as self._cluster:
+                    self._member = GroupMember(self._cluster, self._config, topics, self._assignor, listener=self)
+                    await self._member.stay()
+            except errors.GroupAuthorizationFailedError:
+                raise SetupError(
+                    f"Kafka denies Read on the group {self._config.group_id!r}. "
+                    "`milena topics` prints the ACLs that a worker needs."
+                ) from None
+            except errors.InvalidSessionTimeoutError:
+                raise SetupError("session.timeout.ms is outside the range that the brokers allow") from None
+            except errors.InconsistentGroupProtocolError:
+                raise SetupError(f"another program uses the group {self._config.group_id!r}; choose --group") from None
+            except errors.KafkaError as error:
+                log.warning("joining the group again", extra={"error": error})
+                self._on_revoked()
+                await asyncio.sleep(1)
+
+    def on_partitions_revoked(self, revoked: object) -> None:
+        self._on_revoked()
+
+    async def on_partitions_assigned(self, assigned: Collection[Partition]) -> None:
+        """Whoever holds a partition of the changelog runs that partition of every input."""
+        await self._cluster.refresh_metadata()
+        counts = {topic: self._cluster.partition_count(topic) for topic in self._config.inputs}
+        numbers = [number for topic, number in assigned if topic == self._config.changelog_topic]
+        assignment: Assignment = {}
+        for number in numbers:
+            if inputs := [Partition(topic, number) for topic, count in counts.items() if number < count]:
+                assignment[number] = inputs
+
+        # If this worker missed a generation, another may have had its partitions in the meantime.
+        unbroken = self._member.generation == self._generation + 1
+        self._generation = self._member.generation
+        await self._on_assigned(assignment, unbroken)
+        if not all(counts.values()):
+            # A broker that has just started may not know every topic yet.
+            asyncio.get_running_loop().call_later(5, self._member.rejoin)

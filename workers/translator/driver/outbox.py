@@ -1,0 +1,104 @@
+"""What a task will write in its next transaction, and what the topics will take.
+
+Translation does no I/O. It appends records to the outbox, already in Kafka's batch format, and the task sends them all
+when it commits. Counts and log lines wait in the outbox too, so that work which is aborted and done again shows once.
+
+A record that a broker refuses fails its whole transaction. `Destinations` therefore keeps each topic's size limit, for
+the translator to check first. If a broker refuses a batch all the same, the limit is lowered for a minute. When the
+task does the work again, the record no longer passes the check, and becomes a dead letter.
+"""
+
+import time
+from collections.abc import Collection
+from typing import NamedTuple
+
+from aiokafka import errors
+
+from milena.topics.kafka.internals.cluster import Cluster, Partition
+from milena.topics.kafka.internals.record_batches import BatchAppender, RecordBatch, hash_key
+from milena.workers.monitoring.transaction_stats import TransactionStats
+
+_FRAMING_BYTES = 128  # a batch's header and one record's lengths
+_REFUSAL_SECONDS = 60.0
+
+
+class Destinations:
+    """The topics that the worker writes to: their partitions, and how large a record each takes."""
+
+    def __init__(self, topics: Collection[str], max_batch_bytes: int) -> None:
+        self.topics = topics
+        self._max_batch_bytes = max_batch_bytes
+        self._partitions: dict[str, int] = {}
+        self._limits: dict[str, int] = {}
+        self._refusals: dict[str, tuple[int, float]] = {}
+
+    async def refresh(self, cluster: Cluster) -> None:
+        settings = await cluster.topic_settings(self.topics, "max.message.bytes")
+        for topic in self.topics:
+            stated = int(settings.get(topic, {}).get("max.message.bytes", self._max_batch_bytes))
+            limit = min(stated, self._max_batch_bytes)
+            refused_bytes, believed_until = self._refusals.get(topic, (0, 0.0))
+            if believed_until > time.monotonic() and refused_bytes <= limit:
+                limit = refused_bytes * 3 // 4  # a guess, which the next refusal lowers again
+            # A broker that has just started may not know a topic yet. Only a refused write proves that one is gone.
+            partitions = cluster.partition_count(topic) or self._partitions.get(topic)
+            if not partitions:
+                raise errors.UnknownTopicOrPartitionError
+            self.set(topic, partitions, limit)
+
+    def set(self, topic: str, partitions: int, limit: int) -> None:
+        self._partitions[topic], self._limits[topic] = partitions, limit
+
+    def note_refusal(self, topic: str, size: int) -> None:
+        """From the next refresh, believe a refusal over the topic's settings, which may be hidden from the worker."""
+        self._refusals[topic] = (size, time.monotonic() + _REFUSAL_SECONDS)
+
+    def batch_bytes(self, topic: str) -> int:
+        limit = self._limits[topic]
+        return limit - limit // 256  # compression makes random data slightly longer
+
+    def room(self, topic: str) -> int:
+        """The largest `record_size` that the topic takes: 0 if it is missing or closed to the worker."""
+        return max(self.batch_bytes(topic) - _FRAMING_BYTES, 0)
+
+    def partition(self, topic: str, key: bytes | None, fallback: int) -> int:
+        """Where Java's default partitioner would put the key. A record with no key goes by `fallback`."""
+        spread = fallback if key is None else hash_key(key)
+        return spread % self._partitions[topic]
+
+
+class PendingTransaction(NamedTuple):
+    """One transaction's records, with the counts and log lines that become true when it commits."""
+
+    batches: dict[Partition, list[RecordBatch]]
+    stats: TransactionStats
+    warnings: list[tuple[str, dict[str, object]]]
+
+
+class Outbox:
+    def __init__(self, destinations: Destinations, compression: str = "none") -> None:
+        self.destinations = destinations
+        self._compression = compression
+        self.filled: list[BatchAppender] = []  # the appenders that hold records
+        self.stats = TransactionStats()
+        self.warnings: list[tuple[str, dict[str, object]]] = []
+        self._appenders: dict[tuple[str, int], BatchAppender] = {}
+
+    def appender(self, topic: str, partition: int, compression: str | None = None) -> BatchAppender:
+        """An appender stays valid from one transaction to the next, and keeps the compression that it was made with."""
+        if (topic, partition) not in self._appenders:
+            self._appenders[topic, partition] = BatchAppender(
+                Partition(topic, partition),
+                compression or self._compression,
+                self.destinations.batch_bytes,
+                on_first_record=self.filled.append,
+            )
+        return self._appenders[topic, partition]
+
+    def take(self) -> PendingTransaction:
+        """All that has been added since the last call. The outbox is then empty, and can be filled again at once."""
+        batches = {appender.partition: appender.take() for appender in self.filled}
+        transaction = PendingTransaction(batches, self.stats, self.warnings)
+        self.filled.clear()  # in place, because the appenders add themselves to this very list
+        self.stats, self.warnings = TransactionStats(), []
+        return transaction

@@ -1,0 +1,107 @@
+"""Measures each partition's lag, and notices when one makes no progress.
+
+It asks the brokers and not the tasks, on connections of its own, so a task that is stuck cannot hide from it. Once a
+second it compares the group's committed offsets with the partitions' ends. A partition is *stalled* while records could
+be read and its offset stands still, and /healthz fails once that has lasted for `stall_timeout`.
+
+A failing /healthz gets a worker restarted. So time does not count as stalled if a restart would not help: during an
+outage, behind a producer's open transaction, or while state is being loaded.
+
+Every few seconds it also refreshes what the worker knows of its topics' partitions and size limits.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from aiokafka import errors
+
+from milena.topics.kafka.internals.cluster import LATEST, READ_UNCOMMITTED, Cluster, Partition
+from milena.workers.translator.driver.task import RESET_POLICIES, PartitionTask, WorkerResources
+
+_INTERVAL_SECONDS = 1.0
+_REFRESH_EVERY = 5  # looks at the offsets, for each look at the topics' settings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class PartitionProgress:
+    committed: int
+    moved_at: float  # Unix time
+    lag: int = 0
+    stalled_seconds: float = 0.0
+
+
+class Watchdog:
+    def __init__(self, tasks: Mapping[int, PartitionTask], resources: WorkerResources) -> None:
+        self.partitions: dict[Partition, PartitionProgress] = {}
+        self.reachable = True
+        self._tasks = tasks
+        self._resources = resources
+        self._unserved: list[str] = []  # inputs with partitions that the changelog lacks, and so no task runs
+
+    @property
+    def trouble(self) -> str | None:
+        """Why the worker is unhealthy. An outage is no reason: a restart would not help."""
+        if self._unserved:
+            return f"{self._unserved[0]} has more partitions than {self._resources.config.changelog_topic}"
+        for (topic, number), progress in self.partitions.items():
+            if progress.stalled_seconds >= self._resources.config.stall_timeout:
+                return f"{topic}[{number}] has a lag of {progress.lag} and makes no progress"
+        return None
+
+    async def run(self) -> None:
+        resources = self._resources
+        while True:
+            try:
+                async with Cluster(
+                    resources.connection, [*resources.config.inputs, *resources.destinations.topics]
+                ) as cluster:
+                    while True:
+                        await self._look_at_topics(cluster)
+                        for _ in range(_REFRESH_EVERY):
+                            await self._look_at_offsets(cluster)
+                            self.reachable = True
+                            await asyncio.sleep(_INTERVAL_SECONDS)
+            except errors.KafkaError as error:
+                if self.reachable:
+                    log.warning("Kafka does not answer", extra={"error": error})
+                self.reachable = False
+                for progress in self.partitions.values():
+                    progress.stalled_seconds = 0.0
+                await asyncio.sleep(_INTERVAL_SECONDS)
+
+    async def _look_at_topics(self, cluster: Cluster) -> None:
+        await cluster.refresh_metadata()
+        await self._resources.destinations.refresh(cluster)
+        config = self._resources.config
+        served = cluster.partition_count(config.changelog_topic)
+        self._unserved = [topic for topic in config.inputs if 0 < served < cluster.partition_count(topic)]
+        if self._unserved:
+            log.error("add partitions to the changelog: these inputs have more", extra={"topics": self._unserved})
+
+    async def _look_at_offsets(self, cluster: Cluster) -> None:
+        config = self._resources.config
+        owners = {source: task for task in self._tasks.values() for source in task.inputs}
+        ends = await cluster.offsets(owners, LATEST, READ_UNCOMMITTED)
+        reset = RESET_POLICIES[config.kafka.auto_offset_reset]
+        # A busy task nearly always has a transaction open, so its offsets are seldom stable.
+        committed = await cluster.starting_points(config.group_id, list(owners), reset, stable=False) if owners else {}
+        # Records behind a producer's open transaction are lag, but no fault of this worker's.
+        readable = await cluster.offsets((source for source in owners if committed[source] < ends[source]), LATEST)
+        known, self.partitions = self.partitions, {}
+        for source, task in owners.items():
+            progress = known.get(source)
+            if progress is None or progress.committed != committed[source]:
+                progress = PartitionProgress(committed[source], time.time())
+            elif not progress.lag:  # Nothing was waiting, which is as good as progress.
+                progress.moved_at, progress.stalled_seconds = time.time(), 0.0
+            elif readable.get(source, 0) <= progress.committed:  # All that waits is behind an open transaction.
+                progress.stalled_seconds = 0.0
+            elif not task.recovering:
+                progress.stalled_seconds += _INTERVAL_SECONDS
+            progress.lag = max(ends[source] - committed[source], 0)
+            self.partitions[source] = progress

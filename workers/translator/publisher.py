@@ -1,0 +1,143 @@
+"""Where one input partition's results go: outputs, loss reports, dead letters, counts and log lines.
+
+All of it goes into the outbox, and takes effect only when the transaction commits.
+
+A record that a broker refuses fails the whole transaction, and would do so again at every retry. So an output is
+measured against its topic's limit before it is added, and one that is too large costs only its own record. Loss reports
+and dead letters cannot be refused in that way, since nothing else would tell of the record. They are made smaller until
+they fit.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from milena.ir import Loss, Translator
+from milena.topics.config import Config
+from milena.topics.contract import Side
+from milena.topics.kafka.internals.cluster import Partition
+from milena.topics.kafka.internals.record_batches import FetchedRecord, Headers, record_size
+from milena.topics.reports import DeadLetter, LossReport
+from milena.workers.monitoring.logs import at
+from milena.workers.monitoring.series import OTHER
+from milena.workers.monitoring.transaction_stats import RecordStats
+from milena.workers.translator.driver.outbox import Outbox
+from milena.workers.translator.record_errors import RecordError
+from milena.workers.translator.routing import MAX_KEY_BYTES
+from milena.workers.translator.translator_cache import Translators
+
+
+def loss_codes(losses: Iterable[Loss]) -> tuple[str, ...]:
+    return tuple(sorted({loss.code for loss in losses}))
+
+
+class Publisher:
+    def __init__(self, config: Config, translators: Translators, origin: Partition, outbox: Outbox) -> None:
+        self.config = config
+        self.origin = origin
+        self.route = config.inputs[origin.topic].route
+        self.outbox = outbox
+        self._translators = translators
+
+    def translator(self, source: str, target: str) -> Translator:
+        return self._translators[self.route, source, target]
+
+    def output_topic(self, target: str, side: Side) -> str:
+        return self.config.outputs[self.route, target, side]
+
+    def partition_for(self, topic: str, key: bytes | None) -> int:
+        return self.outbox.destinations.partition(topic, key, self.origin.partition)
+
+    def check_room(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
+        room = self.outbox.destinations.room(topic)
+        if not room:
+            raise RecordError("unknown-topic", f"the topic {topic} is missing, or the worker may not write to it")
+        if (size := record_size(key, value, headers)) > room:
+            raise RecordError("output-too-large", f"the translation has {size} bytes, and {topic} takes {room}")
+
+    def send(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
+        """Raises Problem, and writes nothing, if the topic would refuse the record."""
+        self.check_room(topic, key, value, headers)
+        self.outbox.appender(topic, self.partition_for(topic, key)).add(key, value, headers)
+
+    def count(self, record: FetchedRecord, kind: str, source: str | None, target: str | None) -> RecordStats:
+        """Notes the record's size and age. The caller adds its outcome."""
+        counts = self.outbox.stats.records[self.route, source or OTHER, target or OTHER, kind]
+        counts.sizes.append(len(record.value or b""))
+        counts.timestamps.append(record.timestamp)
+        return counts
+
+    def count_losses(self, offset: int, source: str, target: str, losses: Sequence[Loss]) -> None:
+        self.outbox.stats.losses(self.route, source, target, losses, (*self.origin, offset))
+
+    def warn(self, message: str, offset: int, **facts: object) -> None:
+        """Log a line once the transaction has committed, so that work which is done again is logged once."""
+        extra = at(self.origin.topic, self.origin.partition, offset, route=self.route, **facts)
+        self.outbox.warnings.append((message, extra))
+
+    def report_losses(
+        self, key: bytes | None, offset: int, kind: str, pair: tuple[str, str], losses: Sequence[Loss], rejected: bool
+    ) -> None:
+        topic, partition = self.origin
+        report = LossReport(
+            topic=topic,
+            partition=partition,
+            offset=offset,
+            route=self.route,
+            kind=kind,
+            source=pair[0],
+            target=pair[1],
+            rejected=rejected,
+            losses=losses,
+        )
+        room = self.outbox.destinations.room(self.config.losses_topic)
+        value = report.encode()
+        if len(losses) > 1 and record_size(key, value, []) > room:
+            # Too many for one record: several reports of the same origin carry them all.
+            middle = len(losses) // 2
+            self.report_losses(key, offset, kind, pair, losses[:middle], rejected)
+            self.report_losses(key, offset, kind, pair, losses[middle:], rejected)
+        else:
+            self._send_regardless(self.config.losses_topic, key, value, [])
+
+    def dead_letter(
+        self, record: FetchedRecord, problem: RecordError, target: str | None = None, whole: bool = True
+    ) -> None:
+        """`target` is for a record that its other targets took. Unless `whole`, the value is left out."""
+        topic, partition = self.origin
+        letter = DeadLetter(
+            code=problem.code,
+            message=str(problem),
+            topic=topic,
+            partition=partition,
+            offset=record.offset,
+            route=self.route,
+            target=target,
+        )
+        self.outbox.stats.dead_letter(self.route, problem.code)
+        self.warn("dead letter", record.offset, reason=problem.code)
+
+        destination = self.config.dead_letters_topic
+        room = self.outbox.destinations.room(destination)
+        headers = letter.headers(record.headers)
+        if whole and record_size(record.key, record.value, headers) <= room:
+            self._send_regardless(destination, record.key, record.value, headers)
+            return
+
+        # The letter only points at the record, and a replay fetches it from there.
+        letter.omitted = True
+        key = record.key if len(record.key or b"") <= MAX_KEY_BYTES else None
+        headers = letter.headers(record.headers)
+        if record_size(key, None, headers) > room:
+            headers = letter.headers()
+        self._send_regardless(destination, key, None, headers)
+
+    def dead_letters(self, record: FetchedRecord, problems: dict[str, RecordError], targets: int) -> None:
+        """One letter if every target failed, else one for each that did, so that a replay repeats no other."""
+        if problems and len(problems) == targets:
+            self.dead_letter(record, next(iter(problems.values())))
+        else:
+            for target, problem in problems.items():
+                self.dead_letter(record, problem, target)
+
+    def _send_regardless(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
+        """If the broker refuses this, the transaction fails: the worker never commits past an unreported record."""
+        self.outbox.appender(topic, self.partition_for(topic, key)).add(key, value, headers)

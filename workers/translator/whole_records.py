@@ -1,0 +1,137 @@
+"""Translates the records that stand alone: requests, and answers that came whole.
+
+Such a record is translated once for each of its targets, and needs no state. A target that fails does not hold up the
+others. Where a failure would leave a caller waiting, the caller is sent an error in its own format.
+
+A translated request carries llm-context, which the executor copies onto the answer. It lets the answer's translation
+restore the caller's tool names, and give a stream to a caller that asked for one.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from time import perf_counter
+
+from milena.ir import ErrorClass, Loss, Result, Usage, error_result
+from milena.topics.contract import Envelope
+from milena.workers.translator.chunk_writer import ChunkWriter
+from milena.workers.translator.publisher import Publisher, loss_codes
+from milena.workers.translator.record_errors import RecordError
+from milena.workers.translator.routing import InputRecord, Routing, lacks_context, missing_context
+
+
+def translate_request(publisher: Publisher, received: InputRecord, routing: Routing) -> None:
+    envelope = received.envelope
+
+    def forward(source: str, target: str) -> Sequence[Loss]:
+        translator = publisher.translator(source, target)
+        result = translator.request(received.record.value or b"", model=envelope.model, stream=envelope.stream)
+        headers = Envelope(
+            "request",
+            format=target,
+            attempt=envelope.attempt,
+            model=result.model,
+            stream=result.stream,
+            context=result.context.encode() if result.context else None,
+            losses=loss_codes(result.losses),
+            others=envelope.others,
+        )
+        publisher.send(publisher.output_topic(target, "requests"), received.key, result.data, headers.headers())
+        publisher.outbox.stats.signatures(publisher.route, result.signatures)
+        return result.losses
+
+    problems = _for_each_target(publisher, received, routing, forward)
+    # If any target took the request an answer is coming, and an error would arrive ahead of it.
+    if routing.source and len(problems) == len(routing.targets):
+        problem = routing.problem or next(iter(problems.values()))
+        message = f"Milena rejected the request: {problem}"
+        _send_error(publisher, received, routing.source, message, problem.class_for_request)
+
+
+def translate_answer(publisher: Publisher, received: InputRecord, routing: Routing) -> None:
+    envelope, body = received.envelope, received.record.value or b""
+    seed = (received.key or b"").decode(errors="replace")
+    failed = envelope.kind == "error" or (envelope.status or 200) >= 400
+    # A translated answer names the model as its caller did, and tokens belong to the one that answered.
+    answered_by = envelope.model or (routing.context.provider_model if routing.context else None)
+    usages: list[tuple[str | None, Usage | None]] = []
+
+    def deliver(source: str, target: str) -> Sequence[Loss]:
+        translator, context = publisher.translator(source, target), routing.context_for(target)
+        if failed:
+            status = envelope.status or 500
+            result = translator.error(body, status=status, retry_after=envelope.retry_after, context=context)
+        elif routing.wants_stream(target) and received.key:
+            chunks = translator.response_as_stream(body, context=context, model=envelope.model, key=seed)
+            writer = ChunkWriter(publisher, received.key, target, envelope.attempt, envelope.model, envelope.others)
+            writer.close(chunks.data, chunks.outcome or "complete", chunks.losses)
+            usages.append((answered_by, chunks.usage))
+            return chunks.losses
+        else:
+            result = translator.response(body, context=context, model=envelope.model, key=seed)
+        losses = result.losses if failed else [*missing_context(envelope, "response"), *result.losses]
+        _send_answer(publisher, received, target, result, losses, failed)
+        usages.append((answered_by or result.model, result.usage))
+        return losses
+
+    if lacks_context(envelope):
+        publisher.outbox.stats.context_missing(publisher.route)
+    problems = _for_each_target(publisher, received, routing, deliver)
+    for target, problem in problems.items():
+        message = f"Milena could not translate the answer: {problem}"
+        _send_error(publisher, received, target, message, problem.class_for_answer)
+    if usages:  # The provider answered once, however many targets there are.
+        publisher.outbox.stats.tokens(publisher.route, *usages[0])
+
+
+def _for_each_target(
+    publisher: Publisher, received: InputRecord, routing: Routing, translate: Callable[[str, str], Sequence[Loss]]
+) -> dict[str, RecordError]:
+    """Counts and reports what `translate` does for each target, and gives the targets that failed."""
+    record, kind, source = received.record, received.envelope.kind, routing.source or ""
+    if routing.problem:
+        for target in routing.targets or (None,):
+            publisher.count(record, kind, routing.source, target).rejected += 1
+        publisher.dead_letter(record, routing.problem)
+        return dict.fromkeys(routing.targets, routing.problem)
+
+    problems = {}
+    for target in routing.targets:
+        counts, started = publisher.count(record, kind, source, target), perf_counter()
+        try:
+            losses = translate(source, target)
+        except Exception as error:
+            problems[target] = RecordError.of(error)
+            losses = problems[target].losses
+            counts.rejected += 1
+        else:
+            counts.durations.append(perf_counter() - started)
+            counts.translated(losses)
+        if losses:
+            publisher.count_losses(record.offset, source, target, losses)
+            publisher.report_losses(received.key, record.offset, kind, (source, target), losses, target in problems)
+    publisher.dead_letters(record, problems, len(routing.targets))
+    return problems
+
+
+def _send_answer(
+    publisher: Publisher, received: InputRecord, target: str, result: Result, losses: Sequence[Loss], failed: bool
+) -> None:
+    headers = Envelope(
+        "error" if failed or result.status >= 400 else "response",
+        format=target,
+        attempt=received.envelope.attempt,
+        model=result.model or received.envelope.model,
+        status=result.status,
+        retry_after=result.retry_after,
+        losses=loss_codes(losses),
+        others=received.envelope.others,
+    )
+    publisher.send(publisher.output_topic(target, "responses"), received.key, result.data, headers.headers())
+
+
+def _send_error(
+    publisher: Publisher, received: InputRecord, caller: str, message: str, error_class: ErrorClass
+) -> None:
+    """Nobody waits for ever. If the caller's own topic is the trouble, the dead letter is all that can be done."""
+    with contextlib.suppress(RecordError):
+        _send_answer(publisher, received, caller, error_result(caller, message, error_class), (), failed=True)
