@@ -27,9 +27,10 @@ class OptionNames(NamedTuple):
     format: str
     model: str
     allow_loss: str
+    """The words that the codes to allow follow."""
 
 
-LIBRARY_OPTIONS = OptionNames("the `source` of a Translator", "`model`", "allow_loss=")
+LIBRARY_OPTIONS = OptionNames("the `source` of a Translator", "`model`", "use allow_loss=")
 
 
 class TranslationError(Exception):
@@ -72,7 +73,7 @@ class LossError(TranslationError):
             codes.remove("model-missing")
             advice.append(f"name the target's model with {options.model}")
         if codes:
-            advice.append(f"to accept that, use {options.allow_loss}{','.join(sorted(codes))}")
+            advice.append(f"to accept that, {options.allow_loss}{','.join(sorted(codes))}")
         return "; ".join([self.cause, *advice])
 
     def __reduce__(self) -> tuple[Any, ...]:

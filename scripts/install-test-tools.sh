@@ -1,5 +1,5 @@
 #!/bin/sh
-# Puts the programs that tests/ops runs into a user cache: prometheus, promtool, docker-compose and kustomize.
+# Puts the programs that tests/deploy runs into a user cache: prometheus, promtool, docker-compose and kustomize.
 # Needs no root and starts no service. A working program already on PATH is used as it is.
 # A program that cannot be had fails the script when CI=true; otherwise the tests that need it are skipped.
 set -eu
@@ -51,6 +51,6 @@ provide micromamba from_conda docker-compose
 provide micromamba from_conda kustomize
 
 if [ -n "$missing" ]; then
-    echo "Could not install:$missing. Put them on PATH to run every test in tests/ops." >&2
+    echo "Could not install:$missing. Put them on PATH to run every test in tests/deploy." >&2
     [ "${CI:-}" != true ]
 fi

@@ -115,6 +115,8 @@ tests:
         values: _x180 10800+60x100
       - series: 'milena_loss_last_seen_timestamp_seconds{instance="new",source="gemini",target="openai-chat",code="unknown-member"}'
         values: _x180 10800x100
+      - series: 'milena_loss_last_seen_timestamp_seconds{instance="new",source="gemini",target="openai-chat",code="bookkeeping",severity="info"}'
+        values: _x180 10800x100
     alert_rule_test:
       - {eval_time: 170m, alertname: MilenaNewLossCode}
       - eval_time: 182m

@@ -60,7 +60,8 @@ groups:
       # the week. What only a replaced worker saw is remembered for a day.
       - alert: MilenaNewLossCode
         expr: |
-          max by (job, source, target, code) (max_over_time(milena_loss_last_seen_timestamp_seconds[1h])) > time() - 3600
+          max by (job, source, target, code) (max_over_time(milena_loss_last_seen_timestamp_seconds{severity!="info"}[1h]))
+            > time() - 3600
           unless
           max by (job, source, target, code) (max_over_time(milena_loss_last_seen_timestamp_seconds[1d] offset 1h))
             > time() - 7 * 86400

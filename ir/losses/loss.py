@@ -23,6 +23,12 @@ class Loss(msgspec.Struct, frozen=True, order=True, omit_defaults=True, gc=False
     repeats: tuple[str, ...] = ()
     """The further paths at which the same was lost."""
 
+    def halves(self) -> "tuple[Loss, Loss]":
+        """Two entries that share this one's paths, for a report that must be split. It must have repeats."""
+        middle = len(self.repeats) // 2
+        first = msgspec.structs.replace(self, repeats=self.repeats[:middle])
+        return first, msgspec.structs.replace(self, path=self.repeats[middle], repeats=self.repeats[middle + 1 :])
+
     def to_dict(self) -> dict[str, Any]:
         fields: dict[str, Any] = msgspec.to_builtins(self)
         return fields

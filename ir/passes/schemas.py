@@ -152,7 +152,9 @@ def to_plain_object(root: Json) -> bool:
 
 def _merge_union(root: Json, union: str) -> None:
     listed = root.pop(union)
-    options = [_resolve(root, option) for option in listed if type(option) is dict] if type(listed) is list else []
+    # Many options may point at one definition, which must be read only once.
+    resolved = [_resolve(root, option) for option in listed if type(option) is dict] if type(listed) is list else []
+    options = list({id(option): option for option in resolved}.values())
     variants: dict[str, dict[bytes, Any]] = {}
     for option in options:
         properties = option.get("properties")

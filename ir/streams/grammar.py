@@ -114,6 +114,10 @@ class StreamReader:
     def read(self, chunk: Json, path: str, sink: Sink) -> None:
         raise NotImplementedError
 
+    def can_come_first(self, chunk: Json) -> bool:
+        """False for a chunk that always follows the format's opening event. It is asked until the answer has begun."""
+        return True
+
     def flush(self, sink: Sink) -> None:
         """The source has ended. Tell the sink what was held back."""
 

@@ -71,6 +71,7 @@ class StreamState(msgspec.Struct, omit_defaults=True, gc=False):
     origin: str | None = None
     """The format that a stream of IR events was read from."""
     head: Response | None = None
+    missed_beginning: bool = False
     start_owed: bool = False
     """The writer has not heard of the head yet, since no content has come."""
     chunks: int = 0

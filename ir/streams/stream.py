@@ -31,6 +31,7 @@ _TERMINATORS: Final = (DONE, b'"[DONE]"')
 _SHORT_PATH_BYTES: Final = 1 << 16
 _REMEMBERED_LOSSES: Final = 256
 _LONGEST_MEMBER: Final = 300
+_NO_BEGINNING: Final = "The beginning of the provider's answer is missing."
 _BROKEN_CALL: Final = "The model's tool call was broken or withdrawn, and must not be run."
 _SEAL_BYTES: Final = len(b',"crc":"00000000"}')
 _SAVED: Final = msgspec.json.Decoder(SavedStream, float_hook=keep_digits)
@@ -108,6 +109,11 @@ class Stream:
     def model(self) -> str | None:
         """The model that the output names, once the stream has started."""
         return self._state.head.model if self._state.head else self._state.model
+
+    @property
+    def missed_beginning(self) -> bool:
+        """The stream failed because its first chunk was not one with which its format begins."""
+        return self._state.missed_beginning
 
     @property
     def report(self) -> Report:
@@ -200,9 +206,16 @@ class Stream:
             if not state.outcome:
                 self._close(DONE if self._reader.ends_with_done else None)
             return
+        if data[:1] != b"{" and data.lstrip()[:1] in (b"", b":"):
+            return  # A keep-alive: nothing, or an SSE comment.
         chunk = self._parse(data, path)
         if state.outcome:
             self._read_after_end(chunk, path)
+            return
+        if state.head is None and type(chunk) is dict and not self._reader.can_come_first(chunk):
+            state.missed_beginning = True
+            self._take_over()
+            sequencer.fail(ApiError(ErrorClass.SERVER, _NO_BEGINNING, 502), "cut")
             return
         if type(chunk) is dict:
             self._reader.read(chunk, path, sequencer)

@@ -167,3 +167,10 @@ def test_perplexity_takes_no_tools_and_no_json_mode():
     assert material(ANTHROPIC, CHAT, claude(tools=TOOLS), "sonar-pro") == {"tool-limit"}
     result = Translator(CHAT, CHAT, model="sonar-pro").request(chat(response_format={"type": "json_object"}))
     assert "response_format" not in json.loads(result.data) and result.context.json == "object"
+
+
+def test_many_references_to_one_definition_are_merged_once():
+    definition = {"properties": {f"p{n}": {"type": "string"} for n in range(10_000)}}
+    schema = {"anyOf": [{"$ref": "#/$defs/big"}] * 10_000, "$defs": {"big": definition}}
+    sent, _ = request(CHAT, RESPONSES, chat(tools=[chat_tool(schema=schema)]))
+    assert sent["tools"][0]["parameters"]["properties"] == definition["properties"]

@@ -181,6 +181,7 @@ def test_a_server_may_give_each_chunk_an_id_of_its_own():
 
 def test_text_that_only_its_closing_event_holds_arrives():
     events = [
+        {"type": "response.created", "response": {}},
         {"type": "response.output_text.delta", "output_index": 0, "delta": "So"},
         {"type": "response.output_text.done", "output_index": 0, "text": "Soon."},
         {"type": "response.completed", "response": {"status": "completed"}},

@@ -149,6 +149,7 @@ def test_text_comes_once_wherever_the_numbers_begin(item, part, last_id):
 def test_an_item_that_only_the_last_event_lists_does_not_double_the_text():
     done, thought = responses_message("Vltava"), {"id": "rs_1", "type": "reasoning", "summary": [{"text": "Hm."}]}
     events = [
+        {"type": "response.created", "response": responses_answer(status="in_progress")},
         {"type": "response.output_item.done", "output_index": 0, "item": done},
         {"type": "response.completed", "response": responses_answer(thought, done)},
     ]
@@ -188,3 +189,22 @@ def test_strip_also_holds_by_way_of_the_ir():
     stream = Translator(ANTHROPIC, "ir", strip=True).stream()
     stored = [data for event in events for data in stream.feed(event).data]
     assert b"novelty" not in b"".join(stored) and "hologram" not in json.dumps(streamed("ir", ANTHROPIC, stored))
+
+
+@pytest.mark.parametrize("target", [CHAT, GEMINI])
+def test_keep_alives_are_passed_over(target):
+    chunks = [chat_chunk({"content": "Soon."}), chat_chunk({}, "stop"), "[DONE]"]
+    padded = [each for chunk in chunks for each in (chunk, b"", b" \n", b": OPENROUTER PROCESSING")]
+    assert streamed(CHAT, target, padded) == streamed(CHAT, target, chunks)
+
+
+@pytest.mark.parametrize("source", [RESPONSES, ANTHROPIC, BEDROCK, "ir"])
+@pytest.mark.parametrize("same_format", [False, True])
+def test_the_tail_of_a_stream_is_never_complete(source, same_format):
+    words = [chat_chunk({"content": text}) for text in ("Do NOT ", "delete the database.")]
+    chunks = streamed(CHAT, source, [*words, chat_chunk({}, "stop")])
+    # The last event of Responses holds the whole answer.
+    for missed in range(2 if source == RESPONSES else 1, len(chunks) - (source == RESPONSES)):
+        stream = Translator(source, source if same_format else GEMINI).stream()
+        sent = [data for chunk in chunks[missed:] for data in stream.feed(chunk).data]
+        assert (stream.outcome, stream.missed_beginning, len(sent)) == ("cut", True, 1)

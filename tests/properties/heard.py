@@ -121,6 +121,9 @@ def _fold_responses(chunks):
 
 def _hear_anthropic(body):
     heard = Heard(finish=body.get("stop_reason"), usage=_counts(body.get("usage")))
+    for iteration in body.get("usage", {}).get("iterations", []):
+        for name, count in _counts(iteration).items() if iteration["type"] == "compaction" else ():
+            heard.usage[name] = heard.usage.get(name, 0) + count
     for block in body["content"]:
         heard.add("thought", block.get("thinking"))
         heard.add("text", block.get("text"))

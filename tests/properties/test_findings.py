@@ -27,12 +27,13 @@ def test_a_number_that_no_float_holds_is_refused():
 def test_a_delta_for_redacted_thinking_is_refused(reloaded):
     route = Translator("anthropic", "bedrock")
     stream = route.stream()
+    stream.feed({"type": "message_start", "message": {}})
     stream.feed(
         {"type": "content_block_start", "index": 0, "content_block": {"type": "redacted_thinking", "data": "x"}}
     )
     stream = route.resume(stream.save()) if reloaded else stream
     delta = {"type": "content_block_delta", "index": 0, "delta": {"type": "thinking_delta", "thinking": "Hm."}}
-    assert refusal_of(stream.feed, delta).path == "chunks.1"
+    assert refusal_of(stream.feed, delta).path == "chunks.2"
 
 
 def test_text_beside_encrypted_reasoning_arrives_as_a_thought_of_its_own():
@@ -63,7 +64,8 @@ def test_the_origin_that_an_ir_document_claims_is_not_quoted():
 
 def test_a_summary_index_far_below_the_last_starts_no_paragraph():
     delta = {"type": "response.reasoning_summary_text.delta", "output_index": 0, "delta": "Hm."}
-    chunks = [delta | {"summary_index": 0}, delta | {"summary_index": -(2**64)}]
+    created = {"type": "response.created", "response": {}}
+    chunks = [created, delta | {"summary_index": 0}, delta | {"summary_index": -(2**64)}]
     heard = hear_stream("gemini", parsed(run_stream(Translator("openai-responses", "gemini"), chunks)[0]))
     assert heard.said == [("thought", "Hm.Hm.")]
 

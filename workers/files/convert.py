@@ -193,8 +193,11 @@ def _answer_context(source: Exchange, target: str, of_request: Context | None) -
 
 def moved(loss: Loss, old: str, new: str) -> Loss:
     """The same loss with its path's start replaced."""
-    inside = loss.path == old or loss.path.startswith(old + ".")
-    return msgspec.structs.replace(loss, path=new + loss.path.removeprefix(old)) if inside else loss
+
+    def move(path: str) -> str:
+        return new + path.removeprefix(old) if path == old or path.startswith(old + ".") else path
+
+    return msgspec.structs.replace(loss, path=move(loss.path), repeats=tuple(map(move, loss.repeats)))
 
 
 def model_named(body: Any) -> str | None:

@@ -1,5 +1,10 @@
 """What can go wrong with a whole run, and with one record of it."""
 
+from milena.ir import OptionNames
+
+COMMAND_LINE = OptionNames("--from", "--model", "use --allow-loss ")
+"""For the advice in the core's errors."""
+
 
 class JobError(Exception):
     """The run cannot start or go on. The message says what to change."""

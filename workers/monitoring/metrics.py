@@ -29,7 +29,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 KINDS = ("request", "response", "error", "chunk", "end")
 OUTCOMES = ("clean", "lossy", "rejected", "duplicate")
-SEVERITIES = ("material", "advisory")
+SEVERITIES = ("material", "advisory", "info")
 STREAM_OUTCOMES = ("complete", "error", "cut", "gap", "timeout")
 SIGNATURE_OUTCOMES = ("restored", "placeholder", "dropped")
 TOKEN_TYPES = ("input", "output", "cache_read", "cache_write", "reasoning")

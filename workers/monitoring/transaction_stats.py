@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from milena.ir import Loss, Usage
+from milena.ir import Loss, Usage, is_lossy
 
 
 class RecordLocation(NamedTuple):
@@ -33,7 +33,7 @@ class RecordStats:
     timestamps: list[int] = field(default_factory=list)  # Kafka's, in milliseconds
 
     def translated(self, losses: Sequence[Loss]) -> None:
-        if losses:
+        if losses and is_lossy(losses):
             self.lossy += 1
         else:
             self.clean += 1
@@ -64,7 +64,7 @@ class TransactionStats:
         self, route: str, source: str, target: str, losses: Iterable[Loss], origin: tuple[str, int, int]
     ) -> None:
         for loss in losses:
-            self.loss_counts[route, loss.code, loss.severity] += 1
+            self.loss_counts[route, loss.code, loss.severity] += 1 + len(loss.repeats)
             self.loss_samples[source, target, loss.code, loss.severity] = RecordLocation(*origin)
 
     def stream_ended(self, route: str, outcome: str) -> None:

@@ -95,6 +95,9 @@ class Publisher:
             middle = len(losses) // 2
             self.report_losses(key, offset, kind, pair, losses[:middle], rejected)
             self.report_losses(key, offset, kind, pair, losses[middle:], rejected)
+        elif losses[0].repeats and record_size(key, value, []) > room:
+            for half in losses[0].halves():
+                self.report_losses(key, offset, kind, pair, [half], rejected)
         else:
             self._send_regardless(self.config.losses_topic, key, value, [])
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from milena.ir import ErrorClass, Loss, LossError, TranslationError
+from milena.ir import ErrorClass, Loss, LossError, OptionNames, TranslationError
 from milena.topics.contract import ContractError
 
 REASONS = (
@@ -29,6 +29,7 @@ REASONS = (
     "internal-error",
 )
 
+_ROUTE_OPTIONS = OptionNames("the llm-format header", "the route's model", "set the route's allow_loss to ")
 _NOT_THE_CALLERS_FAULT = {"unknown-topic", "invalid-option", "internal-error"}
 
 log = logging.getLogger(__name__)
@@ -47,11 +48,9 @@ class RecordError(Exception):
         """Any exception, as the cause of a dead letter."""
         if isinstance(error, RecordError):
             return error
-        if isinstance(error, LossError):
-            # A worker has no such flag: its policy is a setting of the route.
-            message = str(error).replace("use --allow-loss", "set the route's allow_loss to")
-            return cls(error.code, message, error.losses)
-        if isinstance(error, TranslationError | ContractError):
+        if isinstance(error, TranslationError):
+            return cls(error.code, error.explain(_ROUTE_OPTIONS), error.losses if isinstance(error, LossError) else ())
+        if isinstance(error, ContractError):
             return cls(error.code, str(error))
         # A fault of Milena's own would strike again at every restart, so it too must only cost the one record.
         log.error("translation failed unexpectedly", exc_info=error)

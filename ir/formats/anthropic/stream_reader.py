@@ -40,6 +40,9 @@ class MessagesReader(StreamReader):
         delta = event.delta
         return delta.text if str(event.index) == key and self.kinds.get(key) == delta.kind else None
 
+    def can_come_first(self, chunk: Json) -> bool:
+        return not str(chunk.get("type")).startswith(("content_block_", "message_delta", "message_stop"))
+
     def read(self, chunk: Json, path: str, sink: Sink) -> None:
         if chunk.get("type") == "error" or chunk.get("error"):
             sink.fail(read_error(chunk, None, path))

@@ -39,6 +39,9 @@ class ConverseReader(StreamReader):
             return None
         return event.delta.text if f"text {event.content_block_index}" == key else None
 
+    def can_come_first(self, chunk: Json) -> bool:
+        return "messageStart" in chunk or chunk.keys().isdisjoint(EVENTS)
+
     def read(self, chunk: Json, path: str, sink: Sink) -> None:
         kind = next((name for name in chunk if name in EVENTS or name.endswith("Exception")), None)
         if kind is None:

@@ -88,6 +88,9 @@ class EventReader(StreamReader):
         except NOT_PLAIN:
             return None
 
+    def can_come_first(self, chunk: Json) -> bool:
+        return chunk.get("event") not in ("part_start", "delta", "part_end", "usage", "finish")
+
     def read(self, chunk: Json, path: str, sink: Sink) -> None:
         if "error" in chunk:
             chunk.pop("event", None)

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar, Final
 
+from milena.ir.exceptions import TranslationError
 from milena.ir.formats.openai_responses.answer import read_output_item, take_finish, take_head, take_usage
 from milena.ir.formats.openai_responses.content import read_annotation, read_part
 from milena.ir.formats.openai_responses.items import SEPARATOR, read_call
@@ -23,6 +24,7 @@ _ENDINGS: Final = ("response.completed", "response.incomplete", "response.done")
 _REPEATED: Final = ("part", "text", "refusal", "arguments", "input", "name")
 _TEXTS: Final = (Text, Reasoning, Refusal)
 _MAX_SKIPPED_PARAGRAPHS: Final = 64
+_MAX_UNORDERED_ITEMS: Final = 4096
 _REMEMBERED_IDS: Final = 8
 
 
@@ -74,6 +76,16 @@ class ResponsesReader(StreamReader):
         piece = event.summary_index if event.type == _SUMMARY else event.content_index
         same = (event.type, event.output_index, piece, key) == self.flow
         return event.delta if same else None
+
+    def can_come_first(self, chunk: Json) -> bool:
+        kind, response = chunk.get("type"), chunk.get("response")
+        if self.first_item is not None or self.by_id:
+            return True
+        if kind in _ENDINGS:
+            return type(response) is dict and bool(response.get("output"))  # Then it holds the whole answer.
+        if kind == "response.output_item.added":  # Some servers begin with it.
+            return not (chunk.get("output_index") or chunk.get("sequence_number"))
+        return kind in _BEGINNINGS or kind == "response.failed" or not str(kind).startswith("response.")
 
     def read(self, chunk: Json, path: str, sink: Sink) -> None:
         if chunk.get("type") == "error" or chunk.get("error"):
@@ -205,6 +217,8 @@ class ResponsesReader(StreamReader):
                 self._finish_reasoning(item, part, position + 1 == len(message.parts), sink)
             elif number not in closed:
                 self._finish_part(f"{item}.{number}", part, sink)
+        if len(self.done) >= _MAX_UNORDERED_ITEMS:
+            raise TranslationError("too-large", f"more than {_MAX_UNORDERED_ITEMS} items came out of order", path)
         self.done.append(item)
         while str(self.done_below) in self.done:
             self.done.remove(str(self.done_below))

@@ -240,8 +240,6 @@ def test_a_gemini_array_is_one_stream_unless_each_element_is_finished():
         ('\n{\n "a": 1,\n "b": True\n}', "at line 4, column 7 (this is Python's spelling"),
         ("{'a': 1}", "straight double quotes"),
         ('{\n // why\n "a": 1\n}', "at line 2, column 2 (JSON has no comments"),
-        ('{"a": "cut \\ud83d"}', "surrogate"),
-        ('{"a": "cut \\ud83d", "b": "more"}', "surrogate"),
     ],
 )
 def test_text_that_is_nearly_json_gets_its_place_and_cause(text, cause):

@@ -96,7 +96,7 @@ def test_a_cut_stream_ends_in_an_error(chunks):
 @restarts
 @pytest.mark.parametrize(
     ("value", "headers", "reason"),
-    [(b"{oops", {}, "invalid-json"), (None, {}, "invalid-json"), (CHUNKS[3], {"llm-seq": "three"}, "bad-header")],
+    [(b"{oops", {}, "invalid-json"), (b"<h1>", {}, "invalid-json"), (CHUNKS[3], {"llm-seq": "three"}, "bad-header")],
 )
 def test_a_bad_chunk_fails_its_own_stream_alone(value, headers, reason, restarting):
     spoiled = [*RECORDS[:3], ("s", value, RECORDS[3][2] | headers), *RECORDS[4:]]

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from milena.ir import TranslationError, parse_json
+from milena.ir import TranslationError
+from milena.ir.bodies import parse_record
 
 DONE = "[DONE]"
 
 
 def parse(data: bytes | str, path: str = "") -> Any:
     """Every body is parsed here, so that numbers keep their digits on the way to the translator."""
-    return parse_json(data, path, exact=True)
+    return parse_record(data, path)
 
 
 def parsed(text: str) -> Any:

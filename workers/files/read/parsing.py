@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from milena.ir import TranslationError, detect_format
 from milena.workers.files import rejects
-from milena.workers.files.exceptions import Rejected, Skipped
+from milena.workers.files.exceptions import COMMAND_LINE, Rejected, Skipped
 from milena.workers.files.exchange import Exchange, Json, id_text
 from milena.workers.files.read.containers import FileRecords
 from milena.workers.files.read.containers.sse import looks_like_sse, sse_chunks
@@ -35,7 +35,8 @@ def read_exchanges(inputs: Inputs) -> Iterator[Exchange | UnusableRecord]:
 def problem_of(record: FileRecord, error: Rejected | Skipped | TranslationError) -> UnusableRecord:
     if isinstance(error, Skipped):
         return UnusableRecord(record, "skipped", str(error), skipped=True)
-    return UnusableRecord(record, error.code, str(error))
+    cause = error.explain(COMMAND_LINE) if isinstance(error, TranslationError) else str(error)
+    return UnusableRecord(record, error.code, cause)
 
 
 def read_record(record: FileRecord, inputs: Inputs) -> Exchange:

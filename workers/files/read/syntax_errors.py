@@ -8,7 +8,6 @@ from milena.workers.files.records import FileRecord
 
 _OFFSET = re.compile(r" \(byte (\d+)\)$")
 _PREFIXED = re.compile(r'[^{"]{1,200}\{"')
-_HALF_A_PAIR = re.compile(r'\\ud[89ab]..[^\\]*"', re.IGNORECASE)
 _MISTAKES = (
     (re.compile(r"```"), "a Markdown code fence is not JSON; remove it"),
     (re.compile(r"//|#|/\*"), "JSON has no comments; remove this one"),
@@ -35,9 +34,6 @@ def why_unparsed(error: UnicodeEncodeError | TranslationError, record: FileRecor
 def _explain(message: str, record: FileRecord) -> str:
     """The parser's message, with a line and column in place of its byte offset, and a hint if one fits."""
     if not (offset := _OFFSET.search(message)):
-        # Near the end of a record, the parser takes half of a pair for a record that was cut.
-        if _HALF_A_PAIR.search(record.text[-16:]):
-            return "not valid JSON: it holds half of a surrogate pair"
         return message
     before = record.text.encode()[: int(offset[1])].decode(errors="ignore")
     lines = before.count("\n")

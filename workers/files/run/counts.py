@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from milena.ir import LOSS_CODES, Loss
+from milena.ir import LOSS_CODES, Loss, is_lossy
 from milena.workers.files.exchange import Json
 from milena.workers.files.outcome import Outcome
 from milena.workers.files.records import FileRecord
@@ -82,7 +82,7 @@ class RunCounts:
 
     def _add_written(self, record: FileRecord, outcome: Outcome) -> None:
         self.written += 1
-        self.lossy += bool(outcome.losses)
+        self.lossy += is_lossy(outcome.losses)
         if outcome.kept_model:
             self.kept_model.about.setdefault("model", outcome.model)
             self.kept_model.add(record)
@@ -127,7 +127,7 @@ class RunCounts:
             "formats": dict(self.formats.most_common()),
             "models": dict(self.models.most_common()),
             "losses": [group.to_dict() for group in losses],
-            "allow_loss": sorted(self.denied),
+            "allow_loss": sorted(self.denied - {"model-missing"}),
             "rejections": _by_size(list(self._rejections.values())),
             "skips": _by_size(list(self._skips.values())),
             "source_notes": _by_size(list(self._notes.values())),
