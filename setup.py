@@ -16,6 +16,7 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 # No module that defines a msgspec struct may be listed: mypyc erases the annotations that msgspec reads.
 COMPILED = (
     "translator.py",
+    "mode.py",
     "jsonio.py",
     "bodies.py",
     "losses/policy.py",
@@ -26,7 +27,7 @@ COMPILED = (
     "wire/**/*.py",
     "formats/*/*.py",
 )
-EXCEPT = ("__init__.py", "plain.py", "streams/state.py", "stream_state.py", "formats/ir/*.py")
+EXCEPT = ("__init__.py", "fast_path.py", "streams/state.py", "stream_state.py", "formats/ir/*.py")
 
 
 class BuildIfPossible(build_ext):

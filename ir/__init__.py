@@ -1,5 +1,6 @@
 """The translation core: no I/O, no Kafka, no clock and no randomness."""
 
+from milena.ir.call import Call
 from milena.ir.context import Context
 from milena.ir.detection import detect_format
 from milena.ir.exceptions import LossError, OptionNames, TranslationError
@@ -8,6 +9,7 @@ from milena.ir.jsonio import MAX_BODY_BYTES, MAX_DEPTH, parse_json
 from milena.ir.losses.codes import LOSS_CODES
 from milena.ir.losses.loss import Loss, is_lossy
 from milena.ir.model import ErrorClass, Usage
+from milena.ir.options import Options
 from milena.ir.profiles import Profiles
 from milena.ir.results import Result, StreamResult
 from milena.ir.streams.journal import MAX_KEPT_BYTES
@@ -19,11 +21,13 @@ __all__ = [
     "MAX_BODY_BYTES",
     "MAX_DEPTH",
     "MAX_KEPT_BYTES",
+    "Call",
     "Context",
     "ErrorClass",
     "Loss",
     "LossError",
     "OptionNames",
+    "Options",
     "Profiles",
     "Result",
     "Stream",

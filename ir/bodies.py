@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from milena.ir.exceptions import TranslationError
-from milena.ir.jsonio import as_bytes, dump, keep_digits, parse_unicode
+from milena.ir.jsonio import as_bytes, dump_body, keep_digits, parse_unicode
 from milena.ir.losses.report import Report
 from milena.ir.surrogates import replace_halves
 
@@ -58,7 +58,8 @@ def _given_twice(path: str) -> TranslationError:
 def _find_duplicate(data: bytes, value: Any, root: str) -> str | None:
     # Each member has a colon, so a parser that dropped one writes fewer colons than it read. That costs a fraction of
     # the search below. Only a colon that the source spelled as an escape could make up the number.
-    if dump(value).count(b":") == data.count(b":") and not (b"\\u003a" in data or b"\\u003A" in data):
+    written = dump_body(value, len(data))
+    if written.count(b":") == data.count(b":") and not (b"\\u003a" in data or b"\\u003A" in data):
         return None
     repeated: list[tuple[dict[str, Any], str]] = []
 

@@ -52,6 +52,26 @@ class Context(msgspec.Struct, omit_defaults=True, gc=False):
         """Whether even an answer in the caller's own format needs more than its model's name put back."""
         return bool(self.tools) or self.constrains_text
 
+    def for_logged_answer(self, answer_format: str, target: str) -> "Context | None":
+        """For an answer that goes the same way as its request did, as in a log. It gets the same renames.
+
+        Such a context is known by naming the answer's format and not the target. Where those are the same, it would
+        be taken for a way back and the renames undone, so there is none.
+        """
+        return None if answer_format == target else msgspec.structs.replace(self, format=answer_format)
+
+    def naming_providers_model(self) -> "Context":
+        """For a record of what happened, such as a file: the answer keeps the name of the model that gave it."""
+        return msgspec.structs.replace(self, model=None)
+
+    def wanting_stream(self, stream: bool) -> "Context":
+        return msgspec.structs.replace(self, stream=stream)
+
+    def for_caller(self, format_name: str) -> "Context":
+        """As if the request had come in another format. Of its tools, only the names carry over."""
+        tools = {sent: CallerTool(tool.name) for sent, tool in self.tools.items()}
+        return msgspec.structs.replace(self, format=format_name, tools=tools)
+
     def encode(self) -> str:
         """ASCII that is safe in a Kafka or HTTP header."""
         return f"{_VERSION}.{base64.urlsafe_b64encode(dump(self)).decode()}"

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from milena.ir.http_api import HttpApi
 from milena.ir.losses.remainders import Remainders
 from milena.ir.losses.report import Report
 from milena.ir.model import ApiError, ErrorClass, FinishReason, Json, MediaKind, Request, Response
+from milena.ir.model.fields import Lack, check_fields, check_lacks
 from milena.ir.profiles.rules import Rules
 from milena.ir.streams.grammar import StreamReader, StreamWriter
 
@@ -34,11 +36,15 @@ class Format:
     stream_reader: type[StreamReader]
     stream_writer: type[StreamWriter]
 
+    http: HttpApi | None = None
+    """None for a format that no server speaks."""
+    http_by_profile: dict[str, HttpApi] = field(default_factory=dict)
+    """For clouds that serve this format at other paths, by the name of each one's profile."""
     rules: Rules = field(default_factory=Rules)
     """The safest rules, for a model that no profile knows."""
     settings: frozenset[str] = frozenset()
     """The IR's settings that the request writer can place."""
-    lacks: frozenset[str] = frozenset()
+    lacks: frozenset[Lack] = frozenset()
     """IR fields with no place here, as `Class.field`. The shared passes report them."""
     members: dict[str, str] = field(default_factory=dict)
     """Where this format holds an IR field, from `Class.field` to a path below the node's own."""
@@ -74,3 +80,15 @@ class Format:
     """JSON mode promises an object, and not any JSON value."""
     neutral: bool = False
     """This is the IR itself, so nothing is fitted or lost."""
+
+    def __post_init__(self) -> None:
+        check_lacks(self.lacks)
+        check_fields(self.members)
+
+    def http_for(self, profile: str | None) -> HttpApi | None:
+        return self.http_by_profile.get(profile or "", self.http)
+
+    def model_in_url(self, profile: str | None = None) -> bool:
+        """Whether the model and the wish for a stream travel beside the body."""
+        api = self.http_for(profile)
+        return api is not None and api.model_in_url

@@ -1,4 +1,8 @@
-"""JSON in and out, within stated limits. msgspec does it because orjson turns large integers into floats."""
+"""JSON in and out, within stated limits.
+
+msgspec reads, because orjson turns large integers into floats. orjson writes whole bodies, where it is the faster of
+the two. A number that a float would change is held as a `msgspec.Raw`, so every digit is written again.
+"""
 
 import gc
 import json
@@ -7,6 +11,7 @@ from hashlib import blake2s
 from typing import Any, Final, TypeAlias, TypeVar
 
 import msgspec
+import orjson
 
 from milena.ir.exceptions import ErrorCode, TranslationError
 from milena.ir.surrogates import replace_halves
@@ -19,7 +24,28 @@ MAX_BODY_BYTES: Final = 64 << 20
 MAX_DEPTH: Final = 200
 _TOO_DEEP: Final = f"nested more than {MAX_DEPTH} levels deep"
 
+_LARGEST_FOR_ORJSON: Final = 1 << 22
+
 dump: Final = msgspec.json.Encoder().encode
+"""For structs, and for values as small as a chunk."""
+
+
+def dump_body(body: Any, source_size: int) -> bytes:
+    """Write a whole body, which was made from one of `source_size` bytes.
+
+    orjson reserves eight times a string's length and gives none of it back. So its output is copied, and it is not
+    used for bodies so large that they probably hold a file.
+    """
+    if source_size <= _LARGEST_FOR_ORJSON:
+        try:
+            return orjson.dumps(body, _as_fragment, orjson.OPT_APPEND_NEWLINE)[:-1]
+        except orjson.JSONEncodeError:
+            pass  # It takes no integer beyond 64 bits.
+    return dump(body)
+
+
+def _as_fragment(value: Any) -> orjson.Fragment:
+    return orjson.Fragment(dump(value))
 
 
 def keep_digits(literal: str) -> float | msgspec.Raw:

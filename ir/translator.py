@@ -1,20 +1,30 @@
-"""The way in: one translator for each route."""
+"""The way in: one translator for each pair of formats.
+
+A request or an answer is translated in four steps:
+
+1. The source's reader takes the body apart into the IR. What it does not know stays behind as remainders.
+2. The mode (mode.py) says how much is left to do. Between two formats, the passes fit the IR to the target's rules.
+3. The target's writer writes the IR, unless nothing changed and the source's own bytes can go on.
+4. The loss policy judges what the passes reported.
+"""
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Final
 
 from milena.ir.bodies import parse_body
+from milena.ir.call import Call
 from milena.ir.context import Context, as_context
 from milena.ir.exceptions import TranslationError
 from milena.ir.format import Format
 from milena.ir.formats import get_format
-from milena.ir.jsonio import Body, as_bytes, dump, parse_json
+from milena.ir.jsonio import Body, as_bytes, dump, dump_body, parse_json
 from milena.ir.losses.loss import Loss, fold_repeats
 from milena.ir.losses.policy import LossPolicy
 from milena.ir.losses.remainders import Remainders, strip
 from milena.ir.losses.report import Report
+from milena.ir.mode import Mode, choose_mode
 from milena.ir.model import ApiError, Document, ErrorClass
 from milena.ir.passes.answer import AnswerFitter
 from milena.ir.passes.constraints import enforce
@@ -55,13 +65,33 @@ class Translator:
         self.source, self.target = source, target
         self._source, self._target = get_format(source), get_format(target)
         self._models = {"*": model} if isinstance(model, str) else dict(model or {})
-        self._policy = LossPolicy(allow_loss, deny_loss)
+        self._allow_loss = allow_loss if isinstance(allow_loss, str) else tuple(allow_loss)
+        self._deny_loss = deny_loss if isinstance(deny_loss, str) else tuple(deny_loss)
+        self._policy = LossPolicy(self._allow_loss, self._deny_loss)
         self._profile, self._profiles = profile, profiles or Profiles.built_in()
         if profile:
             self._profiles.check_name(profile)
         self._strip, self._auto_cache, self._training = strip, auto_cache, training
         self._max_kept_bytes, self._fast_path = max_kept_bytes, fast_path
         self._choose = lru_cache(maxsize=256)(self._choose_model)
+        self._back: Translator | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        for_requests: dict[str, Any] = {
+            "model": self._models,
+            "profile": self._profile,
+            "profiles": None if self._profiles is Profiles.built_in() else self._profiles,
+            "auto_cache": self._auto_cache,
+            "training": self._training,
+        }
+        return partial(Translator, **self._arguments_for_answers(), **for_requests), (self.source, self.target)
+
+    def begin(self, body: Body, *, model: str | None = None, stream: bool | None = None, key: str = "") -> Call:
+        """Translate a request, and get ready for its answer. `key`, the call's id, seeds any id that is made up."""
+        request = self.request(body, model=model, stream=stream)
+        if self._back is None:
+            self._back = Translator(self.target, self.source, **self._arguments_for_answers())
+        return Call(self._back, request.context, key=key, request=request)
 
     def check_profile(self) -> None:
         """Raises now what every request would, if the profile is for another format. Answers use no profile."""
@@ -78,12 +108,11 @@ class Translator:
         source, target = self._origin(request), self._target
         report = Report(source.members, request.respelled)
         stripped = self._stripped(request, source.request_remainders, report) if self._strip else None
-
         report.losses += parsing.losses
 
-        changed = bool(parsing.losses)
+        edited = bool(parsing.losses)
         if stream is not None and stream != bool(request.stream):
-            request.stream, changed = stream, True
+            request.stream, edited = stream, True
         asked = request.model or model
         if model and request.model is None:
             spell(request, "model_in_url", model)
@@ -93,14 +122,16 @@ class Translator:
         context = Context(self.source, asked, bool(request.stream), wants_usage, new_model or asked)
         context.turn = len(request.messages)
 
-        own = source is target and not request.stripped
-        fit = Fitting(request, source, target, rules, report, context, own, self._training)
-        if own:
-            changed |= self._fit_own(fit, data, new_model is not None) or request.model != asked
-        elif not target.neutral:
+        mode = choose_mode(source, target, request.stripped)
+        fit = Fitting(request, source, target, rules, report, context, mode, self._training)
+        if mode is Mode.FIT:
             fit_request(fit, self._auto_cache)
-        if changed or not own or self._source is not target:
-            data = dump(target.write_request(request, own, rules, report))
+        elif mode is Mode.RESTORE:
+            edited = self._fit_own(fit, data, new_model is not None) or edited
+        if not edited and request.model == asked and self._can_pass(source, mode):
+            mode = Mode.PASS
+        if mode is not Mode.PASS:
+            data = dump_body(target.write_request(request, mode is Mode.RESTORE, rules, report), len(data))
 
         losses = report.losses
         if losses:
@@ -126,8 +157,8 @@ class Translator:
         source, target = self._origin(response), self._target
         report = Report(source.members, response.respelled)
         stripped = self._stripped(response, source.answer_remainders, report) if self._strip else None
-
         report.losses += parsing.losses
+
         if context and context.constrains_text and context.format == target.name:
             error = enforce(response, context, target, report)
             if error:
@@ -135,16 +166,18 @@ class Translator:
                 losses = self._checked(report.losses, stripped)
                 return Result(dump(target.write_error(error)), losses, usage=response.usage, status=error.status)
 
-        own = source is target and not response.stripped
+        mode = choose_mode(source, target, response.stripped)
         fitter = AnswerFitter(self._source, target, report, context, key, model)
         fitter.source = source
-        usage, changed = response.usage, self._source is not target or not own or bool(parsing.losses)
-        if own:
-            changed |= not fitter.forward and fitter.restore_own_response(response)
-        elif not target.neutral:
+        usage, edited = response.usage, bool(parsing.losses)
+        if mode is Mode.FIT:
             fitter.fit_response(response)
-        if changed:
-            data = dump(target.write_response(response, own, report))
+        elif source is target and not fitter.forward:
+            edited = fitter.restore_own_response(response) or edited
+        if not edited and self._can_pass(source, mode):
+            mode = Mode.PASS
+        if mode is not Mode.PASS:
+            data = dump_body(target.write_response(response, mode is Mode.RESTORE, report), len(data))
         return Result(data, self._checked(report.losses, stripped), None, response.model or model, usage=usage)
 
     def error(
@@ -205,6 +238,19 @@ class Translator:
         )
         return Stream(state, self._source, self._target, self._policy, Journal(self._max_kept_bytes), self._fast_path)
 
+    def _arguments_for_answers(self) -> dict[str, Any]:
+        return {
+            "allow_loss": self._allow_loss,
+            "deny_loss": self._deny_loss,
+            "strip": self._strip,
+            "max_kept_bytes": self._max_kept_bytes,
+            "fast_path": self._fast_path,
+        }
+
+    def _can_pass(self, origin: Format, mode: Mode) -> bool:
+        """Whether the source's own bytes will do, if nothing was edited."""
+        return self._source is origin is self._target and (mode is Mode.RESTORE or mode is Mode.TO_IR)
+
     def _choose_model(self, asked: str | None) -> tuple[str | None, Rules]:
         """The model that the user's map gives, if any, and the rules of the model that will answer."""
         mapped = self._models.get(asked or "") or next(
@@ -222,8 +268,6 @@ class Translator:
 
     def _fit_own(self, fit: Fitting, data: bytes, new_model: bool) -> bool:
         """True if anything changed. The IR's own round trip changes only what another provider left in it."""
-        if self._target.neutral:
-            return False
         new_model = new_model or self._profile is not None
         wrapped = _WRAPPED in data
         settings = len(fit.request.settings)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from milena.ir.exceptions import TranslationError
 from milena.ir.format import Format
+from milena.ir.http_api import HttpApi, PathFacts
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -43,3 +44,20 @@ def get_format(name: str) -> Format:
     if not isinstance(found, Format) or found.name != name:
         raise TranslationError("unknown-format", f"the entry point {name} must name a Format called {name}")
     return found
+
+
+def find_api(path: str) -> tuple[str, HttpApi, PathFacts] | None:
+    """The format whose API a URL's path belongs to, that API, and what the path says."""
+    for name in format_names():
+        wire_format = get_format(name)
+        for api in (wire_format.http, *wire_format.http_by_profile.values()):
+            if api and (facts := api.read_path(path)):
+                return name, api, facts
+    return None
+
+
+def get_api(name: str, profile: str | None = None) -> HttpApi:
+    api = get_format(name).http_for(profile)
+    if api is None:
+        raise TranslationError("invalid-option", f"no server speaks the format {name}")
+    return api

@@ -7,6 +7,7 @@ from milena.ir.context import CallerTool, Context
 from milena.ir.format import Format
 from milena.ir.jsonio import digest, parse_json
 from milena.ir.losses.report import Report
+from milena.ir.mode import Mode
 from milena.ir.model import (
     NORMAL_ENDINGS,
     Choice,
@@ -51,7 +52,8 @@ class AnswerFitter:
         """What made-up ids derive from."""
         self.model = model
         """The model, as the caller will know it."""
-        self.native = False
+        self.mode = Mode.FIT
+        """RESTORE for a stream that returns to its own format, whose parts still need ids and signatures."""
         self.call_ids: list[int] = []
         """Checksums of the ids that the answer's calls have so far."""
 
@@ -180,7 +182,7 @@ class AnswerFitter:
             self.report.add("refusal", part.path)
             return Text(part.text, path=part.path)
         if type(part) is Compaction:
-            if self.native:
+            if self.mode is Mode.RESTORE:
                 return part
             self.report.add("content-reshaped", part.path, "The summary of the conversation arrives as reasoning.")
             return Reasoning(part.text, None, True, path=part.path)
@@ -190,7 +192,7 @@ class AnswerFitter:
                 return part
             self.report.add("media", part.path, "The target's answers hold no such media.")
         elif type(part) is Raw:
-            if self.native:
+            if self.mode is Mode.RESTORE:
                 return part
             report_raw(part, self.report)
         else:
@@ -198,22 +200,22 @@ class AnswerFitter:
         return None
 
     def _name_call(self, call: ToolCall, calls_before: int) -> None:
-        context, call.legacy = self.context, call.legacy and self.native
+        context, call.legacy = self.context, call.legacy and self.mode is Mode.RESTORE
         in_history = context is not None and not self.forward and call.id in context.call_ids
         reused = bool(call.id) and (in_history or crc32(call.id.encode()) in self.call_ids)
         if reused:
             self.report.add("tool-id", self.report.place(call, "id"), "An earlier call has this id.")
-        if reused or not (call.id or (self.native and self.target.optional_call_ids)):
+        if reused or not (call.id or (self.mode is Mode.RESTORE and self.target.optional_call_ids)):
             call.id = f"call_{digest(f'{self.seed}/{calls_before}/{call.name}', 24)}"
         self.call_ids.append(crc32(call.id.encode()))
         del self.call_ids[:-_REMEMBERED_CALLS]
-        if call.search and not self.native:
+        if call.search and self.mode is Mode.FIT:
             self.report.add("tool-shape", call.path, "A tool search arrives as the call of a function.")
             call.search = False
         if context and not self.forward and (tool := context.tools.get(call.name)):
             call.name, call.namespace, call.legacy = tool.name, tool.namespace, tool.legacy and not calls_before
             call.search = tool.search
-        elif not self.native and (call.namespace or (context and self.forward and context.tools)):
+        elif self.mode is Mode.FIT and (call.namespace or (context and self.forward and context.tools)):
             self._flatten_name(call)
 
     def _flatten_name(self, call: ToolCall) -> None:
@@ -229,7 +231,7 @@ class AnswerFitter:
 
     def wants_custom(self, call: ToolCall) -> bool:
         """Whether the caller expects free text from a call that `begin` has named."""
-        if self.native:
+        if self.mode is Mode.RESTORE:
             return call.custom
         if self.context and not self.forward:
             return CallerTool(call.name, call.namespace, custom=True) in self.context.tools.values()
@@ -275,13 +277,15 @@ class AnswerFitter:
         """Wrap a signature that is not the caller's provider's own."""
         signature = part.signature
         if signature is None:
-            if part.text and self.target.needs_signature and not self.native:
+            if part.text and self.target.needs_signature and self.mode is Mode.FIT:
                 part.signature = Signature(WRAPPER, UNSIGNED)
-        elif signature.issuer != self.target.issuer(self.model) and not (self.native and self.target.needs_signature):
+        elif signature.issuer != self.target.issuer(self.model) and not (
+            self.mode is Mode.RESTORE and self.target.needs_signature
+        ):
             part.signature = wrap(signature, part.text, part.summary)
 
     def keeps_citation(self, citation: Citation) -> bool:
-        if self.native:
+        if self.mode is Mode.RESTORE:
             return True
         if not citation.url:
             self.report.add("citation", citation.path, "It points into something that only the provider holds.")
@@ -329,14 +333,14 @@ class AnswerFitter:
             self.report.add("finish-detail", self.report.place(finish, "sequence"))
             finish.sequence = None
         is_normal = finish.reason in NORMAL_ENDINGS
-        if finish.message and not self.native:
+        if finish.message and self.mode is Mode.FIT:
             code = "bookkeeping" if is_normal or finish.reason == "length" else "finish-detail"
             self.report.add(code, self.report.place(finish, "message"))
             finish.message = None
         if has_broken_call and is_normal:
             # A target with no word for this writes its word for an answer that was cut off.
             return Finish("malformed", path=finish.path)
-        if finish.reason not in self.target.finish_reasons and not self.native:
+        if finish.reason not in self.target.finish_reasons and self.mode is Mode.FIT:
             if finish.reason not in _NEAREST_REASON:
                 self.report.add("finish-reason", self.report.place(finish, "reason"))
             finish.reason = _NEAREST_REASON.get(finish.reason, finish.reason)

@@ -4,6 +4,7 @@ from milena.ir.context import Context
 from milena.ir.format import Format
 from milena.ir.losses.codes import LossKind
 from milena.ir.losses.report import Report
+from milena.ir.mode import Mode
 from milena.ir.model import Block, Node, Raw, Request, Text, ToolCall, ToolList
 from milena.ir.profiles.rules import Rules
 
@@ -17,13 +18,13 @@ class Fitting:
         rules: Rules,
         report: Report,
         context: Context,
-        native: bool,
+        mode: Mode,
         training: bool,
     ) -> None:
         self.request, self.source, self.target, self.rules = request, source, target, rules
         self.report, self.context, self.training = report, context, training
-        self.native = native
-        """The request is already in the target's format, so only a change of provider or model needs work."""
+        self.mode = mode
+        """FIT, or RESTORE for a request in the target's format, where only a new provider or model needs work."""
         self.signatures: dict[str, int] = {}
         self.calls: list[ToolCall] = []
         self.tool_lists: list[ToolList] = []

@@ -6,7 +6,7 @@ from typing import Final
 from milena.ir.model import Media, Message, Part, Text, ToolCall, ToolResult
 from milena.ir.passes.fitting import Fitting
 from milena.ir.passes.names import legal_id, made_up_id
-from milena.ir.passes.signatures import plain_id
+from milena.ir.passes.signatures import id_without_signature
 
 _NO_RESULT: Final = "No result: the call was interrupted."
 _FAILED: Final = "Error: the tool call failed."
@@ -54,7 +54,7 @@ class Pairing:
 
     def place(self, result: ToolResult, in_order: bool) -> list[Part]:
         """Give a result to its call. What comes back stays in the user's turn."""
-        call_id = plain_id(result)
+        call_id = id_without_signature(result)
         slot = self._next_waiting("id", call_id)
         if slot is None and result.name:
             slot = self._next_waiting("name", result.name)

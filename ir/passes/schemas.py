@@ -137,7 +137,7 @@ def give_arrays_items(root: Json) -> None:
             schema["items"] = {}
 
 
-def to_plain_object(root: Json) -> bool:
+def to_object_root(root: Json) -> bool:
     """Give a tool's schema the root that providers demand: an object with properties. True if that weakened it."""
     weakened: bool = root.setdefault("type", "object") != "object"
     root["type"] = "object"

@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from milena.ir.mode import Mode
 from milena.ir.model import Message, Part, Reasoning, Signature, Text, ToolCall, ToolResult
 from milena.ir.passes.fitting import Fitting
 from milena.ir.signatures import UNSIGNED, WRAPPED_PREFIX, unwrap
@@ -20,7 +21,7 @@ _PLACEHOLDERS: Final = (
 
 def fit_signatures(fit: Fitting, message: Message) -> bool:
     """Keep the reasoning that the target's provider takes back. False if that leaves the message empty."""
-    if fit.native:
+    if fit.mode is Mode.RESTORE:
         _drop_made_up_citations(fit, message)
         if not any(_is_wrapped(part) for part in message.parts):
             return True
@@ -35,7 +36,9 @@ def fit_signatures(fit: Fitting, message: Message) -> bool:
             kept.append(part)
             continue
         signature = part.signature
-        if signature and (signature.issuer in fit.rules.signatures or (fit.native and id(part) not in unwrapped)):
+        if signature and (
+            signature.issuer in fit.rules.signatures or (fit.mode is Mode.RESTORE and id(part) not in unwrapped)
+        ):
             fit.count_signature("restored")
             kept.append(part)
             continue
@@ -54,7 +57,7 @@ def fit_signatures(fit: Fitting, message: Message) -> bool:
     copies = _found_in(whole, [part for part in shown if id(part) not in unwrapped]) if whole else set()
     for part in shown:
         if not (part.text and fit.rules.reasoning_member):
-            if not fit.native:
+            if fit.mode is Mode.FIT:
                 fit.sweep(part)
             fit.drop_marker(part)
             if part.text and id(part) not in copies:
@@ -105,7 +108,7 @@ def add_placeholders(fit: Fitting) -> None:
                 break
 
 
-def plain_id(part: ToolCall | ToolResult) -> str:
+def id_without_signature(part: ToolCall | ToolResult) -> str:
     return (part.id if isinstance(part, ToolCall) else part.call_id).partition(ID_WITH_SIGNATURE)[0]
 
 

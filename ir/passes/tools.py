@@ -174,7 +174,7 @@ def _fit_function(fit: Fitting, tool: FunctionTool) -> FunctionTool:
 
 def _fit_schema(schema: Json, openapi: bool, conditions: str) -> bool:
     text = dump(schema)
-    loosened = schemas.to_json_schema(schema, text, openapi) | schemas.to_plain_object(schema)
+    loosened = schemas.to_json_schema(schema, text, openapi) | schemas.to_object_root(schema)
     schemas.to_current_draft(schema, text)
     if conditions == "openai":
         if openapi or b'"array"' in text:

@@ -121,8 +121,8 @@ class StreamReader:
     def flush(self, sink: Sink) -> None:
         """The source has ended. Tell the sink what was held back."""
 
-    def plain_delta(self, chunk: bytes, key: str) -> str | None:
-        """The short path: the chunk's text, if that is all it holds and it continues the part `key`."""
+    def fast_delta(self, chunk: bytes, key: str) -> str | None:
+        """The fast path: the chunk's text, if that is all it holds and it continues the part `key`."""
         return None
 
 

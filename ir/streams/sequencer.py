@@ -1,4 +1,13 @@
-"""The sink between a reader and a writer: one start, parts in order, and exactly one ending."""
+"""The sink between a reader and a writer: one start, parts in order, and exactly one ending.
+
+A reader reports what each chunk means as soon as it knows. Providers repeat their heads, send usage early or late, and
+finish before they end. A writer wants none of that: it hears one start, then whole parts in order (parts.py), then one
+finish with the usage, or one failure.
+
+So the head is kept until there is content, because an error that comes first should be the stream's only event. Usage
+and the finish reason are kept until the source ends. A source that ends with no finish reason was cut, and its caller
+gets an error.
+"""
 
 from contextlib import suppress
 from typing import Final
@@ -7,6 +16,7 @@ from milena.ir.exceptions import TranslationError
 from milena.ir.format import Format
 from milena.ir.formats import get_format
 from milena.ir.losses.report import Report
+from milena.ir.mode import Mode, choose_mode
 from milena.ir.model import ApiError, ErrorClass, Finish, Json, Part, Reasoning, Response, Text, Usage
 from milena.ir.passes.answer import AnswerFitter
 from milena.ir.streams.grammar import Output, StreamWriter
@@ -21,8 +31,9 @@ CUT_MESSAGE: Final = "The stream ended before the provider had finished its answ
 class Sequencer(PartSequencer):
     def __init__(self, state: StreamState, source: Format, target: Format, writer: StreamWriter, out: Output) -> None:
         self.source, self.target, self.model = source, target, state.model
+        self.mode = Mode.PASS if state.passing else choose_mode(source, target, state.stripped)
         fitter = None
-        if not (state.passing or target.neutral):
+        if self.mode is Mode.FIT or self.mode is Mode.RESTORE:
             model = state.head.model if state.head else state.model
             fitter = AnswerFitter(source, target, out.report, state.context, state.seed, model)
             fitter.call_ids = state.call_ids
@@ -31,12 +42,24 @@ class Sequencer(PartSequencer):
         self._adopt_origin()
 
     def _adopt_origin(self) -> None:
+        """A stream of IR events names the format that it was read from only in its first event."""
         if self.state.origin:
             self.source = get_format(self.state.origin)
             self.out.report.members = self.source.members
+        if self.mode is not Mode.PASS:
+            self.mode = choose_mode(self.source, self.target, self.state.stripped)
+        self.out.own = self.mode is Mode.RESTORE
         if self.fitter:
-            self.fitter.source = self.source
-            self.fitter.native = self.out.own = self.source is self.target and not self.state.stripped
+            self.fitter.source, self.fitter.mode = self.source, self.mode
+
+    def stop_passing(self, writer: StreamWriter) -> None:
+        """Hand a stream whose chunks were passed on to a real writer, which is to end it in an error."""
+        state = self.state
+        self.writer, self.out.chunks = writer, []
+        self.mode = choose_mode(self.source, self.target, state.stripped)
+        state.passing, state.current, state.waiting = False, None, []
+        if state.head:
+            writer.follow(state.head, state.chunks)
 
     def start(self, head: Response) -> None:
         state = self.state
@@ -54,7 +77,7 @@ class Sequencer(PartSequencer):
             self.fitter.fit_head(head)
             state.seed, state.start_owed = self.fitter.seed, True
         else:
-            head.stripped = state.stripped
+            head.stripped = self.mode is Mode.TO_STRIPPED_IR
             self.writer.start(head, self.out)
         state.head = Response([], head.id, head.model, head.created)
 
@@ -66,9 +89,11 @@ class Sequencer(PartSequencer):
     def open(self, key: str, part: Part) -> None:
         if not self.state.head:
             self.start(Response([]))
-        if not self.fitter and part.rest and (self.state.stripped or type(part) is Text or type(part) is Reasoning):
-            self.leftover(part.rest, part.path)  # If it stays empty, the writer never hears of the part.
-            part.rest = None
+        if part.rest and not self.fitter:
+            may_stay_empty = type(part) is Text or type(part) is Reasoning  # The writer would never hear of it.
+            if may_stay_empty or self.mode is Mode.TO_STRIPPED_IR:
+                self.leftover(part.rest, part.path)
+                part.rest = None
         super().open(key, part)
 
     def usage(self, totals: Usage, stated: Usage | None = None) -> None:
@@ -127,7 +152,7 @@ class Sequencer(PartSequencer):
 
     def fail(self, error: ApiError, outcome: Outcome = "error") -> None:
         state = self.state
-        if error.rest and (state.stripped or not self.target.neutral):
+        if error.rest and self.mode is not Mode.TO_IR:
             ERROR_REMAINDERS.sweep(error.rest, error.path, self.out.report)
             error.rest, error.spelling = None, None
         # Whole calls that were only waiting for their turn are still delivered. Half a call never is.
@@ -146,9 +171,9 @@ class Sequencer(PartSequencer):
         state.slots, state.waiting = {}, []
 
     def leftover(self, rest: Json, path: str) -> None:
-        if not rest or self.state.passing:
+        if not rest or self.mode is Mode.PASS:
             return
-        if self.fitter or self.state.stripped:
+        if self.mode is not Mode.TO_IR:
             self.source.answer_remainders.sweep(rest, path, self.out.report)
             return
         would_lose = Report()

@@ -63,11 +63,8 @@ class StreamState(msgspec.Struct, omit_defaults=True, gc=False):
     """The model that answers."""
     buffered: bool = False
     passing: bool = False
-    """The chunks are passed on untouched, and read only to learn how the stream ends."""
-
     stripped: bool = False
-    """What Milena does not understand is dropped, even for its own format."""
-
+    """These two, with the formats, give the stream's `Mode`."""
     origin: str | None = None
     """The format that a stream of IR events was read from."""
     head: Response | None = None

@@ -1,4 +1,15 @@
-"""One stream under translation."""
+"""One stream under translation.
+
+Each chunk goes from the source's reader through the sequencer to the target's writer (grammar.py). Most chunks hold
+only the next piece of a text. Those take the fast path: the reader picks the text out of a fixed shape, and the writer
+puts it between bytes that it has ready. Both paths give the same bytes.
+
+A step either gives all its chunks or raises and gives none, so after an error the caller's stream can still be ended
+with `abort`. A stream that stays in its own format is read too, but only to learn how it ends.
+
+All state is data (state.py), so that a stream can be saved after any step. Text that has to be kept goes to the journal
+(journal.py), which only grows. That way each save costs only what is new.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
@@ -14,6 +25,7 @@ from milena.ir.jsonio import Body, as_bytes, decode_as, dump, keep_digits, parse
 from milena.ir.losses.loss import Loss, without_positions
 from milena.ir.losses.policy import LossPolicy
 from milena.ir.losses.report import Report
+from milena.ir.mode import Mode
 from milena.ir.model import ApiError, ErrorClass, Json, Response, Usage
 from milena.ir.results import StreamResult
 from milena.ir.streams.constraints import ConstrainingSequencer
@@ -28,7 +40,7 @@ from milena.ir.wire.errors import is_error, read_error
 from milena.ir.wire.reading import wrong_shape
 
 _TERMINATORS: Final = (DONE, b'"[DONE]"')
-_SHORT_PATH_BYTES: Final = 1 << 16
+_FAST_PATH_BYTES: Final = 1 << 16
 _REMEMBERED_LOSSES: Final = 256
 _LONGEST_MEMBER: Final = 300
 _NO_BEGINNING: Final = "The beginning of the provider's answer is missing."
@@ -129,14 +141,25 @@ class Stream:
         state = self._state
         data = chunk if type(chunk) is bytes else as_bytes(chunk, f"chunks.{state.chunks}")
         slot = self._sequencer.flowing if self._fast_path else None
-        if slot is not None and len(data) < _SHORT_PATH_BYTES and (text := self._reader.plain_delta(data, slot.key)):
+        if slot is not None and len(data) < _FAST_PATH_BYTES and (text := self._reader.fast_delta(data, slot.key)):
             state.chunks += 1
             slot.length += len(text)
             if slot.kept:
                 self._journal.add(slot.log, text)
-            return StreamResult([self._with_callers_model(data) if state.passing else self._writer.delta(text)], [])
+            if self._sequencer.mode is Mode.PASS:
+                return StreamResult([self._with_callers_model(data)], [])
+            return StreamResult([self._writer.delta(text)], [])
         state.chunks += 1
         return self._step(self._read, data)
+
+    def feed_all(self, chunks: Iterable[Body]) -> StreamResult:
+        """Translate a stream that has already ended, and give all its steps as one."""
+        data: list[bytes] = []
+        losses: list[Loss] = []
+        for step in [*map(self.feed, chunks), self.end()]:
+            data += step.data
+            losses += step.losses
+        return StreamResult(data, losses, self.outcome, self.usage, self.status)
 
     def end(self) -> StreamResult:
         """The source has closed. If it had not finished, the target's stream ends in an error."""
@@ -223,7 +246,7 @@ class Stream:
             sequencer.fail(read_error(chunk, None, path))
         else:
             raise wrong_shape(path, dict, chunk)
-        if state.passing:
+        if sequencer.mode is Mode.PASS:
             self._out.chunks = [self._with_callers_model(data)]
 
     def _parse(self, data: bytes, path: str) -> Any:
@@ -245,9 +268,10 @@ class Stream:
         if terminator or (state.finish and self._reader.finish_is_enough):
             self._reader.flush(self._sequencer)
             self._sequencer.end()
-        if state.passing and state.outcome == "complete":
+        passing = self._sequencer.mode is Mode.PASS
+        if passing and state.outcome == "complete":
             self._out.chunks = [terminator] if terminator else []
-        elif state.passing or not state.outcome:
+        elif passing or not state.outcome:
             self._take_over()
             self._sequencer.cut()
 
@@ -262,13 +286,9 @@ class Stream:
 
     def _take_over(self) -> None:
         """A stream that was passed on needs a real writer for its error."""
-        state = self._state
-        if state.passing:
-            state.passing, self._out.chunks = False, []
-            self._sequencer.writer = self._writer = self._target.stream_writer()
-            state.current, state.waiting = None, []
-            if state.head:
-                self._writer.follow(state.head, state.chunks)
+        if self._sequencer.mode is Mode.PASS:
+            self._writer = self._target.stream_writer()
+            self._sequencer.stop_passing(self._writer)
 
     def _with_callers_model(self, data: bytes) -> bytes:
         context, steps = self._state.context, self._target.chunk_model
@@ -286,7 +306,7 @@ class Stream:
     def _new_losses(self, found: list[Loss]) -> list[Loss]:
         """Each kind of loss is reported once: the same code at the same member, in whichever chunk."""
         self._out.report.losses = []
-        if self._state.passing:
+        if self._sequencer.mode is Mode.PASS:
             return []
         reported, fresh = self._state.reported, []
         for loss in found:

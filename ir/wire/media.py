@@ -108,13 +108,13 @@ def file_name(media: Media, own: bool) -> str | None:
     return media.filename or f"document.{EXTENSION_OF_TYPE.get(media.media_type or '', 'bin')}"
 
 
-def read_plain_text(media: Media, text: str) -> None:
+def read_text_document(media: Media, text: str) -> None:
     """A document that the source gives as text, where others give base64."""
     media.data = base64.b64encode(text.encode()).decode()
     spell(media, "form", "text")
 
 
-def plain_text(media: Media, report: Report) -> str:
+def text_of_document(media: Media, report: Report) -> str:
     try:
         return base64.b64decode(media.data or "").decode()
     except ValueError:

@@ -7,7 +7,7 @@ import urllib.request
 import sseclient
 from botocore.eventstream import EventStreamBuffer
 
-from milena.ir import Translator
+from milena.ir import Call, StreamResult, Translator
 from tests.conversations.clients import TIMEOUT_SECONDS
 from tests.support.provider.http import Endpoint, headers_for, path_for
 
@@ -23,20 +23,18 @@ class Gateway(Endpoint):
     def serve(self, incoming):
         provider = self.provider
         out = Translator(self.format, provider.format, model=provider.model)
-        request = out.request(incoming.body, model=incoming.model, stream=incoming.stream)
+        request = out.begin(incoming.body, model=incoming.model, stream=incoming.stream).request
         self.requests.append(request)
 
-        back, context = Translator(provider.format, self.format), request.context.encode()
+        call = Call(Translator(provider.format, self.format), request.context.encode())
         with _post(provider, request, incoming.key) as answer:
-            if answer.status >= 400:
-                error = back.error(answer.read(), status=answer.status, context=context)
-                return error.status, json.loads(error.data)
-            if not request.stream:
-                result = back.response(answer.read(), context=context)
-                return result.status, json.loads(result.data)
-            stream = back.stream(context=context)
-            steps = [*map(stream.feed, _chunks(provider.format, answer)), stream.end()]
-        return 200, ["[DONE]" if data == b"[DONE]" else json.loads(data) for step in steps for data in step.data]
+            if answer.status < 400 and request.stream:
+                result = call.stream().feed_all(_chunks(provider.format, answer))
+            else:
+                result = call.answer(answer.read(), status=answer.status)
+        if isinstance(result, StreamResult):
+            return 200, ["[DONE]" if data == b"[DONE]" else json.loads(data) for data in result.data]
+        return result.status, json.loads(result.data)
 
 
 def _post(provider, request, key):

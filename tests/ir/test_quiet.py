@@ -53,5 +53,5 @@ def test_advice_names_the_options_of_the_place_that_shows_it():
     with pytest.raises(LossError) as refusal:
         Translator(GEMINI, ANTHROPIC).request(gemini(generationConfig={"candidateCount": 2}))
     assert "--" not in str(refusal.value)
-    advice = refusal.value.explain(OptionNames("--from", "--model", "--allow-loss "))
+    advice = refusal.value.explain(OptionNames("--from", "--model", "use --allow-loss "))
     assert advice.endswith("model with --model; to accept that, use --allow-loss extra-choices")

@@ -45,32 +45,21 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return self.record_bytes + MIB
 
 
-class Policy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """How to translate. Each field is the Translator option of the same name, and None where it is not set."""
-
-    model: str | dict[str, str] | None = None
-    profile: str | None = None
-    allow_loss: Names | None = None
-    deny_loss: Names | None = None
-    strip: bool | None = None
-    auto_cache: bool | None = None
-
-
-class Target(Policy, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A route's policy for one target format, and output topics in place of the standard ones."""
+class Target(ir.Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A route's options for one target format, and output topics in place of the standard ones."""
 
     requests: str | None = None
     responses: str | None = None
 
 
-class Route(Policy, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Input topics that share default headers, default targets and a policy."""
+class Route(ir.Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Input topics that share default headers, default targets and the options of a translation."""
 
     requests: Names = ()
     responses: Names = ()
     to: Names = ()
-    headers: dict[str, str | int | bool] = {}
-    targets: dict[str, Target] = {}
+    headers: dict[str, str | int | bool] = msgspec.field(default_factory=dict)
+    targets: dict[str, Target] = msgspec.field(default_factory=dict)
 
 
 class InputTopic(Struct, frozen=True):
@@ -161,14 +150,9 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
         return self.outputs[route, target, side]
 
     def translator(self, route: str, source: str, target: str) -> ir.Translator:
-        """A new translator with the route's policy, overridden by the route's policy for `target`."""
+        """A new translator with the route's options, overridden by the route's options for `target`."""
         general = self.all_routes[route]
-        options = {
-            option: getattr(policy, option)
-            for policy in (general, general.targets.get(target, Target()))
-            for option in Policy.__struct_fields__
-            if getattr(policy, option) is not None
-        }
+        options = general.arguments() | general.targets.get(target, Target()).arguments()
         return ir.Translator(
             source, target, profiles=self._profiles, max_kept_bytes=self.limits.stream_bytes, **options
         )

@@ -42,13 +42,15 @@ def shown_errors() -> Iterator[None]:
 
     from milena.ir import TranslationError
     from milena.workers.files import signals
-    from milena.workers.files.exceptions import JobError
+    from milena.workers.files.exceptions import COMMAND_LINE, JobError
     from milena.workers.files.wording import printable
 
     try:
         with signals.raised_on(signals.TERMINATIONS):  # Ctrl-C stays with Python, or with asyncio
             yield
-    except (JobError, TranslationError) as error:
+    except TranslationError as error:
+        raise _Refusal(printable(error.explain(COMMAND_LINE))) from None
+    except JobError as error:
         raise _Refusal(printable(str(error))) from None
     except sqlite3.Error as error:
         raise _Refusal(f"cannot keep the table of ids in the temporary folder: {error}") from None
@@ -89,8 +91,8 @@ def input_options(command: Command) -> Command:
     return with_inputs
 
 
-def policy_options(command: Command) -> Command:
-    """Adds the options of a translation, and passes them on as `policy`."""
+def translation_options(command: Command) -> Command:
+    """Adds the options of a translation, and passes them on as `options` and `profiles`."""
 
     @click.option(
         "--model",
@@ -107,14 +109,15 @@ def policy_options(command: Command) -> Command:
     @click.option("--profiles", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Your own profiles.")
     @click.option("--strip", is_flag=True, help="Drop members that Milena does not know, even in their own format.")
     @click.option("--auto-cache", is_flag=True, help="Add prompt-cache markers where the target needs them.")
+    @click.option("--fast-path/--no-fast-path", default=True, help="Turn it off to read every chunk in full.")
     @functools.wraps(command)
-    def with_policy(**options: Any) -> Any:
-        from milena.workers.files.convert import Policy
+    def with_options(**given: Any) -> Any:
+        from milena.ir import Options
 
-        policy = Policy(**{name: options.pop(name) for name in Policy.__dataclass_fields__})
-        return command(policy=policy, **options)
+        options = Options(**{name: given.pop(name) for name in Options.__struct_fields__})
+        return command(options=options, **given)
 
-    return with_policy
+    return with_options
 
 
 def _field_paths(ctx: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:

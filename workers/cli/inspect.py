@@ -9,8 +9,8 @@ from milena.workers.cli._translation import (
     input_options,
     jobs_option,
     layout_option,
-    policy_options,
     shown_errors,
+    translation_options,
 )
 
 
@@ -18,7 +18,7 @@ from milena.workers.cli._translation import (
 @click.option("--to", "target", metavar="FORMAT", help=f"Show the losses on the way to {FORMATS}.")
 @layout_option
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-@policy_options
+@translation_options
 @input_options
 @jobs_option
 def command(as_json: bool, **options: Any) -> None:

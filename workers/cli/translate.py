@@ -11,8 +11,8 @@ from milena.workers.cli._translation import (
     input_options,
     jobs_option,
     layout_option,
-    policy_options,
     shown_errors,
+    translation_options,
 )
 
 
@@ -22,7 +22,7 @@ from milena.workers.cli._translation import (
 @click.option("-o", "--output", type=FILE, help="Write here, not to standard output. .gz and .zst compress.")
 @click.option("--rejects", type=FILE, help="Keep rejected records here, ready to be run again.")
 @click.option("--losses", type=FILE, help="List the losses of each written record here.")
-@policy_options
+@translation_options
 @input_options
 @click.option("--side-file", type=FILE, help="What the way back needs.  [default: OUTPUT.side.jsonl, for a batch]")
 @click.option("--max-requests", type=click.IntRange(1), metavar="N", help="Requests in a part of a batch.")

@@ -1,43 +1,26 @@
 """Translating the bodies of one exchange."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from milena.ir import Context, Loss, Profiles, Result, Translator
+from milena.ir import Call, Context, Loss, Options, Profiles, Result, StreamResult, Translator
+from milena.ir.formats import get_format
 from milena.ir.losses.policy import LossPolicy
 from milena.workers.files.exchange import Exchange
 from milena.workers.files.read.json_text import DONE
 
-# Where HTTP keeps the model and the stream flag in the URL, so that a line of the log has to hold them.
-_MODEL_IN_URL = ("gemini", "bedrock", "claude-bedrock", "claude-vertex")
 _DONE_CHUNK = DONE.encode()
 
 
-@dataclass(frozen=True)
-class Policy:
-    """The options of a `Translator`, as data that can be sent to another process."""
-
-    model: str | Mapping[str, str] | None = None
-    allow_loss: tuple[str, ...] = ()
-    deny_loss: tuple[str, ...] = ()
-    profile: str | None = None
-    profiles: Path | None = None
-    strip: bool = False
-    auto_cache: bool = False
-
-
 class AnswerForm(Enum):
-    """The form that an answer is given."""
+    """The form that an answer is given. Each value is that of `Call.wants_stream`."""
 
-    AS_LOGGED = auto()
-    WHOLE = auto()
-    STREAMED = auto()
+    AS_LOGGED = None
+    WHOLE = False
+    STREAMED = True
 
 
 class Translation(msgspec.Struct):
@@ -49,38 +32,24 @@ class Translation(msgspec.Struct):
 
 
 class Converter:
-    def __init__(self, policy: Policy) -> None:
-        self.policy = policy
+    def __init__(self, options: Options, profiles: Profiles | None = None) -> None:
+        self.options, self._profiles = options, profiles
         self._translators: dict[tuple[str, str, bool], Translator] = {}
-
-    @cached_property
-    def _profiles(self) -> Profiles | None:
-        return Profiles.load(self.policy.profiles) if self.policy.profiles else None
 
     @cached_property
     def loss_policy(self) -> LossPolicy:
         """For losses that a layout causes, which no translator sees."""
-        return LossPolicy(self.policy.allow_loss, self.policy.deny_loss)
+        return LossPolicy(self.options.allow_loss or (), self.options.deny_loss or ())
 
     @cached_property
     def unchanging(self) -> "Converter":
         """A converter with no options, for assembling an answer in its own format."""
-        return Converter(Policy())
+        return Converter(Options())
 
     def translator(self, source: str, target: str, training: bool = False) -> Translator:
         if (route := (source, target, training)) not in self._translators:
-            policy = self.policy
             self._translators[route] = Translator(
-                source,
-                target,
-                model=policy.model,
-                allow_loss=policy.allow_loss,
-                deny_loss=policy.deny_loss,
-                profile=policy.profile,
-                profiles=self._profiles,
-                strip=policy.strip,
-                auto_cache=policy.auto_cache,
-                training=training,
+                source, target, profiles=self._profiles, training=training, **self.options.arguments()
             )
         return self._translators[route]
 
@@ -94,17 +63,21 @@ class Converter:
             self._request(source, translation)
         if source.non_preferred is not None:
             self._non_preferred(source, translation)
+        if source.response is None and source.chunks is None:
+            return translation
         context = _answer_context(source, target, translation.context)
+        call = Call(self.translator(source.answer_format, target), context, model=source.model, key=source.key)
+        call.wants_stream = answer.value
         if source.response is not None:
-            self._response(source, translation, context, answer)
+            self._response(source, translation, call)
         if source.chunks is not None and (source.response is None or answer is AnswerForm.AS_LOGGED):
-            self._chunks(source, translation, context, answer)
+            self._chunks(source, translation, call)
         return translation
 
     def _request(self, source: Exchange, translation: Translation) -> None:
         exchange = translation.exchange
         stream = source.stream
-        if stream is None and source.chunks is not None and source.format in _MODEL_IN_URL:
+        if stream is None and source.chunks is not None and get_format(source.format).model_in_url():
             stream = True
         translator = self.translator(source.format, exchange.format, source.training)
         result = translator.request(source.request, model=source.model, stream=stream)
@@ -124,25 +97,13 @@ class Converter:
             moved(loss, "request", "non_preferred") for loss in result.losses if loss not in translation.losses
         ]
 
-    def _response(
-        self, source: Exchange, translation: Translation, context: Context | None, answer: AnswerForm
-    ) -> None:
-        exchange = translation.exchange
-        translator = self.translator(source.answer_format, exchange.format)
-        if source.status is not None and source.failed:
-            result = translator.error(
-                source.response, status=source.status, retry_after=source.retry_after, context=context
-            )
-        elif answer is AnswerForm.STREAMED:
-            streamed = translator.response_as_stream(
-                source.response, context=context, model=source.model, key=source.key
-            )
-            exchange.chunks = [_embedded(chunk) for chunk in streamed.data]
-            translation.losses += streamed.losses
-            return
+    def _response(self, source: Exchange, translation: Translation, call: Call) -> None:
+        result = call.answer(source.response, status=source.status or 200, retry_after=source.retry_after)
+        if isinstance(result, StreamResult):
+            translation.exchange.chunks = [_embedded(chunk) for chunk in result.data]
+            translation.losses += result.losses
         else:
-            result = translator.response(source.response, context=context, model=source.model, key=source.key)
-        self._keep_response(source, translation, result)
+            self._keep_response(source, translation, result)
 
     def _keep_response(self, source: Exchange, translation: Translation, result: Result) -> None:
         exchange = translation.exchange
@@ -153,20 +114,15 @@ class Converter:
         if source.request is None:
             self._keep_model(exchange, result.model)
 
-    def _chunks(self, source: Exchange, translation: Translation, context: Context | None, answer: AnswerForm) -> None:
+    def _chunks(self, source: Exchange, translation: Translation, call: Call) -> None:
         exchange = translation.exchange
-        stream = self.translator(source.answer_format, exchange.format).stream(
-            context=context, model=source.model, key=source.key, buffered=answer is AnswerForm.WHOLE
-        )
-        data: list[bytes] = []
-        for step in (*map(stream.feed, source.chunks or ()), stream.end()):
-            data += step.data
-            translation.losses += step.losses
-        translation.stream_outcome = stream.outcome
-        if answer is AnswerForm.WHOLE:
-            exchange.response, exchange.status = msgspec.Raw(data[0]), stream.status
+        result = call.stream().feed_all(source.chunks or ())
+        translation.losses += result.losses
+        translation.stream_outcome = result.outcome
+        if call.wants_stream is False:
+            exchange.response, exchange.status = msgspec.Raw(result.data[0]), result.status
         else:
-            exchange.chunks = [_embedded(chunk) for chunk in data]
+            exchange.chunks = [_embedded(chunk) for chunk in result.data]
         if source.request is None:
             self._keep_model(exchange, source.model or model_named(source.chunks))
 
@@ -175,20 +131,17 @@ class Converter:
             exchange.model = model
 
     def _model_in_url(self, target: str) -> bool:
-        return target in _MODEL_IN_URL or self.policy.profile in _MODEL_IN_URL
+        """Then a line of the log has to hold the model and the wish for a stream."""
+        return get_format(target).model_in_url(self.options.profile)
 
 
 def _answer_context(source: Exchange, target: str, of_request: Context | None) -> Context | None:
-    same_format = source.answer_format == target
     if of_request:
-        # The request's renames apply to its answer even if that was logged in another format. Within one format
-        # the translator would take the context for a way back, and undo them.
-        return None if same_format else msgspec.structs.replace(of_request, format=source.answer_format)
+        return of_request.for_logged_answer(source.answer_format, target)
     if source.context is None:
         return None
-    way_back = Context.decode(source.context)
-    way_back.model = None  # a file is a record of what happened, so it names the model that answered
-    return way_back if way_back.tools or not same_format else None
+    way_back = Context.decode(source.context).naming_providers_model()
+    return way_back if way_back.changes_answer or source.answer_format != target else None
 
 
 def moved(loss: Loss, old: str, new: str) -> Loss:

@@ -9,30 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.client import HTTPException, HTTPResponse
-from typing import NamedTuple
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 import sseclient
 
+from milena.ir.formats import get_api
+from milena.ir.http_api import AWS_CONTENT_TYPE, SSE_CONTENT_TYPE
+
 MAX_ANSWER_BYTES = 8 << 20
-_EVENT_STREAMS = ("text/event-stream", "application/vnd.amazon.eventstream")
-
-
-class Api(NamedTuple):
-    path: str
-    stream_path: str | None = None
-    key_header: str = "Authorization"
-    headers: tuple[tuple[str, str], ...] = ()
-
-
-# Each path follows the base URL that the format's official SDK takes.
-APIS = {
-    "openai-chat": Api("/chat/completions"),
-    "openai-responses": Api("/responses"),
-    "anthropic": Api("/v1/messages", None, "x-api-key", (("anthropic-version", "2023-06-01"),)),
-    "gemini": Api("/v1/models/{}:generateContent", "/v1/models/{}:streamGenerateContent?alt=sse", "x-goog-api-key"),
-    "bedrock": Api("/model/{}/converse", "/model/{}/converse-stream"),
-}
 
 
 class TransportError(Exception):
@@ -90,9 +74,9 @@ class Endpoint:
             raise TransportError(f"the answer is over the limit of {MAX_ANSWER_BYTES} bytes")
         if 300 <= status < 400:
             raise TransportError(f"HTTP {status} is a redirect, which is not followed; give the final URL")
-        if content_type not in _EVENT_STREAMS:
+        if content_type not in (SSE_CONTENT_TYPE, AWS_CONTENT_TYPE):
             return HttpAnswer(status, data, None)
-        if content_type == "text/event-stream":
+        if content_type == SSE_CONTENT_TYPE:
             return HttpAnswer(status, data, [event.data.encode() for event in sseclient.SSEClient([data]).events()])
         try:
             return HttpAnswer(status, data, list(_aws_events(data)))
@@ -101,13 +85,9 @@ class Endpoint:
 
     @contextmanager
     def _open(self, body: bytes, model: str, stream: bool) -> Iterator[HTTPResponse]:
-        api = APIS[self.format]
-        path = (api.stream_path if stream else None) or api.path
-        name = model.removeprefix("models/") if self.format == "gemini" else model
-        headers = {"Content-Type": "application/json", "User-Agent": "milena-probe", **dict(api.headers)}
-        if self.key:
-            headers[api.key_header] = f"Bearer {self.key}" if api.key_header == "Authorization" else self.key
-        request = urllib.request.Request(self.base_url.rstrip("/") + path.format(quote(name, safe="")), body, headers)
+        api = get_api(self.format)
+        headers = api.request_headers(self.key) | {"User-Agent": "milena-probe"}
+        request = urllib.request.Request(api.url(self.base_url, model, stream), body, headers)
         # A proxy would see in clear what was meant to stay on this machine.
         proxies = urllib.request.ProxyHandler({} if _is_loopback(self.base_url) else None)
         try:

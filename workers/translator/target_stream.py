@@ -12,7 +12,7 @@ Losses are collected as they occur and published in one report when the stream c
 import contextlib
 from collections.abc import Callable, Sequence
 
-from milena.ir import ErrorClass, Loss, Stream, StreamResult
+from milena.ir import Call, ErrorClass, Loss, Stream, StreamResult
 from milena.workers.translator.changelog import Addition, Opening
 from milena.workers.translator.chunk_writer import ChunkWriter
 from milena.workers.translator.publisher import Publisher
@@ -81,7 +81,7 @@ class TargetStream:
         self._publisher.count_losses(offset, self._opening.source, self.name, losses)
 
     def emit(self, result: StreamResult, offset: int) -> None:
-        """Write one step's output, and close if it was the last. Raises Problem if it does not fit."""
+        """Write one step's output, and close if it was the last. Raises RecordError if it does not fit."""
         self.note_losses(result.losses, offset)
         if result.outcome:
             self._write_ending(result, result.outcome)
@@ -112,12 +112,8 @@ class TargetStream:
         self.fail(f"Milena could not translate the answer: {problem}", problem.class_for_answer, outcome, offset)
 
     def _new_core(self, source: str) -> Stream:
-        return self._publisher.translator(source, self.name).stream(
-            context=self._context,
-            model=self._opening.model,
-            key=self.writer.key.decode(errors="replace"),
-            buffered=self._buffered,
-        )
+        back, seed = self._publisher.translator(source, self.name), self.writer.key.decode(errors="replace")
+        return Call(back, self._context, model=self._opening.model, key=seed).stream()
 
     def _write_ending(self, result: StreamResult, outcome: str) -> None:
         if self._buffered:

@@ -11,7 +11,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from time import perf_counter
 
-from milena.ir import ErrorClass, Loss, Result, Usage, error_result
+from milena.ir import Call, ErrorClass, Loss, Result, StreamResult, Usage, error_result
 from milena.topics.contract import Envelope
 from milena.workers.translator.chunk_writer import ChunkWriter
 from milena.workers.translator.publisher import Publisher, loss_codes
@@ -51,23 +51,22 @@ def translate_answer(publisher: Publisher, received: InputRecord, routing: Routi
     envelope, body = received.envelope, received.record.value or b""
     seed = (received.key or b"").decode(errors="replace")
     failed = envelope.kind == "error" or (envelope.status or 200) >= 400
+    status = (envelope.status or 500) if failed else 200
     # A translated answer names the model as its caller did, and tokens belong to the one that answered.
     answered_by = envelope.model or (routing.context.provider_model if routing.context else None)
     usages: list[tuple[str | None, Usage | None]] = []
 
     def deliver(source: str, target: str) -> Sequence[Loss]:
-        translator, context = publisher.translator(source, target), routing.context_for(target)
-        if failed:
-            status = envelope.status or 500
-            result = translator.error(body, status=status, retry_after=envelope.retry_after, context=context)
-        elif routing.wants_stream(target) and received.key:
-            chunks = translator.response_as_stream(body, context=context, model=envelope.model, key=seed)
-            writer = ChunkWriter(publisher, received.key, target, envelope.attempt, envelope.model, envelope.others)
-            writer.close(chunks.data, chunks.outcome or "complete", chunks.losses)
-            usages.append((answered_by, chunks.usage))
-            return chunks.losses
-        else:
-            result = translator.response(body, context=context, model=envelope.model, key=seed)
+        call = Call(publisher.translator(source, target), routing.context_for(target), model=envelope.model, key=seed)
+        if not received.key:
+            call.wants_stream = False  # Chunks with no key would have no order.
+        result = call.answer(body, status=status, retry_after=envelope.retry_after, failed=failed)
+        if isinstance(result, StreamResult):
+            key = received.key or b""
+            writer = ChunkWriter(publisher, key, target, envelope.attempt, envelope.model, envelope.others)
+            writer.close(result.data, result.outcome or "complete", result.losses)
+            usages.append((answered_by, result.usage))
+            return result.losses
         losses = result.losses if failed else [*missing_context(envelope, "response"), *result.losses]
         _send_answer(publisher, received, target, result, losses, failed)
         usages.append((answered_by or result.model, result.usage))

@@ -1,7 +1,7 @@
 """Anthropic Messages, also as Bedrock and Vertex wrap it."""
 
 from milena.ir.format import Format, Kind
-from milena.ir.formats.anthropic import answer, request
+from milena.ir.formats.anthropic import answer, http, request
 from milena.ir.formats.anthropic.errors import write_error
 from milena.ir.formats.anthropic.stream_reader import MessagesReader
 from milena.ir.formats.anthropic.stream_writer import MessagesWriter
@@ -32,6 +32,8 @@ FORMAT = Format(
     write_error=write_error,
     stream_reader=MessagesReader,
     stream_writer=MessagesWriter,
+    http=http.API,
+    http_by_profile={"claude-vertex": http.ON_VERTEX, "claude-bedrock": http.ON_BEDROCK},
     rules=Rules(
         merge_turns=True,
         opens_with_user=True,

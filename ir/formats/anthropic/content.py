@@ -23,7 +23,7 @@ from milena.ir.model import (
 )
 from milena.ir.signatures import UNSIGNED
 from milena.ir.wire.claude import take_cache_control, write_cache_control
-from milena.ir.wire.media import plain_text, read_plain_text
+from milena.ir.wire.media import read_text_document, text_of_document
 from milena.ir.wire.reading import (
     json_text,
     leave,
@@ -146,7 +146,7 @@ def _read_media(item: Json, kind: str, path: str) -> Media:
     else:
         media.media_type, media.data = need(source, "media_type", str, place), need(source, "data", str, place)
         if form == "text":
-            read_plain_text(media, media.data)
+            read_text_document(media, media.data)
     if kind == "document":
         media.filename = take(item, "title", str, path)
     leave(item, "source", source)
@@ -244,5 +244,5 @@ def _write_source(media: Media, own: bool, report: Report) -> Json:
     if spelled(media, "form", own) or (media.media_type == "text/plain" and not own):
         if not own:
             report.add("media-reshaped", media.path, "A text file arrives decoded, as a document of text.")
-        return {"type": "text", "media_type": media.media_type, "data": plain_text(media, report)}
+        return {"type": "text", "media_type": media.media_type, "data": text_of_document(media, report)}
     return {"type": "base64", "media_type": media.media_type, "data": media.data}

@@ -5,11 +5,11 @@ from typing import Any, ClassVar, Final
 from milena.ir.exceptions import TranslationError
 from milena.ir.formats.anthropic.answer import COUNTS, read_usage, take_finish, take_head
 from milena.ir.formats.anthropic.content import read_block, read_citation
-from milena.ir.formats.anthropic.plain import decode_plain
+from milena.ir.formats.anthropic.fast_path import decode_text_chunk
 from milena.ir.jsonio import parse_json
 from milena.ir.model import Json, Part, Reasoning, Signature, Text, ToolCall
+from milena.ir.streams.fast_path import NOT_A_TEXT_CHUNK
 from milena.ir.streams.grammar import Sink, StreamReader
-from milena.ir.streams.plain import NOT_PLAIN
 from milena.ir.wire.errors import read_error
 from milena.ir.wire.reading import leave, need, take_filled, take_objects
 from milena.ir.wire.writing import is_json_object
@@ -30,12 +30,12 @@ class MessagesReader(StreamReader):
         self.kinds: dict[str, str] = {}
         """The type of delta that each other open block takes."""
 
-    def plain_delta(self, chunk: bytes, key: str) -> str | None:
+    def fast_delta(self, chunk: bytes, key: str) -> str | None:
         if b'_delta"' not in chunk:  # A failed decoding costs more than a search.
             return None
         try:
-            event = decode_plain(chunk)
-        except NOT_PLAIN:
+            event = decode_text_chunk(chunk)
+        except NOT_A_TEXT_CHUNK:
             return None
         delta = event.delta
         return delta.text if str(event.index) == key and self.kinds.get(key) == delta.kind else None

@@ -1,7 +1,7 @@
 """Bedrock's Converse and ConverseStream."""
 
 from milena.ir.format import Format, Kind
-from milena.ir.formats.bedrock import answer, request
+from milena.ir.formats.bedrock import answer, http, request
 from milena.ir.formats.bedrock.content import issuer_of
 from milena.ir.formats.bedrock.errors import write_error
 from milena.ir.formats.bedrock.stream_reader import EVENTS, ConverseReader
@@ -36,6 +36,7 @@ FORMAT = Format(
     write_error=write_error,
     stream_reader=ConverseReader,
     stream_writer=ConverseWriter,
+    http=http.API,
     rules=Rules(
         merge_turns=True,
         opens_with_user=True,

@@ -5,7 +5,7 @@ from typing import Final
 
 from milena.ir.losses.report import Report
 from milena.ir.model import Json, Media, MediaKind
-from milena.ir.wire.media import EXTENSION_OF_TYPE, TYPE_OF_EXTENSION, plain_text, read_plain_text
+from milena.ir.wire.media import EXTENSION_OF_TYPE, TYPE_OF_EXTENSION, read_text_document, text_of_document
 from milena.ir.wire.reading import leave, need, spell, take, take_inside, wrong_shape
 from milena.ir.wire.writing import present, spelled
 
@@ -30,7 +30,7 @@ def take_media(block: Json, member: str, path: str) -> Media | None:
     if media.data is None:
         media.url = take_inside(source, "s3Location", "uri", str, f"{place}.source")
     if media.data is None and media.url is None:
-        read_plain_text(media, need(source, "text", str, f"{place}.source"))
+        read_text_document(media, need(source, "text", str, f"{place}.source"))
         if extension is None:
             media.media_type = "text/plain"
             spell(media, "extension", "")
@@ -78,5 +78,5 @@ def write_media(media: Media, own: bool, report: Report) -> Json:
     elif form := spelled(media, "bytes", own):
         source = {"bytes": _logged_bytes(media.data, form, media.path)}
     elif spelled(media, "form", own):
-        source = {"text": plain_text(media, report)}
+        source = {"text": text_of_document(media, report)}
     return {member: present(format=extension or None, name=media.filename, source=source)}

@@ -4,11 +4,11 @@ from typing import Any, ClassVar, Final
 
 from milena.ir.formats.bedrock.answer import take_finish, take_usage
 from milena.ir.formats.bedrock.content import is_hosted, issuer_of, read_citation, read_redacted
-from milena.ir.formats.bedrock.plain import decode_plain
+from milena.ir.formats.bedrock.fast_path import decode_text_chunk
 from milena.ir.jsonio import parse_json
 from milena.ir.model import Json, Raw, Reasoning, Response, Signature, Text, ToolCall
+from milena.ir.streams.fast_path import NOT_A_TEXT_CHUNK
 from milena.ir.streams.grammar import Sink, StreamReader
-from milena.ir.streams.plain import NOT_PLAIN
 from milena.ir.wire.errors import read_error
 from milena.ir.wire.reading import leave, need, take, take_filled, take_inside
 from milena.ir.wire.writing import is_json_object
@@ -32,10 +32,10 @@ class ConverseReader(StreamReader):
         self.raw_blocks: dict[str, str] = {}
         """Open blocks that only this format understands: the path of each, under which the journal holds it."""
 
-    def plain_delta(self, chunk: bytes, key: str) -> str | None:
+    def fast_delta(self, chunk: bytes, key: str) -> str | None:
         try:
-            event = decode_plain(chunk).content_block_delta
-        except NOT_PLAIN:
+            event = decode_text_chunk(chunk).content_block_delta
+        except NOT_A_TEXT_CHUNK:
             return None
         return event.delta.text if f"text {event.content_block_index}" == key else None
 

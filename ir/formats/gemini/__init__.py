@@ -1,7 +1,7 @@
 """Gemini's generateContent, on the Gemini API and on Vertex."""
 
 from milena.ir.format import Format, Kind
-from milena.ir.formats.gemini import answer, request
+from milena.ir.formats.gemini import answer, http, request
 from milena.ir.formats.gemini.errors import write_error
 from milena.ir.formats.gemini.stream import GeminiReader, GeminiWriter
 from milena.ir.losses.remainders import ANSWER_BOOKKEEPING, Remainders
@@ -31,6 +31,8 @@ FORMAT = Format(
     write_error=write_error,
     stream_reader=GeminiReader,
     stream_writer=GeminiWriter,
+    http=http.API,
+    http_by_profile={"vertex": http.ON_VERTEX},
     rules=Rules(
         opens_with_user=True,
         inline_media=("image/*", "audio/*", "video/*", "text/*", "application/pdf"),

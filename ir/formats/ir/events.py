@@ -28,8 +28,8 @@ from milena.ir.model import (
     ToolCall,
     Usage,
 )
+from milena.ir.streams.fast_path import NOT_A_TEXT_CHUNK, TextChunk
 from milena.ir.streams.grammar import Output, Sink, StreamReader, StreamWriter
-from milena.ir.streams.plain import NOT_PLAIN, PlainChunk
 
 _KEY = "part"
 
@@ -70,7 +70,7 @@ class _Raw(_Event, tag="raw"):
     rest: Json
 
 
-class _PlainDelta(PlainChunk):
+class _TextEvent(TextChunk):
     event: Literal["delta"]
     text: str
 
@@ -78,14 +78,14 @@ class _PlainDelta(PlainChunk):
 _EVENT: msgspec.json.Decoder[_Event] = msgspec.json.Decoder(
     _Start | _PartStart | _Delta | _PartEnd | _Usage | _Finish | _Raw, float_hook=keep_digits
 )
-_decode_plain = msgspec.json.Decoder(_PlainDelta).decode
+_decode_text_chunk = msgspec.json.Decoder(_TextEvent).decode
 
 
 class EventReader(StreamReader):
-    def plain_delta(self, chunk: bytes, key: str) -> str | None:
+    def fast_delta(self, chunk: bytes, key: str) -> str | None:
         try:
-            return _decode_plain(chunk).text
-        except NOT_PLAIN:
+            return _decode_text_chunk(chunk).text
+        except NOT_A_TEXT_CHUNK:
             return None
 
     def can_come_first(self, chunk: Json) -> bool:

@@ -1,7 +1,7 @@
 """OpenAI Chat Completions, as OpenAI and the servers that imitate it speak it."""
 
 from milena.ir.format import Format, Kind
-from milena.ir.formats.openai_chat import answer, request
+from milena.ir.formats.openai_chat import answer, http, request
 from milena.ir.formats.openai_chat.remainders import ANSWER_REMAINDERS, REQUEST_REMAINDERS
 from milena.ir.formats.openai_chat.stream_reader import ChatReader
 from milena.ir.formats.openai_chat.stream_writer import ChatWriter
@@ -32,6 +32,7 @@ FORMAT = Format(
     write_error=write_error,
     stream_reader=ChatReader,
     stream_writer=ChatWriter,
+    http=http.API,
     rules=Rules(
         late_system="keep",
         inline_media=(*OPENAI_MEDIA, "audio/wav", "audio/mpeg"),

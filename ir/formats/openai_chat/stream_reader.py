@@ -5,13 +5,13 @@ from typing import Any, ClassVar, Final
 from milena.ir.formats.openai_chat import reasoning
 from milena.ir.formats.openai_chat.answer import USAGE, take_content_logprobs, take_finish, take_head
 from milena.ir.formats.openai_chat.content import take_content, take_images
+from milena.ir.formats.openai_chat.fast_path import NO_USAGE, decode_text_chunk
 from milena.ir.formats.openai_chat.messages import take_annotations
-from milena.ir.formats.openai_chat.plain import NO_USAGE, decode_plain
 from milena.ir.formats.openai_chat.stream_calls import CallReader
 from milena.ir.formats.openai_chat.stream_state import CallState
 from milena.ir.model import ApiError, ErrorClass, Json, Node, Reasoning, Refusal, Text, ToolCall
+from milena.ir.streams.fast_path import NOT_A_TEXT_CHUNK
 from milena.ir.streams.grammar import Sink, StreamReader
-from milena.ir.streams.plain import NOT_PLAIN
 from milena.ir.wire.errors import read_error
 from milena.ir.wire.other_apis import refuse_other_answer
 from milena.ir.wire.reading import (
@@ -53,18 +53,18 @@ class ChatReader(StreamReader):
         self.ids_vary = False
         """Some servers give each chunk an id of its own."""
 
-    def plain_delta(self, chunk: bytes, key: str) -> str | None:
+    def fast_delta(self, chunk: bytes, key: str) -> str | None:
         try:
-            plain = decode_plain(chunk)
-        except NOT_PLAIN:
+            decoded = decode_text_chunk(chunk)
+        except NOT_A_TEXT_CHUNK:
             return None
-        if len(plain.choices) != 1 or plain.choices[0].finish_reason or plain.usage != NO_USAGE:
+        if len(decoded.choices) != 1 or decoded.choices[0].finish_reason or decoded.usage != NO_USAGE:
             return None
-        if (plain.service_tier, plain.system_fingerprint, plain.provider) != self.labels:
+        if (decoded.service_tier, decoded.system_fingerprint, decoded.provider) != self.labels:
             return None
-        if (plain.id != self.id and not self.ids_vary) or self.call_state.pending or self.call_state.doubtful:
+        if (decoded.id != self.id and not self.ids_vary) or self.call_state.pending or self.call_state.doubtful:
             return None
-        delta = plain.choices[0].delta
+        delta = decoded.choices[0].delta
         if delta.tool_calls:
             call = delta.tool_calls[0]
             alone = not (delta.content or delta.reasoning or delta.reasoning_content)

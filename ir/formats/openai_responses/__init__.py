@@ -1,7 +1,7 @@
 """OpenAI Responses."""
 
 from milena.ir.format import Format, Kind
-from milena.ir.formats.openai_responses import answer, request
+from milena.ir.formats.openai_responses import answer, http, request
 from milena.ir.formats.openai_responses.remainders import ANSWER_REMAINDERS, REQUEST_REMAINDERS
 from milena.ir.formats.openai_responses.stream_reader import ResponsesReader
 from milena.ir.formats.openai_responses.stream_writer import ResponsesWriter
@@ -30,6 +30,7 @@ FORMAT = Format(
     write_error=write_error,
     stream_reader=ResponsesReader,
     stream_writer=ResponsesWriter,
+    http=http.API,
     rules=Rules(
         late_system="keep",
         developer_role=True,

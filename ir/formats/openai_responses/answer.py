@@ -186,15 +186,15 @@ def message_item(item_id: str, status: str, content: object, phase: str | None) 
     return present(id=item_id, type="message", role="assistant", status=status, content=content, phase=phase)
 
 
-def output_part(part: Text | Refusal, native: bool) -> Json:
+def output_part(part: Text | Refusal, own: bool) -> Json:
     if isinstance(part, Refusal):
         return {"type": "refusal", "refusal": part.text}
-    annotations = [write_annotation(cited, native and not cited.url, len(part.text)) for cited in part.citations or ()]
+    annotations = [write_annotation(cited, own and not cited.url, len(part.text)) for cited in part.citations or ()]
     logprobs = write_logprobs(part.logprobs or [], False)
     return {"type": "output_text", "text": part.text, "annotations": annotations, "logprobs": logprobs}
 
 
-def output_item(part: Part, number: str, native: bool) -> Json:
+def output_item(part: Part, number: str, own: bool) -> Json:
     if type(part) is ToolCall:
         status = "incomplete" if part.broken else "completed"
         prefix = "ctc" if part.custom else "tsc" if part.search else "fc"
@@ -203,5 +203,5 @@ def output_item(part: Part, number: str, native: bool) -> Json:
         return {"id": f"ig_{number}", **write_image(part, False), "status": "completed"}
     if type(part) is not Reasoning:
         return write_other_item(part, False)
-    item = {"summary": [], **write_reasoning([part], native)}
+    item = {"summary": [], **write_reasoning([part], own)}
     return item | {"id": (part.signature and part.signature.id) or part.announced_id or f"rs_{number}"}

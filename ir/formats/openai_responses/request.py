@@ -117,8 +117,10 @@ def _after_instructions(system: list[Message], own: bool, out: Json) -> list[Mes
     """Write `instructions`, and return the opening messages that must be items."""
     count = 0
     for message in system:
-        plain = message.role == "system" and all(type(part) is Text and not part.cache for part in message.parts)
-        if not plain or (own and message.path != _INSTRUCTIONS):
+        is_system_text = message.role == "system" and all(
+            type(part) is Text and not part.cache for part in message.parts
+        )
+        if not is_system_text or (own and message.path != _INSTRUCTIONS):
             break
         count += 1
     if texts := [part.text for message in system[:count] for part in message.parts if type(part) is Text]:

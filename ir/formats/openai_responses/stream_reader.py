@@ -5,12 +5,12 @@ from typing import Any, ClassVar, Final
 from milena.ir.exceptions import TranslationError
 from milena.ir.formats.openai_responses.answer import read_output_item, take_finish, take_head, take_usage
 from milena.ir.formats.openai_responses.content import read_annotation, read_part
+from milena.ir.formats.openai_responses.fast_path import decode_text_chunk
 from milena.ir.formats.openai_responses.items import SEPARATOR, read_call
-from milena.ir.formats.openai_responses.plain import decode_plain
 from milena.ir.formats.openai_responses.repeats import leave_new_members
 from milena.ir.model import Finish, Json, Part, Reasoning, Refusal, Text, ToolCall
+from milena.ir.streams.fast_path import NOT_A_TEXT_CHUNK
 from milena.ir.streams.grammar import Sink, StreamReader
-from milena.ir.streams.plain import NOT_PLAIN
 from milena.ir.wire.errors import read_error
 from milena.ir.wire.openai.logprobs import take_logprobs
 from milena.ir.wire.reading import need, peek, take, take_objects
@@ -66,12 +66,12 @@ class ResponsesReader(StreamReader):
         """The latest finished items, by their ids. The last event may list them in other positions."""
         self.first_item: int | None = None
 
-    def plain_delta(self, chunk: bytes, key: str) -> str | None:
+    def fast_delta(self, chunk: bytes, key: str) -> str | None:
         if b'.delta"' not in chunk:  # A failed decoding costs more than a search.
             return None
         try:
-            event = decode_plain(chunk)
-        except NOT_PLAIN:
+            event = decode_text_chunk(chunk)
+        except NOT_A_TEXT_CHUNK:
             return None
         piece = event.summary_index if event.type == _SUMMARY else event.content_index
         same = (event.type, event.output_index, piece, key) == self.flow

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from xopen import xopen
 
+from milena.ir import Translator
 from milena.workers.files.exchange import Exchange
 from milena.workers.files.read.containers import json_values, read_container
 from milena.workers.files.read.containers.cursor import TextCursor
@@ -256,3 +257,9 @@ def test_a_markdown_fence_is_named():
     fence, *records, _ = read(f"```jsonl\n{CLEAN}```\n")
     assert isinstance(fence, UnusableRecord) and "code fence" in fence.cause
     assert kinds(records) == ["a", "b", "c"]
+
+
+def test_half_of_a_character_does_not_cost_the_line():
+    (exchange,) = read('{"model": "m", "messages": [{"role": "user", "content": "cut \\ud83d"}]}')
+    result = Translator(exchange.format, "anthropic").request(exchange.request)
+    assert "cut \ufffd".encode() in result.data and "broken-character" in [loss.code for loss in result.losses]

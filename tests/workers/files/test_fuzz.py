@@ -8,7 +8,7 @@ import os
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from milena.workers.files.convert import Policy
+from milena.ir import Options
 from milena.workers.files.read.containers import cursor, read_container
 from milena.workers.files.read.inputs import Inputs
 from milena.workers.files.records import FileRecord
@@ -98,9 +98,9 @@ ROUTES = [
     ("gemini", "fine-tuning"),
     ("openai-chat", "fine-tuning"),
 ]
-STEPS = [Step(Inputs(), Policy(), target, layout, keeps_rejects=True) for target, layout in ROUTES]
+STEPS = [Step(Inputs(), Options(), target, layout, keeps_rejects=True) for target, layout in ROUTES]
 STEPS.append(
-    Step(Inputs(fields={"request": "body", "request.x": "custom_id.0"}), Policy(), "ir", "bodies", keeps_rejects=True)
+    Step(Inputs(fields={"request": "body", "request.x": "custom_id.0"}), Options(), "ir", "bodies", keeps_rejects=True)
 )
 
 

@@ -8,9 +8,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from click.testing import CliRunner
 
+from milena.ir.formats import format_names, get_format
 from milena.workers.cli import main
 from milena.workers.cli.probe import CHECKS, FORMATS
-from milena.workers.providers.http_client import APIS, MAX_ANSWER_BYTES, check_base_url
+from milena.workers.providers.http_client import MAX_ANSWER_BYTES, check_base_url
 from milena.workers.providers.probe.checks import printable
 from tests.support.provider import WIRES
 from tests.support.provider.server import KEY, Provider
@@ -44,7 +45,7 @@ def failures(found):
 
 
 def test_it_knows_each_format():
-    assert set(FORMATS) == set(APIS) == set(WIRES)
+    assert set(FORMATS) == {name for name in format_names() if get_format(name).http} == set(WIRES)
 
 
 @every_format

@@ -24,7 +24,7 @@ def batch_request(batch: Batch, converter: Converter, source: Exchange, target: 
             name: value for name, value in alone.request.items() if name not in ("stream", "stream_options")
         }
     translation = converter.translate(alone, target)
-    _check_model(batch, converter.policy.model, source, translation)
+    _check_model(batch, converter.options.model, source, translation)
     return Rendered(bytes(translation.exchange.request), translation)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 
 from milena.ir import Context, Loss
-from milena.ir.context import CallerTool
 from milena.workers.files.exceptions import JobError
 from milena.workers.files.exchange import as_object
 from milena.workers.files.read.containers import FileRecords
@@ -38,9 +37,7 @@ class SideFileEntry(msgspec.Struct, kw_only=True, omit_defaults=True):
         """As if the request had been a log's line in that format. Of its tools only the names carry over."""
         if format_name == self.format:
             return self
-        context = Context.decode(self.context) if self.context else Context(format_name)
-        context.format = format_name
-        context.tools = {sent: CallerTool(tool.name) for sent, tool in context.tools.items()}
+        context = Context.decode(self.context).for_caller(format_name) if self.context else Context(format_name)
         return msgspec.structs.replace(self, format=format_name, envelope="log", context=context.encode(), request=None)
 
 

@@ -1,9 +1,12 @@
 """The options of a run, and what they mean together."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from milena.workers.files.convert import Converter, Policy
+import msgspec
+
+from milena.ir import Options, Profiles
+from milena.workers.files.convert import Converter
 from milena.workers.files.exceptions import JobError
 from milena.workers.files.read.inputs import Inputs
 from milena.workers.files.read.sources import BATCHES, OWN_BATCH
@@ -17,7 +20,8 @@ class Job:
 
     inputs: Inputs
     target: str | None
-    policy: Policy = field(default_factory=Policy)
+    options: Options = field(default_factory=Options)
+    profiles: Path | None = None
     layout: str | None = None
     output: Path | None = None
     rejects: Path | None = None
@@ -37,13 +41,15 @@ def plan_step(job: Job) -> Step:
     target = job.target or "ir"
     layout = _layout(job, target)
     _check_layout(job, layout, target)
-    policy = _policy(job, layout, target)
-    _check_policy(job, policy, target)
+    options = _options(job, layout, target)
+    profiles = Profiles.load(job.profiles) if job.profiles else None
+    _check_options(job, Converter(options, profiles), target)
     return Step(
         job.inputs,
-        policy,
+        options,
         target,
         layout,
+        profiles,
         back=bool(job.back),
         back_to=job.target,
         max_bytes=job.max_bytes,
@@ -60,7 +66,7 @@ def _layout(job: Job, target: str) -> str:
             )
         return job.layout or "results"
     if job.layout == "batch":
-        return _batch_for(target, job.policy.profile)
+        return _batch_for(target, job.options.profile)
     return job.layout or "log"
 
 
@@ -74,17 +80,17 @@ def _check_layout(job: Job, layout: str, target: str) -> None:
         raise JobError(f"--as fine-tuning needs --to {', '.join(training.TARGETS)}")
 
 
-def _policy(job: Job, layout: str, target: str) -> Policy:
+def _options(job: Job, layout: str, target: str) -> Options:
     """A cloud that hosts Claude takes Messages bodies in a form of its own, which its profile describes."""
     batch = BATCHES.get(layout)
     if batch and batch.claude_profile and target == "anthropic":
-        return replace(job.policy, profile=job.policy.profile or batch.claude_profile)
-    return job.policy
+        return msgspec.structs.replace(job.options, profile=job.options.profile or batch.claude_profile)
+    return job.options
 
 
-def _check_policy(job: Job, policy: Policy, target: str) -> None:
-    translator = Converter(policy).translator(job.inputs.format or target, target)  # raises for a bad option
-    if policy.profile and not job.back:
+def _check_options(job: Job, converter: Converter, target: str) -> None:
+    translator = converter.translator(job.inputs.format or target, target)  # raises for a bad option
+    if converter.options.profile and not job.back:
         if not job.target:
             raise JobError("--profile describes the target; add --to")
         translator.check_profile()

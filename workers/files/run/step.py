@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from milena.ir import LossError
+from milena.ir import LossError, Options, Profiles
 from milena.workers.files.batch import request_index
 from milena.workers.files.batch.id_tables import Index
 from milena.workers.files.batch.lines import batch_request, batch_result
 from milena.workers.files.batch.side_file import LossyEntry
-from milena.workers.files.convert import Converter, Policy, Translation, model_named
+from milena.workers.files.convert import Converter, Translation, model_named
 from milena.workers.files.exceptions import Rejected, Skipped
 from milena.workers.files.exchange import Exchange, json_line
 from milena.workers.files.outcome import Outcome
@@ -36,9 +36,10 @@ _STREAM_NOTES: dict[str | None, str] = {
 @dataclass
 class Step:
     inputs: Inputs
-    policy: Policy
+    options: Options
     target: str
     layout: str  # a key of LAYOUTS or of BATCHES, or "results"
+    profiles: Profiles | None = None
     index_path: Path | None = None
     back: bool = False
     back_to: str | None = None  # one format for every result, in place of each request's own
@@ -48,7 +49,7 @@ class Step:
 
     @cached_property
     def _converter(self) -> Converter:
-        return Converter(self.policy)
+        return Converter(self.options, self.profiles)
 
     @cached_property
     def _index(self) -> Index:
@@ -104,7 +105,7 @@ class Step:
         """Whether the request changed format but still names its old model, which the target may not serve."""
         if not model or self.target in (source.format, "ir") or self.layout == "fine-tuning":
             return False
-        chosen = self.policy.model or {}
+        chosen = self.options.model or {}
         was_chosen = isinstance(chosen, str) or model in chosen.values()
         return not was_chosen and model in (source.model, model_named(source.request))
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from milena.ir import Context, TranslationError
+from milena.ir.formats import get_format
 from milena.topics.config import Config
 from milena.topics.config.model import as_names
 from milena.topics.contract import Envelope, Side, encode_value, read_envelope
@@ -18,7 +19,6 @@ from milena.workers.files.exchange import Exchange
 
 # Members of a line that travel as the value or as contract headers.
 _CARRIED = frozenset({"format", "model", "stream", "status", "retry_after", "request", "response", "chunks"})
-_STREAM_FLAG_IN_URL = ("gemini", "bedrock")
 
 
 class UnkeyedRecord(NamedTuple):
@@ -55,9 +55,7 @@ class RecordMaker:
 
     def _records(self, exchange: Exchange) -> Iterator[UnkeyedRecord]:
         if exchange.request is None and exchange.context:  # An answer on its way back: the context names the caller.
-            # A file is a record of what happened, so it goes on naming the model that answered.
-            way_back = msgspec.structs.replace(Context.decode(exchange.context), model=None)
-            yield from self._answer(exchange, self._to, way_back)
+            yield from self._answer(exchange, self._to, Context.decode(exchange.context).naming_providers_model())
             return
         targets = self._to or self._default_to
         if not targets:
@@ -67,7 +65,7 @@ class RecordMaker:
             return
 
         request = Envelope("request", exchange.format, targets, model=exchange.model, stream=exchange.stream)
-        if request.stream is None and exchange.chunks is not None and exchange.format in _STREAM_FLAG_IN_URL:
+        if request.stream is None and exchange.chunks is not None and get_format(exchange.format).model_in_url():
             request.stream = True
         body = encode_value(exchange.request)
         yield UnkeyedRecord("requests", request, body)
@@ -79,13 +77,11 @@ class RecordMaker:
 
     def _context(self, exchange: Exchange, request: Envelope, body: bytes, target: str) -> Context | None:
         """A logged answer must get its request's renames, and the two meet in no worker, so work them out here."""
-        if exchange.answer_format == target:
-            return None  # A worker would take the context for a way back, and undo the renames.
         try:
             result = self._translator(exchange.format, target).request(body, model=request.model, stream=request.stream)
         except TranslationError:
             return None  # The worker will reject the request too, and say why.
-        return result.context and msgspec.structs.replace(result.context, format=exchange.answer_format)
+        return result.context and result.context.for_logged_answer(exchange.answer_format, target)
 
     def _answer(self, exchange: Exchange, to: tuple[str, ...], context: Context | None) -> Iterator[UnkeyedRecord]:
         if exchange.response is not None:
@@ -103,7 +99,7 @@ class RecordMaker:
         self, exchange: Exchange, to: tuple[str, ...], context: Context | None, *, streamed: bool
     ) -> Envelope:
         # The answer keeps the form it was logged in, whatever the request asked for.
-        encoded = msgspec.structs.replace(context, stream=streamed).encode() if context else None
+        encoded = context.wanting_stream(streamed).encode() if context else None
         # Logs repeat ids and get sent twice. A worker would take either for a repeat, but for a higher attempt.
         self._attempt = max(self._attempt + 1, time.time_ns() // 1000)
         # A target that keeps the model in the URL has no other place for the one that a lone stream names.

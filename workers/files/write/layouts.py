@@ -11,8 +11,6 @@ from milena.workers.files.exchange import Exchange, json_line
 from milena.workers.files.write.event_stream import write_sse
 from milena.workers.files.write.training import training_line
 
-_NAMED_EVENTS = ("anthropic", "openai-responses")
-
 
 @dataclass(slots=True)
 class Rendered:
@@ -50,7 +48,7 @@ def responses(converter: Converter, source: Exchange, target: str) -> Rendered:
 def sse(converter: Converter, source: Exchange, target: str) -> Rendered:
     translation = _translate_answer(converter, source, target, AnswerForm.STREAMED)
     exchange = translation.exchange
-    return Rendered(write_sse(exchange, named_events=target in _NAMED_EVENTS), translation)
+    return Rendered(write_sse(exchange), translation)
 
 
 def fine_tuning(converter: Converter, source: Exchange, target: str) -> Rendered:

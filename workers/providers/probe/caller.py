@@ -64,29 +64,28 @@ class Caller:
         return [{"role": "user", "content": blocks}]
 
     def ask(self, messages: list[JsonObject], *, tool: bool = False, stream: bool = False) -> Reply:
-        """Raises Refused, TransportError or TranslationError."""
+        """Raises ProviderError, TransportError or TranslationError."""
         out = Translator(
             self.format, self.endpoint.format, model=self.model, profile=self.profile, profiles=self.profiles
         )
-        request = out.request(self._request(messages, tool, stream))
-        answer = self.endpoint.post(request.data, self.model, stream)
-        back = Translator(self.endpoint.format, self.format)
+        call = out.begin(self._request(messages, tool, stream))
+        call.wants_stream = False  # The checks read whole answers.
+        answer = self.endpoint.post(call.request.data, self.model, stream)
         if answer.status >= 400:
             raise self._refusal(
-                answer.status, Translator(back.source, "ir").error(answer.body, status=answer.status).data
+                answer.status, Translator(self.endpoint.format, "ir").error(answer.body, status=answer.status).data
             )
         if stream != (answer.chunks is not None):
             raise TransportError(f"the answer came {'whole' if stream else 'as a stream'}, which was not asked for")
         if answer.chunks is None:
-            result = back.response(answer.body, context=request.context)
+            result = call.response(answer.body)
             data, status = result.data, result.status
         else:
-            folding = back.stream(context=request.context, buffered=True)
-            steps = [*map(folding.feed, answer.chunks), folding.end()]
-            data, status = next(data for step in steps for data in step.data), folding.status
+            folded = call.stream().feed_all(answer.chunks)
+            data, status = folded.data[0], folded.status
         if status >= 400:
             raise self._refusal(answer.status, Translator(self.format, "ir").error(data, status=status).data)
-        return self._reply(parse_json(data), request.signatures)
+        return self._reply(parse_json(data), call.request.signatures)
 
     def _request(self, messages: list[JsonObject], tool: bool, stream: bool) -> JsonObject:
         body = {"model": self.model, "max_tokens": _MAX_TOKENS, "messages": messages, "stream": stream}

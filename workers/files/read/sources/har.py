@@ -3,28 +3,16 @@
 import base64
 import re
 from typing import Any
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl
 
+from milena.ir.formats import find_api
 from milena.workers.files.exceptions import Rejected, Skipped
 from milena.workers.files.exchange import Exchange, Json, as_list, as_object, as_text
 from milena.workers.files.read.json_text import parsed
 from milena.workers.files.read.sources.base import Source, stated_status
 from milena.workers.files.read.sources.bedrock_batch import body_format
 
-_INVOKE = "invoke"
 _NO_RESPONSE = (0, -1)  # the status of a request that failed or was still pending
-_ROUTES = (
-    (re.compile(r"/chat/completions$"), "openai-chat"),
-    (re.compile(r"/(v1|openai)/responses$"), "openai-responses"),
-    (re.compile(r"/v1/messages$"), "anthropic"),
-    (
-        re.compile(r"/anthropic/models/(?P<model>(?!count-tokens)[^/:]+):(?P<call>rawPredict|streamRawPredict)$"),
-        "anthropic",
-    ),
-    (re.compile(r"/(models|tunedModels|endpoints)/(?P<model>[^/:]+):(?P<call>(g|streamG)enerateContent)$"), "gemini"),
-    (re.compile(r"/model/(?P<model>[^/]+)/(?P<call>converse|converse-stream)$"), "bedrock"),
-    (re.compile(r"/model/(?P<model>[^/]+)/(?P<call>invoke|invoke-with-response-stream)$"), _INVOKE),
-)
 _CREDENTIAL_NAME = re.compile(r"auth|key|token|secret|cookie|session", re.IGNORECASE)
 _SHORTEST_CREDENTIAL = 8
 _SHAPED_LIKE_A_KEY = re.compile(r"\b(sk-|AIza|gsk_|xai-)[\w*-]{8,}")
@@ -38,23 +26,18 @@ def matches(record: Json) -> bool:
 def read(record: Json, file: str) -> Exchange:
     request = record["request"]
     path, _, query = str(request.get("url")).partition("#")[0].partition("?")
-    route, format_name = next(((m, name) for rule, name in _ROUTES if (m := rule.search(path.rstrip("/")))), (None, ""))
-    if route is None or str(request.get("method")).upper() != "POST":
+    found = find_api(path)
+    if found is None or str(request.get("method")).upper() != "POST":
         raise Skipped("not a call to a model")
     body = _text(as_object(request.get("postData")))
     if body is None:
         raise Rejected("not-replayable", "the HAR was saved without this request's body")
-    if format_name == _INVOKE:
+    format_name, api, facts = found
+    if api.shares_path:
         if (detected := body_format(parsed(body))) is None:
             raise Skipped("not a conversation")
         format_name = detected
-    named = route.groupdict()
-    exchange = Exchange(
-        format=format_name,
-        model=unquote(named["model"]) if named else None,
-        stream="stream" in named.get("call", "") or None,
-        request=body,
-    )
+    exchange = Exchange(format=format_name, model=facts.model, stream=facts.stream or None, request=body)
     _read_answer(as_object(record.get("response")), exchange)
     if exchange.failed:
         exchange.response = _without_credentials(exchange.response or "", request, query)

@@ -5,6 +5,7 @@ import re
 
 import msgspec
 
+from milena.ir.formats import get_api
 from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange, Json, as_object, as_text
 from milena.workers.files.read.sources.base import (
@@ -17,7 +18,7 @@ from milena.workers.files.read.sources.base import (
     stated_status,
 )
 
-_ENDPOINTS = {"openai-chat": "/chat/completions", "openai-responses": "/responses"}
+_FORMATS = ("openai-chat", "openai-responses")
 _NOT_RUN = {"expired": "batch_expired", "canceled": "batch_cancelled"}
 
 
@@ -51,14 +52,15 @@ def _read(record: Json, file: str) -> Exchange:
 def _format_of(url: object) -> str:
     if url is None:
         return ""
-    for format_name, endpoint in _ENDPOINTS.items():
-        if str(url).rstrip("/").endswith(endpoint):
+    for format_name in _FORMATS:
+        api = get_api(format_name)
+        if str(url).rstrip("/").endswith(api.path.removeprefix(api.sdk_prefix)):  # Azure's lines have no prefix.
             return format_name
     raise Rejected("unsupported-endpoint", "url: only /v1/chat/completions and /v1/responses can be translated")
 
 
 def _request_line(request_id: str, body: msgspec.Raw, format_name: str) -> Json:
-    return {"custom_id": request_id, "method": "POST", "url": "/v1" + _ENDPOINTS[format_name], "body": body}
+    return {"custom_id": request_id, "method": "POST", "url": get_api(format_name).path, "body": body}
 
 
 def _result_line(exchange: Exchange) -> Json:
@@ -75,7 +77,7 @@ SOURCE = Source(
     _matches,
     _read,
     Batch(
-        formats=tuple(_ENDPOINTS),
+        formats=_FORMATS,
         max_requests=50_000,
         max_bytes=200 * MB,
         request_line=_request_line,

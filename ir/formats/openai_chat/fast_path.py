@@ -4,21 +4,21 @@ from typing import Literal
 
 import msgspec
 
-from milena.ir.streams.plain import PlainChunk
+from milena.ir.streams.fast_path import TextChunk
 
 NO_USAGE = msgspec.Raw(b"null")
 
 
-class _Function(PlainChunk):
+class _Function(TextChunk):
     arguments: str
 
 
-class _Call(PlainChunk):
+class _Call(TextChunk):
     index: int
     function: _Function
 
 
-class _Delta(PlainChunk):
+class _Delta(TextChunk):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -27,7 +27,7 @@ class _Delta(PlainChunk):
     refusal: None = None
 
 
-class _Choice(PlainChunk):
+class _Choice(TextChunk):
     delta: _Delta
     index: Literal[0] = 0
     finish_reason: str | None = None
@@ -36,7 +36,7 @@ class _Choice(PlainChunk):
     token_ids: None = None
 
 
-class _Chunk(PlainChunk):
+class _Chunk(TextChunk):
     """It also fits the chunks that end a stream, since a failed decoding is slow."""
 
     choices: list[_Choice]
@@ -51,4 +51,4 @@ class _Chunk(PlainChunk):
     provider: str | None = None
 
 
-decode_plain = msgspec.json.Decoder(_Chunk).decode
+decode_text_chunk = msgspec.json.Decoder(_Chunk).decode

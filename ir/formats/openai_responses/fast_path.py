@@ -2,10 +2,10 @@
 
 import msgspec
 
-from milena.ir.streams.plain import PlainChunk
+from milena.ir.streams.fast_path import TextChunk
 
 
-class _Delta(PlainChunk):
+class _Delta(TextChunk):
     type: str
     delta: str
     output_index: int
@@ -17,4 +17,4 @@ class _Delta(PlainChunk):
     logprobs: tuple[()] = ()
 
 
-decode_plain = msgspec.json.Decoder(_Delta).decode
+decode_text_chunk = msgspec.json.Decoder(_Delta).decode

@@ -1,0 +1,20 @@
+"""generateContent over HTTP. The official SDK uses `v1beta`, which alone has every feature."""
+
+from milena.ir.http_api import HttpApi
+
+_PATTERN = "/(models|tunedModels|endpoints)/(?P<model>[^/:]+):(generateContent|(?P<stream>streamGenerateContent))"
+
+API = HttpApi(
+    path="/v1beta/models/{model}:generateContent",
+    stream_path="/v1beta/models/{model}:streamGenerateContent?alt=sse",
+    pattern=_PATTERN,
+    model_prefix="models/",
+    key_header="x-goog-api-key",
+)
+ON_VERTEX = HttpApi(
+    path="/publishers/google/models/{model}:generateContent",
+    stream_path="/publishers/google/models/{model}:streamGenerateContent?alt=sse",
+    pattern=_PATTERN,
+    model_prefix="models/",
+    key_header="x-goog-api-key",
+)

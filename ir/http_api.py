@@ -1,0 +1,77 @@
+"""How a format travels over HTTP, for whoever calls a provider, stands in for one or reads its logs."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+from urllib.parse import quote, unquote
+
+Framing: TypeAlias = Literal["sse", "named-sse", "aws"]
+"""Server-sent events, the same with each event named after its `type`, or AWS's binary event stream."""
+
+SSE_CONTENT_TYPE = "text/event-stream"
+AWS_CONTENT_TYPE = "application/vnd.amazon.eventstream"
+
+
+class PathFacts(NamedTuple):
+    """What a call's path says. Each is None for a format that keeps it in the body."""
+
+    model: str | None
+    stream: bool | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class HttpApi:
+    path: str
+    """Where a request is posted. `{model}` stands for the model's name."""
+    stream_path: str | None = None
+    """Where to post for a stream, if that is another place."""
+    sdk_prefix: str = ""
+    """The start of `path` that the official SDK takes as part of its base URL."""
+    pattern: str
+    """Finds this API at the end of any server's path, with the groups `model` and `stream` where the path has them."""
+    shares_path: bool = False
+    """Bodies of other formats are posted to the same path."""
+    model_prefix: str = ""
+    """A start of a model's name that the path holds already."""
+    key_header: str = "Authorization"
+    headers: tuple[tuple[str, str], ...] = ()
+    """What every request must carry."""
+    framing: Framing = "sse"
+
+    @property
+    def model_in_url(self) -> bool:
+        """The URL names the model and asks for a stream, and the body does neither."""
+        return "{model}" in self.path
+
+    @property
+    def stream_content_type(self) -> str:
+        return AWS_CONTENT_TYPE if self.framing == "aws" else SSE_CONTENT_TYPE
+
+    def url(self, base_url: str, model: str, stream: bool) -> str:
+        """`base_url` is as the official SDK takes it. No model's name can lead out of the path."""
+        path = self.stream_path if stream and self.stream_path else self.path
+        name = quote(model.removeprefix(self.model_prefix), safe="")
+        if not name.strip("."):
+            name = name.replace(".", "%2E")
+        return base_url.rstrip("/") + path.removeprefix(self.sdk_prefix).format(model=name)
+
+    def request_headers(self, key: str | None) -> dict[str, str]:
+        headers = {"Content-Type": "application/json", **dict(self.headers)}
+        if key:
+            headers[self.key_header] = f"Bearer {key}" if self.key_header == "Authorization" else key
+        return headers
+
+    def read_path(self, path: str) -> PathFacts | None:
+        """None if the path, which has no query, is not this API's."""
+        found = re.search(f"(?:{self.pattern})/?$", path)
+        if found is None:
+            return None
+        if not self.model_in_url:
+            return PathFacts(None, None)
+        return PathFacts(unquote(found["model"]), found["stream"] is not None)
+
+
+def server_sent_event(data: bytes, name: str | None = None) -> bytes:
+    """`data` holds no line break."""
+    head = f"event: {' '.join(name.split())}\n".encode() if name else b""
+    return b"%bdata: %b\n\n" % (head, data)
