@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from milena.ir.exceptions import DetectionError, TranslationError
-from milena.ir.format import Format, Kind
+from milena.ir.format import BodyKind, Format
 from milena.ir.formats import format_names, get_format
 from milena.ir.jsonio import as_bytes, parse_json
 from milena.ir.losses.remainders import nodes_of
@@ -16,7 +16,7 @@ from milena.ir.wire.other_apis import is_bare_input, refuse_other_answer, refuse
 _MOST_USUAL = "openai-chat"
 
 
-def detect_format(body: Any, kind: Kind) -> str:
+def detect_format(body: Any, kind: BodyKind) -> str:
     """For `chunk`, the body is one chunk or a list of them."""
     formats = [get_format(name) for name in sorted(format_names(), key=lambda name: name != _MOST_USUAL)]
     for sample in body if type(body) is list else [body]:

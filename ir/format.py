@@ -12,7 +12,7 @@ from milena.ir.model.fields import Lack, check_fields, check_lacks
 from milena.ir.profiles.rules import Rules
 from milena.ir.streams.grammar import StreamReader, StreamWriter
 
-Kind: TypeAlias = Literal["request", "response", "error", "chunk"]
+BodyKind: TypeAlias = Literal["request", "response", "error", "chunk"]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -24,7 +24,7 @@ class Format:
     """
 
     name: str
-    recognises: Callable[[Json, Kind], bool]
+    recognises: Callable[[Json, BodyKind], bool]
     """Whether a body could be of this format. Detection reads it to choose among several."""
     read_request: Callable[[Json, str | None], Request]
     """Takes the body, and the model where the URL named it."""

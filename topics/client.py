@@ -22,7 +22,7 @@ from milena.topics.exceptions import SetupError
 from milena.topics.kafka.reader import TopicReader, TopicRecord
 from milena.topics.kafka.sender import OutgoingRecord, Sender
 
-Body = bytes | str | Mapping[str, Any]
+RequestBody = bytes | str | Mapping[str, Any]
 
 # Longer than a worker's default idle timeout, so that its error, which says more, normally comes first.
 DEFAULT_TIMEOUT = 600.0
@@ -103,7 +103,7 @@ class Client:
 
     async def call(
         self,
-        body: Body,
+        body: RequestBody,
         *,
         to: str | None = None,
         model: str | None = None,
@@ -122,7 +122,7 @@ class Client:
 
     async def stream(
         self,
-        body: Body,
+        body: RequestBody,
         *,
         to: str | None = None,
         model: str | None = None,
@@ -148,7 +148,7 @@ class Client:
             raise ValueError("a call needs exactly one target format: pass `to`")
         return envelope
 
-    async def _exchange(self, body: Body, request: Envelope, timeout: float) -> AsyncGenerator[Answer, None]:
+    async def _exchange(self, body: RequestBody, request: Envelope, timeout: float) -> AsyncGenerator[Answer, None]:
         self._require_running()
         key = uuid.uuid4().hex.encode()
         replies = self._calls[key] = asyncio.Queue()

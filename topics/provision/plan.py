@@ -7,7 +7,7 @@ from msgspec import Struct
 from milena.topics.config import Config
 from milena.topics.config.model import MIB
 
-Role = Literal["input", "output", "losses", "dead-letters", "changelog"]
+TopicRole = Literal["input", "output", "losses", "dead-letters", "changelog"]
 
 CHANGELOG_RECORD_BYTES = 8 * MIB  # A worker cuts longer state into pieces, because a record must fit in a segment.
 
@@ -16,7 +16,7 @@ _DAY_MS = 24 * 3600 * 1000
 
 class TopicPlan(Struct, frozen=True):
     name: str
-    role: Role
+    role: TopicRole
     settings: dict[str, str]
 
     def settings_for(self, replicas: int) -> dict[str, str]:

@@ -6,8 +6,7 @@ from typing import Any
 import msgspec
 
 from milena.ir import Loss
-
-Json = dict[str, Any]
+from milena.ir.model import Json
 
 CONTEXT_MEMBER = "milena_context"
 

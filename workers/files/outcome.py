@@ -8,7 +8,7 @@ from milena.ir import Loss
 from milena.workers.files.batch.side_file import LossyEntry
 
 
-class Outcome(msgspec.Struct, gc=False):
+class RecordOutcome(msgspec.Struct, gc=False):
     """It crosses from one process to another, so it holds bytes rather than bodies."""
 
     data: bytes = b""  # the output, or for a rejected record its line in the rejects file

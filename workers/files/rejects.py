@@ -10,8 +10,9 @@ import re
 import msgspec
 
 from milena.ir import TranslationError
+from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected, Skipped
-from milena.workers.files.exchange import Json, as_object, json_line
+from milena.workers.files.exchange import as_object, json_line
 from milena.workers.files.read.containers import HAR_MARKS
 from milena.workers.files.read.json_text import parse, parsed
 from milena.workers.files.read.sources import har

@@ -21,7 +21,7 @@ def seq_header(number: int) -> Header:
 
 
 class ChunkWriter:
-    """Each method writes all its records, or raises Problem and writes none."""
+    """Each method writes all its records, or raises RecordError and writes none."""
 
     __slots__ = (
         "_publisher",

@@ -54,7 +54,7 @@ class Publisher:
             raise RecordError("output-too-large", f"the translation has {size} bytes, and {topic} takes {room}")
 
     def send(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
-        """Raises Problem, and writes nothing, if the topic would refuse the record."""
+        """Raises RecordError, and writes nothing, if the topic would refuse the record."""
         self.check_room(topic, key, value, headers)
         self.outbox.appender(topic, self.partition_for(topic, key)).add(key, value, headers)
 

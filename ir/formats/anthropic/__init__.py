@@ -1,6 +1,6 @@
 """Anthropic Messages, also as Bedrock and Vertex wrap it."""
 
-from milena.ir.format import Format, Kind
+from milena.ir.format import BodyKind, Format
 from milena.ir.formats.anthropic import answer, http, request
 from milena.ir.formats.anthropic.errors import write_error
 from milena.ir.formats.anthropic.stream_reader import MessagesReader
@@ -10,7 +10,7 @@ from milena.ir.model import ErrorClass, Json
 from milena.ir.profiles.rules import COMMON_IMAGES, Rules
 
 
-def _recognises(body: Json, kind: Kind) -> bool:
+def _recognises(body: Json, kind: BodyKind) -> bool:
     if kind == "request":
         messages = body.get("messages")
         first = messages[0] if type(messages) is list and messages else None

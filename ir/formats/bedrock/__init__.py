@@ -1,6 +1,6 @@
 """Bedrock's Converse and ConverseStream."""
 
-from milena.ir.format import Format, Kind
+from milena.ir.format import BodyKind, Format
 from milena.ir.formats.bedrock import answer, http, request
 from milena.ir.formats.bedrock.content import issuer_of
 from milena.ir.formats.bedrock.errors import write_error
@@ -16,7 +16,7 @@ _IN_BLOCKS = """toolUse toolResult reasoningContent reasoningText image document
 _IN_OTHER_REQUESTS = ("model", "max_tokens", "tools")
 
 
-def _recognises(body: Json, kind: Kind) -> bool:
+def _recognises(body: Json, kind: BodyKind) -> bool:
     if kind == "request":
         return ("messages" in body or "promptVariables" in body) and body.keys().isdisjoint(_IN_OTHER_REQUESTS)
     if kind == "chunk":

@@ -1,6 +1,6 @@
 """Gemini's generateContent, on the Gemini API and on Vertex."""
 
-from milena.ir.format import Format, Kind
+from milena.ir.format import BodyKind, Format
 from milena.ir.formats.gemini import answer, http, request
 from milena.ir.formats.gemini.errors import write_error
 from milena.ir.formats.gemini.stream import GeminiReader, GeminiWriter
@@ -13,7 +13,7 @@ _ANSWER_MEMBERS = ("candidates", "promptFeedback", "prompt_feedback", "usageMeta
 _IN_PARTS = "functionCall functionResponse inlineData fileData"
 
 
-def _recognises(body: Json, kind: Kind) -> bool:
+def _recognises(body: Json, kind: BodyKind) -> bool:
     if kind == "request":
         return "contents" in body
     if kind == "error":

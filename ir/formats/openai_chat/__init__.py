@@ -1,6 +1,6 @@
 """OpenAI Chat Completions, as OpenAI and the servers that imitate it speak it."""
 
-from milena.ir.format import Format, Kind
+from milena.ir.format import BodyKind, Format
 from milena.ir.formats.openai_chat import answer, http, request
 from milena.ir.formats.openai_chat.remainders import ANSWER_REMAINDERS, REQUEST_REMAINDERS
 from milena.ir.formats.openai_chat.stream_reader import ChatReader
@@ -12,7 +12,7 @@ from milena.ir.wire.openai.members import OPENAI_MEDIA, OPENAI_STATUSES
 from milena.ir.wire.reading import SHARED_TIERS
 
 
-def _recognises(body: Json, kind: Kind) -> bool:
+def _recognises(body: Json, kind: BodyKind) -> bool:
     if kind == "request":
         tools = body.get("tools")
         flat_tools = type(tools) is list and any(type(tool) is dict and "name" in tool for tool in tools)

@@ -1,6 +1,6 @@
 """OpenAI Responses."""
 
-from milena.ir.format import Format, Kind
+from milena.ir.format import BodyKind, Format
 from milena.ir.formats.openai_responses import answer, http, request
 from milena.ir.formats.openai_responses.remainders import ANSWER_REMAINDERS, REQUEST_REMAINDERS
 from milena.ir.formats.openai_responses.stream_reader import ResponsesReader
@@ -12,7 +12,7 @@ from milena.ir.wire.openai.members import OPENAI_MEDIA, OPENAI_STATUSES
 from milena.ir.wire.reading import SHARED_TIERS
 
 
-def _recognises(body: Json, kind: Kind) -> bool:
+def _recognises(body: Json, kind: BodyKind) -> bool:
     if kind == "request":
         return "input" in body or "previous_response_id" in body or type(body.get("prompt")) is dict
     if kind == "chunk":

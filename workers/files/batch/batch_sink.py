@@ -17,7 +17,7 @@ from milena.workers.files.batch import side_file
 from milena.workers.files.batch.id_tables import IdSet
 from milena.workers.files.exceptions import JobError
 from milena.workers.files.exchange import json_line
-from milena.workers.files.outcome import Outcome
+from milena.workers.files.outcome import RecordOutcome
 from milena.workers.files.read.sources import BATCHES
 from milena.workers.files.records import FileRecord
 from milena.workers.files.wording import counted, printable
@@ -74,7 +74,7 @@ class BatchSink:
         self._side = outputs.open(self._side_path)
         self._side.write(json_line(side_file.SideFileHeader(side_file.VERSION, name, target)))
 
-    def write(self, record: FileRecord, outcome: Outcome) -> None:
+    def write(self, record: FileRecord, outcome: RecordOutcome) -> None:
         entry = outcome.entry
         assert entry is not None
         entry.sent_id = self._legal_id(entry.key)

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import msgspec
 
+from milena.ir.model import Json
 from milena.workers.files.batch.id_tables import IdSet, Index
 from milena.workers.files.batch.side_file import SideFileEntry, SideFileHeader, read_side_file
 from milena.workers.files.exceptions import JobError, Rejected
-from milena.workers.files.exchange import Exchange, Json
+from milena.workers.files.exchange import Exchange
 from milena.workers.files.read.containers import FileRecords
 from milena.workers.files.read.inputs import Inputs, list_files
 from milena.workers.files.read.json_text import parse

@@ -18,11 +18,11 @@ from collections.abc import Iterator
 import msgspec
 
 from milena.workers.files.batch.id_tables import IdSet
-from milena.workers.files.outcome import Outcome
+from milena.workers.files.outcome import RecordOutcome
 from milena.workers.files.records import FileRecord, UnusableRecord
 from milena.workers.files.rejects import reject_line
 
-Settled = tuple[FileRecord, Outcome]
+Settled = tuple[FileRecord, RecordOutcome]
 
 
 class RetriedResults:
@@ -34,7 +34,7 @@ class RetriedResults:
         self._waiting = sqlite3.connect("")  # a private temporary file, so what is unpickled is this run's own
         self._waiting.execute("CREATE TABLE failures (id TEXT PRIMARY KEY, result BLOB)")
 
-    def add(self, key: str, record: FileRecord, outcome: Outcome) -> Iterator[Settled]:
+    def add(self, key: str, record: FileRecord, outcome: RecordOutcome) -> Iterator[Settled]:
         """The results whose fate this one settles. Each comes out once, from here or from `remaining`."""
         if outcome.code is not None and not outcome.skipped:
             self.rejected.add(key)
@@ -63,12 +63,12 @@ class RetriedResults:
         self._waiting.close()
 
 
-def _superseded(record: FileRecord, outcome: Outcome) -> Settled:
-    skip = Outcome(code="superseded", cause="a failure whose id has another result", skipped=True)
+def _superseded(record: FileRecord, outcome: RecordOutcome) -> Settled:
+    skip = RecordOutcome(code="superseded", cause="a failure whose id has another result", skipped=True)
     skip.envelope, skip.format, skip.model = outcome.envelope, outcome.format, outcome.model
     return record, skip
 
 
 def _duplicate(record: FileRecord) -> Settled:
     problem = UnusableRecord(record, "duplicate-id", "an earlier result has the same id")
-    return record, Outcome(reject_line(problem), problem.code, problem.cause)
+    return record, RecordOutcome(reject_line(problem), problem.code, problem.cause)

@@ -5,9 +5,10 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from milena.ir import TranslationError, detect_format
+from milena.ir.model import Json
 from milena.workers.files import rejects
 from milena.workers.files.exceptions import COMMAND_LINE, Rejected, Skipped
-from milena.workers.files.exchange import Exchange, Json, id_text
+from milena.workers.files.exchange import Exchange, id_text
 from milena.workers.files.read.containers import FileRecords
 from milena.workers.files.read.containers.sse import looks_like_sse, sse_chunks
 from milena.workers.files.read.inputs import Inputs, list_files

@@ -3,9 +3,10 @@
 from functools import cache
 
 from milena.ir import format_names
-from milena.ir.format import Format, Kind
+from milena.ir.format import BodyKind, Format
 from milena.ir.formats import get_format
-from milena.workers.files.exchange import Json, as_list, as_object
+from milena.ir.model import Json
+from milena.workers.files.exchange import as_list, as_object
 
 IR_MARK = "milena_ir"  # not imported, so that a run that never meets the IR does not load it
 
@@ -15,7 +16,7 @@ def _formats() -> list[Format]:
     return [get_format(name) for name in format_names()]
 
 
-def _known(body: Json, kind: Kind, apart_from: str | None = None) -> bool:
+def _known(body: Json, kind: BodyKind, apart_from: str | None = None) -> bool:
     """`apart_from` is a member that wrappers and data sets use too, and so is nothing to go by."""
     if apart_from in body:
         body = {name: value for name, value in body.items() if name != apart_from}

@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from milena.ir import LOSS_CODES, Loss, is_lossy
-from milena.workers.files.exchange import Json
-from milena.workers.files.outcome import Outcome
+from milena.ir.model import Json
+from milena.workers.files.outcome import RecordOutcome
 from milena.workers.files.records import FileRecord
 from milena.workers.files.wording import printable
 
@@ -55,7 +55,7 @@ class RunCounts:
     def read(self) -> int:
         return self.written + self.rejected + self.skipped
 
-    def add(self, record: FileRecord, outcome: Outcome) -> int:
+    def add(self, record: FileRecord, outcome: RecordOutcome) -> int:
         """Returns how many records have now been rejected for a cause like this one's, or 0 if it was not."""
         self._add_contents(record, outcome)
         if outcome.code is None:
@@ -67,7 +67,7 @@ class RunCounts:
             return 0
         return self._add_rejection(record, outcome.code, outcome.cause, outcome.denied)
 
-    def _add_contents(self, record: FileRecord, outcome: Outcome) -> None:
+    def _add_contents(self, record: FileRecord, outcome: RecordOutcome) -> None:
         """What is counted whatever became of the record."""
         if outcome.envelope and outcome.format:
             self.envelopes[outcome.envelope] += 1
@@ -80,14 +80,14 @@ class RunCounts:
             note = outcome.note if len(self._notes) < _MOST_NAMES else _OTHERS
             self._notes.setdefault(note, Group({"note": note})).add(record)
 
-    def _add_written(self, record: FileRecord, outcome: Outcome) -> None:
+    def _add_written(self, record: FileRecord, outcome: RecordOutcome) -> None:
         self.written += 1
         self.lossy += is_lossy(outcome.losses)
         if outcome.kept_model:
             self.kept_model.about.setdefault("model", outcome.model)
             self.kept_model.add(record)
 
-    def _add_losses(self, record: FileRecord, outcome: Outcome) -> None:
+    def _add_losses(self, record: FileRecord, outcome: RecordOutcome) -> None:
         """A record counts once in each group, however many such losses it has."""
         self.denied.update(outcome.denied)
         seen = set()

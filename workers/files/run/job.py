@@ -17,7 +17,7 @@ from milena.workers.files.batch import request_index
 from milena.workers.files.batch.batch_sink import BatchSink
 from milena.workers.files.batch.retries import RetriedResults
 from milena.workers.files.exchange import id_text, json_line
-from milena.workers.files.outcome import Outcome
+from milena.workers.files.outcome import RecordOutcome
 from milena.workers.files.read.containers import FileRecords
 from milena.workers.files.read.inputs import list_files
 from milena.workers.files.read.sources import BATCHES
@@ -84,28 +84,28 @@ class _Collector:
             outputs.supersede(self._missing_path)
         self._sink = None if job.dry_run else _sink(job, step, outputs)
 
-    def add(self, record: FileRecord, outcome: Outcome) -> None:
+    def add(self, record: FileRecord, outcome: RecordOutcome) -> None:
         if self._retries and outcome.paired_key is not None:
             for settled in self._retries.add(outcome.paired_key, record, outcome):
                 self._collect(*settled)
         else:
             self._collect(record, outcome)
 
-    def _collect(self, record: FileRecord, outcome: Outcome) -> None:
+    def _collect(self, record: FileRecord, outcome: RecordOutcome) -> None:
         alike = self.counts.add(record, outcome)
         if outcome.code is None:
             self._write(record, outcome)
         elif not outcome.skipped:
             self._reject(record, outcome, outcome.code, alike)
 
-    def _write(self, record: FileRecord, outcome: Outcome) -> None:
+    def _write(self, record: FileRecord, outcome: RecordOutcome) -> None:
         if self._sink:
             self._sink.write(record, outcome)
         if self._losses and outcome.losses:
             place = {"version": 1, "id": outcome.id, "file": printable(record.file), "line": record.line}
             self._losses.write(json_line(place | {"losses": outcome.losses}))
 
-    def _reject(self, record: FileRecord, outcome: Outcome, code: str, alike: int) -> None:
+    def _reject(self, record: FileRecord, outcome: RecordOutcome, code: str, alike: int) -> None:
         if self._rejects:
             self._rejects.write(outcome.data)
         worth_printing = alike <= SHOWN_ALIKE or self._job.verbose

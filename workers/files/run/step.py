@@ -1,7 +1,7 @@
 """All that is done to one record on its own, which is the part of a run that every core shares.
 
 A step reads the record into an exchange, joins it to its request if it is a batch's result, and has the layout
-translate and render it. It never raises: whatever happens is written into an `Outcome`. The outcome is filled in as the
+translate and render it. It never raises: whatever happens is written into an outcome. The outcome is filled in as the
 step goes, so that a record which is rejected half way is still counted under its format and model.
 """
 
@@ -18,7 +18,7 @@ from milena.workers.files.batch.side_file import LossyEntry
 from milena.workers.files.convert import Converter, Translation, model_named
 from milena.workers.files.exceptions import Rejected, Skipped
 from milena.workers.files.exchange import Exchange, json_line
-from milena.workers.files.outcome import Outcome
+from milena.workers.files.outcome import RecordOutcome
 from milena.workers.files.read.inputs import Inputs
 from milena.workers.files.read.parsing import UNUSABLE, problem_of, read_record
 from milena.workers.files.read.sources import BATCHES
@@ -56,8 +56,8 @@ class Step:
         assert self.index_path is not None
         return Index(self.index_path)
 
-    def __call__(self, record: FileRecord) -> Outcome:
-        outcome = Outcome()
+    def __call__(self, record: FileRecord) -> RecordOutcome:
+        outcome = RecordOutcome()
         try:
             self._run(record, outcome)
         except UNUSABLE as error:
@@ -68,7 +68,7 @@ class Step:
             self._fail(outcome, problem_of(record, _internal(error)))
         return outcome
 
-    def _run(self, record: FileRecord, outcome: Outcome) -> None:
+    def _run(self, record: FileRecord, outcome: RecordOutcome) -> None:
         exchange = read_record(record, self.inputs)
         outcome.id, outcome.envelope, outcome.format = exchange.id, exchange.envelope, exchange.format
         outcome.model = exchange.model or model_named([exchange.request, exchange.response, exchange.chunks])
@@ -86,7 +86,7 @@ class Step:
         if self.layout in BATCHES:
             outcome.entry = _side_file_entry(exchange, translation)
 
-    def _render(self, exchange: Exchange, outcome: Outcome) -> layouts.Rendered:
+    def _render(self, exchange: Exchange, outcome: RecordOutcome) -> layouts.Rendered:
         needs_its_request = exchange.answered and (self.back or exchange.request is None)
         if self.index_path and needs_its_request:
             outcome.paired_key = exchange.key
@@ -109,7 +109,7 @@ class Step:
         was_chosen = isinstance(chosen, str) or model in chosen.values()
         return not was_chosen and model in (source.model, model_named(source.request))
 
-    def _fail(self, outcome: Outcome, problem: UnusableRecord) -> None:
+    def _fail(self, outcome: RecordOutcome, problem: UnusableRecord) -> None:
         outcome.code, outcome.cause, outcome.skipped = problem.code, problem.cause, problem.skipped
         outcome.data = reject_line(problem) if self.keeps_rejects and not problem.skipped else b""
 

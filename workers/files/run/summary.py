@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from milena.workers.files.exchange import Json
+from milena.ir.model import Json
 from milena.workers.files.run.counts import RunCounts
 from milena.workers.files.run.job import SHOWN_ALIKE
 from milena.workers.files.run.options import Job

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Protocol
 
-from milena.workers.files.outcome import Outcome
+from milena.workers.files.outcome import RecordOutcome
 from milena.workers.files.records import FileRecord
 from milena.workers.files.wording import counted
 from milena.workers.files.write.output_files import OutputFile, OutputFiles, beside
 
 
 class FileSink(Protocol):
-    def write(self, record: FileRecord, outcome: Outcome) -> None: ...
+    def write(self, record: FileRecord, outcome: RecordOutcome) -> None: ...
 
     def finish(self) -> list[str]:
         """Lines for the summary, naming the files that the user did not name."""
@@ -20,7 +20,7 @@ class SingleFileSink:
     def __init__(self, outputs: OutputFiles, path: Path | None) -> None:
         self._output = outputs.open(path)
 
-    def write(self, record: FileRecord, outcome: Outcome) -> None:
+    def write(self, record: FileRecord, outcome: RecordOutcome) -> None:
         self._output.write(outcome.data)
 
     def finish(self) -> list[str]:
@@ -38,7 +38,7 @@ class ResultSink:
         self._error_count = 0
         outputs.supersede(self._errors_path)
 
-    def write(self, record: FileRecord, outcome: Outcome) -> None:
+    def write(self, record: FileRecord, outcome: RecordOutcome) -> None:
         if not outcome.is_error:
             self._results.write(outcome.data)
             return

@@ -15,9 +15,10 @@ from typing import Any
 import msgspec
 
 from milena.ir import Loss
+from milena.ir.model import Json
 from milena.workers.files.convert import AnswerForm, Converter, Translation, moved
 from milena.workers.files.exceptions import Rejected, Skipped
-from milena.workers.files.exchange import Exchange, Json, as_list, as_object
+from milena.workers.files.exchange import Exchange, as_list, as_object
 from milena.workers.files.read.json_text import parse
 from milena.workers.files.read.sources.fine_tuning import BEDROCK_SCHEMA
 

@@ -16,7 +16,8 @@ import msgspec
 from sseclient import SSEClient
 
 from milena.ir import MAX_BODY_BYTES
-from milena.workers.files.exchange import Json, as_object
+from milena.ir.model import Json
+from milena.workers.files.exchange import as_object
 from milena.workers.files.read.containers.cursor import TextCursor
 from milena.workers.files.read.containers.json_values import TOO_LARGE
 from milena.workers.files.read.containers.stream_boundaries import StreamBoundary

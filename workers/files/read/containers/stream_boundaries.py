@@ -7,7 +7,8 @@ seen twice or the answer has finished, and only on a chunk that has content.
 
 from typing import Any
 
-from milena.workers.files.exchange import Json, as_list, as_object
+from milena.ir.model import Json
+from milena.workers.files.exchange import as_list, as_object
 from milena.workers.files.read.json_text import DONE, parsed
 from milena.workers.files.read.recognition import is_chunk
 

@@ -6,8 +6,9 @@ To add a source, write a module that defines `SOURCE` (see base.py), and list it
 offered to the sources in turn, and the first that recognises it reads it.
 """
 
+from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected
-from milena.workers.files.exchange import Exchange, Json
+from milena.workers.files.exchange import Exchange
 from milena.workers.files.read.sources import (
     anthropic_batch,
     bare,

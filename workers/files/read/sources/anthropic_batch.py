@@ -4,8 +4,9 @@ import re
 
 import msgspec
 
+from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected
-from milena.workers.files.exchange import Exchange, Json, as_object
+from milena.workers.files.exchange import Exchange, as_object
 from milena.workers.files.read.sources.base import MB, Batch, Source, not_run
 
 # A result carries no HTTP status, so it gets the one that the same error has on the Messages API.

@@ -1,7 +1,8 @@
 """No envelope: the record is a request, a response or an error."""
 
+from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected
-from milena.workers.files.exchange import Exchange, Json
+from milena.workers.files.exchange import Exchange
 from milena.workers.files.read.recognition import IR_MARK, is_chunk, is_error, is_request, is_response
 from milena.workers.files.read.sources.base import Source
 

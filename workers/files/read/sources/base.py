@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 
 from milena.ir import ErrorClass, error_result, parse_json
+from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected
-from milena.workers.files.exchange import Exchange, Json, as_number, as_object, as_text
+from milena.workers.files.exchange import Exchange, as_number, as_object, as_text
 
 MB = 1_000_000  # providers do not say which megabyte they mean, and this one is the smaller
 

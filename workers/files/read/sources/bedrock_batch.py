@@ -5,8 +5,9 @@ from typing import Any
 
 import msgspec
 
+from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected
-from milena.workers.files.exchange import Exchange, Json, as_object
+from milena.workers.files.exchange import Exchange, as_object
 from milena.workers.files.read.sources.base import MB, Batch, Source, error_message, http_status
 
 

@@ -6,8 +6,9 @@ from typing import Any
 from xopen import xopen
 
 from milena.ir import MAX_BODY_BYTES
+from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected, Skipped
-from milena.workers.files.exchange import Exchange, Json, as_object, as_text
+from milena.workers.files.exchange import Exchange, as_object, as_text
 from milena.workers.files.read.json_text import parse
 from milena.workers.files.read.sources.base import Source
 from milena.workers.files.read.sources.bedrock_batch import body_format

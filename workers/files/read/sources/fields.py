@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected
-from milena.workers.files.exchange import Exchange, Json
+from milena.workers.files.exchange import Exchange
 from milena.workers.files.read.json_text import parse, parsed
 from milena.workers.files.read.sources import log, unwrap
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected
-from milena.workers.files.exchange import Exchange, Json, as_list, as_object
+from milena.workers.files.exchange import Exchange, as_list, as_object
 from milena.workers.files.read.sources.base import Source
 
 BEDROCK_SCHEMA = "bedrock-conversation-2024"

@@ -4,7 +4,8 @@ from typing import Any
 
 import msgspec
 
-from milena.workers.files.exchange import Exchange, Json, as_number, as_object
+from milena.ir.model import Json
+from milena.workers.files.exchange import Exchange, as_number, as_object
 from milena.workers.files.read.sources.base import MB, Batch, Source, error_message, http_status
 
 # google.rpc.Code by number, with the HTTP status that Google's APIs give it.

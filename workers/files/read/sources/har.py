@@ -6,8 +6,9 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from milena.ir.formats import find_api
+from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected, Skipped
-from milena.workers.files.exchange import Exchange, Json, as_list, as_object, as_text
+from milena.workers.files.exchange import Exchange, as_list, as_object, as_text
 from milena.workers.files.read.json_text import parsed
 from milena.workers.files.read.sources.base import Source, stated_status
 from milena.workers.files.read.sources.bedrock_batch import body_format

@@ -5,8 +5,9 @@ from typing import Any
 
 import msgspec
 
+from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected, Skipped
-from milena.workers.files.exchange import Exchange, Json, as_object, as_text
+from milena.workers.files.exchange import Exchange, as_object, as_text
 from milena.workers.files.read.json_text import parsed
 from milena.workers.files.read.sources.base import Source, http_status
 

@@ -1,7 +1,8 @@
 """The exchange log, Milena's own file."""
 
+from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected
-from milena.workers.files.exchange import CONTEXT_MEMBER, Exchange, Json, as_number, as_text
+from milena.workers.files.exchange import CONTEXT_MEMBER, Exchange, as_number, as_text
 from milena.workers.files.read.recognition import IR_MARK
 from milena.workers.files.read.sources.base import Source, stated_status
 

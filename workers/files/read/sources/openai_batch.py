@@ -6,8 +6,9 @@ import re
 import msgspec
 
 from milena.ir.formats import get_api
+from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected
-from milena.workers.files.exchange import Exchange, Json, as_object, as_text
+from milena.workers.files.exchange import Exchange, as_object, as_text
 from milena.workers.files.read.sources.base import (
     MB,
     Batch,

@@ -4,7 +4,8 @@ import re
 
 import msgspec
 
-from milena.workers.files.exchange import Exchange, Json, as_number, as_object
+from milena.ir.model import Json
+from milena.workers.files.exchange import Exchange, as_number, as_object
 from milena.workers.files.read.json_text import parsed
 from milena.workers.files.read.sources.base import MB, Batch, Source
 from milena.workers.files.read.sources.gemini_batch import read_rpc_status, rpc_status
