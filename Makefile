@@ -3,7 +3,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 SOURCES := $(shell find ir topics workers -type f -not -name '*.pyc')
-CONFORMANCE ?= ../shared/conformance/run
 
 # .venv runs the sources as they are. This runs the package as users install it, with its core compiled.
 COMPILED := PYTHONPATH=$(CURDIR)/build/compiled
@@ -26,6 +25,7 @@ lint: .venv/dev.stamp
 	PYTHONPATH=.venv/namespace $(BIN)/lint-imports
 
 conformance: build/compiled
+	$(if $(CONFORMANCE),,$(error Name the outside checks' program with CONFORMANCE=PATH))
 	$(COMPILED) $(CONFORMANCE) reported --command $(BIN)/milena
 	$(COMPILED) $(CONFORMANCE) judge --command $(BIN)/milena
 

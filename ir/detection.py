@@ -1,4 +1,10 @@
-"""Telling a body's format. Where several fit, each reads it, and only a real difference is an ambiguity."""
+"""Telling a body's format. Where several fit, each reads it, and only a real difference is an ambiguity.
+
+Bodies of other APIs, such as embeddings, are refused first. Then each format says whether the body could be its own.
+Answers and chunks have marks that decide it. A short request may fit Chat, Anthropic and Bedrock alike, so each of
+those reads it, and a reader is ruled out if another understood all that it did and more. If the readers that are left
+agree on the meaning, it does not matter which is named.
+"""
 
 from typing import Any
 

@@ -72,6 +72,8 @@ class LossError(TranslationError):
         if "model-missing" in codes:
             codes.remove("model-missing")
             advice.append(f"name the target's model with {options.model}")
+        if "provider-state" in codes:
+            advice.append("send the whole conversation, as clients of Responses do with `store: false`")
         if codes:
             advice.append(f"to accept that, {options.allow_loss}{','.join(sorted(codes))}")
         return "; ".join([self.cause, *advice])

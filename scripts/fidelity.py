@@ -8,10 +8,14 @@ from milena.ir.model import (
     Cache,
     Choice,
     Citation,
+    Compaction,
     CustomTool,
     Finish,
     FinishReason,
     FunctionTool,
+    HostedTool,
+    Logprob,
+    McpServer,
     Media,
     Message,
     Namespace,
@@ -21,24 +25,28 @@ from milena.ir.model import (
     Refusal,
     Request,
     Response,
+    SearchResult,
     Settings,
     Text,
     ToolCall,
     ToolChoice,
+    ToolList,
     ToolResult,
+    ToolSearch,
     Usage,
     WebSearch,
 )
 
 MODELS = {
-    "openai-chat": "gpt-5",
-    "openai-responses": "gpt-5",
-    "anthropic": "claude-sonnet-4-5",
-    "gemini": "gemini-3-flash-preview",
-    "bedrock": "us.anthropic.claude-sonnet-4-5-20250929-v1:0",
+    "openai-chat": "gpt-6-sol",
+    "openai-responses": "gpt-6-sol",
+    "anthropic": "claude-opus-5",
+    "gemini": "gemini-3.8-flash",
+    "bedrock": "us.anthropic.claude-sonnet-5",
 }
 SCHEMA = {"type": "object", "properties": {}, "required": [], "additionalProperties": False}
 TOOLS = [FunctionTool(name, "A tool.", SCHEMA) for name in ("first", "second", "third")]
+DEFERRED = FunctionTool("first", "A tool.", SCHEMA, deferred=True)
 ASK = Message("user", [Text("Hello.")])
 
 
@@ -79,6 +87,15 @@ REQUESTS = {
     "Custom (free-text) tool": request(tools=[CustomTool("patch")]),
     "Tool namespace": request(tools=[Namespace("files", None, [*TOOLS])]),
     "Hosted web search": request(tools=[WebSearch()]),
+    "Hosted code execution": request(tools=[HostedTool("code_execution")]),
+    "Hosted web fetch": request(tools=[HostedTool("web_fetch")]),
+    "Hosted image generation": request(tools=[HostedTool("image_generation")]),
+    "Remote MCP server": request(tools=[McpServer("docs", "https://example.com/mcp")]),
+    "Deferred tool, with hosted search": request(tools=[HostedTool("tool_search"), DEFERRED]),
+    "The caller's own tool search": request(tools=[ToolSearch("Finds tools.", SCHEMA)]),
+    "Tool added in mid-conversation": request(ASK, Message("user", [ToolList([TOOLS[0]])])),
+    "Search result": asking(SearchResult("https://example.com", "A page", [Text("A passage.")])),
+    "Compaction summary": request(ASK, Message("assistant", [Compaction("So far.")]), ASK),
     "Forced tool": request(tools=TOOLS, tool_choice=ToolChoice("required", ["first"])),
     "Subset of tools": request(tools=TOOLS, tool_choice=ToolChoice("required", ["first", "second"])),
     "No tool calls": request(tools=TOOLS, tool_choice=ToolChoice("none")),
@@ -92,6 +109,8 @@ REQUESTS = {
     "Prompt-cache marker": asking(Text("A long text.", cache=Cache())),
     "Stop sequences": request(settings={"stop": ["END"]}),
     "Temperature": request(settings={"temperature": 0.5}),
+    "Log probabilities": request(settings={"logprobs": True}),
+    "Priority tier": request(settings={"service_tier": "priority"}),
     "Seed": request(settings={"seed": 7}),
     "Several answers": request(settings={"choices": 2}),
 }
@@ -100,6 +119,8 @@ ANSWERS = {
     "Tool calls": answer(ToolCall("call_1", "first", "{}"), reason="tool_calls"),
     "Refusal": answer(Refusal("No.")),
     "Web citation with a span": answer(Text("Hello.", [Citation("https://example.com", "A page", None, 0, 5)])),
+    "Commentary, then the answer": answer(Text("Looking.", phase="commentary"), Text("Found.", phase="final_answer")),
+    "Log probabilities": answer(Text("Hello.", logprobs=[Logprob("Hello.", -0.5)])),
     "Generated image": answer(IMAGE),
     "Several answers": answer(choices=2),
     "Cut off at the limit": answer(reason="length"),
@@ -146,7 +167,8 @@ def page() -> str:
 
 What each target makes of a feature. "Yes" means that it arrives whole; otherwise the cell holds the loss that is
 reported, in bold if it is material. The models are {models}.
-Other models differ as their [profiles](profiles.md) say.
+Other models differ as their [profiles](profiles.md) say. In Chat, this OpenAI model takes tools only with its reasoning
+switched off, which is why those rows show `reasoning-setting`.
 
 ## Requests
 
@@ -170,6 +192,12 @@ The meaning changed. By default a request with one of these is rejected, and an 
 The answer stays intact.
 
 {codes("advisory")}
+
+## Information
+
+Bookkeeping that did not arrive. It is reported, but the translation counts as clean and no alert fires.
+
+{codes("info")}
 """
 
 

@@ -73,7 +73,7 @@ _MATERIAL: dict[str, tuple[LossKind, str, str]] = {
     "provider-state": (
         "unsupported",
         "History, a prompt or a container that the source's provider holds is out of the target's reach.",
-        "Send the whole conversation in each request.",
+        "Send the whole conversation in each request. Clients of Responses do that when given `store: false`.",
     ),
     "tool-choice": (
         "unsupported",

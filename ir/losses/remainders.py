@@ -1,4 +1,9 @@
-"""Turning what a reader left over into losses. A member that nobody listed is reported all the same."""
+"""Turning what a reader left over into losses. A member that nobody listed is reported all the same.
+
+A reader removes from the JSON each member that it understands. What stays on a node is its remainder, and a writer of
+another format cannot carry it. So losses are found by sweeping the remainders, and not from a list of known gaps. A
+format's `Remainders` only make the report kinder: they name the members that are harmless, or that have a better code.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,12 +1,14 @@
-"""Fitting an answer to its caller. Buffered answers and streams share every step, so they agree."""
+"""Fitting an answer to its caller. Buffered answers and streams share every step, so they agree.
+
+An answer is paid for, so nothing here refuses it. Each part is fitted in two steps, because a stream must send a part's
+beginning before it knows the end. `begin` settles what the part is: its name, its id, and whether the target has a
+place for it. The other methods run once its text is whole. `fit_finish` then chooses an ending that does not mislead.
+For a buffered answer, `fit_response` runs all the steps in order. For a stream, the sequencer does.
+"""
 
 from typing import Final
-from zlib import crc32
 
-from milena.ir.context import CallerTool, Context
-from milena.ir.format import Format
-from milena.ir.jsonio import digest, parse_json
-from milena.ir.losses.report import Report
+from milena.ir.jsonio import digest
 from milena.ir.mode import Mode
 from milena.ir.model import (
     NORMAL_ENDINGS,
@@ -28,35 +30,18 @@ from milena.ir.model import (
     ToolCall,
     Usage,
 )
+from milena.ir.passes.answer_calls import CallFitter
 from milena.ir.passes.fitting import place_of_phase, report_raw
 from milena.ir.passes.media import standard_base64
-from milena.ir.passes.names import flat_name
-from milena.ir.passes.tools import CUSTOM_ARGUMENT, wrap_input
 from milena.ir.signatures import UNSIGNED, WRAPPER, wrap
-from milena.ir.wire.writing import is_json_object, parts_of
+from milena.ir.wire.writing import parts_of
 
 _NEAREST_REASON: Final[dict[FinishReason, FinishReason]] = {"stop_sequence": "stop", "context_window": "length"}
-_REMEMBERED_CALLS: Final = 32  # They are part of a stream's state, which must stay small.
 AFTER_COMMENTARY: Final = "\n\n"
 """Parts commentary from the next text, for callers that cannot tell the two apart."""
 
 
-class AnswerFitter:
-    def __init__(
-        self, source: Format, target: Format, report: Report, context: Context | None, seed: str, model: str | None
-    ) -> None:
-        self.source, self.target, self.report, self.context = source, target, report, context
-        self.forward = context is not None and context.format == source.name != target.name
-        """The context is of a request that went the same way, as in a log: its renames apply, not their inverse."""
-        self.seed = seed
-        """What made-up ids derive from."""
-        self.model = model
-        """The model, as the caller will know it."""
-        self.mode = Mode.FIT
-        """RESTORE for a stream that returns to its own format, whose parts still need ids and signatures."""
-        self.call_ids: list[int] = []
-        """Checksums of the ids that the answer's calls have so far."""
-
+class AnswerFitter(CallFitter):
     def fit_response(self, response: Response) -> None:
         self.sweep(response)
         self.fit_head(response)
@@ -174,7 +159,7 @@ class AnswerFitter:
         if type(part) is Reasoning:
             return part
         if type(part) is ToolCall:
-            self._name_call(part, calls_before)
+            self.name_call(part, calls_before)
             return part
         if type(part) is Refusal:
             if "Refusal" not in self.target.lacks:
@@ -198,80 +183,6 @@ class AnswerFitter:
         else:
             self.report.add("provider-content", part.path)
         return None
-
-    def _name_call(self, call: ToolCall, calls_before: int) -> None:
-        context, call.legacy = self.context, call.legacy and self.mode is Mode.RESTORE
-        in_history = context is not None and not self.forward and call.id in context.call_ids
-        reused = bool(call.id) and (in_history or crc32(call.id.encode()) in self.call_ids)
-        if reused:
-            self.report.add("tool-id", self.report.place(call, "id"), "An earlier call has this id.")
-        if reused or not (call.id or (self.mode is Mode.RESTORE and self.target.optional_call_ids)):
-            call.id = f"call_{digest(f'{self.seed}/{calls_before}/{call.name}', 24)}"
-        self.call_ids.append(crc32(call.id.encode()))
-        del self.call_ids[:-_REMEMBERED_CALLS]
-        if call.search and self.mode is Mode.FIT:
-            self.report.add("tool-shape", call.path, "A tool search arrives as the call of a function.")
-            call.search = False
-        if context and not self.forward and (tool := context.tools.get(call.name)):
-            call.name, call.namespace, call.legacy = tool.name, tool.namespace, tool.legacy and not calls_before
-            call.search = tool.search
-        elif self.mode is Mode.FIT and (call.namespace or (context and self.forward and context.tools)):
-            self._flatten_name(call)
-
-    def _flatten_name(self, call: ToolCall) -> None:
-        flat = flat_name(call.name, call.namespace)
-        if self.context is None or flat in self.context.tools:
-            self.report.add("tool-name", call.path)
-            call.name = flat
-        elif call.namespace:
-            self.report.add(
-                "bookkeeping", self.report.place(call, "namespace"), "The request declares no such namespace."
-            )
-        call.namespace = None
-
-    def wants_custom(self, call: ToolCall) -> bool:
-        """Whether the caller expects free text from a call that `begin` has named."""
-        if self.mode is Mode.RESTORE:
-            return call.custom
-        if self.context and not self.forward:
-            return CallerTool(call.name, call.namespace, custom=True) in self.context.tools.values()
-        return call.custom and "ToolCall.custom" not in self.target.lacks
-
-    def complete_call(self, call: ToolCall, custom: bool, cut_off: bool, streamed: bool) -> None:
-        """Decide whether the call is broken, and give a whole one the form that its caller expects.
-
-        `cut_off` says that the answer ended abnormally right after it. No arguments at all, or free text, may then
-        be only a beginning.
-        """
-        if call.custom:
-            call.broken = call.broken or cut_off
-        elif has_no_arguments(call.arguments):
-            call.broken = call.broken or cut_off
-            if not call.broken:
-                call.arguments = "{}"
-        elif streamed or "ToolCall.broken" not in self.source.lacks:  # Otherwise they were parsed as an object.
-            call.broken = call.broken or not is_json_object(call.arguments)
-
-        if call.broken:
-            self.report.add("broken-call", call.path)
-            call.custom = call.custom or custom
-            return
-        if call.custom and not custom:
-            self.report.add("tool-shape", call.path, "A custom call arrives with one string argument.")
-            call.arguments = wrap_input(call.arguments)
-        elif custom and not call.custom:
-            text = parse_json(call.arguments).get(CUSTOM_ARGUMENT)
-            if type(text) is str:
-                call.arguments = text
-            else:
-                self.report.add("tool-arguments", call.path, "The custom tool's input is the arguments as they came.")
-        call.custom = custom
-
-    def shows_break(self, call: ToolCall) -> bool:
-        """Whether a caller that is given this broken call cannot take it for a good one. Otherwise it is left out."""
-        if call.custom or call.search or "ToolCall.broken" in self.target.lacks:
-            return False
-        return not (has_no_arguments(call.arguments) or is_json_object(call.arguments))
 
     def sign(self, part: Reasoning) -> None:
         """Wrap a signature that is not the caller's provider's own."""
@@ -355,10 +266,6 @@ def is_empty(part: Part) -> bool:
     if type(part) is Reasoning:
         return not (part.text or part.signature)
     return (type(part) is Text or type(part) is Refusal) and not part.text
-
-
-def has_no_arguments(text: str) -> bool:
-    return (len(text) < 16 and text.strip() in ("", "{}", "null")) or text.isspace()
 
 
 def shift_span(citation: Citation, characters: int) -> None:

@@ -1,4 +1,9 @@
-"""Prompt caching: markers, lifetimes, and the intent behind OpenAI's cache settings."""
+"""Prompt caching: markers, lifetimes, and the intent behind OpenAI's cache settings.
+
+Claude caches a prompt only up to a marker, and takes four of them. OpenAI caches unasked, and is tuned by settings. So
+each marker is first moved to a place that the target has for it. Then OpenAI's settings become a marker for Claude, or
+a marker's long lifetime becomes a setting for OpenAI. If there are too many markers, the first ones go.
+"""
 
 from typing import Final
 

@@ -1,4 +1,10 @@
-"""Pairing each call with exactly one result, in the turn right after it."""
+"""Pairing each call with exactly one result, in the turn right after it.
+
+Real histories hold results that come late, calls that were never answered, and ids that repeat or are missing. So the
+history is read in order, and each assistant turn with calls gets two empty turns after it: one for its results, and one
+for media that the target does not take inside a result. A result goes to the nearest earlier call with its id, or else
+with its name. At the end, a call with no result gets one that says it failed. A result with no call stays, as text.
+"""
 
 from collections import deque
 from typing import Final

@@ -1,4 +1,10 @@
-"""Reasoning settings: an effort, a budget or a switch, as whichever the model takes."""
+"""Reasoning settings: an effort, a budget or a switch, as whichever the model takes.
+
+The caller's settings are taken out of the request and read as one wish: off, or on with some depth. The wish is then
+spelled in the way that the model's rules name, with `BUDGET_OF_EFFORT` to convert. Some models cannot reason and also
+do something else that the request needs, such as call a forced tool. Then reasoning is switched off, since the answer
+is still of use without it. Any setting that does not come out as it went in is reported.
+"""
 
 from typing import Final, cast
 

@@ -1,4 +1,10 @@
-"""The order of the passes over a request."""
+"""The order of the passes over a request.
+
+Each pass edits the IR in place, and reports what it drops, changes or makes up. The order matters. Content comes first,
+because it collects the calls that the tools' pass renames. Turns are paired once the calls have their final names.
+Reasoning depends on the tools and on the history, and in turn decides which settings the model takes and whether it can
+continue a last turn. Cache markers come after all that moves parts about.
+"""
 
 from milena.ir.model import Message, Text, ToolCall, ToolResult
 from milena.ir.passes.cache import fit_cache

@@ -1,4 +1,9 @@
-"""JSON Schemas, walked by position: a property may be called `type` or `pattern` and is no keyword."""
+"""JSON Schemas, walked by position: a property may be called `type` or `pattern` and is no keyword.
+
+A schema is changed in place, and only as far as the target demands. OpenAPI's dialect and old drafts are rewritten
+without loss. What a target cannot take, such as a union at the root, is loosened, and the function says so by returning
+True. Most schemas need nothing, so the rewrites first search the schema's JSON text and skip the walk if they can.
+"""
 
 from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter

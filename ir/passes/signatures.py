@@ -1,4 +1,10 @@
-"""Signatures in a request: unwrapped for their issuer, and sent to no one else."""
+"""Signatures in a request: unwrapped for their issuer, and sent to no one else.
+
+A provider signs its reasoning, and refuses a signature that it did not issue. On the way to a caller of another format,
+Milena wraps the signature with its issuer's name and the text that it signs (../signatures.py). When the caller sends
+it back, it is unwrapped here. If this target's provider issued it, the reasoning goes on exactly as it was signed.
+Otherwise the signature is dropped, and the text too unless the target takes unsigned reasoning.
+"""
 
 from typing import Final
 

@@ -1,4 +1,10 @@
-"""Tools, tool choice and the calls in the history, in the shapes and under the names that the target takes."""
+"""Tools, tool choice and the calls in the history, in the shapes and under the names that the target takes.
+
+Every provider takes plain functions, so whatever a target lacks is offered as one: a namespace's members under joined
+names, a custom tool with one string argument, the caller's tool search by that name. The history's calls and the tool
+choice get the same names. Each change is noted in the context, so that the answer's calls can be changed back. Tools
+that the provider runs itself are the work of hosted.py.
+"""
 
 from collections.abc import Iterable
 from typing import Final

@@ -1,4 +1,12 @@
-"""The order and roles of turns."""
+"""The order and roles of turns.
+
+Formats differ in which conversations they accept. Some want the roles to alternate, some a user turn at each end, and
+nearly all want each call answered in the next turn. The steps here merge neighbouring turns of one role, pair the calls
+with their results (pairing.py), and add a short turn where a model insists on one.
+
+Each step looks only at a turn and its neighbours. So a longer history translates to the same beginning, and the
+provider's prompt cache still hits.
+"""
 
 from typing import Final
 

@@ -1,4 +1,10 @@
-"""Content that a stream must keep. It only grows at its end, so storing it costs what the content does."""
+"""Content that a stream must keep. It only grows at its end, so storing it costs what the content does.
+
+Some text is needed again later: a call's whole arguments, reasoning that will be signed, or all the text for a target
+that repeats it in its last event. Saving that with the state after every chunk would cost the square of its length. So
+it is kept here, under names, and `segment` gives only what was added since the last call. Joining all the segments
+gives the journal back.
+"""
 
 from collections.abc import Iterable
 from typing import Any, Final

@@ -36,7 +36,8 @@ from milena.ir.model import (
     Text,
     ToolCall,
 )
-from milena.ir.passes.answer import AFTER_COMMENTARY, AnswerFitter, has_no_arguments, path_of_logprobs, shift_span
+from milena.ir.passes.answer import AFTER_COMMENTARY, AnswerFitter, path_of_logprobs, shift_span
+from milena.ir.passes.answer_calls import has_no_arguments
 from milena.ir.streams.grammar import Output, Sink, StreamWriter
 from milena.ir.streams.journal import Journal
 from milena.ir.streams.state import Slot, StreamState

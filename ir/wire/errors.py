@@ -1,4 +1,9 @@
-"""Reading any provider's error body, and deciding what its caller should do."""
+"""Reading any provider's error body, and deciding what its caller should do.
+
+Compatible servers mix every envelope, and a status often misleads: a 400 may be a bad key, and a 429 an empty account.
+So an error is classed by its codes and its wording as well as its status. The class says what a caller should do. The
+target's writer then gives the status and the words by which that format's clients know the class.
+"""
 
 import re
 from contextlib import suppress

@@ -55,3 +55,8 @@ def test_advice_names_the_options_of_the_place_that_shows_it():
     assert "--" not in str(refusal.value)
     advice = refusal.value.explain(OptionNames("--from", "--model", "use --allow-loss "))
     assert advice.endswith("model with --model; to accept that, use --allow-loss extra-choices")
+
+
+def test_a_refusal_of_stored_history_says_how_to_send_it():
+    with pytest.raises(LossError, match="store: false"):
+        Translator("openai-responses", "anthropic").request({"model": "m", "input": "Hi", "previous_response_id": "r"})

@@ -14,7 +14,7 @@ from milena.topics.kafka.sender import OutgoingRecord
 
 CHAT, ANTHROPIC = "openai-chat", "anthropic"
 OTHER_FORMATS = ("openai-responses", "gemini", "bedrock")
-BROKEN_JSON = b'{"model": "gpt-4.1", "messages": [{"role": "us'
+BROKEN_JSON = b'{"model": "gpt-6-sol", "messages": [{"role": "us'
 CHUNKS_BEFORE_THE_CUT = 3
 
 

@@ -23,8 +23,8 @@ session.timeout.ms = 3000  # The viewer should not wait long for a killed worker
 heartbeat.interval.ms = 500
 
 [routes.default.targets]
-anthropic.model = "claude-sonnet-4-5"
-gemini.model = "gemini-2.5-pro"
+anthropic.model = "claude-opus-5"
+gemini.model = "gemini-3.8-flash"
 bedrock.model = "amazon.nova-pro-v1:0"
 """
 

@@ -1,4 +1,9 @@
-"""Reading a stream. Chat marks no part's start or end, so each kind of content is one part that stays open."""
+"""Reading a stream. Chat marks no part's start or end, so each kind of content is one part that stays open.
+
+Chat has no events that open or close a part. Each chunk's `delta` may add to the text, the reasoning, the refusal and
+any of the calls, so a part is opened by its first piece. Calls are the hard case, and have stream_calls.py. The usage
+may come after the finish reason, so the answer ends only with `[DONE]` or with the connection.
+"""
 
 from typing import Any, ClassVar, Final
 

@@ -1,4 +1,10 @@
-"""Reading a stream. Closing events repeat what the deltas said, so only what was not yet said is taken from them."""
+"""Reading a stream. Closing events repeat what the deltas said, so only what was not yet said is taken from them.
+
+The protocol says each thing up to four times: in deltas, in the part's `done` event, in the item's, and in the closing
+`response`. Servers leave out any of these. So the reader passes deltas on as they come, and from each later event takes
+only what the sink has not heard yet. For that it remembers which parts and items are finished. An item is known by its
+`output_index`, or by its id on servers that send none.
+"""
 
 from typing import Any, ClassVar, Final
 
