@@ -27,6 +27,7 @@ lint: .venv/dev.stamp
 conformance: build/compiled
 	$(if $(CONFORMANCE),,$(error Name the outside checks' program with CONFORMANCE=PATH))
 	$(COMPILED) $(CONFORMANCE) reported --command $(BIN)/milena
+	$(COMPILED) $(CONFORMANCE) sources --command $(BIN)/milena
 	$(COMPILED) $(CONFORMANCE) judge --command $(BIN)/milena
 
 bench: .venv/bench.stamp build/compiled

@@ -13,7 +13,18 @@ import click
 Command = Callable[..., Any]
 
 FORMATS = "openai-chat, openai-responses, anthropic, gemini, bedrock or ir"
-FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+class _LocalFile(click.Path):
+    """A Path would forget the last slash of a folder's name, and the double one of a URL."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if isinstance(value, str) and (value.endswith(("/", os.sep)) or "://" in value):
+            self.fail("expected the name of a local file", param, ctx)
+        return super().convert(value, param, ctx)
+
+
+FILE = _LocalFile(dir_okay=False, path_type=Path)
 
 _FIELDS = ("id", "request", "response", "chunks", "status", "model", "stream", "format", "record")
 _LAYOUTS = ("log", "bodies", "requests", "responses", "sse", "fine-tuning", "batch")
@@ -67,7 +78,7 @@ def shown_errors() -> Iterator[None]:
 def input_options(command: Command) -> Command:
     """Adds FILE..., --from, --field and --encoding, and passes them on as `inputs`."""
 
-    @click.argument("files", nargs=-1, type=click.Path(exists=True, allow_dash=True), metavar="[FILE]...")
+    @click.argument("files", nargs=-1, type=click.Path(allow_dash=True), metavar="[FILE]...")
     @click.option("--from", "source", metavar="FORMAT", help="Format of records that do not say.  [default: detected]")
     @click.option(
         "--field",
@@ -75,7 +86,8 @@ def input_options(command: Command) -> Command:
         multiple=True,
         metavar="NAME=PATH",
         callback=_field_paths,
-        help=f"Where a wrapper of your own keeps {', '.join(_FIELDS)} or request.MEMBER, as in request=http.body.",
+        help=f"Where a wrapper of your own keeps {', '.join(_FIELDS)} or request.MEMBER, as in request=http.body. "
+        "A * in the path stands for each item of a list.",
     )
     @click.option("--encoding", callback=_encoding, metavar="NAME", help="For text that is not UTF-8, -16 or -32.")
     @functools.wraps(command)

@@ -44,7 +44,7 @@ def command(
     from milena.topics.contract import TO, ContractError, read_envelope
     from milena.topics.exceptions import SetupError
     from milena.topics.kafka.group_offsets import wait_for_workers
-    from milena.workers.files.read.inputs import list_files
+    from milena.workers.files.read.listing import list_files
     from milena.workers.files.records import UnusableRecord
     from milena.workers.files.rejects import reject_line
     from milena.workers.files.transfer.sending import Send

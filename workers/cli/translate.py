@@ -19,7 +19,12 @@ from milena.workers.cli._translation import (
 @click.command("translate")
 @click.option("--to", "target", metavar="FORMAT", help=f"{FORMATS}.")
 @layout_option
-@click.option("-o", "--output", type=FILE, help="Write here, not to standard output. .gz and .zst compress.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(readable=False),
+    help="A file (.jsonl, .parquet, .gz, .zst) or its URL. Or FOLDER/, which resumes and takes only what is new.",
+)
 @click.option("--rejects", type=FILE, help="Keep rejected records here, ready to be run again.")
 @click.option("--losses", type=FILE, help="List the losses of each written record here.")
 @translation_options
@@ -30,30 +35,31 @@ from milena.workers.cli._translation import (
 @click.option(
     "--back",
     multiple=True,
-    type=click.Path(exists=True, dir_okay=False),
+    type=click.Path(dir_okay=False),
     metavar="SIDE_FILE",
     help="Turn a batch's results into the original provider's result files, or those of --to.",
 )
 @click.option(
     "--requests",
     multiple=True,
-    type=click.Path(exists=True),
+    type=click.Path(),
     help="Pair each result with the request of the same id in this file or folder.",
 )
 @jobs_option
 @click.option("-v", "--verbose", is_flag=True, help="Print every rejected record and missing id, however many.")
-def command(**options: Any) -> None:
+def command(output: str | None, **options: Any) -> None:
     """Translate files of LLM traffic, with no broker.
 
-    Reads files, folders or standard input: exchange logs, bare bodies, batch and fine-tuning files, LiteLLM and
-    Bedrock logs, HAR and SSE, compressed or not. Exits 1 if a record was rejected or a result is missing.
+    Reads files, folders, globs, URLs or standard input: exchange logs, batch and fine-tuning files, data sets, tracers'
+    exports, coding agents' sessions, HAR and SSE, as JSON, CSV or Parquet. Exits 1 if a record was rejected or a result
+    is missing, and 2 if there was nothing to write.
 
     \b
     milena translate --to anthropic --model claude-sonnet-4-5 log.jsonl
     milena translate --to gemini --as batch -o batch.jsonl logs/
     milena translate --back batch.side.jsonl -o output.jsonl results.jsonl
     """
-    from milena.workers.files.run.job import run
+    from milena.workers.files.run.destination import run_to
     from milena.workers.files.run.options import Job
     from milena.workers.files.run.summary import summary
     from milena.workers.files.wording import printable
@@ -62,11 +68,13 @@ def command(**options: Any) -> None:
         raise click.UsageError(f"Missing option '--to': {FORMATS}.")
     job = Job(**options)
     with shown_errors():
-        counts, files = run(job, _say)
+        counts, files = run_to(job, output, _say)
     for line in (*summary(counts, job), *files):
         _say(printable(line))
     if counts.rejected or counts.missing:
         sys.exit(1)
+    if counts.wrote_nothing:
+        sys.exit(2)
 
 
 def _say(line: str) -> None:

@@ -11,5 +11,6 @@ Around that:
 
     run/         drives a whole run: options, processes, counts and the summary
     batch/       what providers' batch APIs add: legal ids, parts, the side file and the way back
+    api.py       the same from Python
     transfer/    `milena send` and `milena tail`, which carry exchanges to Kafka and back
 """

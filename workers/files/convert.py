@@ -6,11 +6,12 @@ from typing import Any
 
 import msgspec
 
-from milena.ir import Call, Context, Loss, Options, Profiles, Result, StreamResult, Translator
+from milena.ir import Call, Context, Loss, Options, Profiles, Result, StreamResult, Translator, Usage
 from milena.ir.formats import get_format
 from milena.ir.losses.policy import LossPolicy
 from milena.workers.files.exchange import Exchange
 from milena.workers.files.read.json_text import DONE
+from milena.workers.files.read.recognition import IR_MARK
 
 _DONE_CHUNK = DONE.encode()
 
@@ -29,6 +30,7 @@ class Translation(msgspec.Struct):
     model: str | None = None  # that the request now names
     context: Context | None = None
     stream_outcome: str | None = None
+    usage: Usage | None = None
 
 
 class Converter:
@@ -99,6 +101,7 @@ class Converter:
 
     def _response(self, source: Exchange, translation: Translation, call: Call) -> None:
         result = call.answer(source.response, status=source.status or 200, retry_after=source.retry_after)
+        translation.usage = result.usage
         if isinstance(result, StreamResult):
             translation.exchange.chunks = [_embedded(chunk) for chunk in result.data]
             translation.losses += result.losses
@@ -118,7 +121,7 @@ class Converter:
         exchange = translation.exchange
         result = call.stream().feed_all(source.chunks or ())
         translation.losses += result.losses
-        translation.stream_outcome = result.outcome
+        translation.stream_outcome, translation.usage = result.outcome, result.usage
         if call.wants_stream is False:
             exchange.response, exchange.status = msgspec.Raw(result.data[0]), result.status
         else:
@@ -160,7 +163,8 @@ def model_named(body: Any) -> str | None:
     if not isinstance(body, dict):
         return None
     model = body.get("model") or body.get("modelVersion")
-    return model if isinstance(model, str) else model_named(body.get("message") or body.get("response"))
+    ir_request = body.get("request") if IR_MARK in body else None
+    return model if isinstance(model, str) else model_named(body.get("message") or body.get("response") or ir_request)
 
 
 def _embedded(chunk: bytes) -> msgspec.Raw | str:

@@ -25,6 +25,7 @@ class Exchange(msgspec.Struct, kw_only=True):
     chunks: list[Any] | None = None
     response_format: str | None = None  # set when the answer was logged in another format than the request
     response_missing: str | None = None  # why the source lacks an answer that was given
+    not_saved: list[str] | None = None  # what else the program that wrote the source did not keep of this call
     not_run: str | None = None  # "expired" or "canceled": a batch ended before it reached this request
     training: bool = False  # the request is a fine-tuning example, which ends on the turn to be learned
     non_preferred: Any = None  # the same example with the worse ending, for preference tuning
@@ -32,7 +33,7 @@ class Exchange(msgspec.Struct, kw_only=True):
     losses: list[Loss] | None = None
     members: Json = {}  # the line as it was read, so that other members pass through in their order
     envelope: str = "log"
-    key: str = ""  # the id as text, or a name made from the record's position
+    key: str = ""  # the id as text, or a name made from the record's position and content
 
     @property
     def answer_format(self) -> str:
@@ -45,6 +46,11 @@ class Exchange(msgspec.Struct, kw_only=True):
     @property
     def failed(self) -> bool:
         return self.status is not None and self.status >= 400
+
+    def lacks(self, what: str) -> None:
+        """Note something that the source did not keep, in a fixed phrase."""
+        if what not in (self.not_saved or ()):
+            self.not_saved = [*(self.not_saved or ()), what]
 
     def to_line(self) -> bytes:
         """This exchange as a line of the exchange log."""
@@ -59,6 +65,7 @@ class Exchange(msgspec.Struct, kw_only=True):
             "not_run": self.not_run,
             "response_format": self.response_format,
             "response_missing": self.response_missing,
+            "not_saved": self.not_saved,
             CONTEXT_MEMBER: self.context,
             "request": self.request,
             "non_preferred": self.non_preferred,

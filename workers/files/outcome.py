@@ -1,11 +1,12 @@
-"""What became of one record. A step makes it, and the counts and the sinks take it."""
+"""What became of one call, or of a record that gave none. A step makes it, and the counts and the sinks take it."""
 
 from typing import Any
 
 import msgspec
 
-from milena.ir import Loss
+from milena.ir import Loss, Usage
 from milena.workers.files.batch.side_file import LossyEntry
+from milena.workers.files.records import FileRecord
 
 
 class RecordOutcome(msgspec.Struct, gc=False):
@@ -17,13 +18,27 @@ class RecordOutcome(msgspec.Struct, gc=False):
     skipped: bool = False
     is_error: bool = False  # it belongs in a batch's separate error file
     id: Any = None
+    key: str | None = None  # the id as text, or the name made for a record that has none
     paired_key: str | None = None  # for a result, the id by which it was joined to its request
     failed: bool = False  # its answer is an error or a broken stream, which a retry may make good
     envelope: str | None = None
     format: str | None = None
     model: str | None = None
     kept_model: bool = False  # the request changed format, and names a model that nobody chose for the target
-    note: str | None = None  # something that was already wrong in the source
+    notes: list[str] = []  # what was already wrong in the source
     losses: list[Loss] = []
     denied: list[str] = []  # the codes of the losses that the record was rejected for
     entry: LossyEntry | None = None  # for a request of a batch, its line in the side file
+    lessons: list[str] = []  # for an example made of a logged call, a digest of each answer in it
+    found_fields: list[str] = []  # those of --field that no earlier record of this process had
+    usage: Usage | None = None  # only for a report
+    prompt: str | None = None  # only for a report with examples
+
+    def skipped_as(self, reason: str) -> "RecordOutcome":
+        """For a record that was translated, and then proved needless."""
+        skip = RecordOutcome(code="superseded", cause=reason, skipped=True)
+        skip.envelope, skip.format, skip.model = self.envelope, self.format, self.model
+        return skip
+
+
+Settled = tuple[FileRecord, RecordOutcome]

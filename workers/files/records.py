@@ -14,6 +14,7 @@ class FileRecord(msgspec.Struct, gc=False):
     number: int = 0  # position in the run, from 1; unlike `line` it does not depend on how the file was saved
     fault: tuple[str, str] | None = None  # code and cause, when the container already knows that it is unusable
     from_har: bool = False  # its file may hold credentials, so its text is not to be copied unread
+    envelope: str | None = None  # set where it was put together from the lines of a session
 
     @property
     def place(self) -> str:

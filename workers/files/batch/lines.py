@@ -37,6 +37,7 @@ def batch_result(entry: SideFileEntry, converter: Converter, source: Exchange, a
     exchange = translation.exchange
     batch = BATCHES.get(entry.envelope) or BATCHES.get(OWN_BATCH.get(entry.format, ""))
     if as_log or batch is None:
+        exchange.id = entry.key if entry.id is None else entry.id
         return Rendered(exchange.to_line(), translation)
     exchange.key, exchange.request = entry.key, entry.request
     return Rendered(json_line(batch.result_line(exchange)), translation, batch.errors_apart and exchange.failed)

@@ -12,11 +12,13 @@ from milena.workers.files.batch.id_tables import IdSet, Index
 from milena.workers.files.batch.side_file import SideFileEntry, SideFileHeader, read_side_file
 from milena.workers.files.exceptions import JobError, Rejected
 from milena.workers.files.exchange import Exchange
-from milena.workers.files.read.containers import FileRecords
-from milena.workers.files.read.inputs import Inputs, list_files
+from milena.workers.files.read.inputs import Inputs
 from milena.workers.files.read.json_text import parse
-from milena.workers.files.read.parsing import UNUSABLE, read_record
+from milena.workers.files.read.parsing import file_records, read_calls
+from milena.workers.files.records import FileRecord
 from milena.workers.files.wording import printable
+
+_UNSENT = "\x01unsent "  # begins no id that a provider takes
 
 
 class _Indexed(SideFileEntry, kw_only=True, omit_defaults=True):
@@ -26,38 +28,58 @@ class _Indexed(SideFileEntry, kw_only=True, omit_defaults=True):
 def index_side_files(paths: tuple[str, ...], into: Path) -> str:
     """Returns the format that the batch was sent in."""
     sent_format = ""
-    with closing(Index(into)) as index:
+    side_files = 0
+    with closing(Index(into)) as index, closing(IdSet()) as sent:
         for path in paths:
             for item in read_side_file(path):
                 if isinstance(item, SideFileHeader):
-                    sent_format = item.format
-                elif not index.add(item.sent_id, msgspec.json.encode(item)):
-                    raise JobError(f"{path}: the id {item.sent_id!r} is in two side files; bring them back one by one")
+                    sent_format, side_files = item.format, side_files + 1
+                elif not item.rejected:
+                    sent.add(f"{side_files} {item.key}")
+                    if not index.add(item.sent_id, msgspec.json.encode(item)):
+                        cause = f"the id {item.sent_id!r} is in two side files; bring them back one by one"
+                        raise JobError(f"{path}: {cause}")
+        _index_unsent(paths, index, sent, side_files)
     return sent_format
+
+
+def _index_unsent(paths: tuple[str, ...], index: Index, sent: IdSet, side_files: int) -> None:
+    """The requests that were rejected on the way out, unless another batch, made of the rejects, has sent them."""
+    number = 0
+    for position, item in enumerate(item for path in paths for item in read_side_file(path)):
+        if isinstance(item, SideFileHeader):
+            number += 1
+        elif item.rejected:
+            others = [each for each in range(1, side_files + 1) if each != number]
+            is_known = any(f"{each} {item.key}" in sent for each in others)
+            if not is_known:
+                sent.add(f"{number} {item.key}")  # so that a second rejection of it is not listed again
+                index.add(f"{_UNSENT}{position}", msgspec.json.encode(item))
 
 
 def index_requests(inputs: Inputs, paths: tuple[str, ...], into: Path) -> None:
     """A record that is no usable request is left out. A result that needed it is then rejected by name."""
+    inputs = replace(inputs, paths=paths)
     with closing(Index(into)) as index:
-        for record in FileRecords(list_files(paths).files, inputs.encoding):
-            try:
-                exchange = read_record(record, replace(inputs, paths=paths))
-            except UNUSABLE:
-                continue
-            if exchange.request is None or exchange.id is None:
-                continue
-            entry = SideFileEntry(
-                id=exchange.id,
-                key=exchange.key,
-                file=printable(record.file),
-                line=record.line,
-                envelope=exchange.envelope,
-                format=exchange.format,
-                model=exchange.model,
-                request=exchange.request,
-            )
-            if not index.add(exchange.key, msgspec.json.encode(entry)):
-                _note_repeat(index, entry, record.place)
+        for record in file_records(inputs):
+            for _, exchange in read_calls(record, inputs):
+                if isinstance(exchange, Exchange) and exchange.request is not None:
+                    _add_request(index, record, exchange)
+
+
+def _add_request(index: Index, record: FileRecord, exchange: Exchange) -> None:
+    entry = SideFileEntry(
+        id=exchange.id,
+        key=exchange.key,
+        file=printable(record.file),
+        line=record.line,
+        envelope=exchange.envelope,
+        format=exchange.format,
+        model=exchange.model,
+        request=exchange.request,
+    )
+    if not index.add(exchange.key, msgspec.json.encode(entry)):
+        _note_repeat(index, entry, record.place)
 
 
 def _note_repeat(index: Index, repeat: SideFileEntry, place: str) -> None:
@@ -99,4 +121,5 @@ def missing(index_path: Path, answered: IdSet) -> Iterator[tuple[str, Json]]:
         for key, value in index:
             if key not in answered:
                 entry = msgspec.json.decode(value, type=SideFileEntry)
-                yield key, {"id": entry.key if entry.id is None else entry.id, "file": entry.file, "line": entry.line}
+                request = {"id": entry.key if entry.id is None else entry.id, "file": entry.file, "line": entry.line}
+                yield key, request | ({"rejected": entry.rejected} if entry.rejected else {})

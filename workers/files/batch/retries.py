@@ -18,11 +18,9 @@ from collections.abc import Iterator
 import msgspec
 
 from milena.workers.files.batch.id_tables import IdSet
-from milena.workers.files.outcome import RecordOutcome
+from milena.workers.files.outcome import RecordOutcome, Settled
 from milena.workers.files.records import FileRecord, UnusableRecord
 from milena.workers.files.rejects import reject_line
-
-Settled = tuple[FileRecord, RecordOutcome]
 
 
 class RetriedResults:
@@ -64,9 +62,7 @@ class RetriedResults:
 
 
 def _superseded(record: FileRecord, outcome: RecordOutcome) -> Settled:
-    skip = RecordOutcome(code="superseded", cause="a failure whose id has another result", skipped=True)
-    skip.envelope, skip.format, skip.model = outcome.envelope, outcome.format, outcome.model
-    return record, skip
+    return record, outcome.skipped_as("a failure whose id has another result")
 
 
 def _duplicate(record: FileRecord) -> Settled:

@@ -11,7 +11,7 @@ from milena.workers.files.exchange import as_object
 from milena.workers.files.read.containers import FileRecords
 from milena.workers.files.read.json_text import parsed
 
-VERSION = 1
+VERSION = 2  # Version 1 had no entries for rejected requests, and is read as it is.
 
 
 class SideFileHeader(msgspec.Struct):
@@ -32,6 +32,7 @@ class SideFileEntry(msgspec.Struct, kw_only=True, omit_defaults=True):
     model: str | None = None  # the target's
     context: str | None = None
     request: Any = None  # only where the source's own result files echo it
+    rejected: str | None = None  # the code, for a request that was never sent
 
     def in_format(self, format_name: str) -> "SideFileEntry":
         """As if the request had been a log's line in that format. Of its tools only the names carry over."""

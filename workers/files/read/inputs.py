@@ -1,30 +1,29 @@
-"""Finding the input files and opening them as text."""
+"""What a run reads, and opening a file whatever its place, compression and encoding."""
 
 import gzip
 import io
 import json
-import os
-import re
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import IO, Any, BinaryIO, cast
 
 from xopen import xopen
 
+from milena.workers.files import stores
 from milena.workers.files.exceptions import JobError, Rejected
 
 STANDARD_INPUT = "-"
 
-_LOG_NAME = re.compile(r"\.(jsonl?|ndjson|z?har|sse|log|txt|out)(\.\d+)?$|\.(gz|zst|bz2|xz)$", re.IGNORECASE)
-# Files that lie among logs and hold no records of their own: a Bedrock job's manifest, the large bodies that a
-# Bedrock log points to, and what Milena writes beside a batch.
-_COMPANION = re.compile(r"(^|/)(manifest\.json\.out|data/[^/]+_(input|output)\.json\.gz|.*\.(side|missing)\.jsonl)$")
+_REMOTE_BUFFER_BYTES = 1 << 20
 _GZIP = b"\x1f\x8b"
-_OTHER_FILES = {b"PK\x03\x04": "a zip archive; unpack it", b"PAR1": "a Parquet file; export it as JSON Lines"}
+_OTHER_FILES = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
+    b"ARRO": "an Arrow file; save it as Parquet",
+}
 
 
 @dataclass(frozen=True)
@@ -36,37 +35,10 @@ class Inputs:
     fields: Mapping[str, str] = field(default_factory=dict)
     encoding: str | None = None
 
-
-@dataclass(frozen=True)
-class Listing:
-    files: list[str]
-    ignored: list[str]
-
-
-def list_files(paths: tuple[str, ...]) -> Listing:
-    """A named file is always read. A folder gives its logs, sorted, at any depth."""
-    listing = Listing([], [])
-    for path in paths:
-        if path == STANDARD_INPUT or not os.path.isdir(path):
-            listing.files.append(path)
-            continue
-        before = len(listing.files)
-        for file in _walk(Path(path), frozenset()):
-            is_log = file.is_file() and _LOG_NAME.search(file.name) and not _COMPANION.search(file.as_posix())
-            (listing.files if is_log else listing.ignored).append(str(file))
-        if len(listing.files) == before:
-            raise JobError(f"{path} holds no log files (.jsonl, .json, .har, .sse, .gz and the like); name the files")
-    return listing
-
-
-def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
-    if folder.resolve() in ancestors:
-        return
-    for entry in sorted(entry for entry in folder.iterdir() if not entry.name.startswith(".")):
-        if entry.is_dir():
-            yield from _walk(entry, ancestors | {folder.resolve()})
-        else:
-            yield entry
+    def check_fields(self, found: Collection[str]) -> None:
+        """A misspelt path would lose every answer or id in silence. `found` are the fields that some record had."""
+        if unmatched := [f"--field {name}={path}" for name, path in self.fields.items() if name not in found]:
+            raise JobError(f"no record has anything at {' or '.join(unmatched)}; mend the path, or leave it out")
 
 
 @contextmanager
@@ -75,16 +47,24 @@ def open_stored(path: str) -> Iterator[BinaryIO]:
     if path == STANDARD_INPUT:
         yield sys.stdin.buffer
         return
+    if stores.is_url(path):
+        store, inner_path = stores.file_system(path)
+        with store.open(inner_path, "rb") as remote:
+            yield cast(BinaryIO, io.BufferedReader(_Nameless(remote), _REMOTE_BUFFER_BYTES))
+        return
     with open(path, "rb") as named, open(named.fileno(), "rb", closefd=False) as nameless:
         yield nameless
 
 
-def as_text_stream(stored: BinaryIO, path: str, encoding: str | None) -> IO[str]:
-    """Decompressed and decoded, with every line end as a line feed.
+def unpacked(stored: BinaryIO, path: str) -> "io.BufferedReader[Any]":
+    return _with_peek(_unpacked(_with_peek(stored), path))
+
+
+def as_text_stream(data: "io.BufferedReader[Any]", encoding: str | None) -> IO[str]:
+    """Decoded, with every line end as a line feed.
 
     Bytes that do not decode survive as surrogates, so they cost one record and reach the rejects file intact.
     """
-    data = _with_peek(_unpacked(_with_peek(stored), path))
     head = data.peek(4)[:4]
     if head in _OTHER_FILES:
         raise Rejected("unreadable-file", f"this is {_OTHER_FILES[head]}")
@@ -101,6 +81,25 @@ def _unpacked(stored: "io.BufferedReader[Any]", path: str) -> Any:
 
 def _with_peek(stream: Any) -> "io.BufferedReader[Any]":
     return cast("io.BufferedReader[Any]", stream if hasattr(stream, "peek") else io.BufferedReader(stream))
+
+
+class _Nameless(io.RawIOBase):
+    """A store's file without its name. Closing this leaves the file open, for whoever opened it."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return bool(self._file.seekable())
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return int(self._file.seek(offset, whence))
+
+    def readinto(self, buffer: Any) -> int:
+        return int(self._file.readinto(buffer))
 
 
 class _Inflated(io.RawIOBase):

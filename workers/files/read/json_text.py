@@ -19,3 +19,8 @@ def parsed(text: str) -> Any:
         return parse(text.encode(errors="surrogateescape"))
     except TranslationError:
         return text
+
+
+def decoded(value: Any) -> Any:
+    """For a member that an export may hold as the JSON text of an object or a list. Any other value stays as it is."""
+    return parsed(value) if isinstance(value, str) and value.lstrip().startswith(("{", "[")) else value

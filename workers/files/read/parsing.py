@@ -1,8 +1,11 @@
 """From a record's text to an exchange whose bodies are parsed and whose format is known."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Literal
+
+import msgspec
 
 from milena.ir import TranslationError, detect_format
 from milena.ir.model import Json
@@ -11,26 +14,54 @@ from milena.workers.files.exceptions import COMMAND_LINE, Rejected, Skipped
 from milena.workers.files.exchange import Exchange, id_text
 from milena.workers.files.read.containers import FileRecords
 from milena.workers.files.read.containers.sse import looks_like_sse, sse_chunks
-from milena.workers.files.read.inputs import Inputs, list_files
+from milena.workers.files.read.inputs import Inputs
 from milena.workers.files.read.json_text import parse, parsed
+from milena.workers.files.read.listing import list_files
+from milena.workers.files.read.rebuild import chat_turns
+from milena.workers.files.read.rebuild.padding import has_padded_tools, without_padding
 from milena.workers.files.read.recognition import is_error
-from milena.workers.files.read.sources import unwrap
-from milena.workers.files.read.sources.fields import read_fields
+from milena.workers.files.read.sources import split, unwrap
+from milena.workers.files.read.sources.fields import fields_found, read_fields, split_at_wildcards
 from milena.workers.files.read.syntax_errors import why_unparsed
 from milena.workers.files.records import FileRecord, UnusableRecord
 
 UNUSABLE = (Rejected, Skipped, TranslationError)
 
+_EXCEL_CELL_LIMIT = 32_767
 _Clue = tuple[Any, Literal["request", "response", "error", "chunk"]]
 
 
 def read_exchanges(inputs: Inputs) -> Iterator[Exchange | UnusableRecord]:
-    """Every record of the inputs, in order."""
-    for record in FileRecords(list_files(inputs.paths).files, inputs.encoding):
+    """Every call in the inputs, in order: its exchange, or why it gave none. One record may hold many calls."""
+    for record in file_records(inputs):
+        for _, item in read_calls(record, inputs):
+            yield item
+
+
+def file_records(inputs: Inputs, files: list[str] | None = None) -> FileRecords:
+    """`files` are for a caller that has listed them already."""
+    files = list_files(inputs.paths).files if files is None else files
+    return FileRecords(files, inputs.encoding, sessions=not inputs.fields)
+
+
+def read_calls(
+    record: FileRecord, inputs: Inputs, found_fields: set[str] | None = None
+) -> Iterator[tuple[FileRecord, Exchange | UnusableRecord]]:
+    """Each call of a record, with a record that holds it alone. The fields that match are added to `found_fields`."""
+    try:
+        value = _parse(record, inputs.encoding)
+        origin = rejects.take_origin(value, record)
+        calls = _split(record, value, inputs)
+    except UNUSABLE as error:
+        yield record, problem_of(record, error)
+        return
+    for own_record, own_value in calls:
+        if found_fields is not None and len(found_fields) < len(inputs.fields):
+            found_fields |= fields_found(own_value, inputs.fields)
         try:
-            yield read_record(record, inputs)
+            yield own_record, _read_call(own_record, own_value, origin, inputs)
         except UNUSABLE as error:
-            yield problem_of(record, error)
+            yield own_record, problem_of(own_record, error)
 
 
 def problem_of(record: FileRecord, error: Rejected | Skipped | TranslationError) -> UnusableRecord:
@@ -40,15 +71,26 @@ def problem_of(record: FileRecord, error: Rejected | Skipped | TranslationError)
     return UnusableRecord(record, error.code, cause)
 
 
-def read_record(record: FileRecord, inputs: Inputs) -> Exchange:
-    """Parse the text, take the bodies out of their envelope, and settle their format. Raises one of UNUSABLE."""
-    value = _parse(record, inputs.encoding)
-    origin = rejects.take_origin(value, record)
+def _split(record: FileRecord, value: Json, inputs: Inputs) -> list[tuple[FileRecord, Json]]:
+    """Each call gets a record of its own, so that one which is rejected is kept, and run again, without the others."""
+    parts = split_at_wildcards(value, inputs.fields) if inputs.fields else split(value)
+    if parts is None:
+        return [(record, value)]
+    calls = [(msgspec.structs.replace(record, text=msgspec.json.encode(part).decode()), part) for part in parts]
+    if not calls:
+        raise Skipped("a record with no calls")
+    return calls
+
+
+def _read_call(record: FileRecord, value: Json, origin: rejects.Origin | FileRecord, inputs: Inputs) -> Exchange:
+    """Take the bodies out of their envelope, and settle their format."""
     exchange = read_fields(value, inputs.fields, origin.file) if inputs.fields else unwrap(value, origin.file)
-    exchange.key = f"record-{origin.number}" if exchange.id in (None, "") else id_text(exchange.id)
+    exchange.envelope = record.envelope or exchange.envelope
     _parse_bodies(exchange)
     if exchange.request is None and not exchange.answered:
         raise Rejected("invalid-shape", "the record's request and response are both empty")
+    _undo_table_shapes(exchange)
+    exchange.key = _made_up_key(exchange, origin.number) if exchange.id in (None, "") else id_text(exchange.id)
     exchange.format = exchange.format or inputs.format or _detect(exchange)
     if exchange.response_format == exchange.format:
         exchange.response_format = None
@@ -56,6 +98,8 @@ def read_record(record: FileRecord, inputs: Inputs) -> Exchange:
 
 
 def _parse(record: FileRecord, encoding: str | None) -> Json:
+    if record.fault and record.fault[0] == "skipped":
+        raise Skipped(record.fault[1])
     if record.fault:
         raise Rejected(*record.fault)
     try:
@@ -66,13 +110,49 @@ def _parse(record: FileRecord, encoding: str | None) -> Json:
         value = parsed(value)
     if not isinstance(value, dict):
         raise Rejected("invalid-shape", "expected a JSON object")
+    for name in ("messages", "conversations"):  # a table's column, which no source would know as text
+        if isinstance(value.get(name), str) and value[name].lstrip().startswith("[") and "call_type" not in value:
+            value[name] = _parse_cell(value[name], name)
     return value
+
+
+def _parse_cell(text: str, path: str) -> Any:
+    try:
+        return parse(text, path)
+    except TranslationError as error:
+        if len(text) == _EXCEL_CELL_LIMIT:
+            raise Rejected(error.code, f"{path}: Excel cut this cell at {_EXCEL_CELL_LIMIT:,} characters") from None
+        if text.startswith(("{'", "[{'")):
+            raise Rejected(error.code, f"{path}: this is Python's spelling; save it with json.dumps") from None
+        raise
+
+
+def _made_up_key(exchange: Exchange, number: int) -> str:
+    """A position alone would come again in the next run, whose results would then join this run's requests."""
+    bodies = msgspec.json.encode([exchange.request, exchange.response, exchange.chunks], order="sorted")
+    return f"record-{number}-{hashlib.sha256(bodies).hexdigest()[:12]}"
+
+
+def _undo_table_shapes(exchange: Exchange) -> None:
+    """What a request suffers as a row of a table, whichever source it is in."""
+    request = exchange.request
+    if not isinstance(request, dict) or not request.get("tools"):
+        return
+    if not exchange.format:
+        request = chat_turns.with_parsed_tools(request)
+    if (not exchange.format or exchange.envelope != "log") and has_padded_tools(request):
+        request = without_padding(request)
+        exchange.non_preferred = without_padding(exchange.non_preferred)
+        exchange.response = without_padding(exchange.response)
+    if not exchange.format and "messages" in request and chat_turns.has_flat_tools(request.get("tools")):
+        request = chat_turns.mended(request)
+    exchange.request = request
 
 
 def _parse_bodies(exchange: Exchange) -> None:
     """Logs hold bodies as strings, and streams as SSE text or as an array in place of the response."""
     if isinstance(exchange.request, str):
-        exchange.request = parse(exchange.request, "request")
+        exchange.request = _parse_cell(exchange.request, "request")
     if isinstance(exchange.chunks, str):
         exchange.chunks = _parse_answer(exchange.chunks, "chunks")
     if isinstance(exchange.response, str):
@@ -86,7 +166,7 @@ def _parse_bodies(exchange: Exchange) -> None:
 
 
 def _parse_answer(text: str, path: str) -> Any:
-    return sse_chunks(text) if looks_like_sse(text.lstrip("\ufeff\r\n ")) else parse(text, path)
+    return sse_chunks(text) if looks_like_sse(text.lstrip("\ufeff\r\n ")) else _parse_cell(text, path)
 
 
 def _detect(exchange: Exchange) -> str:

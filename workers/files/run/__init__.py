@@ -1,8 +1,10 @@
 """One run of `milena translate` or `milena inspect`.
 
 options.py     the options, and what they mean together
-job.py         the run itself, in the main process
+destination.py chooses by -o among a file, a folder and an object store
+job.py         the run itself, in the main process; collector.py takes the outcomes in order
+into_folder.py a run that adds parts to a folder; checkpoints.py knows what earlier runs have done
 step.py        all that is done to one record on its own
 parallel.py    runs the step on every core and keeps the order; processes.py has the child processes
-counts.py      what became of the records; summary.py prints it, and progress_bar.py shows it meanwhile
+counts.py      what became of the records; summary.py and html_report.py show it, and progress_bar.py meanwhile
 """

@@ -2,11 +2,14 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from milena.ir import LOSS_CODES, Loss, is_lossy
+from milena.ir.losses.loss import without_positions
 from milena.ir.model import Json
 from milena.workers.files.outcome import RecordOutcome
+from milena.workers.files.read.listing import Listing
 from milena.workers.files.records import FileRecord
 from milena.workers.files.wording import printable
 
@@ -15,6 +18,7 @@ REPORT_VERSION = 1
 _SAMPLES = 3
 _MOST_NAMES = 200  # models and causes come from the data, so there is no end to them
 _OTHERS = "(others)"
+_SEVERITIES = ("material", "advisory", "info")
 _NUMBER = re.compile(r"\d+")
 
 
@@ -26,25 +30,53 @@ class Group:
     records: int = 0
     samples: list[Json] = field(default_factory=list)
 
-    def add(self, record: FileRecord, loss: Loss | None = None) -> None:
+    def add(self, record: FileRecord, loss: Loss | None = None, prompt: str | None = None) -> None:
         self.records += 1
         if len(self.samples) < _SAMPLES:
             sample = {"file": printable(record.file), "line": record.line}
-            self.samples.append(sample | ({"path": loss.path, "detail": loss.detail} if loss else {}))
+            sample |= {"path": loss.path, "detail": loss.detail} if loss else {}
+            self.samples.append(sample | ({"prompt": prompt} if prompt else {}))
 
     def to_dict(self) -> Json:
         return self.about | {"records": self.records, "samples": self.samples}
 
 
+@dataclass
+class _ModelCounts:
+    fates: Counter[str] = field(default_factory=Counter)
+    losses: Counter[str] = field(default_factory=Counter)
+    tokens: Counter[str] = field(default_factory=Counter)
+
+    def add(self, outcome: RecordOutcome) -> None:
+        codes = {str(loss.code) for loss in outcome.losses if loss.severity != "info"}
+        self.fates["rejected" if outcome.code else "lossy" if codes else "clean"] += 1
+        self.losses.update(sorted(codes))
+        if usage := outcome.usage:
+            cached = usage.cache_read_tokens or 0
+            self.tokens.update(answers=1, input=usage.input_tokens, cached=cached, output=usage.output_tokens)
+
+    def to_dict(self) -> Json:
+        fates = {fate: self.fates[fate] for fate in ("clean", "lossy", "rejected")}
+        return fates | {"losses": dict(self.losses.most_common()), "tokens": _tokens(self.tokens)}
+
+
+def _tokens(counter: Counter[str]) -> Json:
+    return {name: counter[name] for name in ("answers", "input", "cached", "output")}
+
+
 class RunCounts:
-    def __init__(self) -> None:
+    def __init__(self, listing: Listing) -> None:
+        self.wrote_nothing = False  # and no rejection or missing result explains why
+        self.found_fields: set[str] = set()
         self.written = self.rejected = self.skipped = self.lossy = self.missing = 0
         self.envelopes: Counter[str] = Counter()
         self.formats: Counter[str] = Counter()
         self.models: Counter[str] = Counter()
         self.kept_model = Group({})
         self.denied: set[str] = set()
-        self.ignored_files: list[str] = []
+        self._listing = listing
+        self._by_model: dict[str, _ModelCounts] = {}
+        self._lost_members: dict[tuple[str, str, str], dict[str, Group]] = {}
         self.empty_files: list[str] = []
         self._losses: dict[tuple[str, str, str], Group] = {}
         self._rejections: dict[tuple[str, str], Group] = {}
@@ -76,8 +108,13 @@ class RunCounts:
             _count_name(self.models, outcome.model)
         if outcome.losses:
             self._add_losses(record, outcome)
-        if outcome.note:
-            note = outcome.note if len(self._notes) < _MOST_NAMES else _OTHERS
+        if not outcome.skipped:
+            model = _bounded(self._by_model, outcome.model or "(no model)")
+            if model not in self._by_model:
+                self._by_model[model] = _ModelCounts()
+            self._by_model[model].add(outcome)
+        for note in outcome.notes:
+            note = _bounded(self._notes, note)
             self._notes.setdefault(note, Group({"note": note})).add(record)
 
     def _add_written(self, record: FileRecord, outcome: RecordOutcome) -> None:
@@ -90,16 +127,22 @@ class RunCounts:
     def _add_losses(self, record: FileRecord, outcome: RecordOutcome) -> None:
         """A record counts once in each group, however many such losses it has."""
         self.denied.update(outcome.denied)
-        seen = set()
+        seen: set[object] = set()
         for loss in outcome.losses:
             key = (loss.code, loss.kind, loss.severity)
-            if key in seen:
-                continue
-            seen.add(key)
             if key not in self._losses:
                 about = {"code": str(loss.code), "class": str(loss.kind), "severity": str(loss.severity)}
                 self._losses[key] = Group(about | {"meaning": LOSS_CODES[loss.code].meaning})
-            self._losses[key].add(record, loss)
+                self._lost_members[key] = {}
+            if key not in seen:
+                self._losses[key].add(record, loss, outcome.prompt)
+            members = self._lost_members[key]
+            member = _bounded(members, without_positions(".*", loss.path))
+            if member not in members:
+                members[member] = Group({"path": member})
+            if (key, member) not in seen:
+                members[member].add(record, loss)
+            seen.update((key, (key, member)))
 
     def _add_rejection(self, record: FileRecord, code: str, cause: str, denied: list[str]) -> int:
         self.rejected += 1
@@ -113,9 +156,8 @@ class RunCounts:
 
     def to_dict(self) -> Json:
         """The report of `milena inspect --json`, from which the summary and the tables are drawn too."""
-        losses = sorted(
-            self._losses.values(), key=lambda group: (group.about["severity"] != "material", -group.records)
-        )
+        losses = sorted(self._losses.items(), key=lambda item: (_SEVERITIES.index(item[0][2]), -item[1].records))
+        models = sorted(self._by_model.items(), key=lambda item: -item[1].fates.total())
         return {
             "version": REPORT_VERSION,
             "read": self.read,
@@ -126,19 +168,27 @@ class RunCounts:
             "envelopes": dict(self.envelopes.most_common()),
             "formats": dict(self.formats.most_common()),
             "models": dict(self.models.most_common()),
-            "losses": [group.to_dict() for group in losses],
+            "losses": [
+                group.to_dict() | {"members": _by_size([*self._lost_members[key].values()])} for key, group in losses
+            ],
+            "by_model": [{"model": name} | each.to_dict() for name, each in models],
+            "tokens": _tokens(sum((each.tokens for each in self._by_model.values()), Counter())),
             "allow_loss": sorted(self.denied - {"model-missing"}),
             "rejections": _by_size(list(self._rejections.values())),
             "skips": _by_size(list(self._skips.values())),
             "source_notes": _by_size(list(self._notes.values())),
-            "ignored_files": [printable(file) for file in self.ignored_files],
+            "ignored_files": [printable(file) for file in self._listing.ignored],
+            "earlier_outputs": [printable(file) for file in self._listing.earlier_outputs],
             "empty_files": [printable(file) for file in self.empty_files],
         }
 
 
 def _count_name(counter: Counter[str], name: str) -> None:
-    has_room = name in counter or len(counter) < _MOST_NAMES
-    counter[name if has_room else _OTHERS] += 1
+    counter[_bounded(counter, name)] += 1
+
+
+def _bounded(known: Collection[str], name: str) -> str:
+    return name if name in known or len(known) < _MOST_NAMES else _OTHERS
 
 
 def _by_size(groups: list[Group]) -> list[Json]:

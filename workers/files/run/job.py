@@ -7,31 +7,25 @@ number of processes.
 """
 
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from milena.workers.files import signals
 from milena.workers.files.batch import request_index
-from milena.workers.files.batch.batch_sink import BatchSink
-from milena.workers.files.batch.retries import RetriedResults
-from milena.workers.files.exchange import id_text, json_line
 from milena.workers.files.outcome import RecordOutcome
 from milena.workers.files.read.containers import FileRecords
-from milena.workers.files.read.inputs import list_files
-from milena.workers.files.read.sources import BATCHES
+from milena.workers.files.read.listing import list_files, searched_folders
+from milena.workers.files.read.parsing import file_records
 from milena.workers.files.records import FileRecord
+from milena.workers.files.run.collector import Collector
 from milena.workers.files.run.counts import RunCounts
 from milena.workers.files.run.options import Job, plan_step
 from milena.workers.files.run.parallel import available_cores, run_in_order
 from milena.workers.files.run.progress_bar import progress_bar
 from milena.workers.files.run.step import Step
-from milena.workers.files.wording import printable
-from milena.workers.files.write.output_files import OutputFile, OutputFiles, beside, is_regular
-from milena.workers.files.write.sinks import FileSink, ResultSink, SingleFileSink
-
-SHOWN_ALIKE = 5  # rejections with one cause, and missing ids, that are printed before the rest are only counted
+from milena.workers.files.write.output_files import OutputFiles
 
 
 def run(job: Job, say: Callable[[str], None]) -> tuple[RunCounts, list[str]]:
@@ -39,13 +33,13 @@ def run(job: Job, say: Callable[[str], None]) -> tuple[RunCounts, list[str]]:
     # 1. Check the options and find the inputs, so that a mistake costs no file.
     step = plan_step(job)
     listing = list_files(job.inputs.paths)
+    counts = RunCounts(listing)
     with ExitStack() as stack:
         # 2. Open the outputs under hidden names. Signals are caught first, so that those files are always removed.
         check_signals = stack.enter_context(signals.raised_on(signals.SIGNALS))
-        every_input = [*listing.files, *job.back, *list_files(job.requests).files]
-        outputs = stack.enter_context(OutputFiles(every_input))
-        collector = _Collector(job, step, outputs, say)
-        collector.counts.ignored_files = listing.ignored
+        every_input = [*listing.files, *list_files(job.back).files, *list_files(job.requests).files]
+        outputs = stack.enter_context(OutputFiles(every_input, searched_folders(job.inputs.paths)))
+        collector = Collector(job, step, outputs, counts, say)
 
         # 3. Index the requests that results will be joined to. It must be whole before any process reads it.
         if job.back or job.requests:
@@ -53,86 +47,55 @@ def run(job: Job, say: Callable[[str], None]) -> tuple[RunCounts, list[str]]:
             _build_index(job, step, Path(scratch, "index"))
 
         # 4. Run the step over the records, and collect the outcomes in the records' order.
-        records = FileRecords(listing.files, job.inputs.encoding)
-        collector.counts.empty_files = records.empty_files
-        results = stack.enter_context(closing(run_in_order(step, records, job.jobs or available_cores())))
-        with progress_bar(records, listing.files, writes_to_stdout=not job.dry_run and not job.output) as advance:
-            for record, outcome in results:
+        records = file_records(job.inputs, listing.files)
+        counts.empty_files = records.empty_files
+        with stepped(job, step, records, records) as results:
+            for record, outcomes in results:
                 check_signals()
-                collector.add(record, outcome)
-                advance(record)
+                for outcome in outcomes:
+                    collector.add(record, outcome)
 
         # 5. Write what had to wait for the end. Leaving the block then gives the outputs their real names.
         files = collector.finish()
+        check_fields(job, counts)
+        if not counts.written and not job.dry_run:
+            files = _keep_earlier_output(counts, outputs, collector) or files
         check_signals()
-        return collector.counts, files
+        return counts, files
 
 
-class _Collector:
-    """What must see every record in order: the counts, the files, and the ids that have been answered."""
+@contextmanager
+def stepped(
+    job: Job, step: Step, files: FileRecords, records: Iterable[FileRecord]
+) -> Iterator[Iterator[tuple[FileRecord, list[RecordOutcome]]]]:
+    """Each record with the outcomes of its calls, under a progress bar that follows the files."""
+    to_stdout = not job.dry_run and not job.output
+    with (
+        closing(run_in_order(step, records, job.jobs or available_cores())) as results,
+        progress_bar(files, writes_to_stdout=to_stdout) as advance,
+    ):
 
-    def __init__(self, job: Job, step: Step, outputs: OutputFiles, say: Callable[[str], None]) -> None:
-        self.counts = RunCounts()
-        self._job, self._step, self._outputs, self._say = job, step, outputs, say
-        # The main output is opened last, and so appears last.
-        self._rejects = outputs.open(job.rejects) if job.rejects else None
-        self._losses = outputs.open(job.losses) if job.losses else None
-        self._retries = RetriedResults() if job.back or job.requests else None
-        self._missing_path = None
-        if self._retries and job.output and is_regular(job.output):
-            self._missing_path = beside(job.output, "missing", ".jsonl")
-            outputs.supersede(self._missing_path)
-        self._sink = None if job.dry_run else _sink(job, step, outputs)
+        def advancing() -> Iterator[tuple[FileRecord, list[RecordOutcome]]]:
+            for record, outcomes in results:
+                yield record, outcomes
+                advance(record)
 
-    def add(self, record: FileRecord, outcome: RecordOutcome) -> None:
-        if self._retries and outcome.paired_key is not None:
-            for settled in self._retries.add(outcome.paired_key, record, outcome):
-                self._collect(*settled)
-        else:
-            self._collect(record, outcome)
+        yield advancing()
 
-    def _collect(self, record: FileRecord, outcome: RecordOutcome) -> None:
-        alike = self.counts.add(record, outcome)
-        if outcome.code is None:
-            self._write(record, outcome)
-        elif not outcome.skipped:
-            self._reject(record, outcome, outcome.code, alike)
 
-    def _write(self, record: FileRecord, outcome: RecordOutcome) -> None:
-        if self._sink:
-            self._sink.write(record, outcome)
-        if self._losses and outcome.losses:
-            place = {"version": 1, "id": outcome.id, "file": printable(record.file), "line": record.line}
-            self._losses.write(json_line(place | {"losses": outcome.losses}))
+def check_fields(job: Job, counts: RunCounts) -> None:
+    if counts.written:  # Otherwise the rejections say more.
+        job.inputs.check_fields(counts.found_fields)
 
-    def _reject(self, record: FileRecord, outcome: RecordOutcome, code: str, alike: int) -> None:
-        if self._rejects:
-            self._rejects.write(outcome.data)
-        worth_printing = alike <= SHOWN_ALIKE or self._job.verbose
-        if worth_printing and not self._job.dry_run:
-            self._say(f"{record.place}: rejected ({printable(code)}): {printable(outcome.cause)}")
 
-    def finish(self) -> list[str]:
-        if self._retries:
-            for settled in self._retries.remaining():
-                self._collect(*settled)
-        files = self._sink.finish() if self._sink else []
-        return files + self._list_missing()
-
-    def _list_missing(self) -> list[str]:
-        if not self._retries or not self._step.index_path:
-            return []
-        listed: OutputFile | None = None
-        with closing(self._retries):
-            for key, request in request_index.missing(self._step.index_path, self._retries.answered):
-                self.counts.missing += 1
-                if self._missing_path:
-                    listed = listed or self._outputs.open(self._missing_path, claimed=True)
-                    listed.write(json_line(request))
-                if not listed or self.counts.missing <= SHOWN_ALIKE or self._job.verbose:
-                    what = "only a rejected result" if key in self._retries.rejected else "no result"
-                    self._say(printable(f"{request['file']}:{request['line']}: {what} for id {id_text(request['id'])}"))
-        return [f"{self._missing_path}: the ids with no result"] if listed else []
+def _keep_earlier_output(counts: RunCounts, outputs: OutputFiles, collector: Collector) -> list[str]:
+    """A run that has nothing to write must not pass for a good one, nor destroy what a good one wrote."""
+    earlier = outputs.earlier_file(apart_from=collector.rejects)
+    counts.wrote_nothing = not (counts.rejected or counts.missing) and bool(counts.skipped or earlier)
+    if earlier or counts.wrote_nothing:
+        outputs.withdraw(apart_from=collector.rejects)
+        return ["nothing was written" + (f", and {earlier} is as it was" if earlier else "")]
+    return []
 
 
 def _build_index(job: Job, step: Step, path: Path) -> None:
@@ -142,19 +105,3 @@ def _build_index(job: Job, step: Step, path: Path) -> None:
         step.inputs = replace(job.inputs, format=job.inputs.format or sent_format)
     else:
         request_index.index_requests(job.inputs, job.requests, path)
-
-
-def _sink(job: Job, step: Step, outputs: OutputFiles) -> FileSink:
-    if step.layout in BATCHES:
-        return BatchSink(
-            outputs,
-            job.output,
-            name=step.layout,
-            target=step.target,
-            side_path=job.side_file,
-            max_requests=job.max_requests,
-            max_bytes=job.max_bytes,
-        )
-    if step.layout == "results" and job.output and is_regular(job.output):
-        return ResultSink(outputs, job.output)
-    return SingleFileSink(outputs, job.output)

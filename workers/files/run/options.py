@@ -12,6 +12,9 @@ from milena.workers.files.read.inputs import Inputs
 from milena.workers.files.read.sources import BATCHES, OWN_BATCH
 from milena.workers.files.run.step import Step
 from milena.workers.files.write import training
+from milena.workers.files.write.output_files import COMPRESSIONS
+
+_NOT_WRITTEN = (".csv", ".tsv", ".xlsx", ".xls", ".arrow", ".feather", ".avro", ".orc", ".zip", ".har")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Job:
     jobs: int | None = None
     verbose: bool = False
     dry_run: bool = False
+    examples: bool = False  # a report may quote prompts
 
 
 def plan_step(job: Job) -> Step:
@@ -41,6 +45,7 @@ def plan_step(job: Job) -> Step:
     target = job.target or "ir"
     layout = _layout(job, target)
     _check_layout(job, layout, target)
+    _check_names(job, layout)
     options = _options(job, layout, target)
     profiles = Profiles.load(job.profiles) if job.profiles else None
     _check_options(job, Converter(options, profiles), target)
@@ -55,6 +60,7 @@ def plan_step(job: Job) -> Step:
         max_bytes=job.max_bytes,
         keeps_output=not job.dry_run,
         keeps_rejects=bool(job.rejects),
+        keeps_prompts=job.examples,
     )
 
 
@@ -78,6 +84,23 @@ def _check_layout(job: Job, layout: str, target: str) -> None:
         raise JobError("--side-file, --max-requests and --max-bytes are for writing a batch; add --as batch")
     if layout == "fine-tuning" and target not in training.TARGETS:
         raise JobError(f"--as fine-tuning needs --to {', '.join(training.TARGETS)}")
+
+
+def _check_names(job: Job, layout: str) -> None:
+    """A name must not promise what the file will not hold."""
+    for path in filter(None, (job.output, job.losses, job.rejects, job.side_file)):
+        suffixes = [suffix.lower() for suffix in path.suffixes[-2:]]
+        kind = suffixes[0] if suffixes and suffixes[-1] in COMPRESSIONS else path.suffix.lower()
+        if kind in _NOT_WRITTEN:
+            raise JobError(f"{path}: Milena writes JSON Lines and Parquet, and no {kind} file")
+        if kind != ".parquet":
+            continue
+        if path.suffix.lower() != kind:
+            raise JobError(f"{path}: Parquet is compressed within; end the name in .parquet")
+        if path in (job.rejects, job.side_file):
+            raise JobError(f"{path}: rejects and side files are JSON Lines; end the name in .jsonl")
+        if path == job.output and (layout in BATCHES or layout in ("sse", "bodies")):
+            raise JobError(f"{path}: --as {layout} is not a table, and cannot be written as Parquet")
 
 
 def _options(job: Job, layout: str, target: str) -> Options:

@@ -13,9 +13,7 @@ _SECONDS_PER_UPDATE = 0.1
 
 
 @contextmanager
-def progress_bar(
-    records: FileRecords, files: list[str], *, writes_to_stdout: bool
-) -> Iterator[Callable[[FileRecord], None]]:
+def progress_bar(records: FileRecords, *, writes_to_stdout: bool) -> Iterator[Callable[[FileRecord], None]]:
     """Gives a function to call after each record."""
     if not sys.stderr.isatty() or (writes_to_stdout and sys.stdout.isatty()):
         yield lambda record: None
@@ -25,6 +23,7 @@ def progress_bar(
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
     columns = (TextColumn("record {task.fields[count]:,}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+    files = records.files
     total = sum(map(os.path.getsize, files)) if all(map(os.path.isfile, files)) else None
     # auto_refresh would start a thread, which must not be running when the job forks.
     bar = Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)

@@ -1,12 +1,12 @@
 """All that is done to one record on its own, which is the part of a run that every core shares.
 
-A step reads the record into an exchange, joins it to its request if it is a batch's result, and has the layout
-translate and render it. It never raises: whatever happens is written into an outcome. The outcome is filled in as the
-step goes, so that a record which is rejected half way is still counted under its format and model.
+A step reads each call of the record into an exchange, joins it to its request if it is a batch's result, and has the
+layout translate and render it. It never raises: whatever happens is written into an outcome. The outcome is filled in
+as the step goes, so that a call which is rejected half way is still counted under its format and model.
 """
 
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -20,10 +20,11 @@ from milena.workers.files.exceptions import Rejected, Skipped
 from milena.workers.files.exchange import Exchange, json_line
 from milena.workers.files.outcome import RecordOutcome
 from milena.workers.files.read.inputs import Inputs
-from milena.workers.files.read.parsing import UNUSABLE, problem_of, read_record
+from milena.workers.files.read.parsing import UNUSABLE, problem_of, read_calls
 from milena.workers.files.read.sources import BATCHES
 from milena.workers.files.records import FileRecord, UnusableRecord
 from milena.workers.files.rejects import reject_line
+from milena.workers.files.run.report_facts import last_prompt, usage_of
 from milena.workers.files.write import layouts
 
 _AROUND_A_REQUEST = 100  # at most this many bytes of a batch file are its envelope's, a replaced id's digest included
@@ -46,6 +47,8 @@ class Step:
     max_bytes: int | None = None  # of a part of a batch
     keeps_output: bool = True
     keeps_rejects: bool = False
+    keeps_prompts: bool = False
+    _found_fields: set[str] = field(default_factory=set)
 
     @cached_property
     def _converter(self) -> Converter:
@@ -56,20 +59,40 @@ class Step:
         assert self.index_path is not None
         return Index(self.index_path)
 
-    def __call__(self, record: FileRecord) -> RecordOutcome:
-        outcome = RecordOutcome()
+    def __call__(self, record: FileRecord) -> list[RecordOutcome]:
+        """An outcome for each call of the record."""
+        outcomes: list[RecordOutcome] = []
+        known_fields = len(self._found_fields)
         try:
-            self._run(record, outcome)
+            for own_record, item in read_calls(record, self.inputs, self._found_fields):
+                outcomes.append(self._outcome(own_record, item))
+        except Exception as error:  # one record must never end a run, even through a fault of Milena's own
+            outcomes = [self._outcome(record, problem_of(record, _internal(error)))]
+        if len(self._found_fields) > known_fields:
+            outcomes[0].found_fields = list(self._found_fields)
+        return outcomes
+
+    def _outcome(self, record: FileRecord, item: Exchange | UnusableRecord) -> RecordOutcome:
+        outcome = RecordOutcome()
+        if isinstance(item, UnusableRecord):
+            self._fail(outcome, item)
+            return outcome
+        try:
+            self._run(item, outcome)
         except UNUSABLE as error:
             if isinstance(error, LossError):
                 outcome.losses, outcome.denied = list(error.losses), [loss.code for loss in error.denied]
             self._fail(outcome, problem_of(record, error))
-        except Exception as error:  # one record must never end a run, even through a fault of Milena's own
+        except Exception as error:
             self._fail(outcome, problem_of(record, _internal(error)))
+        if not self.keeps_output and item.answered and outcome.usage is None:
+            outcome.usage = usage_of(self._converter, item)
+        if self.keeps_prompts and outcome.losses:
+            outcome.prompt = last_prompt(item)
         return outcome
 
-    def _run(self, record: FileRecord, outcome: RecordOutcome) -> None:
-        exchange = read_record(record, self.inputs)
+    def _run(self, exchange: Exchange, outcome: RecordOutcome) -> None:
+        outcome.key = exchange.key
         outcome.id, outcome.envelope, outcome.format = exchange.id, exchange.envelope, exchange.format
         outcome.model = exchange.model or model_named([exchange.request, exchange.response, exchange.chunks])
         rendered = self._render(exchange, outcome)
@@ -77,10 +100,14 @@ class Step:
             raise Rejected("too-large", "this request alone is over --max-bytes")
         translation = rendered.translation
         outcome.id, outcome.losses, outcome.is_error = translation.exchange.id, translation.losses, rendered.is_error
-        outcome.note = exchange.response_missing or _STREAM_NOTES.get(translation.stream_outcome)
+        note = exchange.response_missing or _STREAM_NOTES.get(translation.stream_outcome)
+        if note or exchange.not_saved:
+            outcome.notes = [*filter(None, [note]), *(f"not saved: {what}" for what in exchange.not_saved or ())]
+        outcome.lessons = rendered.lessons
         outcome.failed = exchange.failed or translation.exchange.failed or translation.stream_outcome in _STREAM_NOTES
         outcome.kept_model = self._kept_model(exchange, translation.model)
         if not self.keeps_output:
+            outcome.usage = translation.usage
             return
         outcome.data = rendered.data
         if self.layout in BATCHES:

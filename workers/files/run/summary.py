@@ -3,10 +3,17 @@
 from collections.abc import Iterable, Iterator
 
 from milena.ir.model import Json
+from milena.workers.files.run.collector import SHOWN_ALIKE
 from milena.workers.files.run.counts import RunCounts
-from milena.workers.files.run.job import SHOWN_ALIKE
 from milena.workers.files.run.options import Job
 from milena.workers.files.wording import counted, printable
+
+_MEMBERS_SHOWN = 8
+_FILES_LEFT_OUT = {
+    "ignored_files": "not read, as not named like a log",
+    "earlier_outputs": "not read, as Milena's own output",
+    "empty_files": "empty",
+}
 
 
 def summary(counts: RunCounts, job: Job) -> Iterator[str]:
@@ -14,7 +21,7 @@ def summary(counts: RunCounts, job: Job) -> Iterator[str]:
     abridged = [group for group in report["rejections"] if group["records"] > SHOWN_ALIKE and not job.verbose]
     for group in abridged:
         more = counted(group["records"] - SHOWN_ALIKE, "more record")
-        yield f"{more} rejected ({group['code']}) like {_places(group, 1)}"
+        yield f"{more} rejected ({group['code']}) like {places(group, 1)}"
     yield _totals(report, "written") + (f"; {counted(counts.missing, 'id')} missing" if counts.missing else "")
     yield from _details(counts, report)
     yield from (f"  {line}" for line in _advice(report))
@@ -31,13 +38,14 @@ def _details(counts: RunCounts, report: Json) -> Iterator[str]:
     for group in report["losses"]:
         sample = group["samples"][0]
         what = f"{group['severity']} loss {group['code']} ({group['class']})"
-        yield f"  {what}: {counted(group['records'], 'record')}, first at {_places(group, 1)} {sample['path']}"
+        others = f" (and {counted(more, 'other member')})" if (more := len(group["members"]) - 1) else ""
+        yield f"  {what}: {counted(group['records'], 'record')}, first at {places(group, 1)} {sample['path']}{others}"
     for group in report["source_notes"]:
-        yield f"  in the source, {group['note']}: {counted(group['records'], 'record')}, first at {_places(group, 1)}"
+        yield f"  in the source, {group['note']}: {counted(group['records'], 'record')}, first at {places(group, 1)}"
     for group in report["skips"]:
-        yield f"  skipped, {group['reason']}: {counted(group['records'], 'record')}, first at {_places(group, 1)}"
+        yield f"  skipped, {group['reason']}: {counted(group['records'], 'record')}, first at {places(group, 1)}"
     if (kept := counts.kept_model.to_dict())["records"]:
-        first = f"first {kept['model'][:100]} at {_places(kept, 1)}"
+        first = f"first {kept['model'][:100]} at {places(kept, 1)}"
         yield f"  {counted(kept['records'], 'request')} changed format but kept the model, {first}; see --model"
 
 
@@ -76,11 +84,11 @@ def print_tables(counts: RunCounts, target: str | None) -> None:
     table(
         "Would be rejected",
         ("Code", "Records", "Cause and place"),
-        ((g["code"], g["records"], [g["cause"], _places(g)]) for g in report["rejections"]),
+        ((g["code"], g["records"], [g["cause"], places(g)]) for g in report["rejections"]),
     )
-    notes = [(group["note"], group["records"], _places(group)) for group in report["source_notes"]]
+    notes = [(group["note"], group["records"], places(group)) for group in report["source_notes"]]
     table("Already missing in the source", ("What", "Records", "Lines"), notes)
-    skips = [(group["reason"], group["records"], _places(group)) for group in report["skips"]]
+    skips = [(group["reason"], group["records"], places(group)) for group in report["skips"]]
     table("Skipped", ("What", "Records", "Lines"), skips)
     for line in (_totals(report, "would be written" if target else "usable"), *_advice(report)):
         console.print(printable(line), soft_wrap=True)
@@ -93,9 +101,17 @@ def _cell(value: object) -> str:
 
 
 def _loss_row(group: Json) -> tuple[object, ...]:
-    first = group["samples"][0]
+    lines = []
+    for member in group["members"][:_MEMBERS_SHOWN]:
+        if (detail := member["samples"][0]["detail"]) not in lines:
+            lines.append(detail)
+        lines.append(
+            f"{member['path']} in {places(member)}" + (f" ({member['records']:,})" * (len(group["members"]) > 1))
+        )
+    if more := len(group["members"][_MEMBERS_SHOWN:]):
+        lines.append(f"and {counted(more, 'other member')}; --json lists them")
     name = [group["code"], f"  {group['severity']}, {group['class']}"]
-    return name, group["records"], [first["detail"], f"{first['path']} in {_places(group)}"]
+    return name, group["records"], lines
 
 
 def _totals(report: Json, written: str) -> str:
@@ -105,14 +121,14 @@ def _totals(report: Json, written: str) -> str:
 
 
 def _advice(report: Json) -> Iterator[str]:
-    for name, what in (("ignored_files", "not read, as not named like a log"), ("empty_files", "empty")):
+    for name, what in _FILES_LEFT_OUT.items():
         if files := report[name]:
             yield f"{what}: {counted(len(files), 'file')}, first {files[0]}"
     if report["allow_loss"]:
         yield f"to accept the losses that records were rejected for: --allow-loss {','.join(report['allow_loss'])}"
 
 
-def _places(group: Json, most: int | None = None) -> str:
+def places(group: Json, most: int | None = None) -> str:
     """`a.jsonl:1, 2, b.jsonl:7`."""
     places, previous = [], None
     for sample in group["samples"][:most]:

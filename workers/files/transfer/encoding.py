@@ -112,6 +112,7 @@ class RecordMaker:
 def other_members(exchange: Exchange) -> dict[str, Any]:
     """What the line holds that no record's value or contract header does."""
     notes = {"id": exchange.id, "not_run": exchange.not_run, "response_missing": exchange.response_missing}
+    notes["not_saved"] = exchange.not_saved
     if exchange.response is None:  # Chunks have no status header.
         notes["status"] = exchange.status
     others = {name: value for name, value in exchange.members.items() if name not in _CARRIED}

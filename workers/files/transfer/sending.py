@@ -2,7 +2,6 @@
 
 import os
 import time
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -13,9 +12,8 @@ from milena.topics.contract import ContractError, read_envelope
 from milena.topics.kafka.sender import OutgoingRecord, Sender, Unsendable
 from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange
-from milena.workers.files.read.containers import FileRecords
-from milena.workers.files.read.inputs import Inputs, list_files
-from milena.workers.files.read.parsing import UNUSABLE, problem_of, read_record
+from milena.workers.files.read.inputs import Inputs
+from milena.workers.files.read.parsing import UNUSABLE, file_records, problem_of, read_calls
 from milena.workers.files.records import UnusableRecord
 from milena.workers.files.transfer.encoding import RecordMaker, UnkeyedRecord, other_members
 from milena.workers.files.transfer.label import VERSION, Label
@@ -54,15 +52,17 @@ class Send:
     def _sendable(
         self, inputs: Inputs, sender: Sender, report: Callable[[UnusableRecord], None]
     ) -> Iterator[tuple[Exchange, list[UnkeyedRecord]]]:
-        for record in FileRecords(list_files(inputs.paths).files, inputs.encoding):
-            try:
-                exchange = read_record(record, inputs)
-                yield exchange, self._checked_records(exchange, sender)
-            except UNUSABLE as error:
-                problem = problem_of(record, error)
-                self.totals.skipped += problem.skipped
-                self.totals.rejected += not problem.skipped
-                report(problem)
+        for record in file_records(inputs):
+            for own_record, item in read_calls(record, inputs):
+                if isinstance(item, Exchange):
+                    try:
+                        yield item, self._checked_records(item, sender)
+                        continue
+                    except UNUSABLE as error:
+                        item = problem_of(own_record, error)
+                self.totals.skipped += item.skipped
+                self.totals.rejected += not item.skipped
+                report(item)
 
     def _checked_records(self, exchange: Exchange, sender: Sender) -> list[UnkeyedRecord]:
         try:
@@ -99,15 +99,7 @@ class Send:
             "requests": msgspec.structs.replace(label, members=members).header(),
             "responses": msgspec.structs.replace(label, side="responses", members=of_answer).header(),
         }
-        key = _key(exchange, unkeyed)
+        key = exchange.key.encode()
         for side, envelope, value in unkeyed:
             headers = [*self._headers.items(), *envelope.headers(), labels[side]]  # Of two alike the last counts.
             yield OutgoingRecord(self._maker.topics[side], key, value, headers)
-
-
-def _key(exchange: Exchange, unkeyed: list[UnkeyedRecord]) -> bytes:
-    """The line's id. For a line with none its position is not enough: two sends at once would mix their streams."""
-    if exchange.id not in (None, ""):
-        return exchange.key.encode()
-    checksum = zlib.crc32(b"".join(record.value for record in unkeyed))
-    return f"{exchange.key}-{checksum:08x}".encode()

@@ -1,7 +1,7 @@
 """What `--as` chooses: which parts of an exchange are translated, and the bytes that they become."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -9,6 +9,7 @@ from milena.workers.files.convert import AnswerForm, Converter, Translation, mod
 from milena.workers.files.exceptions import Rejected, Skipped
 from milena.workers.files.exchange import Exchange, json_line
 from milena.workers.files.write.event_stream import write_sse
+from milena.workers.files.write.lessons import lessons_of
 from milena.workers.files.write.training import training_line
 
 
@@ -17,6 +18,7 @@ class Rendered:
     data: bytes
     translation: Translation
     is_error: bool = False  # belongs in a batch's separate error file
+    lessons: list[str] = field(default_factory=list)  # see lessons.py
 
 
 Layout = Callable[[Converter, Exchange, str], Rendered]
@@ -53,7 +55,9 @@ def sse(converter: Converter, source: Exchange, target: str) -> Rendered:
 
 def fine_tuning(converter: Converter, source: Exchange, target: str) -> Rendered:
     line, translation = training_line(converter, source, target)
-    return Rendered(json_line(line), translation)
+    data = json_line(line)
+    is_logged_call = source.answered and not source.training  # The rows of a data set are as their maker wants them.
+    return Rendered(data, translation, lessons=lessons_of(data, target) if is_logged_call else [])
 
 
 LAYOUTS: dict[str, Layout] = {

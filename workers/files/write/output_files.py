@@ -11,7 +11,7 @@ A name is *claimed* before any work is done for it. That is where a run refuses 
 import os
 import stat
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
@@ -19,17 +19,19 @@ from typing import IO
 
 from xopen import xopen
 
-from milena.workers.files import signals
+from milena.workers.files import own_outputs, signals
 from milena.workers.files.exceptions import JobError
+from milena.workers.files.extras import require
 from milena.workers.files.read.inputs import STANDARD_INPUT
+from milena.workers.files.write.parquet import ParquetFile
 
-_COMPRESSIONS = (".gz", ".zst", ".bz2", ".xz")
+COMPRESSIONS = (".gz", ".zst", ".bz2", ".xz")
 _BUFFER_BYTES = 1 << 17  # the default is smaller than many a record, which makes a system call of each
 
 
 def beside(path: Path, label: str, extension: str | None = None) -> Path:
     """`out.jsonl.gz` and `errors` give `out.errors.jsonl.gz`."""
-    compression = path.suffix if path.suffix.lower() in _COMPRESSIONS else ""
+    compression = path.suffix if path.suffix.lower() in COMPRESSIONS else ""
     uncompressed = Path(path.name.removesuffix(compression))
     return path.with_name(f"{uncompressed.stem}.{label}{extension or uncompressed.suffix + compression}")
 
@@ -46,6 +48,10 @@ class OutputFile:
         self.path = path
         self._hidden: Path | None = None
         self._stored: IO[bytes]
+        self._file: IO[bytes] | ParquetFile
+        is_parquet = path is not None and path.suffix.lower() == ".parquet"
+        if is_parquet:
+            require("pyarrow.parquet", "parquet", "writing Parquet")  # before there is a file to clean up
         if path is None or str(path) == "-":
             self._stored = self._file = sys.stdout.buffer
         elif not is_regular(path):
@@ -59,9 +65,11 @@ class OutputFile:
             except OSError as error:
                 raise JobError(f"cannot write {path}: {error.strerror}") from None
             self._stored = open(descriptor, "wb", _BUFFER_BYTES)  # noqa: SIM115
-            compression = path.suffix.lower()[1:] if path.suffix.lower() in _COMPRESSIONS else None
+            compression = path.suffix.lower()[1:] if path.suffix.lower() in COMPRESSIONS else None
             self._file = xopen(self._stored, "wb", threads=0, format=compression) if compression else self._stored
-        self.write = self._file.write
+        if is_parquet:
+            self._file = ParquetFile(self._stored)
+        self.write: Callable[[bytes], object] = self._file.write
 
     def close(self) -> None:
         if self._stored.closed:
@@ -78,7 +86,13 @@ class OutputFile:
         if self._hidden and self.path:
             self._hidden.replace(self.path.resolve())
 
+    @property
+    def is_pending(self) -> bool:
+        return self._hidden is not None
+
     def discard(self) -> None:
+        if isinstance(self._file, ParquetFile):
+            self._file.abandon()
         if self._hidden:
             self._hidden.unlink(missing_ok=True)
             self._hidden = None
@@ -87,7 +101,9 @@ class OutputFile:
 class OutputFiles:
     """All the files of one run. None may be an input, and an exception leaves every one as it was."""
 
-    def __init__(self, inputs: Iterable[str] = ()) -> None:
+    def __init__(self, inputs: Iterable[str] = (), searched: Iterable[Path] = ()) -> None:
+        """`searched` are the input folders, in which the next run must not take this one's files for logs."""
+        self._searched = list(searched)
         self._inputs = {identity for path in inputs if (identity := _identity(0 if path == STANDARD_INPUT else path))}
         self._open: list[OutputFile] = []
         self._claimed: set[Path] = set()
@@ -117,6 +133,18 @@ class OutputFiles:
         self.claim(path)
         self._stale.append(path)
 
+    def earlier_file(self, apart_from: OutputFile | None) -> Path | None:
+        """A file with something in it that this run would replace or remove."""
+        paths = [*self._stale, *(output.path for output in reversed(self._open) if output is not apart_from)]
+        return next((path for path in paths if path and path.is_file() and path.stat().st_size), None)
+
+    def withdraw(self, apart_from: OutputFile | None) -> None:
+        """Publish no other file, and remove none."""
+        self._stale.clear()
+        for output in self._open:
+            if output is not apart_from:
+                output.discard()
+
     def __enter__(self) -> "OutputFiles":
         return self
 
@@ -137,6 +165,7 @@ class OutputFiles:
         for output in self._open:
             output.close()
         written = {output.path for output in self._open}
+        own_outputs.note((output.path for output in self._open if output.path and output.is_pending), self._searched)
         with signals.deferred():  # or this run's files could be left among an earlier run's
             for path in self._stale:
                 if path not in written:

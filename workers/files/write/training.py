@@ -15,17 +15,20 @@ from typing import Any
 import msgspec
 
 from milena.ir import Loss
-from milena.ir.model import Json
+from milena.ir.model import NORMAL_ENDINGS, Json
 from milena.workers.files.convert import AnswerForm, Converter, Translation, moved
 from milena.workers.files.exceptions import Rejected, Skipped
 from milena.workers.files.exchange import Exchange, as_list, as_object
 from milena.workers.files.read.json_text import parse
-from milena.workers.files.read.sources.fine_tuning import BEDROCK_SCHEMA
+from milena.workers.files.read.rebuild.chat_turns import mended
+from milena.workers.files.read.sources.fine_tuning import BEDROCK_SCHEMA, GRADES, has_settings, read_conversation
 
 TARGETS = ("openai-chat", "anthropic", "gemini", "bedrock")
 
 _STOPPED_SHORT = {"length", "content_filter", "incomplete", "failed", "max_tokens", "model_context_window_exceeded"}
 _STOPPED_SHORT |= {"pause_turn", "guardrail_intervened", "content_filtered", "malformed_tool_use"}
+_FALSE = ("false", "0", "0.0", "no", "falsch", "faux", "falso")  # a spreadsheet writes it in its own language
+_IR_SETTINGS = ("tool_choice", "output_format", "auto_cache")
 _CHAT_TURN = ("role", "content", "name", "weight", "refusal", "tool_calls", "function_call")
 
 
@@ -80,14 +83,91 @@ _SHAPES = {
 def training_line(converter: Converter, source: Exchange, target: str) -> tuple[Json, Translation]:
     if source.request is None:
         raise Skipped("no request to learn from; pair results with their requests by --requests")
+    if _is_bad(source):
+        raise Skipped("its label or reward marks it as an answer to avoid")
+    if _is_row_of_a_data_set(source):
+        source = read_conversation(source.request)
     if source.training:
         translation = converter.translate(source, target)
+    elif source.format == "ir":
+        translation = _translate_answered_ir(converter, source, target)
     else:
         translation = _translate_answered(converter, source, target)
     line = _line(translation.exchange.request, target, is_example=source.training)
     if source.non_preferred is not None:
         line = _preference_line(line, _line(translation.exchange.non_preferred, target, is_example=True), target)
+    if source.training:
+        left_out = _cut_after_last_answer(line, target) + _columns_left_out(source)
+        converter.loss_policy.check_answer(left_out)
+        translation.losses += left_out
     return line, translation
+
+
+def _is_bad(source: Exchange) -> bool:
+    """KTO's label, in any spelling that a table gives it, or the reward of a failed trajectory."""
+    labels = (str(source.members.get(name)).strip().lower() for name in ("label", "kto_tag"))
+    reward = source.members.get("reward")
+    return any(label in _FALSE for label in labels) or (isinstance(reward, int | float) and reward <= 0)
+
+
+def _is_row_of_a_data_set(source: Exchange) -> bool:
+    """A conversation that names a model, or ends on the user, could be a request. Here it can only be an example."""
+    if source.envelope != "bare" or source.format == "ir" or has_settings(source.request):
+        return False
+    turns = as_list(source.request.get("messages") or source.request.get("contents"))
+    return any(map(_is_answer, turns))
+
+
+def _is_answer(turn: Any) -> bool:
+    return as_object(turn).get("role") in ("assistant", "model")
+
+
+def _cut_after_last_answer(line: Json, target: str) -> list[Loss]:
+    """A trajectory ends on the user's or a tool's turn, which teaches nothing, and which providers refuse."""
+    turns = line.get(_SHAPES[target].turns)
+    if not isinstance(turns, list) or "completions" in line or (turns and _is_answer(turns[-1])):
+        return []
+    while turns and not _is_answer(turns[-1]):
+        turns.pop()
+    if not turns:
+        raise Skipped("no answer to learn from")
+    return [Loss("request", "turn-order", "dropped", "advisory", "The turns after the last answer are left out.")]
+
+
+def _columns_left_out(source: Exchange) -> list[Loss]:
+    if source.envelope == "log":
+        return []
+    detail = "A fine-tuning line has no place for a row's other columns."
+    columns = (name for name, value in source.members.items() if value is not None and name not in ("id", *GRADES))
+    return [Loss(name, "metadata", "dropped", "advisory", detail) for name in columns]
+
+
+def _translate_answered_ir(converter: Converter, source: Exchange, target: str) -> Translation:
+    """The same in the IR, where every node keeps its own path."""
+    if not source.answered or source.failed:
+        raise Skipped("no answer to learn from")
+    alone = msgspec.structs.replace(source, request=None, context=None)
+    whole = converter.unchanging.translate(alone, "ir", AnswerForm.WHOLE)
+    response = as_object(parse(bytes(whole.exchange.response)).get("response"))
+    choice = as_object(_at(response, "choices.0"))
+    if _at(choice, "finish.reason") not in NORMAL_ENDINGS:
+        raise Skipped("the answer failed or stopped short")
+    request = as_object(as_object(source.request).get("request"))
+    if request.get("format", "") != response.get("format", "") or not isinstance(request.get("messages"), list):
+        raise Rejected("unsupported-layout", f"translate {source.format} to {target} first, then to fine-tuning lines")
+    if not any(message["parts"] for message in choice["messages"]):
+        raise Skipped("the answer is empty")
+    settings = [*as_object(request.get("settings")), *(name for name in _IR_SETTINGS if request.get(name))]
+    example = {
+        name: value for name, value in request.items() if name not in (*_IR_SETTINGS, "settings", "model", "stream")
+    }
+    example["messages"] = request["messages"] + choice["messages"]
+    body = source.request | {"request": example}
+    translation = converter.translate(Exchange(format="ir", request=body, training=True, key=source.key), target)
+    left_out = [_left_out(f"request.{name}") for name in settings] + _other_answers(response)
+    converter.loss_policy.check_answer(left_out)
+    translation.losses += left_out
+    return translation
 
 
 def _translate_answered(converter: Converter, source: Exchange, target: str) -> Translation:
@@ -104,6 +184,8 @@ def _translate_answered(converter: Converter, source: Exchange, target: str) -> 
     if source.format == "openai-chat":
         conversation, left_out = _trimmed(conversation)
     example = {name: request[name] for name in shape.others if name in request} | {shape.turns: conversation}
+    if source.format == "openai-chat":
+        example = mended(example)
 
     # 2. Translate the example.
     alone = Exchange(format=source.format, request=example, training=True, key=source.key)

@@ -3,13 +3,16 @@
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from milena.workers.files.exceptions import Rejected
+from milena.workers.files.exceptions import JobError, Rejected
+from milena.workers.files.read.containers import parquet
+from milena.workers.files.read.containers.csv_rows import csv_records
 from milena.workers.files.read.containers.cursor import TextCursor
 from milena.workers.files.read.containers.json_values import json_records
 from milena.workers.files.read.containers.sse import looks_like_sse, sse_records
-from milena.workers.files.read.inputs import STANDARD_INPUT, as_text_stream, open_stored
+from milena.workers.files.read.inputs import STANDARD_INPUT, as_text_stream, open_stored, unpacked
+from milena.workers.files.read.sessions import join_sessions
 from milena.workers.files.records import FileRecord
 
 # Enough to know a HAR by, even one that is too broken to be read as a HAR.
@@ -23,19 +26,21 @@ _HAR_NAME = re.compile(r"\.z?har(\.\w+)?$", re.IGNORECASE)
 class FileRecords:
     """The records of several files, in order. A file that cannot be read gives one faulty record."""
 
-    def __init__(self, files: list[str], encoding: str | None = None) -> None:
+    def __init__(self, files: list[str], encoding: str | None = None, *, sessions: bool = False) -> None:
         self.empty_files: list[str] = []
-        self._files = files
+        self.files = files
         self._encoding = encoding
+        self._sessions = sessions
         self._stored: BinaryIO | None = None
         self._finished_bytes = 0
 
     def __iter__(self) -> Iterator[FileRecord]:
         number = 0
-        for file in self._files:
+        for file in self.files:
             name = "<stdin>" if file == STANDARD_INPUT else file
             before = number
-            for record in self._read(file):
+            records = self._read(file)
+            for record in join_sessions(records) if self._sessions else records:
                 number += 1
                 record.file, record.number = name, number
                 yield record
@@ -52,12 +57,21 @@ class FileRecords:
         with ExitStack() as opened:
             try:
                 self._stored = opened.enter_context(open_stored(file))
-                cursor = TextCursor(as_text_stream(self._stored, file, self._encoding))
+                is_stored_parquet = _begins_with(self._stored, parquet.MAGIC)
+                data = unpacked(self._stored, file)
+                is_parquet = _begins_with(data, parquet.MAGIC)
+                cursor = None if is_parquet else TextCursor(as_text_stream(data, self._encoding))
+            except JobError:
+                raise
             except Exception as error:  # each decompressor has an error class of its own
                 yield _unreadable(error, 1)
                 return
-            yield from read_container(cursor, file)
+            yield from read_container(cursor, file) if cursor else parquet.parquet_records(data, is_stored_parquet)
             self._finished_bytes, self._stored = self.bytes_read, None
+
+
+def _begins_with(stream: Any, magic: bytes) -> bool:
+    return hasattr(stream, "peek") and stream.peek(len(magic)).startswith(magic)
 
 
 def read_container(cursor: TextCursor, file: str) -> Iterator[FileRecord]:
@@ -67,7 +81,7 @@ def read_container(cursor: TextCursor, file: str) -> Iterator[FileRecord]:
         yield _unreadable(Rejected("unreadable-file", "this is not a text file"), 1)
         return
     from_har = bool(_HAR_NAME.search(file) or HAR_MARKS.search(cursor.peek(1 << 16)))
-    for record in sse_records(cursor) if looks_like_sse(head) else json_records(cursor):
+    for record in sse_records(cursor) if looks_like_sse(head) else csv_records(cursor, file) or json_records(cursor):
         record.from_har = from_har
         yield record
     if cursor.damage:

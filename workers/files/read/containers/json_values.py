@@ -1,4 +1,4 @@
-"""JSON Lines, pretty-printed JSON, arrays, HARs and Anthropic's `{"requests": [...]}`, cut into records.
+"""JSON Lines, pretty-printed JSON, arrays, HARs, OTLP and Anthropic's `{"requests": [...]}`, cut into records.
 
 The standard library's decoder only finds where each value ends, and the value's own text is passed on. So one parser
 reads every record however it was saved, every record has a line number, and reading goes on after a broken one. An
@@ -13,14 +13,18 @@ from itertools import chain, islice
 from milena.ir import MAX_BODY_BYTES
 from milena.workers.files.read.containers.cursor import TextCursor
 from milena.workers.files.read.containers.stream_boundaries import is_one_stream
+from milena.workers.files.read.sources.otel import SPAN_PATH
 from milena.workers.files.records import FileRecord
 
 TOO_LARGE = ("too-large", f"the record is larger than {MAX_BODY_BYTES >> 20} MiB")
+
+_Path = tuple[tuple[str, ...], ...]  # members that hold arrays, each with its spellings
 
 _HEAD = 512
 _ARRAY = re.compile(r"\[\s*[{\]]")
 _HAR = re.compile(r'\{\s*"log"\s*:\s*\{(?=\s*"(version|creator|browser|pages|entries|comment|_\w*)")')
 _REQUESTS = re.compile(r'\{\s*"requests"\s*:\s*(?=\[)')
+_OTLP = re.compile(r'\{(?=\s*"resource(S|_s)pans"\s*:\s*\[)')
 _JOINED = re.compile(r'\}\{"')  # on JSON, where quotes abound, this searches twice as fast as `in`
 _MEMBER_NAME = re.compile(r'\s*,?\s*"([^"\n]*)"\s*:')
 # Numbers are not converted: only the extent matters here, and `int` refuses very long ones.
@@ -41,8 +45,11 @@ def json_records(cursor: TextCursor) -> Iterator[FileRecord]:
             yield from _rest_of_object(cursor)
         elif opening := _HAR.match(head):
             cursor.skip(opening[0])
-            yield from _rest_of_object(cursor, "entries")
+            yield from _rest_of_object(cursor, (("entries",),))
             yield from _rest_of_object(cursor)
+        elif opening := _OTLP.match(head):
+            cursor.skip(opening[0])
+            yield from _rest_of_object(cursor, SPAN_PATH)
         elif one_per_line and first == "{" and _is_one_object(text := cursor.peek_line(MAX_BODY_BYTES)):
             # The usual case is not parsed here at all, which leaves the work to the other processes.
             yield FileRecord(text[:-1], cursor.line)
@@ -83,7 +90,8 @@ def _array(cursor: TextCursor) -> Iterator[FileRecord]:
         yield FileRecord('{"chunks":[' + ",".join(chunk.text for chunk in chunks) + "]}", line)
 
 
-def _elements(cursor: TextCursor) -> Iterator[FileRecord]:
+def _elements(cursor: TextCursor, path: _Path = ()) -> Iterator[FileRecord]:
+    """The elements of the array at the cursor, or with a path, those of the arrays that it leads to within each."""
     cursor.skip("[")
     while (first := cursor.skip_blank()) != "]":
         if not first:
@@ -92,17 +100,20 @@ def _elements(cursor: TextCursor) -> Iterator[FileRecord]:
             return
         if first == ",":
             cursor.skip(first)
+        elif path and first == "{":
+            cursor.skip(first)
+            yield from _rest_of_object(cursor, path)
         else:
             yield _value(cursor)
     cursor.skip("]")
 
 
-def _rest_of_object(cursor: TextCursor, wanted: str | None = None) -> Iterator[FileRecord]:
-    """Read to the end of an object that is already open, giving the elements of its member `wanted`."""
+def _rest_of_object(cursor: TextCursor, path: _Path = ()) -> Iterator[FileRecord]:
+    """Read to the end of an object that is already open, giving the elements that the path leads to."""
     while cursor.skip_blank() and (name := _MEMBER_NAME.match(cursor.peek(_HEAD))):
         cursor.skip(name[0])
-        if cursor.skip_blank() == "[" and name[1] == wanted:
-            yield from _elements(cursor)
+        if cursor.skip_blank() == "[" and path and name[1] in path[0]:
+            yield from _elements(cursor, path[1:])
         elif text := _whole_value(cursor):
             cursor.skip(text)
         else:

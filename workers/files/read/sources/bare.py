@@ -14,7 +14,12 @@ def _matches(record: Json) -> bool:
 def _read(record: Json, file: str) -> Exchange:
     if is_chunk(record):
         raise Rejected("invalid-shape", "this is one chunk of a stream; put a stream's chunks in one JSON array")
-    exchange = Exchange(request=record) if is_request(record) else Exchange(response=record)
+    if is_request(record):
+        # No API takes an id in a request, so it is the row's.
+        request = {name: value for name, value in record.items() if name != "id"}
+        exchange = Exchange(id=record.get("id"), request=request)
+    else:
+        exchange = Exchange(response=record)
     exchange.format = "ir" if IR_MARK in record else ""
     return exchange
 

@@ -1,9 +1,9 @@
 """What a source's module provides, and helpers that several of them need."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,6 +13,10 @@ from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange, as_number, as_object, as_text
 
 MB = 1_000_000  # providers do not say which megabyte they mean, and this one is the smaller
+NOT_A_CALL = "not a call to a model"
+
+# Members to which the exchange log gives a meaning, which a row's column of the same name does not have.
+_OF_THE_LOG = ("status", "format", "request", "response", "chunks", "training", "non_preferred", "losses")
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,38 @@ class Source:
     matches: Callable[[Json], bool]
     read: Callable[[Json, str], Exchange]  # from the record and the path of its file
     batch: Batch | None = None
+    # Where one record holds many calls: a record for each, which `matches` knows too. None if it is one already.
+    split: Callable[[Json], Iterator[Json] | None] | None = None
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """A source whose record holds another record, of any kind."""
+
+    name: str
+    matches: Callable[[Json], bool]
+    member: str
+    content: Callable[[Json], Any]  # the inner record, or its JSON text
+    id: Callable[[Json], Any]  # for an inner record that has none
+
+
+class SessionLine(NamedTuple):
+    line: int
+    value: Json
+
+
+@dataclass(frozen=True)
+class Session:
+    """A source in which many lines make one call. `calls` gets a whole file, and gives each call with its line."""
+
+    name: str
+    matches: Callable[[Json], bool]
+    calls: Callable[[list[SessionLine]], Iterator[tuple[int, Exchange]]]
+
+
+def passed_on(columns: Json) -> Json:
+    """A row's own columns, under the names that they get in the exchange log."""
+    return {f"wrapper_{name}" if name in _OF_THE_LOG else name: value for name, value in columns.items()}
 
 
 def http_status(value: Any, default: int) -> int:

@@ -1,15 +1,16 @@
 """Home-made wrappers, read through the paths that `--field` gives."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange
-from milena.workers.files.read.json_text import parse, parsed
-from milena.workers.files.read.sources import log, unwrap
+from milena.workers.files.read.json_text import decoded, parse, parsed
+from milena.workers.files.read.sources import log, names_in, unwrap
 
 _LOG_MEMBERS = ("id", "format", "model", "stream", "status", *log.BODIES)
+_ABSENT = object()
 
 
 def read_fields(record: Json, fields: Mapping[str, str], file: str) -> Exchange:
@@ -29,7 +30,8 @@ def read_fields(record: Json, fields: Mapping[str, str], file: str) -> Exchange:
         untouched = _without(untouched, path)
     line |= _passed_on(untouched, line, fields)
     if all(line.get(name) is None for name in log.BODIES):
-        raise Rejected("unknown-envelope", "found no request, response or chunks at the paths that --field gives")
+        cause = f"found no request, response or chunks at the paths that --field gives, among {names_in(record)}"
+        raise Rejected("unknown-envelope", cause)
 
     # A path that found nothing adds no member, but a null that the wrapper itself holds stays.
     present = {name: value for name, value in line.items() if value is not None or name in untouched}
@@ -64,18 +66,81 @@ def _passed_on(untouched: Json, line: Json, fields: Mapping[str, str]) -> Json:
     return members
 
 
-def _find(value: Any, path: str) -> Any:
+def split_at_wildcards(record: Json, fields: Mapping[str, str]) -> Iterator[Json] | None:
+    """A copy of the record for each item under a `*`, with that item alone in its list."""
+    outer = [fields["record"]] if "record" in fields else fields.values()
+    paths = [path.split(".") for path in outer]
+    return _narrowed(record, paths) if any("*" in steps for steps in paths) else None
+
+
+def _narrowed(record: Json, paths: list[list[str]]) -> Iterator[Json]:
+    forks = [fork for steps in paths if (fork := _first_fork(record, steps))]
+    if not forks:
+        yield record
+        return
+    # Lists at the same level of wildcards go in step, as a list of requests and a list of their responses do.
+    level = min(steps.count("*") for steps, _ in forks)
+    lists = {tuple(steps): items for steps, items in forks if steps.count("*") == level}
+    if len({len(items) for items in lists.values()}) > 1:
+        raise Rejected("invalid-shape", "the lists at the wildcards of --field differ in length")
+    for steps, items in lists.items():
+        record = _replaced(record, steps, items)  # so that JSON text on the way is parsed once, not for each item
+    for chosen in zip(*lists.values(), strict=True):
+        copy = record
+        for steps, item in zip(lists, chosen, strict=True):
+            copy = _replaced(copy, steps, [item])
+        yield from _narrowed(copy, paths)
+
+
+def _first_fork(record: Json, steps: list[str]) -> tuple[list[str], list[Any]] | None:
+    """The steps to the first wildcard that does not stand for exactly one item, and its items."""
+    for position, step in enumerate(steps):
+        if step == "*" and position:
+            found = decoded(_find(record, ".".join(steps[:position])))
+            items = list(found.values()) if isinstance(found, dict) else found
+            if isinstance(items, list) and len(items) != 1:
+                return steps[:position], items
+    return None
+
+
+def _replaced(value: Any, steps: Sequence[str], new: Any) -> Any:
+    if not steps:
+        return new
+    value = decoded(value)
+    if isinstance(value, list):
+        position = 0 if steps[0] == "*" else int(steps[0])
+        return [*value[:position], _replaced(value[position], steps[1:], new), *value[position + 1 :]]
+    if ".".join(steps) in value:
+        return value | {".".join(steps): new}
+    name = next(iter(value)) if steps[0] == "*" else steps[0]
+    return value | {name: _replaced(value[name], steps[1:], new)}
+
+
+def fields_found(record: Json, fields: Mapping[str, str]) -> set[str]:
+    """The fields whose paths lead to a member of this record, even a null one."""
+    if "record" not in fields:
+        return {name for name, path in fields.items() if _find(record, path, _ABSENT) is not _ABSENT}
+    inner = decoded(_find(record, fields["record"]))
+    others = {name: path for name, path in fields.items() if name != "record"}
+    return {"record"} | fields_found(inner, others) if isinstance(inner, dict) else set()
+
+
+def _find(value: Any, path: str, absent: Any = None) -> Any:
     """Steps are member names and list positions. A string on the way is read as JSON."""
     if isinstance(value, str):
         value = parsed(value)
     if isinstance(value, dict) and path in value:  # flat logs have dots in their names
         return value[path]
     step, _, rest = path.partition(".")
-    if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+    if step == "*" and isinstance(value, dict | list) and value:  # the record has been split, so there is one item
+        value = next(iter(value.values() if isinstance(value, dict) else value))
+    elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
         value = value[int(step)]
+    elif isinstance(value, dict) and step in value:
+        value = value[step]
     else:
-        value = value.get(step) if isinstance(value, dict) else None
-    return _find(value, rest) if rest and value is not None else value
+        return absent
+    return _find(value, rest, absent) if rest and value is not None else value
 
 
 def _without(record: Json, path: str) -> Json:

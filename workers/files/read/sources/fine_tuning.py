@@ -1,16 +1,22 @@
-"""Fine-tuning files: OpenAI's and Vertex's supervised and preference lines, and Bedrock's conversations."""
+"""Fine-tuning files of OpenAI, Vertex and Bedrock, and the data sets whose rows look like them."""
 
 from typing import Any
 
 from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange, as_list, as_object
+from milena.workers.files.read.json_text import decoded
+from milena.workers.files.read.rebuild.requests import REQUEST_MEMBERS
 from milena.workers.files.read.sources.base import Source
+from milena.workers.files.read.sources.examples import LEARNED, example, example_request
 
 BEDROCK_SCHEMA = "bedrock-conversation-2024"
 
 # A body with one of these was sent to a model. If it ends on the assistant's turn, that is a prefill.
-_REQUEST_ONLY = ("model", "max_tokens", "anthropic_version", "inferenceConfig", "generationConfig", "generation_config")
+_SETTINGS = ("max_tokens", "max_completion_tokens", "anthropic_version", "inferenceConfig", "generationConfig")
+_SETTINGS += ("generation_config",)
+GRADES = ("label", "kto_tag", "reward")
+_TURNS = ("messages", "contents", "traj", "conversations", "conversation")
 
 
 def _ending(record: Json, which: str) -> Any:
@@ -22,10 +28,22 @@ def _matches(record: Json) -> bool:
         return True
     if "contents" in record and "completions" in record:
         return True
-    turns = record.get("messages", record.get("contents"))
-    if not isinstance(turns, list) or not turns or any(name in record for name in _REQUEST_ONLY):
+    turns = [as_object(turn) for turn in as_list(record.get(_turns_member(record)))]
+    if not turns or has_settings(record):
         return False
-    return as_object(turns[-1]).get("role") in ("assistant", "model") or any("weight" in as_object(t) for t in turns)
+    if "model" in record and record.keys() <= {*REQUEST_MEMBERS, "messages", "contents"}:
+        return False  # nothing shows that `model` is a column and not the request's
+    if any(name in record for name in ("traj", *GRADES)) or any("weight" in turn for turn in turns):
+        return any(turn.get("role") in ("assistant", "model") for turn in turns)
+    return turns[-1].get("role") in ("assistant", "model")
+
+
+def has_settings(request: Json) -> bool:
+    return any(name in request for name in _SETTINGS)
+
+
+def _turns_member(record: Json) -> str:
+    return next((name for name in _TURNS if isinstance(record.get(name), list)), "messages")
 
 
 def _read(record: Json, file: str) -> Exchange:
@@ -36,11 +54,18 @@ def _read(record: Json, file: str) -> Exchange:
     if record.get("schemaVersion") == BEDROCK_SCHEMA:
         request = {name: value for name, value in record.items() if name != "schemaVersion"}
         return Exchange(format="bedrock", request=request, training=True)
-    return Exchange(request=record, training=True)
+    return read_conversation(record)
+
+
+def read_conversation(row: Json) -> Exchange:
+    """A row's turns and tools as an example."""
+    member = _turns_member(row)
+    built = example_request(row, as_list(row.get(member)))
+    return example(row, (member, "model", *LEARNED), built.format, built.request)
 
 
 def _read_preference(record: Json) -> Exchange:
-    prompt = as_object(record.get("input"))
+    prompt = as_object(decoded(record.get("input")))
     better, worse = _ending(record, "preferred"), _ending(record, "non_preferred")
     if not all(isinstance(turns, list) for turns in (prompt.get("messages"), better, worse)):
         raise Rejected("invalid-shape", "expected lists at input.messages, preferred_output and non_preferred_output")

@@ -10,13 +10,13 @@ from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected, Skipped
 from milena.workers.files.exchange import Exchange, as_list, as_object, as_text
 from milena.workers.files.read.json_text import parsed
-from milena.workers.files.read.sources.base import Source, stated_status
+from milena.workers.files.read.rebuild.answers import without_keys
+from milena.workers.files.read.sources.base import NOT_A_CALL, Source, stated_status
 from milena.workers.files.read.sources.bedrock_batch import body_format
 
 _NO_RESPONSE = (0, -1)  # the status of a request that failed or was still pending
 _CREDENTIAL_NAME = re.compile(r"auth|key|token|secret|cookie|session", re.IGNORECASE)
 _SHORTEST_CREDENTIAL = 8
-_SHAPED_LIKE_A_KEY = re.compile(r"\b(sk-|AIza|gsk_|xai-)[\w*-]{8,}")
 
 
 def matches(record: Json) -> bool:
@@ -29,7 +29,7 @@ def read(record: Json, file: str) -> Exchange:
     path, _, query = str(request.get("url")).partition("#")[0].partition("?")
     found = find_api(path)
     if found is None or str(request.get("method")).upper() != "POST":
-        raise Skipped("not a call to a model")
+        raise Skipped(NOT_A_CALL)
     body = _text(as_object(request.get("postData")))
     if body is None:
         raise Rejected("not-replayable", "the HAR was saved without this request's body")
@@ -80,7 +80,7 @@ def _without_credentials(error_text: str, request: Json, query: str) -> str:
     words = {word for value in values for word in re.split(r"[\s;=,]", value) if len(word) >= _SHORTEST_CREDENTIAL}
     for word in sorted(words, key=lambda word: (-len(word), word)):
         error_text = error_text.replace(word, "[redacted]")
-    return _SHAPED_LIKE_A_KEY.sub("[redacted]", error_text)
+    return without_keys(error_text)
 
 
 def _pairs(entries: Any) -> list[tuple[str, str]]:

@@ -2,7 +2,7 @@
 
 from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected
-from milena.workers.files.exchange import CONTEXT_MEMBER, Exchange, as_number, as_text
+from milena.workers.files.exchange import CONTEXT_MEMBER, Exchange, as_list, as_number, as_text
 from milena.workers.files.read.recognition import IR_MARK
 from milena.workers.files.read.sources.base import Source, stated_status
 
@@ -35,6 +35,7 @@ def read(record: Json, file: str) -> Exchange:
         chunks=record.get("chunks") if record.get("response") is None else record.get("chunks") or None,
         response_format=as_text(record.get("response_format")),
         response_missing=as_text(record.get("response_missing")),
+        not_saved=[each for each in as_list(record.get("not_saved")) if as_text(each)] or None,
         not_run=record["not_run"] if record.get("not_run") in ("expired", "canceled") else None,
         training=training,
         non_preferred=record.get("non_preferred") if training else None,

@@ -1,0 +1,105 @@
+"""Writes the lines of a batch into parts, each within the provider's limits.
+
+A part is full when one more request would pass the limit on requests or on bytes. Most providers take one model in a
+file, and then one part for each model is being filled at a time. Nobody knows until the end whether there will be more
+than one part, so the parts get their names last: the output's own name for a single part, and numbered names for
+several.
+"""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from milena.workers.files.exceptions import JobError
+from milena.workers.files.read.sources.base import Batch
+from milena.workers.files.wording import counted
+from milena.workers.files.write.output_files import OutputFile, OutputFiles, beside
+
+
+@dataclass
+class _Part:
+    number: int
+    output: OutputFile
+    model: str | None
+    size: int
+    requests: int = 0
+
+
+class BatchParts:
+    def __init__(
+        self, outputs: OutputFiles, path: Path, batch: Batch, max_requests: int | None, max_bytes: int | None
+    ) -> None:
+        self._outputs, self._path, self._batch = outputs, path, batch
+        suffixes = {suffix.lower() for suffix in path.suffixes}
+        if batch.needs_jsonl_name and ".jsonl" not in suffixes:
+            raise JobError(f"the provider takes only a batch whose name ends in .jsonl; rename -o {path}")
+        self._max_requests = max_requests or batch.max_requests
+        self._max_bytes = max_bytes or batch.max_bytes
+        # A name that promises one record a line is kept to.
+        named_as_lines = bool({".jsonl", ".ndjson"} & suffixes)
+        if batch.wrapper and not named_as_lines:
+            self._opening, self._closing = batch.wrapper
+            self._separator = b",\n"
+        else:
+            self._opening, self._separator, self._closing = b"", b"\n", b"\n"
+        self._parts: list[_Part] = []
+        self._filling: dict[str | None, _Part] = {}  # by model
+        self._earlier_parts = self._supersede_earlier_run()
+
+    def write(self, line: bytes, model: str | None) -> int:
+        """Returns the number of the part that took the line."""
+        part = self._part_for(model if self._batch.one_model_per_file else None, len(line))
+        data = self._separator + line if part.requests else line
+        part.output.write(data)
+        part.size += len(data)
+        part.requests += 1
+        return part.number
+
+    def finish(self) -> list[str]:
+        """A line about each part."""
+        for part in self._filling.values():
+            self._close(part)
+        if len(self._parts) > 1:
+            self._number_parts()
+        return [
+            f"{part.output.path}: {counted(part.requests, 'request')}" + (f" for {part.model}" if part.model else "")
+            for part in self._parts
+        ]
+
+    def _number_parts(self) -> None:
+        for part in self._parts:
+            part.output.path = self._part_path(part.number)
+            if part.output.path not in self._earlier_parts:  # Those were claimed at the start.
+                self._outputs.claim(part.output.path)
+
+    def _part_for(self, model: str | None, size: int) -> _Part:
+        part = self._filling.get(model)
+        if part and self._has_room(part, size):
+            return part
+        if part:
+            self._close(part)
+        output = self._outputs.open(self._path, claimed=True)
+        output.write(self._opening)
+        part = self._filling[model] = _Part(len(self._parts) + 1, output, model, len(self._opening + self._closing))
+        self._parts.append(part)
+        return part
+
+    def _has_room(self, part: _Part, size: int) -> bool:
+        return part.requests != self._max_requests and part.size + len(self._separator) + size <= self._max_bytes
+
+    def _close(self, part: _Part) -> None:
+        part.output.write(self._closing)
+        part.output.close()
+
+    def _part_path(self, number: int) -> Path:
+        return beside(self._path, f"part-{number:04}")
+
+    def _supersede_earlier_run(self) -> list[Path]:
+        """A part left by an earlier, longer run would be submitted along with this one's."""
+        before, _, after = self._part_path(0).name.rpartition("0000")
+        is_part = re.compile(re.escape(before) + r"[0-9]{4,}" + re.escape(after)).fullmatch
+        folder = self._path.parent
+        parts = [path for path in folder.iterdir() if is_part(path.name)] if folder.is_dir() else []
+        for path in (self._path, *parts):
+            self._outputs.supersede(path)
+        return parts

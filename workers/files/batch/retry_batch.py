@@ -1,0 +1,87 @@
+"""Builds the batch of what failed or is missing. Its lines are those that were sent, so the same side file serves."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from milena.workers.files.batch.id_tables import IdSet
+from milena.workers.files.batch.parts import BatchParts
+from milena.workers.files.convert import model_named
+from milena.workers.files.exceptions import JobError
+from milena.workers.files.exchange import Exchange
+from milena.workers.files.read.inputs import Inputs
+from milena.workers.files.read.listing import list_files
+from milena.workers.files.read.parsing import file_records, read_calls
+from milena.workers.files.read.recognition import is_error
+from milena.workers.files.read.sources import BATCHES
+from milena.workers.files.records import FileRecord, UnusableRecord
+from milena.workers.files.write.output_files import OutputFiles
+
+
+@dataclass
+class RetryTotals:
+    succeeded: int = 0
+    failed: int = 0
+    missing: int = 0
+    unreadable: list[str] = field(default_factory=list)  # the first few results that could not be read
+    files: list[str] = field(default_factory=list)
+
+
+_SHOWN = 5
+
+
+def write_retry(batch_paths: tuple[str, ...], results: Inputs, output: Path) -> RetryTotals:
+    totals = RetryTotals()
+    batch_files, result_files = list_files(batch_paths).files, list_files(results.paths).files
+    with closing(IdSet()) as sent, closing(IdSet()) as answered, closing(IdSet()) as succeeded:
+        # 1. The ids that were sent. They show whether the results are this batch's.
+        envelopes = set()
+        for record, request in _requests(batch_files):
+            envelopes.add(request.envelope)
+            if not sent.add(request.key):
+                raise JobError(f"{record.place}: this id is in the batch twice; name only the first attempt's files")
+        if len(envelopes) != 1:
+            raise JobError("--batch must name the files of one batch, as they were submitted")
+
+        # 2. What became of each.
+        for record, result in _calls(results, result_files):
+            if isinstance(result, UnusableRecord):
+                totals.unreadable += [str(result)][: _SHOWN - len(totals.unreadable)]
+            elif result.answered:
+                if result.key not in sent:
+                    raise JobError(f"{record.place}: no request of the batch has this result's id; is it another's?")
+                answered.add(result.key)
+                if not (result.failed or is_error(result.response)):
+                    succeeded.add(result.key)
+
+        # 3. The rest, as it was sent.
+        with OutputFiles([*batch_files, *result_files]) as outputs:
+            parts = BatchParts(outputs, output, BATCHES[envelopes.pop()], None, None)
+            for record, request in _requests(batch_files):
+                if request.key in succeeded:
+                    totals.succeeded += 1
+                    continue
+                totals.failed += request.key in answered
+                totals.missing += request.key not in answered
+                # Where the job and not the line names the model, each part was a job of its own.
+                model = model_named(request.request) or f"the model of {record.file}"
+                parts.write(msgspec.json.format(record.text.encode(), indent=-1), model)
+            totals.files = parts.finish()
+    return totals
+
+
+def _calls(inputs: Inputs, files: list[str]) -> Iterator[tuple[FileRecord, Exchange | UnusableRecord]]:
+    for record in file_records(inputs, files):
+        yield from read_calls(record, inputs)
+
+
+def _requests(files: list[str]) -> Iterator[tuple[FileRecord, Exchange]]:
+    for record, item in _calls(Inputs(), files):
+        if isinstance(item, UnusableRecord):
+            raise JobError(str(item))
+        if item.envelope not in BATCHES or item.request is None or item.answered:
+            raise JobError(f"{record.place}: this is not a request of a batch; --batch names the submitted files")
+        yield record, item

@@ -1,0 +1,112 @@
+"""CSV and TSV with a header row, as programs and spreadsheets write them.
+
+The header decides the delimiter. It is the first row that names a column which Milena knows, so a title may stand above
+it. Every cell is text, and only the columns that hold a request's numbers and flags are given a type.
+"""
+
+import csv
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from milena.ir import MAX_BODY_BYTES
+from milena.workers.files.read.containers.cursor import TextCursor
+from milena.workers.files.read.containers.tables import row_text
+from milena.workers.files.records import FileRecord
+
+_NAME = re.compile(r"\.[ct]sv(\.\w+)?$", re.IGNORECASE)
+_DELIMITERS = ",;\t|"
+_HEAD = 1 << 14
+_TITLE_LINES = 10
+_BODY_COLUMNS = frozenset({"request", "response", "chunks", "body", "payload", "messages", "conversations", "contents"})
+_CONTENT_COLUMNS = _BODY_COLUMNS | {"prompt", "completion", "instruction", "input", "inputs", "output", "chosen"}
+_INTEGERS = frozenset({"max_tokens", "max_completion_tokens", "max_output_tokens", "seed", "n", "top_k", "status"})
+_FRACTIONS = frozenset({"temperature", "top_p", "frequency_penalty", "presence_penalty", "reward"})
+_FLAGS = frozenset({"stream", "parallel_tool_calls", "training", "store", "logprobs"})
+_KNOWN = _CONTENT_COLUMNS | _INTEGERS | _FRACTIONS | _FLAGS | {"id", "model", "format", "system", "tools", "label"}
+_INTEGER = re.compile(r"(-?[0-9]{1,18})([.,]0{1,2})?")  # 1.000 could be a thousand, and stays text
+_FRACTION = re.compile(r"-?[0-9]?[.,]?[0-9]{1,17}")
+
+
+def csv_records(cursor: TextCursor, file: str) -> Iterator[FileRecord] | None:
+    """None if the text is not a table."""
+    lines = cursor.peek(_HEAD).split("\n")[:_TITLE_LINES]
+    if lines[0].startswith(("{", "[")):
+        return None
+    for position, line in enumerate(lines):
+        delimiter, names = _columns(line)
+        is_known = not _CONTENT_COLUMNS.isdisjoint(names) and not any(mark in line for mark in "{}")
+        if is_known and (len(names) > 1 or position == 0 or _NAME.search(file)):
+            cursor.skip("".join(title + "\n" for title in lines[:position]))
+            return _rows(cursor, delimiter)
+    if not _NAME.search(file):
+        return None
+    if lines[0].startswith("sep="):  # Excel's own way to name the delimiter
+        cursor.skip(cursor.peek_line(_HEAD))
+    return _rows(cursor, _columns(cursor.peek_line(_HEAD).rstrip("\n"))[0])
+
+
+def _columns(line: str) -> tuple[str, list[str]]:
+    """The delimiter that gives the most columns, and their names."""
+    cells = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True), []) for each in _DELIMITERS}
+    delimiter = max(cells, key=lambda each: len(cells[each]))
+    return delimiter, [_column_name(cell) for cell in cells[delimiter]]
+
+
+def _column_name(cell: str) -> str:
+    name = cell.strip().lstrip("\ufeff")
+    return name.lower() if name.lower() in _KNOWN else name
+
+
+def _rows(cursor: TextCursor, delimiter: str) -> Iterator[FileRecord]:
+    csv.field_size_limit(MAX_BODY_BYTES)
+    reader = csv.reader(_lines(cursor), delimiter=delimiter, skipinitialspace=False, strict=True)
+    header: list[str] = []
+    while True:
+        line = cursor.line
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            # Past a stray quote nothing tells a row's end from a line break inside a cell.
+            yield FileRecord("", line, fault=("unreadable-file", f"the CSV cannot be read from this row on: {error}"))
+            return
+        if cells is None:
+            return
+        if not header:
+            header = [_column_name(cell) for cell in cells]
+            if twice := next((name for name in header if name and header.count(name) > 1), None):
+                cause = f"the header names column {header.index(twice) + 1} twice, or the file has no header"
+                yield FileRecord("", line, fault=("unreadable-file", cause))
+                return
+        elif any(cell.strip() for cell in cells) and not _repeats(header, cells):
+            yield _record(header, cells, line)
+
+
+def _lines(cursor: TextCursor) -> Iterator[str]:
+    while line := cursor.peek_line(2 * MAX_BODY_BYTES):
+        cursor.skip(line)
+        yield line
+
+
+def _repeats(header: list[str], cells: list[str]) -> bool:
+    """Files that were joined have their header more than once."""
+    return len(cells) == len(header) and all(_column_name(c[:100]) == n for c, n in zip(cells, header, strict=True))
+
+
+def _record(header: list[str], cells: list[str], line: int) -> FileRecord:
+    if any(header[len(cells) :]) or any(cell.strip() for cell in cells[len(header) :]):
+        cause = f"the row has {len(cells)} cells and the header {len(header)}; a cell that holds JSON needs quotes"
+        return FileRecord("", line, fault=("invalid-shape", cause))
+    # A column with no name is a data frame's index.
+    row = {name: _typed(name, cell) for name, cell in zip(header, cells, strict=False) if name and cell.strip()}
+    return FileRecord(row_text(row), line)
+
+
+def _typed(name: str, cell: str) -> Any:
+    if name in _INTEGERS and (integer := _INTEGER.fullmatch(cell.strip())):
+        return int(integer[1])
+    if name in _FRACTIONS and _FRACTION.fullmatch(cell.strip()):  # all are below ten, so a comma is the decimal mark
+        return float(cell.replace(",", "."))
+    if name in _FLAGS and cell.strip().lower() in ("true", "false"):
+        return cell.strip().lower() == "true"
+    return cell

@@ -1,0 +1,47 @@
+"""What the sources of training data share. This module is no source itself."""
+
+from collections.abc import Collection
+from typing import Any
+
+from milena.ir.model import Json, Message
+from milena.workers.files.exceptions import Rejected
+from milena.workers.files.exchange import Exchange, as_list, as_object
+from milena.workers.files.read.rebuild.conversations import Conversation
+from milena.workers.files.read.rebuild.padding import without_padding
+from milena.workers.files.read.rebuild.requests import logged_request
+from milena.workers.files.read.sources.base import passed_on
+
+# What a model learns from, beside the turns.
+LEARNED = ("system", "tools", "functions", "parallel_tool_calls", "toolConfig", "tool_config")
+LEARNED += ("systemInstruction", "system_instruction")
+
+
+def example(row: Json, read: Collection[str], format_name: str, request: Json, worse: Json | None = None) -> Exchange:
+    """The columns that were not `read` pass through, the label among them."""
+    for name in ("images", "videos", "audios"):
+        if row.get(name):
+            raise Rejected("not-replayable", f"{name}: the row's media are not in its turns, but beside them")
+    columns = passed_on({name: value for name, value in row.items() if name not in read})
+    return Exchange(
+        id=row.get("id"), format=format_name, request=request, non_preferred=worse, training=True, members=columns
+    )
+
+
+def example_request(row: Json, turns: list[Any]) -> Exchange:
+    """The turns with the row's tools and system text, in whichever dialect they are."""
+    members = {name: row[name] for name in LEARNED if row.get(name) not in (None, "")}
+    if any(_is_padded(as_object(turn)) for turn in turns):
+        turns, members = without_padding(turns), without_padding(members)
+    return logged_request(turns, members)
+
+
+def _is_padded(turn: Json) -> bool:
+    """Only the assistant makes calls, so on another turn the member comes from a struct's padding."""
+    return turn.get("role") != "assistant" and "tool_calls" in turn and not as_list(turn["tool_calls"])
+
+
+def leave_untrained(conversation: Conversation, message: Message) -> None:
+    """The IR has no weights. As a remainder of Chat's, one goes back into Chat and is a loss anywhere else."""
+    if message.role == "assistant":
+        message.rest = {"weight": 0}
+        conversation.request.format = "openai-chat"

@@ -1,0 +1,120 @@
+"""What must see every record in order: the counts, the files, and the ids that have been answered."""
+
+from collections.abc import Callable
+from contextlib import closing
+
+from milena.workers.files.batch import request_index
+from milena.workers.files.batch.batch_sink import BatchSink
+from milena.workers.files.batch.retries import RetriedResults
+from milena.workers.files.exchange import id_text, json_line
+from milena.workers.files.outcome import RecordOutcome
+from milena.workers.files.read.sources import BATCHES
+from milena.workers.files.records import FileRecord
+from milena.workers.files.run.counts import RunCounts
+from milena.workers.files.run.options import Job
+from milena.workers.files.run.step import Step
+from milena.workers.files.wording import printable
+from milena.workers.files.write.lessons import LoggedExamples
+from milena.workers.files.write.output_files import OutputFile, OutputFiles, beside, is_regular
+from milena.workers.files.write.sinks import FileSink, ResultSink, SingleFileSink
+
+SHOWN_ALIKE = 5  # rejections with one cause, and missing ids, that are printed before the rest are only counted
+
+
+class Collector:
+    def __init__(
+        self, job: Job, step: Step, outputs: OutputFiles, counts: RunCounts, say: Callable[[str], None]
+    ) -> None:
+        self.counts = counts
+        self._job, self._step, self._outputs, self._say = job, step, outputs, say
+        # The main output is opened last, and so appears last.
+        self.rejects = outputs.open(job.rejects) if job.rejects else None
+        self._losses = outputs.open(job.losses) if job.losses else None
+        self._retries = RetriedResults() if job.back or job.requests else None
+        self._examples = LoggedExamples(step.target) if step.layout == "fine-tuning" else None
+        self._missing_path = None
+        if self._retries and job.output and is_regular(job.output):
+            self._missing_path = beside(job.output, "missing", ".jsonl")
+            outputs.supersede(self._missing_path)
+        self._sink = None if job.dry_run else _sink(job, step, outputs)
+
+    def add(self, record: FileRecord, outcome: RecordOutcome) -> None:
+        self.counts.found_fields.update(outcome.found_fields)
+        if self._retries and outcome.paired_key is not None:
+            for settled in self._retries.add(outcome.paired_key, record, outcome):
+                self._add_settled(*settled)
+        else:
+            self._add_settled(record, outcome)
+
+    def _add_settled(self, record: FileRecord, outcome: RecordOutcome) -> None:
+        if self._examples and outcome.lessons and outcome.code is None:
+            self._examples.add(record, outcome)
+        else:
+            self._collect(record, outcome)
+
+    def _collect(self, record: FileRecord, outcome: RecordOutcome) -> None:
+        alike = self.counts.add(record, outcome)
+        if outcome.code is None:
+            self._write(record, outcome)
+        elif not outcome.skipped:
+            self._reject(record, outcome, outcome.code, alike)
+
+    def _write(self, record: FileRecord, outcome: RecordOutcome) -> None:
+        if self._sink:
+            self._sink.write(record, outcome)
+        if self._losses and outcome.losses:
+            place = {"version": 1, "id": outcome.id, "file": printable(record.file), "line": record.line}
+            self._losses.write(json_line(place | {"losses": outcome.losses}))
+
+    def _reject(self, record: FileRecord, outcome: RecordOutcome, code: str, alike: int) -> None:
+        if self.rejects:
+            self.rejects.write(outcome.data)
+        if isinstance(self._sink, BatchSink):
+            self._sink.note_rejected(record, outcome)
+        worth_printing = alike <= SHOWN_ALIKE or self._job.verbose
+        if worth_printing and not self._job.dry_run:
+            self._say(f"{record.place}: rejected ({printable(code)}): {printable(outcome.cause)}")
+
+    def finish(self) -> list[str]:
+        if self._retries:
+            for settled in self._retries.remaining():
+                self._add_settled(*settled)
+        if self._examples:
+            for settled in self._examples.settled():
+                self._collect(*settled)
+        files = self._sink.finish() if self._sink else []
+        return files + self._list_missing()
+
+    def _list_missing(self) -> list[str]:
+        if not self._retries or not self._step.index_path:
+            return []
+        listed: OutputFile | None = None
+        with closing(self._retries):
+            for key, request in request_index.missing(self._step.index_path, self._retries.answered):
+                self.counts.missing += 1
+                if self._missing_path:
+                    listed = listed or self._outputs.open(self._missing_path, claimed=True)
+                    listed.write(json_line(request))
+                if not listed or self.counts.missing <= SHOWN_ALIKE or self._job.verbose:
+                    what = "only a rejected result" if key in self._retries.rejected else "no result"
+                    what = (
+                        f"rejected ({request['rejected']}) and not sent, so {what}" if "rejected" in request else what
+                    )
+                    self._say(printable(f"{request['file']}:{request['line']}: {what} for id {id_text(request['id'])}"))
+        return [f"{self._missing_path}: the ids with no result"] if listed else []
+
+
+def _sink(job: Job, step: Step, outputs: OutputFiles) -> FileSink:
+    if step.layout in BATCHES:
+        return BatchSink(
+            outputs,
+            job.output,
+            name=step.layout,
+            target=step.target,
+            side_path=job.side_file,
+            max_requests=job.max_requests,
+            max_bytes=job.max_bytes,
+        )
+    if step.layout == "results" and job.output and is_regular(job.output):
+        return ResultSink(outputs, job.output)
+    return SingleFileSink(outputs, job.output)

@@ -1,0 +1,99 @@
+"""Training each logged answer once.
+
+Every assistant turn of a fine-tuning line is trained, and a log holds each call with all the earlier ones in it. A line
+for each call would train a conversation's first answer as often as there are calls.
+
+A *lesson* is one answer with all that came before it, known by a digest. The digest leaves out what a client changes
+when it echoes a turn: ids, cache marks, reasoning and spacing. Conversations interleave, so the examples wait on disk
+until the input ends. Then, in their order:
+
+    the example's last lesson                 what happens
+    ---------------------------------------   -------------------------------------------------------------------
+    lies within a longer example              It is skipped: the longer one trains it.
+    was trained by an earlier example         It is skipped.
+    is new                                    It is written. Its earlier lessons that were trained get `weight: 0`.
+
+Only Chat has weights. In another format, conversations that branch train their common answers again, and that is noted.
+"""
+
+import hashlib
+import pickle
+import sqlite3
+from collections.abc import Iterator
+
+import msgspec
+
+from milena.ir import parse_json
+from milena.ir.formats import get_format
+from milena.ir.model import FunctionTool, Media, Part, Refusal, Text, ToolCall, ToolResult
+from milena.workers.files.batch.id_tables import IdSet
+from milena.workers.files.exchange import json_line
+from milena.workers.files.outcome import RecordOutcome, Settled
+from milena.workers.files.read.json_text import parse, parsed
+from milena.workers.files.records import FileRecord
+
+_SHARED = "an example shares earlier answers with another, and the target has no weights, so they are trained again"
+
+
+def lessons_of(line: bytes, target: str) -> list[str]:
+    """A digest for each assistant turn of a fine-tuning line."""
+    request = get_format(target).read_request(parse_json(line, "request"), None)
+    tools = sorted(tool.name for tool in request.tools if type(tool) is FunctionTool)
+    digest = hashlib.blake2b(json_line(tools), digest_size=16)
+    lessons = []
+    for message in (*request.system, *request.messages):
+        digest.update(msgspec.json.encode([message.role, _meaning(message.parts)], order="sorted"))
+        if message.role == "assistant":
+            lessons.append(digest.hexdigest())
+    return lessons
+
+
+def _meaning(parts: list[Part]) -> list[object]:
+    meaning: list[object] = ["".join(part.text for part in parts if isinstance(part, Text | Refusal)).strip()]
+    for part in parts:
+        if type(part) is ToolCall:
+            meaning.append([part.name, parsed(part.arguments or "{}")])
+        elif type(part) is ToolResult:
+            meaning.append(_meaning(part.parts))
+        elif type(part) is Media:
+            meaning.append(part.data or part.url or part.file_id)
+    return meaning
+
+
+class LoggedExamples:
+    def __init__(self, target: str) -> None:
+        self._has_weights = target == "openai-chat"
+        self._continued = IdSet()
+        self._trained = IdSet()
+        self._waiting = sqlite3.connect("")  # a private temporary file, so what is unpickled is this run's own
+        self._waiting.execute("CREATE TABLE examples (example BLOB)")
+
+    def add(self, record: FileRecord, outcome: RecordOutcome) -> None:
+        for lesson in reversed(outcome.lessons[:-1]):
+            if not self._continued.add(lesson):
+                break  # and so are all before it
+        example = pickle.dumps((msgspec.structs.replace(record, text=""), outcome))
+        self._waiting.execute("INSERT INTO examples VALUES (?)", (example,))
+
+    def settled(self) -> Iterator[Settled]:
+        for (example,) in self._waiting.execute("SELECT example FROM examples ORDER BY rowid"):
+            record, outcome = pickle.loads(example)
+            if outcome.lessons[-1] in self._continued:
+                yield record, outcome.skipped_as("a later call of its conversation trains this answer")
+            elif outcome.lessons[-1] in self._trained:
+                yield record, outcome.skipped_as("an earlier call has the same conversation and answer")
+            else:
+                yield record, self._without_repeats(outcome)
+        for table in (self._continued, self._trained, self._waiting):
+            table.close()
+
+    def _without_repeats(self, outcome: RecordOutcome) -> RecordOutcome:
+        repeats = sum(not self._trained.add(lesson) for lesson in outcome.lessons)
+        if repeats and not self._has_weights:
+            outcome.notes = [*outcome.notes, _SHARED]
+        elif repeats and outcome.data:
+            line = parse(outcome.data)
+            for turn in [turn for turn in line["messages"] if turn["role"] == "assistant"][:repeats]:
+                turn["weight"] = 0
+            outcome.data = json_line(line)
+        return outcome

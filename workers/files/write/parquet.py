@@ -1,0 +1,90 @@
+"""Writes JSON Lines as a Parquet table: a row for each line, and a column for each top-level member.
+
+A column of only numbers or only flags has that type. Any other is text, with objects and lists as their JSON, because
+structs would pad every body with the other rows' members. The columns are known only after the last line, so the lines
+wait in a temporary file.
+"""
+
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+import msgspec
+
+from milena.workers.files.exceptions import JobError
+from milena.workers.files.extras import require
+
+_ROW_GROUP_BYTES = 8 << 20
+_MOST_COLUMNS = 1000
+_members = msgspec.json.Decoder(dict[str, msgspec.Raw])
+
+
+class ParquetFile:
+    def __init__(self, stored: IO[bytes]) -> None:
+        self._arrow = require("pyarrow", "parquet", "writing Parquet")
+        self._parquet = require("pyarrow.parquet", "parquet", "writing Parquet")
+        self._stored = stored
+        self._lines = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def write(self, data: bytes) -> int:
+        return self._lines.write(data)
+
+    def abandon(self) -> None:
+        self._lines.close()
+
+    def close(self) -> None:
+        if self._lines.closed:
+            return
+        with self._lines:
+            types = self._column_types()
+            schema = self._arrow.schema([(name, self._arrow.type_for_alias(kind)) for name, kind in types.items()])
+            with self._parquet.ParquetWriter(self._stored, schema, compression="zstd") as writer:
+                for group in self._row_groups():
+                    columns = {name: [_cell(row.get(name), kind) for row in group] for name, kind in types.items()}
+                    writer.write_table(self._arrow.table(columns, schema))
+
+    def _column_types(self) -> dict[str, str]:
+        kinds: dict[str, set[str]] = {}
+        self._lines.seek(0)
+        for line in self._lines:
+            for name, value in _members.decode(line).items():
+                kinds.setdefault(name, set()).update(_kind(value))
+            if len(kinds) > _MOST_COLUMNS:
+                raise JobError(f"the lines have over {_MOST_COLUMNS:,} different members; write JSON Lines instead")
+        return {name: _common_type(found) for name, found in kinds.items()}
+
+    def _row_groups(self) -> Iterator[list[dict[str, msgspec.Raw]]]:
+        self._lines.seek(0)
+        while lines := self._lines.readlines(_ROW_GROUP_BYTES):
+            yield [_members.decode(line) for line in lines]
+
+
+def _kind(value: msgspec.Raw) -> list[str]:
+    """The Arrow type that holds the value exactly, or none for null."""
+    text = bytes(memoryview(value)[:32])
+    if text == b"null":
+        return []
+    if text in (b"true", b"false"):
+        return ["bool"]
+    if text.removeprefix(b"-").isdigit():
+        return ["int64" if abs(int(text)) < 2**53 else "string"]
+    is_number = text[:1] in b"-0123456789" and len(value) < 32
+    return ["float64" if is_number and abs(float(text)) < 1e308 else "string"]
+
+
+def _common_type(kinds: set[str]) -> str:
+    if kinds == {"int64", "float64"}:
+        return "float64"
+    return next(iter(kinds)) if len(kinds) == 1 else "string"
+
+
+def _cell(value: msgspec.Raw | None, kind: str) -> Any:
+    text = b"null" if value is None else bytes(value)
+    if text == b"null":
+        return None
+    if kind == "string" and not text.startswith(b'"'):
+        return text.decode()
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:  # half of a surrogate pair, which only JSON's escapes can hold
+        return text.decode()
