@@ -38,6 +38,8 @@ CREATE INDEX IF NOT EXISTS files_by_name ON files (name);
 CREATE TABLE IF NOT EXISTS done (file INTEGER, digest BLOB, times INTEGER, PRIMARY KEY (file, digest)) WITHOUT ROWID;
 CREATE TEMP TABLE seen (file INTEGER, digest BLOB, times INTEGER, PRIMARY KEY (file, digest)) WITHOUT ROWID;
 """
+_IS_FINISHED = "SELECT 1 FROM files WHERE name = ? AND finished_as = ?"
+_IS_DONE = "SELECT 1 FROM seen s JOIN done d USING (file, digest) WHERE file = ? AND digest = ? AND s.times <= d.times"
 _COUNT = "INSERT INTO {} VALUES (?, ?, 1) ON CONFLICT (file, digest) DO UPDATE SET times = times + 1"
 
 
@@ -75,9 +77,7 @@ class Checkpoints:
             if name in listed:
                 continue
             listed.add(name)
-            if self._database.execute(
-                "SELECT 1 FROM files WHERE name = ? AND finished_as = ?", (name, stamp)
-            ).fetchone():
+            if self._database.execute(_IS_FINISHED, (name, stamp)).fetchone():
                 self.old_files += 1
             else:
                 changed[name] = file, stamp, self._first_digest(file)
@@ -112,8 +112,7 @@ class Checkpoints:
             record.number -= before  # so that a made-up id does not depend on which files were left to do
             key = self._files[record.file][0], _digest(record)
             self._database.execute(_COUNT.format("seen"), key)
-            counts = "SELECT 1 FROM seen JOIN done USING (file, digest) WHERE file = ? AND digest = ?"
-            if self._database.execute(counts + " AND seen.times <= done.times", key).fetchone():
+            if self._database.execute(_IS_DONE, key).fetchone():
                 self.old_records += 1
             else:
                 yield record

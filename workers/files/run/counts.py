@@ -157,6 +157,7 @@ class RunCounts:
     def to_dict(self) -> Json:
         """The report of `milena inspect --json`, from which the summary and the tables are drawn too."""
         losses = sorted(self._losses.items(), key=lambda item: (_SEVERITIES.index(item[0][2]), -item[1].records))
+        members = {key: _by_size(list(groups.values())) for key, groups in self._lost_members.items()}
         models = sorted(self._by_model.items(), key=lambda item: -item[1].fates.total())
         return {
             "version": REPORT_VERSION,

@@ -76,8 +76,8 @@ def _write_part(
     check_signals: Callable[[], None],
 ) -> list[str]:
     number = f"{state.parts + 1:05}"
-    part = folder / ("batch" if step.layout in BATCHES else "part")
-    part = part.with_name(f"{part.name}-{number}.{'sse' if step.layout == 'sse' else 'jsonl'}")
+    stem = "batch" if step.layout in BATCHES else "part"
+    part = folder / f"{stem}-{number}.{'sse' if step.layout == 'sse' else 'jsonl'}"
     rejects = folder / f"rejects-{number}.jsonl"
     has_own_losses = step.layout == "log" or step.layout in BATCHES
     job = replace(
@@ -119,7 +119,7 @@ def _check_options(job: Job) -> None:
         raise JobError("--back, --requests and --as fine-tuning need all records at once; give -o a file's name")
     if job.rejects or job.losses or job.side_file:
         raise JobError(
-            "a folder gets its own files of rejects and losses, and its own side files; leave out the option"
+            "a folder gets its own rejects, losses and side files; leave out the option"
         )
     if STANDARD_INPUT in job.inputs.paths:
         raise JobError("a run into a folder must be able to read its input again; name files, not standard input")
