@@ -2,24 +2,27 @@
 
 python -m tests.benchmarks.files          # everything; writes 4 GB to the temporary folder
 python -m tests.benchmarks.files cores    # about six minutes, and needs a quiet machine
-python -m tests.benchmarks.files memory-log memory-batch memory-array
+python -m tests.benchmarks.files memory-log memory-batch memory-array memory-csv memory-parquet memory-otlp
 """
 
 import argparse
+import csv
 import hashlib
+import itertools
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 MB = 1_000_000
-COMMAND = [sys.executable, "-m", "milena.workers", "translate", "--to", "anthropic", "--model", "claude-sonnet-4-5"]
+COMMAND = [sys.executable, "-m", "milena.workers", "translate", "--to", "anthropic", "--model", "claude-opus-5"]
 SENTENCE = "The night tram leaves the depot at a quarter past, crosses the river twice and waits at the square. "
 SCHEMA = {"type": "object", "properties": {"stop": {"type": "string"}, "limit": {"type": "integer"}}}
 
@@ -58,6 +61,50 @@ def write_log(path, size, as_array=False):
     return count
 
 
+def rows(size):
+    """Exchanges with their bodies as JSON text, until they come to this many bytes."""
+    for number in itertools.count():
+        line = exchange(number)
+        row = {name: json.dumps(line[name]) if name in line else None for name in ("request", "response", "chunks")}
+        # So that Parquet cannot compress the file to nothing.
+        row |= {"id": line["id"], "trace": random.Random(number).randbytes(3000).hex()}
+        yield row
+        size -= sum(len(cell or "") for cell in row.values())
+        if size <= 0:
+            return
+
+
+def write_csv(path, size):
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, ("id", "request", "response", "chunks", "trace"))
+        writer.writeheader()
+        writer.writerows(rows(size))
+
+
+def write_parquet(path, size):
+    """One row group, as pandas would write it, and no compression, so that the file has the stated size."""
+    import pyarrow.parquet
+
+    table = pyarrow.Table.from_pylist(list(rows(size)))
+    pyarrow.parquet.write_table(table, path, row_group_size=len(table), compression="none", use_dictionary=False)
+
+
+def write_otlp(path, size):
+    """One document on one line, with all its spans in one scope."""
+    with path.open("w") as file:
+        file.write('{"resourceSpans":[{"resource":{},"scopeSpans":[{"scope":{},"spans":[')
+        for number in itertools.count():
+            line = exchange(4 * number + 1)
+            values = {"input.value": json.dumps(line["request"]), "output.value": json.dumps(line["response"])}
+            values["openinference.span.kind"] = "LLM"
+            attributes = [{"key": key, "value": {"stringValue": value}} for key, value in values.items()]
+            span = {"traceId": f"{number:032x}", "spanId": f"{number:016x}", "attributes": attributes}
+            size -= file.write("," * (number > 0) + json.dumps(span))
+            if size <= 0:
+                break
+        file.write("]}]}]}")
+
+
 def run(*arguments):
     """Seconds, CPU seconds, and the peak resident MB of the largest process. A parent's figures cover its children."""
     started = time.perf_counter()
@@ -69,14 +116,13 @@ def run(*arguments):
     return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, peak
 
 
-def memory(folder, options, *, as_batch=False, as_array=False):
+def memory(route, write, folder, options, *, output=()):
     log, peaks = folder / "log", []
-    layout = ("--as", "batch", "-o", folder / "batch.json") if as_batch else ()
     for size in (100 * MB, 1000 * MB):
-        write_log(log, size, as_array)
-        peaks.append(run("-j", 2, *layout, log)[2])
+        with ProcessPoolExecutor(1) as writer:  # A child's peak begins at its parent's size, so this one stays small.
+            writer.submit(write, log, size).result()
+        peaks.append(run("-j", 2, *(word.format(folder) for word in output), log)[2])
     small, large = peaks
-    route = f"{'one-line JSON array' if as_array else 'JSON Lines'} to a {'batch' if as_batch else 'log'}"
     print(f"peak memory, {route}: {small:.0f} MB at 100 MB, {large:.0f} MB at 1 GB, ratio {large / small:.2f}")
     return large < 300 and large / small < 1.2
 
@@ -114,9 +160,12 @@ def cores(folder, options):
 
 def main():
     parts = {
-        "memory-log": memory,
-        "memory-batch": partial(memory, as_batch=True),
-        "memory-array": partial(memory, as_array=True),
+        "memory-log": partial(memory, "JSON Lines to a log", write_log),
+        "memory-batch": partial(memory, "JSON Lines to a batch", write_log, output=("--as=batch", "-o{}/batch.json")),
+        "memory-array": partial(memory, "one-line JSON array to a log", partial(write_log, as_array=True)),
+        "memory-csv": partial(memory, "CSV to a log", write_csv),
+        "memory-parquet": partial(memory, "Parquet to Parquet", write_parquet, output=("-o{}/out.parquet",)),
+        "memory-otlp": partial(memory, "one OTLP document to a log", write_otlp),
         "cores": cores,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

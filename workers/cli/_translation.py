@@ -137,6 +137,8 @@ def _field_paths(ctx: click.Context, option: click.Parameter, values: tuple[str,
     for name, _, path in (value.partition("=") for value in values):
         if not path or not (name in _FIELDS or name.startswith("request.")):
             raise click.BadParameter(f"expected NAME=PATH, where NAME is {', '.join(_FIELDS)} or request.MEMBER")
+        if path.partition(".")[0] == "*":
+            raise click.BadParameter("a path begins with a member's name; a file that is a list needs no *")
         fields[name] = path
     return fields
 

@@ -33,10 +33,11 @@ def among(files: list[str]) -> set[str]:
     local = [file for file in files if not stores.is_url(file)]
     lists = {folder: _listed(Path(folder)) for folder in set(map(os.path.dirname, local))}
     listed = {file for file in local if os.path.basename(file) in lists[os.path.dirname(file)]}
-    own = listed | {file for file in local if file not in listed and _begins_like_output(file)}
+    reports = set(filter(_is_a_report, local))
+    own = listed | reports | set(filter(_begins_like_output, local))
     if len(own) < len(files):
         return own
-    return listed or {file for file in own if len(own) > 1 and _is_a_report(file)}
+    return listed | reports if len(reports) < len(files) else set()
 
 
 def _is_a_report(file: str) -> bool:

@@ -416,7 +416,7 @@ def test_a_side_file_of_version_1_opens():
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        ([{"milena_side_file": 2}], "newer release"),
+        ([{"milena_side_file": 3}], "newer release"),
         ([batch_line("a")], "not a side file"),
         ([VERSION_1[0], {}], "damaged"),
         ([VERSION_1[0] | {"milena_side_file": "n/a"}], "damaged"),

@@ -1,6 +1,5 @@
 """Seeded fuzzing of the parsers. For a longer hunt: FUZZ_EXAMPLES=20000 pytest tests/workers/files/test_fuzz.py"""
 
-import copy
 import io
 import json
 import os
@@ -11,9 +10,10 @@ from hypothesis import strategies as st
 from milena.ir import Options
 from milena.workers.files.read.containers import cursor, read_container
 from milena.workers.files.read.inputs import Inputs
+from milena.workers.files.read.sessions import join_sessions
 from milena.workers.files.records import FileRecord
 from milena.workers.files.run.step import Step
-from tests.workers.files import support
+from tests.workers.files import logs, support
 from tests.workers.files.test_sources import ENTRIES, HOSTED_CLAUDE, SECRETS, har, invocation, litellm
 
 fuzz = settings(
@@ -125,10 +125,11 @@ def places(value):
 
 
 def check_outcome(step, record):
-    outcome = step(record)
-    assert outcome.code != "internal-error", outcome.cause
-    assert outcome.skipped or outcome.data.endswith((b"\n", b"}"))
-    return outcome
+    outcomes = step(record)
+    for outcome in outcomes:
+        assert outcome.code != "internal-error", outcome.cause
+        assert outcome.skipped or outcome.data.endswith((b"\n", b"}"))
+    return outcomes[0]
 
 
 @fuzz
@@ -189,11 +190,28 @@ def test_a_damaged_har_leaks_no_header_cookie_or_url(text):
 @fuzz
 @given(st.sampled_from(RECORDS), st.sampled_from(STEPS), st.data())
 def test_any_member_of_any_envelope_may_be_wrong(original, step, data):
-    record = copy.deepcopy(original)
+    check_outcome(step, FileRecord(json.dumps(spoiled(original, data)), 1))
+
+
+@fuzz
+@given(st.sampled_from([*logs.TRACES.values(), *logs.DATA_SETS.values()]), st.sampled_from(STEPS), st.data())
+def test_any_member_of_a_trace_or_a_row_may_be_wrong(original, step, data):
+    check_outcome(step, FileRecord(json.dumps(spoiled(original, data)), 1))
+
+
+@fuzz
+@given(st.sampled_from(list(logs.SESSIONS.values())), st.sampled_from(STEPS), st.data())
+def test_any_member_of_a_session_may_be_wrong(lines, step, data):
+    for record in join_sessions(iter(records_of(support.jsonl(*spoiled(lines, data))))):
+        check_outcome(step, record)
+
+
+def spoiled(original, data):
+    record = json.loads(json.dumps(original))
     for _ in range(data.draw(st.integers(1, 2))):
         holder, key = data.draw(st.sampled_from(list(places(record)) or [({"a": 1}, "a")]))
         if data.draw(st.booleans()):
             holder[key] = data.draw(VALUES)
         else:
             del holder[key]
-    check_outcome(step, FileRecord(json.dumps(record), 1))
+    return record

@@ -1,4 +1,5 @@
 import json
+from html.parser import HTMLParser
 from pathlib import Path
 
 from tests.workers.files.support import (
@@ -7,7 +8,9 @@ from tests.workers.files.support import (
     batch_line,
     chat_chunks,
     chat_request,
+    chat_response,
     exchange,
+    jsonl,
     milena,
     save,
     translate,
@@ -59,3 +62,45 @@ def test_the_tables_name_codes_and_places_but_no_prompt():
     for expected in ("openai-batch", "request.seed", "logs/a.jsonl:1, 2, 3", "not-replayable", "--allow-loss media"):
         assert expected in tables
     assert PROMPT not in tables
+
+
+def test_each_lost_member_is_named_with_its_own_lines():
+    lines = jsonl(chat_request(seed=1), chat_request(presence_penalty=1), chat_request(seed=2))
+    table = milena("inspect", "--to", "anthropic", stdin=lines).out.decode()
+    assert "request.seed in <stdin>:1, 3 (2 records)" in table
+    assert "request.presence_penalty in <stdin>:2 (1 record)" in table
+
+
+class Page(HTMLParser):
+    def __init__(self, *options):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        markup = "<img src=x onerror=alert(1)>"
+        lines = [
+            {"request": chat_request(), "response": chat_response()},
+            {"request": chat_request(f"private {markup}", model=markup, **{markup: 1}), "response": chat_response()},
+            {"request": chat_request(n=2), "response": chat_response()},
+        ]
+        assert (
+            milena("inspect", "--to", "anthropic", "--html", "report.html", *options, stdin=jsonl(*lines)).status == 0
+        )
+        self.feed(Path("report.html").read_text())
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attrs)
+
+    def handle_data(self, data):
+        self.text += data + " "
+
+
+def test_the_page_has_the_share_the_losses_and_the_tokens():
+    text = Page().text
+    assert "33.3%  of 3 calls move cleanly" in text and "extra-choices 1" in text and "Total 3 27 0 6" in text
+
+
+def test_the_page_fetches_nothing_and_holds_prompts_only_when_asked_and_as_text():
+    assert "private" not in Page().text
+    page = Page("--examples")
+    assert "private <img src=x onerror=alert(1)>" in page.text
+    assert page.tags.isdisjoint({"img", "script", "link"}) and page.attributes.isdisjoint({"src", "href", "onerror"})

@@ -220,7 +220,7 @@ def test_a_batchs_results_are_paired_with_its_requests_by_id():
     ],
 )
 def test_the_summary_says_when_requests_changed_format_but_not_model(target, options, expected):
-    lines = (exchange(request=chat_request(model=model), response=chat_response()) for model in ("gpt-4.1", "o3"))
+    lines = (exchange(request=chat_request(model=model), response=chat_response(model)) for model in ("gpt-4.1", "o3"))
     run = translate(target, *options, save("in.jsonl", *lines))
     assert (run.status, len(run.lines)) == (0, 2)
     assert expected in run.err if expected else "kept the model" not in run.err

@@ -22,6 +22,7 @@ from tests.workers.files.support import (
     jsonl,
     load,
     milena,
+    read,
     save,
     translate,
     user,
@@ -163,7 +164,8 @@ def test_a_record_without_an_id_keeps_its_made_up_one_through_the_rejects_file()
     options = ("--from", "openai-chat", "--as", "batch", "--model", CLAUDE, "-o", "batch.jsonl")
     translate("anthropic", *options, "--rejects", "rejects.jsonl", "log.jsonl")
     translate("anthropic", *options, "--allow-loss", "all", "rejects.jsonl")
-    assert [line["custom_id"] for line in load("batch.jsonl")] == ["record-2"]
+    (line,) = load("batch.jsonl")
+    assert line["custom_id"] == read(Path("log.jsonl").read_bytes(), format="openai-chat")[1].key
 
 
 def test_text_that_is_not_json_reaches_the_rejects_file_byte_for_byte():

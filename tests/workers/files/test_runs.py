@@ -207,7 +207,7 @@ def test_a_terminal_gets_a_progress_bar():
 def test_the_progress_bar_starts_no_thread_that_a_fork_could_catch_with_a_lock(monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     before = set(threading.enumerate())
-    with progress_bar(FileRecords([]), [], writes_to_stdout=False):
+    with progress_bar(FileRecords([]), writes_to_stdout=False):
         assert set(threading.enumerate()) <= before
 
 

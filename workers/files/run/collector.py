@@ -97,9 +97,8 @@ class Collector:
                     listed.write(json_line(request))
                 if not listed or self.counts.missing <= SHOWN_ALIKE or self._job.verbose:
                     what = "only a rejected result" if key in self._retries.rejected else "no result"
-                    what = (
-                        f"rejected ({request['rejected']}) and not sent, so {what}" if "rejected" in request else what
-                    )
+                    if "rejected" in request:
+                        what = f"rejected ({request['rejected']}) and never sent, so no result"
                     self._say(printable(f"{request['file']}:{request['line']}: {what} for id {id_text(request['id'])}"))
         return [f"{self._missing_path}: the ids with no result"] if listed else []
 

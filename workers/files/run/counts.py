@@ -169,9 +169,7 @@ class RunCounts:
             "envelopes": dict(self.envelopes.most_common()),
             "formats": dict(self.formats.most_common()),
             "models": dict(self.models.most_common()),
-            "losses": [
-                group.to_dict() | {"members": _by_size([*self._lost_members[key].values()])} for key, group in losses
-            ],
+            "losses": [group.to_dict() | {"members": members[key]} for key, group in losses],
             "by_model": [{"model": name} | each.to_dict() for name, each in models],
             "tokens": _tokens(sum((each.tokens for each in self._by_model.values()), Counter())),
             "allow_loss": sorted(self.denied - {"model-missing"}),

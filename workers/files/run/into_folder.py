@@ -80,9 +80,8 @@ def _write_part(
     part = folder / f"{stem}-{number}.{'sse' if step.layout == 'sse' else 'jsonl'}"
     rejects = folder / f"rejects-{number}.jsonl"
     has_own_losses = step.layout == "log" or step.layout in BATCHES
-    job = replace(
-        job, output=part, rejects=rejects, losses=None if has_own_losses else folder / f"losses-{number}.jsonl"
-    )
+    losses = None if has_own_losses else folder / f"losses-{number}.jsonl"
+    job = replace(job, output=part, rejects=rejects, losses=losses)
     written, rejected = counts.written, counts.rejected
     with OutputFiles((), searched_folders(job.inputs.paths)) as outputs:
         collector = Collector(job, step, outputs, counts, say)
@@ -118,9 +117,7 @@ def _check_options(job: Job) -> None:
     if job.back or job.requests or job.layout == "fine-tuning":
         raise JobError("--back, --requests and --as fine-tuning need all records at once; give -o a file's name")
     if job.rejects or job.losses or job.side_file:
-        raise JobError(
-            "a folder gets its own rejects, losses and side files; leave out the option"
-        )
+        raise JobError("a folder gets its own rejects, losses and side files; leave out the option")
     if STANDARD_INPUT in job.inputs.paths:
         raise JobError("a run into a folder must be able to read its input again; name files, not standard input")
 

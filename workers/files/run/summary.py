@@ -105,9 +105,8 @@ def _loss_row(group: Json) -> tuple[object, ...]:
     for member in group["members"][:_MEMBERS_SHOWN]:
         if (detail := member["samples"][0]["detail"]) not in lines:
             lines.append(detail)
-        lines.append(
-            f"{member['path']} in {places(member)}" + (f" ({member['records']:,})" * (len(group["members"]) > 1))
-        )
+        share = f" ({counted(member['records'], 'record')})" if len(group["members"]) > 1 else ""
+        lines.append(f"{member['path']} in {places(member)}{share}")
     if more := len(group["members"][_MEMBERS_SHOWN:]):
         lines.append(f"and {counted(more, 'other member')}; --json lists them")
     name = [group["code"], f"  {group['severity']}, {group['class']}"]

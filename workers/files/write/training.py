@@ -158,9 +158,8 @@ def _translate_answered_ir(converter: Converter, source: Exchange, target: str) 
     if not any(message["parts"] for message in choice["messages"]):
         raise Skipped("the answer is empty")
     settings = [*as_object(request.get("settings")), *(name for name in _IR_SETTINGS if request.get(name))]
-    example = {
-        name: value for name, value in request.items() if name not in (*_IR_SETTINGS, "settings", "model", "stream")
-    }
+    not_learned = (*_IR_SETTINGS, "settings", "model", "stream")
+    example = {name: value for name, value in request.items() if name not in not_learned}
     example["messages"] = request["messages"] + choice["messages"]
     body = source.request | {"request": example}
     translation = converter.translate(Exchange(format="ir", request=body, training=True, key=source.key), target)

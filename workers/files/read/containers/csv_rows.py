@@ -16,11 +16,13 @@ from milena.workers.files.records import FileRecord
 
 _NAME = re.compile(r"\.[ct]sv(\.\w+)?$", re.IGNORECASE)
 _DELIMITERS = ",;\t|"
+_QUOTES = "a cell that holds JSON needs quotes around it, and its own quotes doubled"
 _HEAD = 1 << 14
 _TITLE_LINES = 10
 _BODY_COLUMNS = frozenset({"request", "response", "chunks", "body", "payload", "messages", "conversations", "contents"})
 _CONTENT_COLUMNS = _BODY_COLUMNS | {"prompt", "completion", "instruction", "input", "inputs", "output", "chosen"}
 _INTEGERS = frozenset({"max_tokens", "max_completion_tokens", "max_output_tokens", "seed", "n", "top_k", "status"})
+_INTEGERS |= {"created", "created_at"}
 _FRACTIONS = frozenset({"temperature", "top_p", "frequency_penalty", "presence_penalty", "reward"})
 _FLAGS = frozenset({"stream", "parallel_tool_calls", "training", "store", "logprobs"})
 _KNOWN = _CONTENT_COLUMNS | _INTEGERS | _FRACTIONS | _FLAGS | {"id", "model", "format", "system", "tools", "label"}
@@ -60,7 +62,7 @@ def _column_name(cell: str) -> str:
 
 def _rows(cursor: TextCursor, delimiter: str) -> Iterator[FileRecord]:
     csv.field_size_limit(MAX_BODY_BYTES)
-    reader = csv.reader(_lines(cursor), delimiter=delimiter, skipinitialspace=False, strict=True)
+    reader = csv.reader(_lines(cursor), delimiter=delimiter, strict=True)
     header: list[str] = []
     while True:
         line = cursor.line
@@ -68,7 +70,8 @@ def _rows(cursor: TextCursor, delimiter: str) -> Iterator[FileRecord]:
             cells = next(reader, None)
         except csv.Error as error:
             # Past a stray quote nothing tells a row's end from a line break inside a cell.
-            yield FileRecord("", line, fault=("unreadable-file", f"the CSV cannot be read from this row on: {error}"))
+            cause = f"the CSV cannot be read from this row on: {error}; it is cut, or {_QUOTES}"
+            yield FileRecord("", line, fault=("unreadable-file", cause))
             return
         if cells is None:
             return
@@ -95,7 +98,7 @@ def _repeats(header: list[str], cells: list[str]) -> bool:
 
 def _record(header: list[str], cells: list[str], line: int) -> FileRecord:
     if any(header[len(cells) :]) or any(cell.strip() for cell in cells[len(header) :]):
-        cause = f"the row has {len(cells)} cells and the header {len(header)}; a cell that holds JSON needs quotes"
+        cause = f"the row has {len(cells)} cells and the header {len(header)}; {_QUOTES}"
         return FileRecord("", line, fault=("invalid-shape", cause))
     # A column with no name is a data frame's index.
     row = {name: _typed(name, cell) for name, cell in zip(header, cells, strict=False) if name and cell.strip()}

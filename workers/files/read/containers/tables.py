@@ -8,19 +8,16 @@ import msgspec
 from milena.ir.model import Json
 
 # These may hold a person's or a model's text, which can happen to be JSON. Their source decides what they are.
-_MAY_BE_TEXT = frozenset(
-    """
-    input output completion answer prompt question instruction context system instructions
-    chosen rejected payload id custom_id key
-    """.split()  # noqa: SIM905
-)
-_PROMPTS = ("messages", "contents", "input", "instruction", "prompt")  # beside these, `response` need be no body
+_MAY_BE_TEXT = frozenset({"input", "output", "completion", "answer", "system", "instructions", "key", "id"})
+_PROMPTS = frozenset({"messages", "contents", "input", "instruction", "prompt", "question", "conversations"})
+# Beside a prompt, these may too.
+_ALSO_TEXT = _MAY_BE_TEXT | {"instruction", "prompt", "question", "context", "response", "chosen", "rejected"}
 _any_json = msgspec.json.Decoder(msgspec.Raw)
 
 
 def row_text(row: Json) -> str:
     """A cell that holds a JSON object or list becomes that value."""
-    text_columns = _MAY_BE_TEXT if row.keys().isdisjoint(_PROMPTS) else _MAY_BE_TEXT | {"response"}
+    text_columns = _MAY_BE_TEXT if row.keys().isdisjoint(_PROMPTS) else _ALSO_TEXT
     members = (f"{_string(name)}:{_value_text(cell, name in text_columns)}" for name, cell in row.items())
     return "{" + ",".join(members) + "}"
 

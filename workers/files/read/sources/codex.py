@@ -158,7 +158,7 @@ def _is_typed_by_user(item: Json) -> bool:
 def _tool(tool: Json) -> Json:
     if isinstance(tool.get("tools"), list):
         return tool | {"tools": [_tool(as_object(inner)) for inner in tool["tools"]]}
-    described = {name: tool[name] for name in ("name", "description") if name in tool}
+    described: Json = {name: tool[name] for name in ("name", "description") if name in tool}
     return {"type": "function", **described, "parameters": tool.get("inputSchema"), "strict": False}
 
 

@@ -11,9 +11,8 @@ from milena.workers.files.read.rebuild.padding import without_padding
 from milena.workers.files.read.rebuild.requests import logged_request
 from milena.workers.files.read.sources.base import passed_on
 
-# What a model learns from, beside the turns.
-LEARNED = ("system", "tools", "functions", "parallel_tool_calls", "toolConfig", "tool_config")
-LEARNED += ("systemInstruction", "system_instruction")
+_TOOLS = ("tools", "functions", "parallel_tool_calls", "toolConfig", "tool_config")
+LEARNED = ("system", "systemInstruction", "system_instruction", *_TOOLS)  # beside the turns
 
 
 def example(row: Json, read: Collection[str], format_name: str, request: Json, worse: Json | None = None) -> Exchange:

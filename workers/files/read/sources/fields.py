@@ -73,34 +73,33 @@ def split_at_wildcards(record: Json, fields: Mapping[str, str]) -> Iterator[Json
     return _narrowed(record, paths) if any("*" in steps for steps in paths) else None
 
 
-def _narrowed(record: Json, paths: list[list[str]]) -> Iterator[Json]:
-    forks = [fork for steps in paths if (fork := _first_fork(record, steps))]
+def _narrowed(record: Json, paths: list[list[str]], level: int = 0) -> Iterator[Json]:
+    """Lists at the same level of wildcards go in step, as a list of requests and a list of their responses do."""
+    forks = [steps[: stars[level]] for steps in paths if len(stars := _wildcards(steps)) > level]
     if not forks:
         yield record
         return
-    # Lists at the same level of wildcards go in step, as a list of requests and a list of their responses do.
-    level = min(steps.count("*") for steps, _ in forks)
-    lists = {tuple(steps): items for steps, items in forks if steps.count("*") == level}
+    lists = {tuple(steps): items for steps in forks if (items := _items(record, steps)) is not None}
     if len({len(items) for items in lists.values()}) > 1:
         raise Rejected("invalid-shape", "the lists at the wildcards of --field differ in length")
     for steps, items in lists.items():
         record = _replaced(record, steps, items)  # so that JSON text on the way is parsed once, not for each item
-    for chosen in zip(*lists.values(), strict=True):
+    for chosen in zip(*lists.values(), strict=True) if lists else [()]:
         copy = record
         for steps, item in zip(lists, chosen, strict=True):
             copy = _replaced(copy, steps, [item])
-        yield from _narrowed(copy, paths)
+        yield from _narrowed(copy, paths, level + 1)
 
 
-def _first_fork(record: Json, steps: list[str]) -> tuple[list[str], list[Any]] | None:
-    """The steps to the first wildcard that does not stand for exactly one item, and its items."""
-    for position, step in enumerate(steps):
-        if step == "*" and position:
-            found = decoded(_find(record, ".".join(steps[:position])))
-            items = list(found.values()) if isinstance(found, dict) else found
-            if isinstance(items, list) and len(items) != 1:
-                return steps[:position], items
-    return None
+def _wildcards(steps: list[str]) -> list[int]:
+    return [position for position, step in enumerate(steps) if step == "*"]
+
+
+def _items(record: Json, steps: list[str]) -> list[Any] | None:
+    found = decoded(_find(record, ".".join(steps)))
+    if isinstance(found, dict):
+        return list(found.values())
+    return found if isinstance(found, list) else None
 
 
 def _replaced(value: Any, steps: Sequence[str], new: Any) -> Any:

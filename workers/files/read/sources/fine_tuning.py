@@ -13,8 +13,8 @@ from milena.workers.files.read.sources.examples import LEARNED, example, example
 BEDROCK_SCHEMA = "bedrock-conversation-2024"
 
 # A body with one of these was sent to a model. If it ends on the assistant's turn, that is a prefill.
-_SETTINGS = ("max_tokens", "max_completion_tokens", "anthropic_version", "inferenceConfig", "generationConfig")
-_SETTINGS += ("generation_config",)
+_SETTINGS = {"max_tokens", "max_completion_tokens", "anthropic_version", "inferenceConfig"}
+_SETTINGS |= {"generationConfig", "generation_config"}
 GRADES = ("label", "kto_tag", "reward")
 _TURNS = ("messages", "contents", "traj", "conversations", "conversation")
 

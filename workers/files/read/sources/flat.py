@@ -7,6 +7,7 @@ from typing import Any
 
 from milena.ir.model import Json
 from milena.workers.files.exchange import Exchange, as_list, as_number, as_object
+from milena.workers.files.read.json_text import decoded
 from milena.workers.files.read.rebuild.answers import (
     AnswerFacts,
     answer_in,
@@ -16,7 +17,7 @@ from milena.workers.files.read.rebuild.answers import (
     set_failure,
     token_usage,
 )
-from milena.workers.files.read.rebuild.requests import CONVERSATION_MEMBERS, REQUEST_MEMBERS, logged_request
+from milena.workers.files.read.rebuild.requests import CONVERSATION_MEMBERS, REQUEST_MEMBERS, is_turns, logged_request
 from milena.workers.files.read.recognition import is_error
 from milena.workers.files.read.sources.base import Source, passed_on
 
@@ -29,13 +30,14 @@ def _matches(record: Json) -> bool:
         return False
     has_turns = any(isinstance(record.get(name), list) for name in ("messages", "contents"))
     has_input = "model" in record and isinstance(record.get("input"), str | list) and "instruction" not in record
-    has_answer = any(name in record for name in (*_ANSWERS, "choices")) or bool(record.get("error"))
-    return (has_turns or has_input) and has_answer
+    has_answer = any(record.get(name) for name in (*_ANSWERS, "choices", "error"))
+    return (has_turns or has_input) if has_answer else has_turns and any(name in record for name in _ANSWERS)
 
 
 def _read(record: Json, file: str) -> Exchange:
     is_stored = "choices" in record or record.get("object") == "response"
-    exchange = logged_request(record, {})
+    turns = decoded(record.get("input"))
+    exchange = logged_request(record | {"input": turns} if is_turns(turns) else record, {})
     exchange.id = record.get("id")
     taken = {*REQUEST_MEMBERS, *CONVERSATION_MEMBERS, *_ANSWERS}
     if is_stored:
