@@ -42,6 +42,7 @@ SAVED = {
     "sep-line": ("sep=|\n" + table(LINES, delimiter="|")).encode(),
     "title-and-empty-rows": ("Calls of May,,\n,,\n" + table(LINES) + ",,\n\n").encode(),
     "capitals": table(LINES).replace("id,request,response", "ID, Request ,Response").encode(),
+    "spaced": table(LINES).replace("id,request,response", "id, request, response").replace('0,"{', '0, "{').encode(),
     "joined": (table(LINES[:1]) + "\ufeff" + table(LINES[1:])).encode(),
     "with-an-index": table([{"": "0"} | line for line in LINES]).encode(),
     "gzipped": gzip.compress(table(LINES).encode()),
@@ -56,8 +57,9 @@ def test_a_csv_reads_the_same_however_it_was_saved(saved, name):
 
 def test_settings_in_cells_get_their_types():
     row = {"model": "m", "messages": logs.CHAT[:2], "temperature": "0,25", "max_tokens": "50.0", "stream": "FALSE"}
-    (exchange,) = read(table([row | {"completion": "[1, 2]"}], delimiter=";"))
-    assert exchange.request == row | {"temperature": 0.25, "max_tokens": 50, "stream": False}
+    row["seed"] = "1,50E+03"
+    (exchange,) = read(table([row | {"completion": "[1, 2]"}], delimiter=";").replace("max_tokens", "Max Tokens"))
+    assert exchange.request == row | {"temperature": 0.25, "max_tokens": 50, "stream": False, "seed": 1500}
     assert exchange.response["response"]["choices"][0]["messages"][0]["parts"][0]["text"] == "[1, 2]"
 
 

@@ -12,7 +12,7 @@ from milena.ir import TranslationError
 from milena.workers.files.exceptions import Rejected
 from milena.workers.files.read.json_text import parsed
 from milena.workers.files.read.sources import source_of
-from milena.workers.files.read.sources.base import Session, SessionLine
+from milena.workers.files.read.sources.base import Session, SessionCall, SessionLine
 from milena.workers.files.records import FileRecord
 
 _BROKEN_LINES_PASSED = 3  # at the start of a file, as when `tail -c` has cut it
@@ -41,19 +41,24 @@ def _calls(session: Session, records: Iterator[FileRecord]) -> Iterator[FileReco
         if isinstance(value, dict) and (session.matches(value) or source_of(value) is None):
             lines.append(SessionLine(record.line, value))
             continue
-        if not isinstance(value, dict):
+        if not isinstance(value, dict) and (record.fault or '"' in record.text):  # A stray remark hides no turn.
             broken = broken or record.line
         yield record
 
-    line = None
+    has_calls = False
+    for call in session.calls(lines):
+        has_calls = True
+        if broken and call.line > broken:
+            cause = f"line {broken} of this session is broken, so a turn may be missing; mend or remove it"
+            yield FileRecord("", call.line, fault=("not-replayable", cause))
+        else:
+            yield _record(session, call)
+    if not has_calls:
+        yield FileRecord("", lines[0].line, fault=("skipped", "a session with no model call"))
+
+
+def _record(session: Session, call: SessionCall) -> FileRecord:
     try:
-        for line, exchange in session.calls(lines):
-            fault = None
-            if broken and line > broken:
-                fault = ("not-replayable", f"line {broken} of this session is broken, so a turn may be missing")
-            yield FileRecord("" if fault else exchange.to_line().decode(), line, fault=fault, envelope=session.name)
+        return FileRecord(call.read().to_line().decode(), call.line, envelope=session.name)
     except (Rejected, TranslationError) as error:
-        yield FileRecord("", line or 1, fault=(error.code, f"the session cannot be read from here on: {error}"))
-    else:
-        if line is None:
-            yield FileRecord("", lines[0].line, fault=("skipped", "a session with no model call"))
+        return FileRecord("", call.line, fault=(error.code, str(error)))

@@ -12,6 +12,7 @@ from typing import Any
 from milena.ir import MAX_BODY_BYTES
 from milena.workers.files.read.containers.cursor import TextCursor
 from milena.workers.files.read.containers.tables import row_text
+from milena.workers.files.read.rebuild.requests import REQUEST_MEMBERS
 from milena.workers.files.records import FileRecord
 
 _NAME = re.compile(r"\.[ct]sv(\.\w+)?$", re.IGNORECASE)
@@ -25,8 +26,10 @@ _INTEGERS = frozenset({"max_tokens", "max_completion_tokens", "max_output_tokens
 _INTEGERS |= {"created", "created_at"}
 _FRACTIONS = frozenset({"temperature", "top_p", "frequency_penalty", "presence_penalty", "reward"})
 _FLAGS = frozenset({"stream", "parallel_tool_calls", "training", "store", "logprobs"})
-_KNOWN = _CONTENT_COLUMNS | _INTEGERS | _FRACTIONS | _FLAGS | {"id", "model", "format", "system", "tools", "label"}
+_KNOWN = _CONTENT_COLUMNS | _INTEGERS | _FRACTIONS | _FLAGS | REQUEST_MEMBERS
+_KNOWN |= {"id", "format", "label", "kto_tag", "rejected", "question", "answer", "history", "finish_reason", "error"}
 _INTEGER = re.compile(r"(-?[0-9]{1,18})([.,]0{1,2})?")  # 1.000 could be a thousand, and stays text
+_SCIENTIFIC = re.compile(r"-?[0-9]([.,][0-9]+)?[eE][+-]?0?[0-6]")  # A larger number has lost digits in that form.
 _FRACTION = re.compile(r"-?[0-9]?[.,]?[0-9]{1,17}")
 
 
@@ -57,12 +60,14 @@ def _columns(line: str) -> tuple[str, list[str]]:
 
 def _column_name(cell: str) -> str:
     name = cell.strip().lstrip("\ufeff")
-    return name.lower() if name.lower() in _KNOWN else name
+    usual = name.lower().replace(" ", "_").replace("-", "_")  # as a person would head the column: Max Tokens
+    return usual if usual in _KNOWN else name
 
 
 def _rows(cursor: TextCursor, delimiter: str) -> Iterator[FileRecord]:
     csv.field_size_limit(MAX_BODY_BYTES)
-    reader = csv.reader(_lines(cursor), delimiter=delimiter, strict=True)
+    is_spaced = f"{delimiter} " in cursor.peek_line(_HEAD)  # Otherwise a space belongs to the cell's text.
+    reader = csv.reader(_lines(cursor), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     header: list[str] = []
     while True:
         line = cursor.line
@@ -106,6 +111,9 @@ def _record(header: list[str], cells: list[str], line: int) -> FileRecord:
 
 
 def _typed(name: str, cell: str) -> Any:
+    if (name in _INTEGERS or name in _FRACTIONS) and _SCIENTIFIC.fullmatch(cell.strip()):
+        number = float(cell.replace(",", "."))
+        return int(number) if number.is_integer() else number
     if name in _INTEGERS and (integer := _INTEGER.fullmatch(cell.strip())):
         return int(integer[1])
     if name in _FRACTIONS and _FRACTION.fullmatch(cell.strip()):  # all are below ten, so a comma is the decimal mark

@@ -68,13 +68,18 @@ class SessionLine(NamedTuple):
     value: Json
 
 
+class SessionCall(NamedTuple):
+    line: int
+    read: Callable[[], Exchange]  # It may raise Rejected, which then costs only this call.
+
+
 @dataclass(frozen=True)
 class Session:
-    """A source in which many lines make one call. `calls` gets a whole file, and gives each call with its line."""
+    """A source in which many lines make one call. `calls` gets the lines of a whole file."""
 
     name: str
     matches: Callable[[Json], bool]
-    calls: Callable[[list[SessionLine]], Iterator[tuple[int, Exchange]]]
+    calls: Callable[[list[SessionLine]], Iterator[SessionCall]]
 
 
 def passed_on(columns: Json) -> Json:

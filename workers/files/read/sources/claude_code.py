@@ -12,6 +12,7 @@ A session is a tree of lines, linked by `parentUuid`. One answer is several line
 import hashlib
 import json
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -20,7 +21,7 @@ from milena.ir.model import Json
 from milena.workers.files.exchange import Exchange, as_list, as_object, as_text
 from milena.workers.files.read.rebuild.answers import AnswerFacts, count, set_answer
 from milena.workers.files.read.rebuild.requests import request_members
-from milena.workers.files.read.sources.base import Session, SessionLine
+from milena.workers.files.read.sources.base import Session, SessionCall, SessionLine
 
 _LINES_WITH_NO_SESSION = {"summary": "leafUuid", "file-history-snapshot": "messageId"}
 
@@ -30,10 +31,10 @@ def _matches(record: Json) -> bool:
     return kind is not None and ("sessionId" in record or _LINES_WITH_NO_SESSION.get(kind, "parentUuid") in record)
 
 
-def _calls(lines: list[SessionLine]) -> Iterator[tuple[int, Exchange]]:
+def _calls(lines: list[SessionLine]) -> Iterator[SessionCall]:
     tree = _Tree(lines)
     for answer_id, group in tree.answers.items():
-        yield group[0].line, tree.call(answer_id, [each.value for each in group])
+        yield SessionCall(group[0].line, partial(tree.call, answer_id, [each.value for each in group]))
 
 
 def _blocks(line: Json) -> list[Json]:

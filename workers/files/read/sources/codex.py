@@ -12,7 +12,7 @@ from milena.ir.model import Json
 from milena.workers.files.exchange import Exchange, as_list, as_object, as_text
 from milena.workers.files.read.rebuild.answers import AnswerFacts, count, set_answer, token_usage
 from milena.workers.files.read.rebuild.conversations import text_of
-from milena.workers.files.read.sources.base import Session, SessionLine
+from milena.workers.files.read.sources.base import Session, SessionCall, SessionLine
 
 _TYPES = ("session_meta", "turn_context", "response_item", "event_msg", "compacted", "token_usage_record")
 _NOT_SENT = "internal_chat_message_metadata_passthrough"
@@ -30,10 +30,10 @@ class _Call:
     output: list[Json] = field(default_factory=list)
     is_open: bool = True  # further items of the model belong to it
 
-    def finished(self) -> tuple[int, Exchange]:
+    def finished(self) -> Exchange:
         self.exchange.id = self.facts.id or self.exchange.id
         set_answer(self.exchange, self.output, self.facts)
-        return self.line, self.exchange
+        return self.exchange
 
 
 class _Rollout:
@@ -121,7 +121,7 @@ class _Rollout:
             self.call.is_open = False
 
 
-def _calls(lines: list[SessionLine]) -> Iterator[tuple[int, Exchange]]:
+def _calls(lines: list[SessionLine]) -> Iterator[SessionCall]:
     rollout, session_id = _Rollout({}), None
     for each in lines:
         meta = as_object(each.value.get("payload"))
@@ -130,9 +130,9 @@ def _calls(lines: list[SessionLine]) -> Iterator[tuple[int, Exchange]]:
         else:
             ended = rollout.take(each)
         if ended:
-            yield ended.finished()
+            yield SessionCall(ended.line, ended.finished)
     if rollout.call:
-        yield rollout.call.finished()
+        yield SessionCall(rollout.call.line, rollout.call.finished)
 
 
 def _item(payload: object) -> Json:

@@ -5,12 +5,13 @@ the results of its calls together. Newer versions write those results a second t
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from milena.ir.model import Json
 from milena.workers.files.exchange import Exchange, as_list, as_object
 from milena.workers.files.read.rebuild.answers import AnswerFacts, count, set_answer, token_usage
-from milena.workers.files.read.sources.base import Session, SessionLine
+from milena.workers.files.read.sources.base import Session, SessionCall, SessionLine
 
 _CHANGES = ("$set", "$patch", "$rewindTo")
 _Messages = dict[str, SessionLine]
@@ -25,7 +26,7 @@ def _matches(record: Json) -> bool:
     return _is_header(record) or is_message or any(change in record for change in _CHANGES)
 
 
-def _calls(lines: list[SessionLine]) -> Iterator[tuple[int, Exchange]]:
+def _calls(lines: list[SessionLine]) -> Iterator[SessionCall]:
     messages: _Messages = {}
     session_id = None
     for each in lines:
@@ -62,7 +63,7 @@ def _patch(message: Json, update: Json) -> None:
     message["toolCalls"] = [call | changed.get(str(call.get("id")), {}) for call in calls]
 
 
-def _conversation(messages: _Messages) -> Iterator[tuple[int, Exchange]]:
+def _conversation(messages: _Messages) -> Iterator[SessionCall]:
     contents: list[Json] = []
     answered: list[Json] = []  # what the last turn's calls gave, which a message of the user may repeat
     for line, message in messages.values():
@@ -75,7 +76,7 @@ def _conversation(messages: _Messages) -> Iterator[tuple[int, Exchange]]:
         elif message.get("type") == "gemini" and (parts := _model_parts(message)):
             turn = {"role": "model", "parts": parts}
             if contents:
-                yield line, _call(message, list(contents), turn)
+                yield SessionCall(line, partial(_call, message, list(contents), turn))
             contents.append(turn)
             answered = []
             for call in map(as_object, as_list(message.get("toolCalls"))):
