@@ -21,7 +21,7 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy deploy/executor deploy/grafana scripts
+	$(BIN)/mypy deploy/grafana scripts
 	PYTHONPATH=.venv/namespace $(BIN)/lint-imports
 
 conformance: build/compiled

@@ -4,7 +4,7 @@ import msgspec
 
 from milena.ir.context import Context
 from milena.ir.losses.loss import Loss
-from milena.ir.model import Usage
+from milena.ir.model import ErrorClass, Usage
 from milena.ir.streams.state import Outcome
 
 
@@ -21,6 +21,7 @@ class Result(msgspec.Struct, gc=False):
     usage: Usage | None = None
     status: int = 200
     retry_after: float | None = None
+    error_class: ErrorClass | None = None
 
 
 class StreamResult(msgspec.Struct, gc=False):

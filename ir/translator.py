@@ -164,7 +164,8 @@ class Translator:
             if error:
                 error.status = status_for(error, target.statuses)
                 losses = self._checked(report.losses, stripped)
-                return Result(dump(target.write_error(error)), losses, usage=response.usage, status=error.status)
+                data = dump(target.write_error(error))
+                return Result(data, losses, usage=response.usage, status=error.status, error_class=error.error_class)
 
         mode = choose_mode(source, target, response.stripped)
         fitter = AnswerFitter(self._source, target, report, context, key, model)
@@ -311,11 +312,13 @@ class Translator:
             status = error.status = status_for(error, target.statuses)
         if own is None or self._source is not target:
             data = dump(target.write_error(error) if own is None else own)
-        return Result(data, sorted(report.losses), status=status, retry_after=error.retry_after)
+        return Result(
+            data, sorted(report.losses), status=status, retry_after=error.retry_after, error_class=error.error_class
+        )
 
 
 def error_result(format_name: str, message: str, error_class: ErrorClass = ErrorClass.INVALID_REQUEST) -> Result:
     """An error of your own, as a caller of that format expects it."""
     target, error = get_format(format_name), ApiError(error_class, message)
     error.status = status_for(error, target.statuses)
-    return Result(dump(target.write_error(error)), [], status=error.status)
+    return Result(dump(target.write_error(error)), [], status=error.status, error_class=error_class)

@@ -1,7 +1,7 @@
 """The record contract: the key is a stream's id, the value a provider's bare JSON, and the headers say the rest."""
 
-from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from collections.abc import Collection, Iterable, Mapping
+from functools import cache, lru_cache
 from typing import Final, Literal
 
 import msgspec
@@ -20,15 +20,38 @@ RETRY_AFTER: Final = "llm-retry-after"
 CONTEXT: Final = "llm-context"
 LOSSES: Final = "llm-losses"
 OUTCOME: Final = "llm-outcome"
-HEADERS: Final = frozenset(
-    {FORMAT, TO, KIND, SEQ, ATTEMPT, MODEL, STREAM, STATUS, RETRY_AFTER, CONTEXT, LOSSES, OUTCOME}
-)
+DEADLINE: Final = "llm-deadline"
+EXECUTE: Final = "llm-execute"
+FALLBACKS: Final = "llm-fallbacks"
+ORIGIN: Final = "llm-origin"
+_OF_CALLS: Final = frozenset({DEADLINE, EXECUTE, FALLBACKS, ORIGIN})
+HEADERS: Final = _OF_CALLS | {
+    FORMAT,
+    TO,
+    KIND,
+    SEQ,
+    ATTEMPT,
+    MODEL,
+    STREAM,
+    STATUS,
+    RETRY_AFTER,
+    CONTEXT,
+    LOSSES,
+    OUTCOME,
+}
+
+# These travel among an envelope's `others`, so that every record of an answer gets them.
+PROVIDER: Final = "llm-provider"
+PROVIDER_MODEL: Final = "llm-provider-model"
+TARGET: Final = "llm-target"
+REPLY_PARTITION: Final = "llm-reply-partition"
 
 Kind = Literal["request", "response", "error", "chunk", "end"]
 Side = Literal["requests", "responses"]
 Header = tuple[str, bytes | None]
 
 OUTCOMES: Final = ("complete", "error", "cut", "gap", "timeout")
+MAX_TARGETS: Final = 32
 MAX_MODEL_BYTES: Final = 2048  # Bedrock's limit for a model's ARN, the longest name that any provider takes.
 
 _KINDS: Final[dict[bytes, Kind]] = {
@@ -67,6 +90,10 @@ class Envelope(msgspec.Struct, gc=False):
     losses: tuple[str, ...] = ()
     outcome: str | None = None
     others: list[Header] = []
+    deadline: int | None = None  # In milliseconds of Unix time.
+    execute: bool | None = None
+    fallbacks: tuple[str, ...] = ()
+    origin: str | None = None
 
     def headers(self) -> list[Header]:
         """The headers that `read_envelope` reads back as this envelope."""
@@ -83,14 +110,21 @@ class Envelope(msgspec.Struct, gc=False):
             (CONTEXT, self.context),
             (LOSSES, ",".join(self.losses) or None),
             (OUTCOME, self.outcome),
+            (DEADLINE, self.deadline),
+            (EXECUTE, None if self.execute is None else str(self.execute).lower()),
+            (FALLBACKS, ",".join(self.fallbacks) or None),
+            (ORIGIN, self.origin),
         )
         return [*((name, str(value).encode()) for name, value in texts if value is not None), *self.others]
 
 
 def read_envelope(
-    headers: Iterable[Header], side: Side = "responses", defaults: Mapping[str, bytes] | None = None
+    headers: Iterable[Header],
+    side: Side = "responses",
+    defaults: Mapping[str, bytes] | None = None,
+    providers: Collection[str] = (),
 ) -> Envelope:
-    """Reads and checks a record's headers, laid over a route's `defaults`.
+    """Reads and checks a record's headers, laid over a route's `defaults`. A target may be one of `providers`.
 
     Of a repeated header the last counts, as in Kafka's own clients, and an empty one counts as absent. This runs once
     for every chunk, so it tests for each header in line and does not loop over a table of parsers.
@@ -109,7 +143,7 @@ def read_envelope(
     if value := get(FORMAT):
         envelope.format = _format(value)
     if value := get(TO):
-        envelope.to = _targets(value)
+        envelope.to = _targets(TO, value, providers)
     if value := get(SEQ):
         envelope.seq = _count(SEQ, value)
     if value := get(ATTEMPT):
@@ -117,7 +151,7 @@ def read_envelope(
     if value := get(MODEL):
         envelope.model = _model(value)
     if value := get(STREAM):
-        envelope.stream = _stream(value)
+        envelope.stream = _boolean(STREAM, value)
     if value := get(STATUS):
         envelope.status = _status(value)
     if value := get(RETRY_AFTER):
@@ -130,7 +164,17 @@ def read_envelope(
         envelope.outcome = _OUTCOMES.get(value)
         if envelope.outcome is None:
             raise _bad(OUTCOME, f"one of {', '.join(OUTCOMES)}")
+    if envelope.kind == "request":
+        _read_call_headers(found, envelope, providers)
     return envelope
+
+
+def reply_partition(headers: Iterable[Header]) -> int | None:
+    """The partition of the responses topic at which the caller waits, if it named one."""
+    for name, value in reversed(list(headers)):
+        if name == REPLY_PARTITION and value and value.isdigit() and len(value) <= _MAX_DIGITS:
+            return int(value)
+    return None
 
 
 def encode_value(body: object) -> bytes:
@@ -150,6 +194,19 @@ def require_key(key: bytes | None, kind: Kind) -> bytes:
 def last_header(headers: Iterable[Header], name: str) -> bytes | None:
     """One header's raw value, for a record whose envelope cannot be read."""
     return {header: value for header, value in headers if value}.get(name)
+
+
+def _read_call_headers(found: Mapping[str, bytes], envelope: Envelope, providers: Collection[str]) -> None:
+    if value := found.get(DEADLINE):
+        envelope.deadline = _count(DEADLINE, value)
+    if value := found.get(EXECUTE):
+        envelope.execute = _boolean(EXECUTE, value)
+    if value := found.get(FALLBACKS):
+        # A provider may have left the configuration while the request waited, which only costs it that fallback.
+        names = _text(FALLBACKS, value).split(",")[:MAX_TARGETS]
+        envelope.fallbacks = tuple(name for name in names if name.partition("/")[0] in providers)
+    if value := found.get(ORIGIN):
+        envelope.origin = _text(ORIGIN, value)
 
 
 def _implied_kind(found: Mapping[str, bytes], side: Side) -> Kind:
@@ -173,11 +230,18 @@ def _text(name: str, value: bytes) -> str:
         raise _bad(name, "UTF-8 text") from None
 
 
-def _known_format(header: str, name: str) -> str:
-    if name not in ir.format_names():
+def _known_format(header: str, name: str, providers: Collection[str] = ()) -> str:
+    if name not in _format_names():
         message = f"header {header} names an unknown format; the formats are {', '.join(ir.format_names())}"
+        if providers:
+            message += f", and the providers {', '.join(providers)}"
         raise ContractError("unknown-format", message)
     return name
+
+
+@cache
+def _format_names() -> frozenset[str]:
+    return frozenset(ir.format_names())
 
 
 @lru_cache(maxsize=64)
@@ -185,10 +249,14 @@ def _format(value: bytes) -> str:
     return _known_format(FORMAT, _text(FORMAT, value))
 
 
-@lru_cache(maxsize=64)
-def _targets(value: bytes) -> tuple[str, ...]:
-    names = dict.fromkeys(name.strip() for name in _text(TO, value).split(","))
-    return tuple(_known_format(TO, name) for name in names)
+def _targets(header: str, value: bytes, providers: Collection[str]) -> tuple[str, ...]:
+    targets = tuple(dict.fromkeys(name.strip() for name in _text(header, value).split(",")))
+    for target in targets:
+        if target.partition("/")[0] not in providers:
+            _known_format(header, target, providers)
+    if len(targets) > MAX_TARGETS or any(len(target) > MAX_MODEL_BYTES for target in targets):
+        raise _bad(header, f"at most {MAX_TARGETS} targets of up to {MAX_MODEL_BYTES} characters")
+    return targets
 
 
 def _count(name: str, value: bytes) -> int:
@@ -203,11 +271,11 @@ def _model(value: bytes) -> str:
     return _text(MODEL, value)
 
 
-def _stream(value: bytes) -> bool:
-    stream = _BOOLEANS.get(value.lower())
-    if stream is None:
-        raise _bad(STREAM, "true or false")
-    return stream
+def _boolean(name: str, value: bytes) -> bool:
+    meaning = _BOOLEANS.get(value.lower())
+    if meaning is None:
+        raise _bad(name, "true or false")
+    return meaning
 
 
 def _status(value: bytes) -> int:

@@ -31,6 +31,7 @@ CUT_MESSAGE: Final = "The stream ended before the provider had finished its answ
 class Sequencer(PartSequencer):
     def __init__(self, state: StreamState, source: Format, target: Format, writer: StreamWriter, out: Output) -> None:
         self.source, self.target, self.model = source, target, state.model
+        self.error: ApiError | None = None
         self.mode = Mode.PASS if state.passing else choose_mode(source, target, state.stripped)
         fitter = None
         if self.mode is Mode.FIT or self.mode is Mode.RESTORE:
@@ -163,6 +164,7 @@ class Sequencer(PartSequencer):
 
     def abort(self, error: ApiError, outcome: Outcome = "error") -> None:
         state = self.state
+        self.error = error
         state.status = status_for(error, self.target.statuses)
         if not self.target.neutral:
             error.status = state.status

@@ -123,6 +123,16 @@ class Stream:
         return self._state.head.model if self._state.head else self._state.model
 
     @property
+    def has_content(self) -> bool:
+        """The answer's first part has begun. Until then, a failed call can be made again unnoticed."""
+        return self._state.logs > 0
+
+    @property
+    def error(self) -> ApiError | None:
+        """Why the stream failed. It is not part of the saved state."""
+        return self._sequencer.error
+
+    @property
     def missed_beginning(self) -> bool:
         """The stream failed because its first chunk was not one with which its format begins."""
         return self._state.missed_beginning

@@ -14,8 +14,10 @@ def test_every_header_is_written_and_read_back():
         "end", "anthropic", ("openai-chat", "ir"), 0, 2, "modèle", False, 429, 1.5, "v1.e30=", ("a", "b"), "cut"
     )
     envelope.others = [("traceparent", b"00-ab"), ("empty", None), ("llm-future", b"\xff")]
-    assert HEADERS.issubset(dict(envelope.headers()))
+    request = Envelope("request", to=("a/m",), deadline=5, execute=False, fallbacks=("a", "b/x/y"), origin="t/0/1")
+    assert HEADERS.issubset(dict(envelope.headers() + request.headers()))
     assert read_envelope(envelope.headers()) == envelope
+    assert read_envelope(request.headers(), providers={"a", "b"}) == request
 
 
 def test_the_last_of_a_repeated_header_counts_and_records_win_over_defaults():

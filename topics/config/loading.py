@@ -12,7 +12,8 @@ import msgspec
 
 from milena import ir
 from milena.topics.config.kafka_settings import KafkaSettings, suggestion
-from milena.topics.config.model import SIDES, Config, Limits, Route, Target, as_names
+from milena.topics.config.model import DEFAULT_ROUTE, SIDES, Config, Limits, Route, Target, as_names
+from milena.topics.config.providers import Provider, check_models, checked_provider, split_target
 from milena.topics.contract import ContractError, read_envelope
 from milena.topics.exceptions import SetupError
 
@@ -48,6 +49,7 @@ def load_config(
         _check_topics(config)
         for name in config.all_routes:
             _check_route(config, name)
+        _check_providers(config)
     except SetupError as error:
         raise SetupError(f"{path}: {error}" if path else str(error)) from None
     return config
@@ -62,7 +64,14 @@ def _build(
         kafka = kafka.with_servers(bootstrap_servers)
     routes = {name: _route(name, route) for name, route in _table(table.pop("routes", {}), "routes").items()}
     limits = _convert(table.pop("limits", {}), Limits, "limits")
-    config = _convert(table, Config, "")
+    providers = {
+        name: _provider(name, provider, folder)
+        for name, provider in _table(table.pop("providers", {}), "providers").items()
+    }
+    if "models" in table:
+        models = _table(table["models"], "models").items()
+        table["models"] = {model: [choices] if isinstance(choices, str) else choices for model, choices in models}
+    config = msgspec.structs.replace(_convert(table, Config, ""), providers=providers)
     profiles = config.profiles and str(folder / config.profiles)
     return msgspec.structs.replace(config, kafka=kafka, routes=routes, limits=limits, profiles=profiles)
 
@@ -85,7 +94,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _table(value: object, place: str) -> dict[str, Any]:
     if not isinstance(value, dict):
-        example = f"[{place}.NAME]" if place.endswith(("routes", "targets")) else f"[{place}]"
+        example = f"[{place}.NAME]" if place.endswith(("routes", "targets", "providers")) else f"[{place}]"
         raise SetupError(f"{place} must be a table, written {example}")
     return dict(value)
 
@@ -101,6 +110,8 @@ def _convert(value: object, section: type[_Section], place: str) -> _Section:
         return msgspec.convert(table, section)
     except msgspec.ValidationError as error:
         problem, _, key = str(error).partition(" - at `$.")
+        if not key:
+            raise SetupError(f"{place}: {problem}") from None
         if key.endswith("[...]`") and problem.endswith("got `object`"):
             problem = 'a name with a dot needs quotes, as in "gpt-4.1"'
         raise SetupError(f"{prefix}{key.rstrip('`').removesuffix('[...]')}: {problem}") from None
@@ -118,6 +129,27 @@ def _route(name: str, value: object) -> Route:
     return msgspec.structs.replace(_convert(table, Route, place), targets=targets)
 
 
+def _provider(name: str, value: object, folder: Path) -> Provider:
+    place = f"providers.{name}"
+    table = _table(value, place)
+    if isinstance(table.get("api_key"), str):
+        raise SetupError(f'{place}.api_key: keep the key out of this file, with api_key.env = "NAME" or api_key.file')
+    return checked_provider(name, _convert(table, Provider, place), folder)
+
+
+def _check_providers(config: Config) -> None:
+    check_models(config.models, config.providers)
+    if config.providers and not config.answers_topic(DEFAULT_ROUTE):
+        raise SetupError("providers need a route with an input topic for `responses`")
+    for name, provider in config.providers.items():
+        if any(route.targets.get(name, Target()).requests for route in config.routes.values()):
+            raise SetupError(f"providers.{name} reads {config.provider_topic(name)}, so no route can move its requests")
+        try:
+            config.provider_translator(DEFAULT_ROUTE, provider.format, name).check_profile()
+        except ir.TranslationError as error:
+            raise SetupError(f"providers.{name}: {error}") from None
+
+
 def _check_topics(config: Config) -> None:
     """Each topic has a legal name and one role. An output that is also an input would feed the worker for ever."""
     roles = [
@@ -125,6 +157,8 @@ def _check_topics(config: Config) -> None:
         (config.dead_letters_topic, "the dead-letter topic"),
         (config.changelog_topic, "the changelog"),
     ]
+    if config.providers:
+        roles += [(config.cancellations_topic, "the cancellations"), (config.handovers_topic, "the handovers")]
     # Routes and targets may share an output, so each is listed once.
     roles += dict.fromkeys((topic, f"an output for {side}") for (_, _, side), topic in config.outputs.items())
     for name, route in config.all_routes.items():
@@ -147,11 +181,11 @@ def _check_route(config: Config, name: str) -> None:
     if not inputs:
         raise SetupError(f"{place} reads nothing: name its input topics in `requests` or `responses`")
     formats = tuple(ir.format_names())
-    for target in (*as_names(route.to), *route.targets):
+    for target in (*map(config.format_of, as_names(route.to)), *route.targets):
         if target not in formats:
             raise SetupError(f"{place}: unknown format {target!r}; the formats are {', '.join(formats)}")
     try:
-        read_envelope((), inputs[0].side, inputs[0].defaults)
+        read_envelope((), inputs[0].side, inputs[0].defaults, config.providers)
     except ContractError as error:
         raise SetupError(f"{place}.headers: {error}") from None
     # With nothing configured there is no policy to be wrong, and no format has to be loaded.
@@ -162,7 +196,7 @@ def _check_route(config: Config, name: str) -> None:
 def _check_policy(config: Config, name: str) -> None:
     """A translator checks its own options, so one is made for each target that the route names, or else for any."""
     route = config.all_routes[name]
-    default_targets = as_names(route.to)
+    default_targets = [name for name in as_names(route.to) if split_target(name)[0] not in config.providers]
     for target in (*default_targets, *route.targets) or tuple(ir.format_names())[:1]:
         # A route's own profile also reaches the callers' formats, which get only answers and need not fit it.
         gets_requests = route.requests and target in default_targets

@@ -16,6 +16,7 @@ from msgspec import Meta, Struct
 
 from milena import ir
 from milena.topics.config.kafka_settings import KafkaSettings
+from milena.topics.config.providers import Provider, split_target
 from milena.topics.contract import HEADERS, Header, Side
 from milena.topics.exceptions import SetupError
 
@@ -82,6 +83,8 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
     limits: Limits = Limits()
     kafka: KafkaSettings = KafkaSettings()
     routes: dict[str, Route] = {}
+    providers: dict[str, Provider] = {}
+    models: dict[str, tuple[str, ...]] = {}
 
     @property
     def group_id(self) -> str:
@@ -104,6 +107,30 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
     def changelog_topic(self) -> str:
         """Named after the group, because stream state belongs with the offsets that it reflects."""
         return f"{self.group_id}.changelog"
+
+    @property
+    def cancellations_topic(self) -> str:
+        return f"{self.prefix}.cancellations"
+
+    @property
+    def handovers_topic(self) -> str:
+        """Where executors tell each other of the calls that outlive a rebalance."""
+        return f"{self.group_id}.handovers"
+
+    def provider_topic(self, provider: str) -> str:
+        return f"{self.prefix}.{provider}.requests"
+
+    def executor_group(self, provider: str) -> str:
+        return f"{self.group_id}.executor.{provider}"
+
+    def answers_topic(self, route: str) -> str | None:
+        """Where an executor writes the answers to a route's requests: the route's own input, if it has one."""
+        routes = (self.all_routes[route], *self.all_routes.values())
+        return next((topic for each in routes for topic in as_names(each.responses)), None)
+
+    def format_of(self, target: str) -> str:
+        provider = self.providers.get(split_target(target)[0])
+        return provider.format if provider else target
 
     @cached_property
     def all_routes(self) -> dict[str, Route]:
@@ -135,6 +162,8 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
             for target, side in product(ir.format_names(), SIDES):
                 configured = getattr(route.targets.get(target), side, None)
                 outputs[name, target, side] = configured or f"{self.prefix}.{target}.{side}"
+            for provider in self.providers:
+                outputs[name, provider, "requests"] = self.provider_topic(provider)
         return outputs
 
     def route(self, name: str) -> Route:
@@ -156,6 +185,16 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
         return ir.Translator(
             source, target, profiles=self._profiles, max_kept_bytes=self.limits.stream_bytes, **options
         )
+
+    def provider_translator(self, route: str, source: str, target: str) -> ir.Translator:
+        """For requests to `provider` or `provider/model`. The provider's options override the route's."""
+        name, model = split_target(target)
+        provider, general = self.providers[name], self.all_routes[route]
+        options = general.arguments() | general.targets.get(provider.format, Target()).arguments()
+        options |= {"profile": None} | provider.arguments()  # A profile describes one server, and not a route.
+        if model:
+            options["model"] = model
+        return ir.Translator(source, provider.format, profiles=self._profiles, **options)
 
     @cached_property
     def _profiles(self) -> ir.Profiles | None:

@@ -88,14 +88,14 @@ class Sender:
 
     async def send(self, record: OutgoingRecord) -> None:
         """Queues a record, waiting while the queue is full. `flush` confirms it."""
-        self._unconfirmed.append(await self._queue(record))
+        self._unconfirmed.append(await self.enqueue(record))
         with _explained():
             while self._unconfirmed and self._unconfirmed[0].done():
                 self._confirm(self._unconfirmed.popleft().result())
 
     async def deliver(self, record: OutgoingRecord) -> None:
         """Sends one record and waits for the broker to confirm it. Tasks may call this concurrently."""
-        delivery = await self._queue(record)
+        delivery = await self.enqueue(record)
         async with self._with_deadline():
             await delivery
 
@@ -119,7 +119,8 @@ class Sender:
         async with self._with_deadline():
             await self._producer.commit_transaction()
 
-    async def _queue(self, record: OutgoingRecord) -> asyncio.Future[Any]:
+    async def enqueue(self, record: OutgoingRecord) -> asyncio.Future[Any]:
+        """Queues a record, and gives the broker's confirmation for the caller to await, for as long as it likes."""
         self.check(record)
         with _explained():
             delivery: asyncio.Future[Any] = await self._producer.send(

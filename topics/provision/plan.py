@@ -7,7 +7,7 @@ from msgspec import Struct
 from milena.topics.config import Config
 from milena.topics.config.model import MIB
 
-TopicRole = Literal["input", "output", "losses", "dead-letters", "changelog"]
+TopicRole = Literal["input", "output", "losses", "dead-letters", "changelog", "cancellations", "handovers"]
 
 CHANGELOG_RECORD_BYTES = 8 * MIB  # A worker cuts longer state into pieces, because a record must fit in a segment.
 
@@ -56,4 +56,48 @@ def worker_acls(config: Config) -> list[Acl]:
         ),
         Acl("group", config.group_id, ("Read",)),
         Acl("transactionalId", config.transactional_id_prefix, ("Write",), "prefix"),
+    ]
+
+
+def executor_topics(config: Config) -> list[TopicPlan]:
+    """What executors need besides a worker's topics. Each executor reads these whole, so one partition is enough."""
+    if not config.providers:
+        return []
+    # A handover must outlast the offsets that it stands in for, which Kafka keeps for a week.
+    kept = {"cleanup.policy": "compact,delete", "retention.ms": str(90 * _DAY_MS), "segment.ms": str(_DAY_MS)}
+    return [
+        TopicPlan(
+            config.cancellations_topic, "cancellations", {"retention.ms": str(_DAY_MS), "segment.ms": str(_DAY_MS)}
+        ),
+        TopicPlan(config.handovers_topic, "handovers", kept),
+    ]
+
+
+def all_topics(config: Config) -> list[TopicPlan]:
+    return [*planned_topics(config), *executor_topics(config)]
+
+
+def executor_outputs(config: Config) -> list[str]:
+    """Answers go to a route's input. A failover writes to another provider's topic, and reports its losses."""
+    answers = filter(None, map(config.answers_topic, config.all_routes))
+    requests = map(config.provider_topic, config.providers)
+    return list(dict.fromkeys([*answers, *requests, config.losses_topic, config.handovers_topic]))
+
+
+def executor_acls(config: Config) -> list[Acl]:
+    """The least that an executor of every provider runs with. It reads the callers' requests to fail over."""
+    originals = [topic for topic, source in config.inputs.items() if source.side == "requests"]
+    read = [
+        *map(config.provider_topic, config.providers),
+        *originals,
+        config.handovers_topic,
+        config.cancellations_topic,
+    ]
+    written = executor_outputs(config)
+    return [
+        *(
+            Acl("topic", name, (*["Read"] * (name in read), *["Write"] * (name in written), "DescribeConfigs"))
+            for name in dict.fromkeys([*read, *written])
+        ),
+        *(Acl("group", config.executor_group(name), ("Read",)) for name in config.providers),
     ]

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from milena.workers.cli._kafka import setup_errors_as_messages
+
 if TYPE_CHECKING:
     from milena.workers.providers.probe.checks import CheckResult
 
@@ -34,6 +36,7 @@ _COLOURS = {"pass": "green", "fail": "red", "skip": "yellow"}
 @click.option("--timeout", type=click.IntRange(1, 3600), default=120, show_default=True, help="Seconds of silence.")
 @click.option("--allow-http", is_flag=True, help="Send the key unencrypted to a host other than this one.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON line for each check.")
+@setup_errors_as_messages()
 def command(
     format_name: str,
     base_url: str,
@@ -55,9 +58,10 @@ def command(
     import msgspec
 
     from milena.ir import Profiles, TranslationError, Translator
-    from milena.workers.providers.http_client import Endpoint, check_base_url
+    from milena.topics.config.providers import check_base_url
     from milena.workers.providers.probe.caller import Caller
     from milena.workers.providers.probe.checks import Probe
+    from milena.workers.providers.probe.endpoint import Endpoint
 
     key = _read_key(key_env)
     try:
@@ -70,7 +74,7 @@ def command(
     except TranslationError as error:
         raise click.UsageError(str(error)) from None
 
-    endpoint, results = Endpoint(format_name, base_url, key, timeout), []
+    endpoint, results = Endpoint(format_name, base_url, key, timeout, profile), []
     for model in dict.fromkeys(models):
         for result in Probe(Caller(endpoint, model, profile, known), context_window).run(skip):
             results.append(result)

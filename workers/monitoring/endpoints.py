@@ -1,20 +1,25 @@
-"""The worker's web port: /metrics, /healthz and /readyz, and nothing else."""
+"""A service's web port: /metrics, /healthz and /readyz, and nothing else."""
 
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from typing import Protocol
 
 from aiohttp import web
 
 from milena.topics.exceptions import SetupError
-from milena.workers.monitoring.metrics import CONTENT_TYPE, Metrics
+from milena.workers.monitoring.metrics import CONTENT_TYPE
+
+
+class Scrapable(Protocol):
+    def render(self) -> bytes: ...
 
 
 @asynccontextmanager
 async def serve_endpoints(
-    host: str, port: int, metrics: Metrics, ready: Callable[[], bool], trouble: Callable[[], str | None]
+    host: str, port: int, metrics: Scrapable, ready: Callable[[], bool], trouble: Callable[[], str | None]
 ) -> AsyncIterator[None]:
-    """Served from the worker's own event loop, so a worker that hangs fails its probes."""
+    """Served from the service's own event loop, so one that hangs fails its probes."""
 
     async def scrape(request: web.Request) -> web.Response:
         return web.Response(body=metrics.render(), headers={"Content-Type": CONTENT_TYPE})

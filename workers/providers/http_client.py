@@ -1,126 +1,154 @@
-"""HTTP to the provider. The key goes to the URL that the user gave and nowhere else."""
+"""HTTP to a provider, for the executor and the probe.
 
-import ipaddress
-import json
-import struct
-import urllib.error
+The key goes to the provider's own address and nowhere else. So no redirect is followed, no cookie is kept, and a
+provider on this machine is never reached through a proxy. Nothing in a record can change the address: a model's name
+is only ever one quoted step of the path.
+"""
+
+import asyncio
+import os
+import time
 import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from http.client import HTTPException, HTTPResponse
-from urllib.parse import urlsplit
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from email.utils import parsedate_to_datetime
+from typing import Literal, Self
 
-import sseclient
+import aiohttp
+from yarl import URL
 
 from milena.ir.formats import get_api
 from milena.ir.http_api import AWS_CONTENT_TYPE, SSE_CONTENT_TYPE
+from milena.topics.config.providers import Provider, is_loopback
+from milena.workers.providers.credentials import Credentials, SignInError
+from milena.workers.providers.events import AwsDecoder, EventDecoder, SseDecoder, UnreadableStream
 
-MAX_ANSWER_BYTES = 8 << 20
+Fault = Literal["unreachable", "silent", "broken", "too-large", "unreadable", "redirected", "not-signed-in"]
+
+_CONNECT_SECONDS = 10
+_LONGEST_DELAY = 24 * 3600
 
 
 class TransportError(Exception):
-    """No answer came, or none that can be read."""
+    """No answer came, or none that can be read. The message quotes nothing that the provider sent."""
+
+    def __init__(self, fault: Fault, message: str) -> None:
+        super().__init__(message)
+        self.fault = fault
 
 
-@dataclass
 class HttpAnswer:
-    status: int
-    body: bytes
-    chunks: list[bytes] | None
-    """The data of each event, if the answer was a stream."""
+    """An answer whose status and headers have come. Its methods raise TransportError."""
+
+    def __init__(self, response: aiohttp.ClientResponse, max_bytes: int) -> None:
+        self._response, self._max_bytes = response, max_bytes
+        self.status = response.status
+        self.is_stream = self.status < 400 and response.content_type in (SSE_CONTENT_TYPE, AWS_CONTENT_TYPE)
+
+    @property
+    def retry_after(self) -> float | None:
+        """The seconds that the provider asks to be left alone for."""
+        headers = self._response.headers
+        seconds = None
+        with suppress(KeyError, ValueError, OverflowError):
+            if "retry-after-ms" in headers:
+                seconds = float(headers["retry-after-ms"]) / 1000
+            elif "GMT" in headers["retry-after"]:
+                seconds = max(parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(), 0)
+            else:
+                seconds = float(headers["retry-after"])
+        return seconds if seconds is not None and 0 <= seconds <= _LONGEST_DELAY else None
+
+    async def read(self) -> bytes:
+        pieces, size = [], 0
+        with _explained("the answer broke off", "broken"):
+            async for piece in self._response.content.iter_any():
+                pieces.append(piece)
+                size += len(piece)
+                self._check_size(size)
+        return b"".join(pieces)
+
+    async def events(self) -> AsyncIterator[list[bytes]]:
+        """The data of the stream's events, as many at a time as have come."""
+        decoder: EventDecoder = SseDecoder() if self._response.content_type == SSE_CONTENT_TYPE else AwsDecoder()
+        with _explained("the answer broke off", "broken"):
+            async for piece in self._response.content.iter_any():
+                events = decoder.feed(piece)
+                self._check_size(max([decoder.pending_bytes, *map(len, events)]))
+                if events:
+                    yield events
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise TransportError("too-large", f"the answer is over the limit of {self._max_bytes} bytes")
 
 
-def check_base_url(url: str, *, clear_text_is_fine: bool) -> None:
-    """Raises ValueError, whose message never holds the URL: people put keys in them."""
-    try:
-        parts = urlsplit(url)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable or not (url.isascii() and url.isprintable()) or " " in url:
-        raise ValueError("it must be an http:// or https:// URL")
-    if "@" in parts.netloc or "?" in url or "#" in url:
-        raise ValueError("it cannot hold a user, a query or a fragment; give the key with --key-env")
-    if parts.scheme == "http" and not (clear_text_is_fine or _is_loopback(url)):
-        raise ValueError("http:// would send the key unencrypted; use https://, or accept that with --allow-http")
+class ProviderClient:
+    """Any number of concurrent calls to one provider. Use it as an asynchronous context manager."""
+
+    def __init__(self, provider: Provider, credentials: Credentials, max_bytes: int) -> None:
+        """`max_bytes` is the limit for a whole answer, and for each event of a stream."""
+        self.credentials = credentials
+        self._provider, self._max_bytes = provider, max_bytes
+        self._api = get_api(provider.format, provider.profile)
+        self._proxy = _proxy_for(URL(provider.base_url))
+        if self._api.framing == "aws":
+            AwsDecoder()  # It says now, and not in the first stream, if its extra is missing.
+
+    async def __aenter__(self) -> Self:
+        silence = self._provider.timeout
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(connect=min(_CONNECT_SECONDS, silence), sock_read=silence),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"User-Agent": "milena"},
+        )
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._session.close()
+
+    @asynccontextmanager
+    async def post(self, body: bytes, model: str, stream: bool) -> AsyncIterator[HttpAnswer]:
+        """Leaving the block before the answer's end closes the connection, which tells the provider to stop."""
+        url = self._api.url(self._provider.base_url, model, stream)
+        headers = self._api.request_headers(None) | self._provider.headers
+        with _explained("no answer", "unreachable"):
+            await self.credentials.sign(url, headers, body)
+            # The timeout for reading starts only once the request is written, which a dead peer can put off for ever.
+            async with asyncio.timeout(_CONNECT_SECONDS + self._provider.timeout):
+                response = await self._session.post(
+                    URL(url, encoded=True), data=body, headers=headers, allow_redirects=False, proxy=self._proxy
+                )
+        async with response:
+            if 300 <= response.status < 400:
+                message = f"HTTP {response.status} is a redirect, which is not followed; give the final URL"
+                raise TransportError("redirected", message)
+            yield HttpAnswer(response, self._max_bytes)
 
 
-def _is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *arguments: object) -> None:
+def _proxy_for(url: URL) -> str | None:
+    """aiohttp's own `trust_env` would also send the passwords in ~/.netrc."""
+    host = url.host or ""
+    if is_loopback(host) or urllib.request.proxy_bypass(host):
         return None
+    return urllib.request.getproxies().get(url.scheme)
 
 
-@dataclass(frozen=True)
-class Endpoint:
-    format: str
-    base_url: str
-    key: str | None = field(repr=False)
-    timeout: float
-
-    def post(self, body: bytes, model: str, stream: bool) -> HttpAnswer:
-        with self._open(body, model, stream) as response:
-            data = response.read(MAX_ANSWER_BYTES + 1)
-            status, content_type = response.status, response.headers.get_content_type()
-        if len(data) > MAX_ANSWER_BYTES:
-            raise TransportError(f"the answer is over the limit of {MAX_ANSWER_BYTES} bytes")
-        if 300 <= status < 400:
-            raise TransportError(f"HTTP {status} is a redirect, which is not followed; give the final URL")
-        if content_type not in (SSE_CONTENT_TYPE, AWS_CONTENT_TYPE):
-            return HttpAnswer(status, data, None)
-        if content_type == SSE_CONTENT_TYPE:
-            return HttpAnswer(status, data, [event.data.encode() for event in sseclient.SSEClient([data]).events()])
-        try:
-            return HttpAnswer(status, data, list(_aws_events(data)))
-        except (struct.error, LookupError, ValueError):
-            raise TransportError("the answer is not a valid AWS event stream") from None
-
-    @contextmanager
-    def _open(self, body: bytes, model: str, stream: bool) -> Iterator[HTTPResponse]:
-        api = get_api(self.format)
-        headers = api.request_headers(self.key) | {"User-Agent": "milena-probe"}
-        request = urllib.request.Request(api.url(self.base_url, model, stream), body, headers)
-        # A proxy would see in clear what was meant to stay on this machine.
-        proxies = urllib.request.ProxyHandler({} if _is_loopback(self.base_url) else None)
-        try:
-            response = urllib.request.build_opener(proxies, _NoRedirects).open(request, timeout=self.timeout)
-        except urllib.error.HTTPError as refusal:
-            response = refusal
-        except (OSError, HTTPException) as error:
-            raise TransportError(f"no answer: {getattr(error, 'reason', error)}") from None
-        try:
-            with response:
-                yield response
-        except (OSError, HTTPException) as error:
-            raise TransportError(f"the answer broke off: {error}") from None
-
-
-def _aws_events(data: bytes) -> Iterator[bytes]:
-    """Each event as `{"eventName": {...}}`. A frame is two lengths, a checksum, headers, a payload and a checksum."""
-    start = 0
-    while start < len(data):
-        length, headers_length = struct.unpack_from(">II", data, start)
-        if not 16 + headers_length <= length <= len(data) - start:
-            raise ValueError
-        payload_start = start + 12 + headers_length
-        headers = dict(_aws_headers(data[start + 12 : payload_start]))
-        name = headers[f":{headers[':message-type']}-type"]
-        yield b"{%b:%b}" % (json.dumps(name).encode(), data[payload_start : start + length - 4])
-        start += length
-
-
-def _aws_headers(data: bytes) -> Iterator[tuple[str, str]]:
-    """Bedrock's headers are all strings: a name, a byte for the type, and a value."""
-    while data:
-        name_end = 1 + data[0]
-        (size,) = struct.unpack_from(">H", data, name_end + 1)
-        yield data[1:name_end].decode(), data[name_end + 3 : name_end + 3 + size].decode()
-        data = data[name_end + 3 + size :]
+@contextmanager
+def _explained(what: str, fault: Fault) -> Iterator[None]:
+    try:
+        yield
+    except SignInError as error:
+        raise TransportError("not-signed-in", str(error)) from None
+    except UnreadableStream as error:
+        raise TransportError("unreadable", str(error)) from None
+    except aiohttp.ConnectionTimeoutError:
+        raise TransportError(fault, f"{what}: no connection was made in time") from None
+    except TimeoutError:
+        raise TransportError("silent", f"{what}: the provider was silent for too long") from None
+    except (aiohttp.ClientError, OSError) as error:
+        is_of_system = isinstance(error, OSError) and not isinstance(error, aiohttp.ClientSSLError)
+        number = getattr(error, "errno", None) if is_of_system else None
+        cause = os.strerror(number) if number and number > 0 else type(error).__name__
+        raise TransportError(fault, f"{what}: {cause}") from None

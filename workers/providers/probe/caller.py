@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from milena.ir import ErrorClass, Profiles, Translator, parse_json
-from milena.workers.providers.http_client import Endpoint, TransportError
+from milena.workers.providers.http_client import TransportError
+from milena.workers.providers.probe.endpoint import Endpoint
 
 JsonObject = dict[str, Any]
 
@@ -76,7 +77,9 @@ class Caller:
                 answer.status, Translator(self.endpoint.format, "ir").error(answer.body, status=answer.status).data
             )
         if stream != (answer.chunks is not None):
-            raise TransportError(f"the answer came {'whole' if stream else 'as a stream'}, which was not asked for")
+            raise TransportError(
+                "unreadable", f"the answer came {'whole' if stream else 'as a stream'}, which was not asked for"
+            )
         if answer.chunks is None:
             result = call.response(answer.body)
             data, status = result.data, result.status

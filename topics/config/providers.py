@@ -1,0 +1,159 @@
+"""The `[providers]` and `[models]` tables: who can answer a request, and who is asked for which model.
+
+A *target* is a format, a provider's name, or `provider/model`. Records name targets, and never an address or a key.
+"""
+
+import ipaddress
+import os
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Meta, Struct
+
+from milena import ir
+from milena.ir.formats import get_api
+from milena.topics.config.kafka_settings import read_secret, suggestion
+from milena.topics.exceptions import SetupError
+
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
+_SECRET_HEADER = re.compile(r"authorization|api-?key|token|secret", re.IGNORECASE)
+_Positive = Annotated[int, Meta(gt=0)]
+_Dollars = Annotated[float, Meta(ge=0, le=1e6)]
+_Seconds = Annotated[float, Meta(gt=0, le=24 * 3600)]
+
+
+class KeySource(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Where a key is kept. Only the service that needs the key reads it."""
+
+    env: str | None = None
+    file: str | None = None
+
+    def read(self, setting: str, environment: Mapping[str, str] = os.environ) -> str:
+        """No message repeats the variable's name, which may be the key itself, given by mistake."""
+        key = (
+            read_secret(f"{setting}.file", Path(self.file)) if self.file else environment.get(self.env or "", "")
+        ).strip()
+        if not key:
+            raise SetupError(f"{setting}: the {'file is empty' if self.file else 'variable is not set'}")
+        if not (key.isascii() and key.isprintable()) or " " in key:
+            raise SetupError(f"{setting}: the key holds white space or a character that no key has")
+        return key
+
+    def anchored(self, setting: str, folder: Path) -> "KeySource":
+        """Checked, and with its path taken from the folder of the configuration file."""
+        if bool(self.env) == bool(self.file):
+            raise SetupError(f"{setting} needs exactly one of {setting}.env and {setting}.file")
+        return KeySource(file=str(folder / os.path.expanduser(self.file))) if self.file else self
+
+
+class Price(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """US dollars for a million tokens. Cached tokens cost what other input does, unless they have a price."""
+
+    input: _Dollars
+    output: _Dollars
+    cache_read: _Dollars | None = None
+    cache_write: _Dollars | None = None
+
+
+class Provider(ir.Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A server that answers requests. Its options override those of a route."""
+
+    format: str
+    base_url: str
+    api_key: KeySource | None = None
+    key_header: str | None = None
+    cloud: Literal["aws", "azure", "google"] | None = None  # Whose library signs in, in place of a key.
+    region: str | None = None
+    headers: dict[str, str] = msgspec.field(default_factory=dict)
+    allow_http: bool = False
+    requests_per_minute: _Positive | None = None
+    tokens_per_minute: _Positive | None = None
+    concurrency: _Positive = 256
+    timeout: _Seconds = 240.0  # Of silence. It is below a worker's idle timeout, so the executor's error comes first.
+    attempts: _Positive = 8
+    retry_seconds: _Seconds = 120.0
+    prices: dict[str, Price] = msgspec.field(default_factory=dict)  # By model, or by a glob.
+
+
+def split_target(target: str) -> tuple[str, str | None]:
+    """The format or provider, and the model if the target names one. A model's name may hold slashes itself."""
+    name, _, model = target.partition("/")
+    return name, model or None
+
+
+def choices_for(models: Mapping[str, tuple[str, ...]], model: str | None) -> tuple[str, ...]:
+    """The first choice and the fallbacks for a caller's model. Its exact name wins, then the first glob."""
+    name = model or ""
+    return models.get(name) or next((choices for glob, choices in models.items() if fnmatchcase(name, glob)), ())
+
+
+def checked_provider(name: str, provider: Provider, folder: Path) -> Provider:
+    place = f"providers.{name}"
+    if not _NAME.fullmatch(name):
+        raise SetupError(f"the provider name {name!r} must be 1 to 64 letters, digits, dashes and underscores")
+    if name in ir.format_names() and name != provider.format:
+        raise SetupError(f"{place} has the name of a format that it does not speak; rename it")
+    try:
+        get_api(provider.format, provider.profile)
+    except ir.TranslationError as error:
+        raise SetupError(f"{place}.format: {error}") from None
+    if provider.api_key and provider.cloud:
+        raise SetupError(f"{place} has both api_key and cloud; keep one")
+    if (provider.cloud == "aws") != (provider.region is not None):
+        raise SetupError(f'{place}: cloud = "aws" and region go together')
+    _check_headers(place, provider)
+    try:
+        has_secret = bool(provider.api_key or provider.cloud)
+        check_base_url(provider.base_url, clear_text_is_fine=provider.allow_http or not has_secret, option="allow_http")
+    except ValueError as error:
+        raise SetupError(f"{place}.base_url: {error}") from None
+    key = provider.api_key and provider.api_key.anchored(f"{place}.api_key", folder)
+    return msgspec.structs.replace(provider, api_key=key)
+
+
+def check_models(models: Mapping[str, tuple[str, ...]], providers: Mapping[str, Provider]) -> None:
+    for model, choices in models.items():
+        if not choices:
+            raise SetupError(f"models.{model} names no provider")
+        for choice in choices:
+            name, _ = split_target(choice)
+            if name not in providers or "," in choice:
+                raise SetupError(f"models.{model}: there is no provider {name!r}{suggestion(name, tuple(providers))}")
+
+
+def check_base_url(url: str, *, clear_text_is_fine: bool, option: str = "--allow-http") -> None:
+    """Raises ValueError, whose message never holds the URL: people put keys in them."""
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or not (url.isascii() and url.isprintable()) or " " in url:
+        raise ValueError("it must be an http:// or https:// URL")
+    if "@" in parts.netloc or "?" in url or "#" in url:
+        raise ValueError("it cannot hold a user, a query or a fragment; a key is given apart from it")
+    if parts.scheme == "http" and not (clear_text_is_fine or is_loopback(parts.hostname or "")):
+        raise ValueError(f"http:// would send the key unencrypted; use https://, or accept that with {option}")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _check_headers(place: str, provider: Provider) -> None:
+    if provider.key_header and not _HEADER_NAME.fullmatch(provider.key_header):
+        raise SetupError(f"{place}.key_header is not the name of an HTTP header")
+    for name, value in provider.headers.items():
+        if not (_HEADER_NAME.fullmatch(name) and value.isascii() and value.isprintable()):
+            raise SetupError(f"{place}.headers: each name and value must be printable ASCII on one line")
+        if _SECRET_HEADER.search(name):
+            raise SetupError(f"{place}.headers.{name} would keep a key in this file; use api_key and key_header")

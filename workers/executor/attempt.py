@@ -1,0 +1,188 @@
+"""One HTTP exchange with a provider, and what may be done if it fails.
+
+The answer is read as it passes, in its own format, to learn three things: whether it is an error and of what class, how
+many tokens it used, and when a stream's content begins. A stream's first events are held back until then. So a provider
+that opens a stream and then says that it is overloaded can be asked again, and the caller sees nothing of it.
+
+What cannot be read is passed on all the same. The worker then tells the caller why, and keeps it as a dead letter.
+"""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from milena.ir import ErrorClass, Result, Stream, TranslationError, Translator, Usage, error_result
+from milena.topics.contract import Envelope
+from milena.topics.kafka.sender import OutgoingRecord, Unsendable
+from milena.workers.executor.answer import AnswerWriter
+from milena.workers.providers.http_client import Fault, HttpAnswer, ProviderClient, TransportError
+
+_LONGEST_CALL_SECONDS = 3600  # A server that sends only keep-alives is never silent.
+_MOST_HELD_EVENTS = 256
+_SHORTEST_SECRET = 8  # A shorter one is a dummy, and may well be a word of the message.
+
+
+class Remedy(Enum):
+    """What may be tried after a failure. Each also allows those below it."""
+
+    RETRY = auto()
+    FAIL_OVER = auto()
+    NONE = auto()
+
+
+_REMEDY_OF_CLASS = {
+    ErrorClass.RATE_LIMIT: Remedy.RETRY,
+    ErrorClass.OVERLOADED: Remedy.RETRY,
+    ErrorClass.TIMEOUT: Remedy.RETRY,
+    ErrorClass.SERVER: Remedy.RETRY,
+    ErrorClass.INVALID_REQUEST: Remedy.NONE,
+}  # All other classes are about this provider or its account, so another may well succeed.
+
+_REMEDY_OF_FAULT: dict[Fault, Remedy] = {
+    "unreachable": Remedy.RETRY,
+    "not-signed-in": Remedy.RETRY,
+    "broken": Remedy.RETRY,
+    "silent": Remedy.FAIL_OVER,  # Its caller has waited long enough, and the provider may be billing for it.
+    "redirected": Remedy.FAIL_OVER,
+    "unreadable": Remedy.FAIL_OVER,
+    "too-large": Remedy.NONE,
+}
+
+
+@dataclass
+class Failure:
+    """An attempt gave nothing for the caller. `body` is the error in the provider's format."""
+
+    error_class: ErrorClass
+    remedy: Remedy
+    body: bytes
+    status: int
+    retry_after: float | None = None
+
+    @classmethod
+    def own(cls, format_name: str, message: str, error_class: ErrorClass, remedy: Remedy = Remedy.NONE) -> "Failure":
+        error = error_result(format_name, message, error_class)
+        return cls(error_class, remedy, error.data, error.status)
+
+
+@dataclass
+class Delivery:
+    """An attempt gave the caller something. These are the records that are still to be written."""
+
+    records: list[OutgoingRecord]
+    usage: Usage | None = None
+    error_class: ErrorClass | None = None
+
+
+class Attempt:
+    def __init__(
+        self,
+        name: str,
+        client: ProviderClient,
+        reader: Translator,
+        writer: AnswerWriter,
+        on_content: Callable[[], None],
+    ) -> None:
+        """`reader` goes from the provider's format to itself. `on_content` is called before the first chunk."""
+        self._name, self._client, self._reader, self._writer = name, client, reader, writer
+        self._on_content = on_content
+        self._stream: Stream | None = None
+        self._has_begun = False
+        self._is_paid_for = False
+
+    @property
+    def usage(self) -> Usage | None:
+        """What a stream has reported so far."""
+        return self._stream.usage if self._stream else None
+
+    async def run(self, body: bytes, request: Envelope) -> Delivery | Failure:
+        try:
+            async with (
+                asyncio.timeout(_LONGEST_CALL_SECONDS),
+                self._client.post(body, request.model or "", bool(request.stream)) as answer,
+            ):
+                if answer.is_stream:
+                    return await self._relay(answer, request.model)
+                self._is_paid_for = answer.status < 400
+                return self._whole(answer, await answer.read(), request.model)
+        except TransportError as error:
+            return self._broke(error.fault, str(error))
+        except TimeoutError:
+            return self._broke("silent", f"the answer took more than {_LONGEST_CALL_SECONDS} s")
+        except Unsendable as error:
+            return self._broke("too-large", f"the answer is too large for Kafka: {error}")
+
+    def _whole(self, answer: HttpAnswer, body: bytes, model: str | None) -> Delivery | Failure:
+        try:
+            if answer.status >= 400:
+                result = self._reader.error(body, status=answer.status, retry_after=answer.retry_after)
+            else:
+                result = self._reader.response(body, model=model)
+        except TranslationError:
+            records = self._writer.whole(
+                "error" if answer.status >= 400 else "response", self._redacted(body), min(answer.status, 599)
+            )
+            return Delivery(records, None, ErrorClass.SERVER)
+        if result.error_class:
+            return self._refused(result, result.error_class, body)
+        return Delivery(self._writer.whole("response", body, answer.status), result.usage)
+
+    async def _relay(self, answer: HttpAnswer, model: str | None) -> Delivery | Failure:
+        stream = self._stream = self._reader.stream(model=model)
+        held: list[bytes] = []
+        is_readable = True
+        async for events in answer.events():
+            for data in events:
+                is_readable = is_readable and _feed(stream, data)
+                if stream.error and not self._has_begun:
+                    error = error_result(self._reader.source, stream.error.message, stream.error.error_class)
+                    error.retry_after = stream.error.retry_after
+                    return self._refused(error, stream.error.error_class, error.data)
+                held.append(data if is_readable and not stream.error else self._redacted(data))
+                if stream.outcome:
+                    error_class = stream.error.error_class if stream.error else None
+                    return Delivery(self._writer.ending(held), stream.usage, error_class)
+                if not self._has_begun and (stream.has_content or not is_readable or len(held) > _MOST_HELD_EVENTS):
+                    self._has_begun = True
+                    self._on_content()
+                while self._has_begun and held:
+                    await self._writer.write_chunk(held.pop(0))
+        is_whole = is_readable and stream.end().outcome == "complete"
+        if not (is_whole or self._has_begun):
+            raise TransportError("broken", "the stream ended before it held any content")
+        return Delivery(self._writer.ending(held), stream.usage, None if is_whole else ErrorClass.SERVER)
+
+    def _refused(self, error: Result, error_class: ErrorClass, body: bytes) -> Failure:
+        remedy = _REMEDY_OF_CLASS.get(error_class, Remedy.FAIL_OVER)
+        if error_class is ErrorClass.AUTHENTICATION:
+            # Providers quote the key that they refuse, in part or masked, so none of their words is passed on.
+            message = f"The provider {self._name} refused the executor's credentials."
+            return Failure.own(self._reader.source, message, error_class, remedy)
+        status = error.status if 400 <= error.status < 600 else 502
+        return Failure(error_class, remedy, self._redacted(body), status, error.retry_after)
+
+    def _broke(self, fault: Fault, cause: str) -> Delivery | Failure:
+        error_class = ErrorClass.TIMEOUT if fault == "silent" else ErrorClass.SERVER
+        if self._has_begun:
+            # A connection may break after the last chunk that matters, and the worker can tell.
+            outcome = {"broken": None, "silent": "timeout"}.get(fault, "error")
+            return Delivery(self._writer.ending([], outcome), self.usage, error_class)
+        remedy = Remedy.NONE if self._is_paid_for else _REMEDY_OF_FAULT[fault]
+        return Failure.own(self._reader.source, f"The provider {self._name} failed: {cause}.", error_class, remedy)
+
+    def _redacted(self, body: bytes) -> bytes:
+        for secret in self._client.credentials.secrets:
+            if len(secret) >= _SHORTEST_SECRET:
+                for spelling in (secret, secret.replace("/", "\\/")):
+                    body = body.replace(spelling.encode(), b"[key]")
+        return body
+
+
+def _feed(stream: Stream, data: bytes) -> bool:
+    """False if the chunk cannot be read."""
+    try:
+        stream.feed(data)
+    except TranslationError:
+        return False
+    return True

@@ -1,0 +1,238 @@
+"""One provider's requests topic: membership of its group, and which requests are taken up.
+
+Each provider has a consumer group of its own, so a backlog for one holds up no other. Requests are read only while few
+are waiting here. The rest of a backlog stays in Kafka.
+
+The limits are for all executors together, and need no talk between them. Each partition carries an equal part of the
+rates and of the calls at once, and an executor has the parts of the partitions that it owns.
+
+At a rebalance every partition is handed over: calls that have not started are dropped, and those under way go on. The
+next owner, which may be this executor again, leaves those alone (partition.py).
+"""
+
+import asyncio
+import logging
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, OffsetAndMetadata, TopicPartition, errors
+
+from milena.topics.exceptions import SetupError
+from milena.topics.kafka.internals.group_extras import committed_with_metadata, round_robin_among
+from milena.topics.kafka.internals.shutdown import stop_consumer
+from milena.topics.kafka.reader import TopicRecord
+from milena.topics.kafka.security import connection_options
+from milena.workers.executor.call import ProviderCall, ProviderServices
+from milena.workers.executor.partition import OwnedPartition
+from milena.workers.executor.progress import PartitionProgress
+from milena.workers.executor.saving import ProgressSaver
+from milena.workers.monitoring.call_metrics import ProviderStatus
+from milena.workers.monitoring.logs import describe
+
+_MOST_WAITING = 512
+_MOST_HELD_BYTES = 128 << 20
+_READ_AT_ONCE = 64
+_CROWDED_METADATA = 3000  # Brokers take 4,096 characters, and more calls may be admitted before the next commit.
+_REBALANCE_MS = 30_000
+_TICK_SECONDS = 0.1
+
+log = logging.getLogger(__name__)
+
+
+class RequestConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
+    def __init__(self, services: ProviderServices, tasks: asyncio.TaskGroup) -> None:
+        """An exception in any task of `tasks` stops the executor."""
+        self.is_member = False
+        self._services, self._tasks = services, tasks
+        self._provider = services.config.providers[services.name]
+        self._topic = services.config.provider_topic(services.name)
+        self._owned: dict[TopicPartition, OwnedPartition] = {}
+        self._calls: dict[bytes, list[ProviderCall]] = {}
+        self._held_bytes = 0
+        self._claimed = 0
+        self._is_leaving = False
+        self._has_room = asyncio.Event()
+        kafka = services.config.kafka
+        self._consumer = AIOKafkaConsumer(
+            **connection_options(kafka),
+            group_id=services.config.executor_group(services.name),
+            isolation_level="read_committed",
+            enable_auto_commit=False,
+            auto_offset_reset=kafka.auto_offset_reset,
+            session_timeout_ms=kafka.session_timeout_ms,
+            heartbeat_interval_ms=kafka.heartbeat_interval_ms,
+            rebalance_timeout_ms=_REBALANCE_MS,
+            max_poll_interval_ms=2**31 - 1,  # With a backlog and a slow provider, not polling is the normal state.
+            metadata_max_age_ms=30_000,
+            # With more executors than slots, some would own partitions and have no slot to serve them with.
+            partition_assignment_strategy=(round_robin_among(self._provider.concurrency),),
+        )
+        self._saver = ProgressSaver(services, self._consumer, self._owned, tasks)
+        services.notices.on_cancellation.append(self._cancel)
+
+    @property
+    def trouble(self) -> str | None:
+        return self._saver.trouble
+
+    @property
+    def waiting(self) -> int:
+        """The requests that have been read, and whose calls are not under way here or elsewhere."""
+        in_hand = sum(len(partition.tasks) for partition in self._owned.values())
+        return max(in_hand - self._services.throttle.running - self._claimed, 0)
+
+    @property
+    def status(self) -> ProviderStatus:
+        unread = (
+            max((self._consumer.highwater(name) or 0) - partition.progress.next_offset, 0)
+            for name, partition in self._owned.items()
+            if name in self._consumer.assignment()
+        )
+        throttle = self._services.throttle
+        return ProviderStatus(
+            self.waiting + sum(unread), throttle.running, throttle.breaker.is_open, throttle.pace.rate
+        )
+
+    async def run(self, stopping: asyncio.Event) -> None:
+        """Returns when the group has been left. Calls under way go on in `tasks`."""
+        self._consumer.subscribe([self._topic], listener=self)
+        background = []
+        try:
+            await self._consumer.start()
+            background = [self._tasks.create_task(work) for work in (self._read(), self._saver.run(), self._tick())]
+            await stopping.wait()
+            self._is_leaving = True
+            await self.on_partitions_revoked(())
+        except errors.GroupAuthorizationFailedError as error:
+            raise SetupError(f"This user lacks Read on the group {error.args[0]}.") from None
+        finally:
+            for task in background:
+                task.cancel()
+            await stop_consumer(self._consumer)
+
+    async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
+        self.is_member = False
+        partitions = list(self._owned.values())
+        self._owned.clear()
+        self._services.throttle.hand_over()
+        for partition in partitions:
+            partition.hand_over()
+        await self._saver.hand_over(partitions)
+
+    async def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
+        """aiokafka only logs what a listener raises, so the work runs in a task whose failure is heard."""
+        self._consumer.pause(*assigned)
+        if not self._is_leaving:
+            await asyncio.wait([self._tasks.create_task(self._take_up(assigned))])
+
+    async def _take_up(self, assigned: Collection[TopicPartition]) -> None:
+        while True:
+            try:
+                await self._services.notices.catch_up()
+                committed = await committed_with_metadata(self._consumer, assigned)
+                progress = {name: await self._next_epoch(name, committed.get(name)) for name in assigned}
+                break
+            except (errors.KafkaError, TimeoutError) as error:
+                if self._is_leaving:
+                    return
+                log.warning("cannot take up the partitions yet", extra={"reason": describe(error)})
+                await asyncio.sleep(1)
+        if self._is_leaving:
+            return
+        for name in assigned:
+            self._owned[name] = OwnedPartition(name, progress[name], self._saver.wake)
+            self._consumer.seek(name, progress[name].committed_offset)
+        self._consumer.resume(*assigned)
+        self._share_limits()
+        self._saver.wake(True)
+        self._has_room.set()
+        self.is_member = True
+        log.info("assigned", extra={"provider": self._services.name, "partitions": sorted(p for _, p in assigned)})
+
+    async def _next_epoch(self, name: TopicPartition, commit: OffsetAndMetadata | None) -> PartitionProgress:
+        notices = self._services.notices
+        reported = notices.latest_progress(name)
+        if commit is None:
+            # Kafka forgets the offsets of a group that has been away for a week, but the handovers topic does not.
+            last = reported if reported and await self._is_of_this_topic(name, reported) else None
+        elif last := PartitionProgress.decode(commit.metadata):
+            handover = notices.handover(name, last.epoch)
+            last = handover.progress if handover and handover.progress.handed_over else last
+        else:
+            last = PartitionProgress(next_offset=commit.offset)
+
+        end = (await self._consumer.end_offsets([name]))[name]
+        if last is None or last.committed_offset > end:
+            starts_at_end = self._services.config.kafka.auto_offset_reset == "latest"
+            last = PartitionProgress(next_offset=end if starts_at_end else 0)
+        epoch = max(last.epoch, reported.epoch if reported else 0) + 1
+        return replace(last, epoch=epoch, handed_over=False, unfinished=dict(last.unfinished))
+
+    async def _is_of_this_topic(self, name: TopicPartition, progress: PartitionProgress) -> bool:
+        """In a topic that was deleted and made again, newer records stand at the offsets that were read before."""
+        newer = (await self._consumer.offsets_for_times({name: progress.newest_timestamp + 1}))[name]
+        return newer is None or bool(newer.offset >= progress.next_offset)
+
+    def _share_limits(self) -> None:
+        """Calls that earlier owners still run on our partitions use up our slots. Ours elsewhere use up theirs."""
+        count = max([len(self._consumer.partitions_for_topic(self._topic) or ()), *(p + 1 for _, p in self._owned), 1])
+        each, more = divmod(self._provider.concurrency, count)
+        slots = sum(each + (number < more) for _, number in self._owned)
+        self._claimed = sum(partition.claimed_calls for partition in self._owned.values())
+        self._services.throttle.set_share(len(self._owned) / count, slots - self._claimed)
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            self._has_room.set()
+            if self._claimed:
+                for partition in self._owned.values():
+                    partition.review_claims(self._services.notices)
+                self._share_limits()
+
+    async def _read(self) -> None:
+        while True:
+            room = min(_MOST_WAITING - self.waiting, _READ_AT_ONCE) if self._held_bytes < _MOST_HELD_BYTES else 0
+            names = [name for name, partition in self._owned.items() if partition.metadata_size < _CROWDED_METADATA]
+            if room <= 0 or not names:
+                self._has_room.clear()
+                await self._has_room.wait()
+                continue
+            batches = await self._consumer.getmany(*names, timeout_ms=200, max_records=room)
+            for name, records in batches.items():
+                if partition := self._owned.get(name):
+                    for record in records:
+                        self._admit(partition, record)
+            if not batches:
+                await self._skip_markers()
+            await asyncio.sleep(0)  # Lets the new calls start, so that they no longer count as waiting.
+
+    async def _skip_markers(self) -> None:
+        for name, partition in list(self._owned.items()):
+            with suppress(errors.IllegalStateError, TimeoutError):
+                async with asyncio.timeout(_TICK_SECONDS):
+                    position = await self._consumer.position(name)
+                if partition.is_owned:
+                    partition.skip_to(position)
+
+    def _admit(self, partition: OwnedPartition, record: TopicRecord) -> None:
+        if not partition.admit(record.offset, record.timestamp):
+            return
+        call, key, size = ProviderCall(self._services, partition, record), record.key or b"", len(record.value or b"")
+
+        def forget(task: asyncio.Task[None]) -> None:
+            del partition.tasks[record.offset]
+            self._calls[key].remove(call)
+            if not self._calls[key]:
+                del self._calls[key]
+            self._held_bytes -= size
+            self._has_room.set()
+
+        self._calls.setdefault(key, []).append(call)
+        self._held_bytes += size
+        partition.tasks[record.offset] = self._tasks.create_task(call.run())
+        partition.tasks[record.offset].add_done_callback(forget)
+
+    def _cancel(self, key: bytes) -> None:
+        for call in self._calls.get(key, ()):
+            call.cancel()

@@ -1,0 +1,136 @@
+"""One partition of a provider's requests, while this executor owns it, and after, for as long as its calls go on.
+
+A call notes each change of its state here, and consumer.py saves the changes: in a commit while the partition is owned,
+and on the handovers topic once it has been given up. A call that must not go on until its note is safe awaits `saved`.
+
+A call that an earlier owner started is *claimed*. What becomes of it follows from that owner's latest report:
+
+    the earlier owner                        the call
+    --------------------------------------   -------------------------------------------------------------
+    reports it as finished                   is finished
+    reports it as waiting again              is ours to make
+    reports it as started                    is left alone
+    crashed, or has fallen silent            is made again, or is ended in an error if it had begun answering
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from aiokafka import TopicPartition
+
+from milena.workers.executor.notices import Notices
+from milena.workers.executor.progress import PartitionProgress, Started
+
+SILENCE_SECONDS = 10.0
+"""An owner that has handed over reports several times as often."""
+
+Verdict = Started | Literal["finished", "waiting"]
+"""On a claimed call. `Started` is how far it had come when its owner was lost."""
+
+
+class OwnedPartition:
+    def __init__(self, name: TopicPartition, progress: PartitionProgress, on_change: Callable[[bool], None]) -> None:
+        """`on_change` is told whether a call is waiting for the change to be saved."""
+        self.name, self.progress = name, progress
+        self.tasks: dict[int, asyncio.Task[None]] = {}
+        self.version = 1
+        self.saved_version = 0
+        self.saved_at = 0.0
+        """When the last save that succeeded was sent."""
+        self.metadata_size = 0
+        self._on_change = on_change
+        self._unread = dict.fromkeys(progress.unfinished)
+        self._awaiting_save: list[tuple[int, asyncio.Future[None]]] = []
+        self._claims: dict[int, asyncio.Future[Verdict]] = {}
+
+    @property
+    def is_owned(self) -> bool:
+        return not self.progress.handed_over
+
+    @property
+    def claimed_calls(self) -> int:
+        epoch = self.progress.epoch
+        return sum(started is not None and started.epoch != epoch for started in self.progress.unfinished.values())
+
+    def admit(self, offset: int, timestamp: int) -> bool:
+        """Take note of a record that was read. False if its call is finished."""
+        progress = self.progress
+        while self._unread and (oldest := next(iter(self._unread))) <= offset:
+            del self._unread[oldest]
+            if oldest < offset:  # The topic's retention has deleted it.
+                self.finish(oldest)
+        if offset < progress.next_offset:
+            return offset in progress.unfinished and offset not in self.tasks
+        progress.unfinished[offset] = None
+        progress.next_offset, progress.newest_timestamp = offset + 1, max(progress.newest_timestamp, timestamp)
+        self._changed()
+        return True
+
+    def skip_to(self, position: int) -> None:
+        """Pass the markers of transactions, so that an idle executor shows no lag."""
+        if position > self.progress.next_offset and not self._unread:
+            self.progress.next_offset = position
+            self._changed()
+
+    def note(self, offset: int, *, started: bool, answering: bool = False) -> None:
+        self.progress.unfinished[offset] = Started(self.progress.epoch, answering) if started else None
+        self._changed()
+
+    def finish(self, offset: int) -> None:
+        del self.progress.unfinished[offset]
+        self._changed()
+
+    async def saved(self, version: int) -> None:
+        """Returns once a later owner would know of every change up to this version."""
+        if self.saved_version < version:
+            future = asyncio.get_running_loop().create_future()
+            self._awaiting_save.append((version, future))
+            self._on_change(True)
+            await future
+
+    def mark_saved(self, version: int, sent_at: float) -> None:
+        self.saved_version, self.saved_at = max(self.saved_version, version), sent_at
+        awaiting, self._awaiting_save = self._awaiting_save, []
+        for wanted, future in awaiting:
+            if wanted > version:
+                self._awaiting_save.append((wanted, future))
+            elif not future.done():
+                future.set_result(None)
+
+    def hand_over(self) -> None:
+        """Drop every call that has not started. From now on, no attempt begins here."""
+        self.progress.handed_over = True
+        for offset, task in self.tasks.items():
+            started = self.progress.unfinished.get(offset)
+            if started is None or started.epoch != self.progress.epoch:
+                task.cancel()
+        self._changed()
+
+    async def verdict_on_claim(self, offset: int) -> Verdict:
+        self._claims[offset] = asyncio.get_running_loop().create_future()
+        try:
+            return await self._claims[offset]
+        finally:
+            del self._claims[offset]
+
+    def review_claims(self, notices: Notices) -> None:
+        now = time.monotonic()
+        for offset, verdict in self._claims.items():
+            started = self.progress.unfinished[offset]
+            if verdict.done() or started is None:
+                continue
+            report = notices.handover(self.name, started.epoch)
+            if report is None or not report.progress.handed_over:
+                verdict.set_result(started)
+            elif offset not in report.progress.unfinished:
+                verdict.set_result("finished")
+            elif (latest := report.progress.unfinished[offset]) is None:
+                verdict.set_result("waiting")
+            elif now - report.heard_at > SILENCE_SECONDS:
+                verdict.set_result(latest)
+
+    def _changed(self) -> None:
+        self.version += 1
+        self._on_change(False)

@@ -1,0 +1,76 @@
+"""Which of a partition's calls are unfinished.
+
+Calls finish in any order, and a committed offset cannot pass the oldest that has not. So the commit's metadata lists
+the unfinished ones, and says how far the partition has been read. Every other offset below that point is finished, and
+is never called again. The list is only as long as the calls in hand, however long the oldest one takes.
+
+Each owner of a partition has an *epoch*, one higher than the last owner's. A call that has started is marked with the
+epoch of the owner that started it, which tells a later owner whom to wait for.
+"""
+
+import base64
+import binascii
+import zlib
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import NamedTuple
+
+import msgspec
+
+from milena.topics.exceptions import SetupError
+
+_PREFIX = "milena:"
+_VERSION = 1
+_ENCODED = msgspec.msgpack.Decoder(tuple[int, bool, int, int, list[int], list[int]])
+
+
+class Started(NamedTuple):
+    epoch: int
+    answering: bool = False
+    """The caller may have some of the answer, or all of it. So the call must never be made again."""
+
+
+@dataclass
+class PartitionProgress:
+    epoch: int = 0
+    handed_over: bool = False
+    """The owner gave the partition up in good order, and goes on with the calls that it had started."""
+    next_offset: int = 0
+    newest_timestamp: int = 0
+    """Of any record so far. It shows whether a topic is still the one that these offsets belong to."""
+    unfinished: dict[int, Started | None] = field(default_factory=dict)
+    """In the order of the offsets. None is a call that is waiting for its turn."""
+
+    @property
+    def committed_offset(self) -> int:
+        return next(iter(self.unfinished), self.next_offset)
+
+    def encode(self) -> str:
+        """Brokers take 4,096 characters. Gaps and ages are small numbers, which compress to a few bits each."""
+        offsets = list(self.unfinished)
+        gaps = [offset - before for offset, before in zip(offsets, [0, *offsets], strict=False)]
+        states = [
+            0 if started is None else 1 + started.answering + 2 * (self.epoch - started.epoch)
+            for started in self.unfinished.values()
+        ]
+        fields = (self.epoch, self.handed_over, self.next_offset, self.newest_timestamp, gaps, states)
+        return f"{_PREFIX}{_VERSION}:{base64.b64encode(zlib.compress(msgspec.msgpack.encode(fields))).decode()}"
+
+    @classmethod
+    def decode(cls, text: str) -> "PartitionProgress | None":
+        """None for the metadata of another program, such as a tool that resets offsets."""
+        if not text.startswith(_PREFIX):
+            return None
+        version, _, payload = text.removeprefix(_PREFIX).partition(":")
+        if version != str(_VERSION):
+            raise SetupError("An executor of a later release has worked on these topics. Upgrade this one.")
+        try:
+            epoch, handed_over, next_offset, newest, gaps, states = _ENCODED.decode(
+                zlib.decompress(base64.b64decode(payload))
+            )
+        except (binascii.Error, zlib.error, msgspec.DecodeError):
+            raise SetupError(
+                "The executors' record of finished calls is damaged. Reset their group's offsets."
+            ) from None
+        marks = [Started(epoch - (state - 1) // 2, state % 2 == 0) if state else None for state in states]
+        return cls(epoch, handed_over, next_offset, newest, dict(zip(accumulate(gaps), marks, strict=False)))

@@ -1,0 +1,128 @@
+"""Saves the progress of one provider's partitions.
+
+While a partition is owned, its progress is committed. One commit is under way at a time, and takes all that has changed
+since the last, so the cost stays level however many calls finish. It is sent at once if a call is waiting for it.
+
+Once a partition has been given up, its progress goes to the handovers topic until its last call has ended.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+from aiokafka import AIOKafkaConsumer, TopicPartition, errors
+
+from milena.workers.executor.answer import enqueue
+from milena.workers.executor.call import ProviderServices
+from milena.workers.executor.notices import handover_record
+from milena.workers.executor.partition import SILENCE_SECONDS, OwnedPartition
+from milena.workers.monitoring.logs import describe
+
+_GATHER_SECONDS = 0.02  # for changes that no call is waiting on
+_COPY_SECONDS = 60  # The handovers topic gets a copy, since it outlasts a group's offsets.
+_REPORT_SECONDS = 0.02
+_HANDOVER_SECONDS = 5
+
+log = logging.getLogger(__name__)
+
+
+class ProgressSaver:
+    def __init__(
+        self,
+        services: ProviderServices,
+        consumer: AIOKafkaConsumer,
+        owned: Mapping[TopicPartition, OwnedPartition],
+        tasks: asyncio.TaskGroup,
+    ) -> None:
+        self._services, self._consumer, self._owned, self._tasks = services, consumer, owned, tasks
+        self._changed, self._awaited = asyncio.Event(), asyncio.Event()
+        self._commit_lock = asyncio.Lock()
+
+    @property
+    def trouble(self) -> str | None:
+        patience = self._services.config.stall_timeout
+        if any(0 < partition.saved_at < time.monotonic() - patience for partition in self._owned.values()):
+            return f"nothing has been committed for {patience:g} s"
+        return None
+
+    def wake(self, awaited: bool) -> None:
+        self._changed.set()
+        if awaited:
+            self._awaited.set()
+
+    async def run(self) -> None:
+        # A commit also proves that the partition is still ours, so one is made even if nothing has changed.
+        renewal = self._services.config.kafka.session_timeout_ms / 6000
+        next_copy = time.monotonic() + _COPY_SECONDS
+        while True:
+            await _wait(self._changed, renewal / 2)
+            await _wait(self._awaited, _GATHER_SECONDS)
+            self._changed.clear()
+            self._awaited.clear()
+            now = time.monotonic()
+            due = [
+                each
+                for each in self._owned.values()
+                if each.saved_version < each.version or now - each.saved_at > renewal
+            ]
+            if due and not await self._commit(due):
+                await asyncio.sleep(0.2)
+                self.wake(False)
+            if now > next_copy:
+                next_copy = now + _COPY_SECONDS
+                for partition in list(self._owned.values()):
+                    await self._report(partition)
+
+    async def hand_over(self, partitions: list[OwnedPartition]) -> None:
+        """Returns when the next owners can know how things stand, or when waiting longer would cost the membership."""
+        for partition in partitions:
+            self._tasks.create_task(self._report_to_the_end(partition))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_HANDOVER_SECONDS):
+                await asyncio.gather(*(partition.saved(partition.version) for partition in partitions))
+                if partitions:
+                    await self._commit(partitions)
+
+    async def _commit(self, partitions: Iterable[OwnedPartition]) -> bool:
+        async with self._commit_lock:
+            versions = {partition: partition.version for partition in partitions}
+            offsets = {}
+            for partition in versions:
+                metadata = partition.progress.encode()
+                partition.metadata_size = len(metadata)
+                offsets[partition.name] = (partition.progress.committed_offset, metadata)
+            sent_at = time.monotonic()
+            try:
+                await self._consumer.commit(offsets)
+            except (errors.CommitFailedError, errors.IllegalStateError):
+                return False  # A rebalance is under way, and the handover will save it.
+            except errors.KafkaError as error:
+                log.error("cannot commit", extra={"provider": self._services.name, "reason": describe(error)})
+                return False
+        for partition, version in versions.items():
+            if partition.is_owned:  # Otherwise the next owner goes by the handovers topic.
+                partition.mark_saved(version, sent_at)
+        return True
+
+    async def _report_to_the_end(self, partition: OwnedPartition) -> None:
+        reported_at = 0.0
+        while partition.tasks or partition.saved_version < partition.version:
+            now, version = time.monotonic(), partition.version
+            if partition.saved_version < version or now - reported_at > SILENCE_SECONDS / 5:
+                await (await self._report(partition))
+                partition.mark_saved(version, now)
+                reported_at = now
+            await asyncio.sleep(_REPORT_SECONDS)
+
+    async def _report(self, partition: OwnedPartition) -> "asyncio.Future[object]":
+        services = self._services
+        return await enqueue(services.sender, handover_record(services.config, partition.name, partition.progress))
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    if not event.is_set():
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await event.wait()

@@ -1,0 +1,163 @@
+"""The executor's Prometheus metrics. docs/operations.md lists them.
+
+Where OpenTelemetry's conventions for generative AI name a metric or a label, that name is used, as Prometheus spells
+it. A model's name comes from traffic, so only those of the configuration, and the first few that a provider has really
+answered with, become label values.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from milena.ir import ErrorClass, Usage
+from milena.topics.config import Config
+from milena.topics.config.providers import split_target
+from milena.workers.monitoring.metrics import MAX_MODELS, MAX_TOKENS_AN_ANSWER, MODEL_NAME
+from milena.workers.monitoring.prices import cost_in_dollars
+from milena.workers.monitoring.series import OTHER, bounded
+
+CALL_BOUNDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28, 2.56, 5.12, 10.24, 20.48, 40.96, 81.92, 300, 3600)
+_TOKEN_BOUNDS = tuple(4**power for power in range(12))
+_ERROR_TYPES = ("", *ErrorClass)  # OpenTelemetry leaves `error.type` out for a success.
+
+
+@dataclass
+class CallReport:
+    """What the metrics need to know of one call."""
+
+    route: str
+    provider: str
+    model: str | None
+    waited: float | None = None
+    """From the request's arrival on the provider's topic to the first attempt."""
+    attempt_started: float = 0.0
+    first_content: float | None = None
+    """From the start of the attempt."""
+
+    def start_attempt(self, request_timestamp: int) -> None:
+        self.attempt_started = time.monotonic()
+        if self.waited is None:
+            self.waited = max(time.time() - request_timestamp / 1000, 0)
+
+    def note_first_content(self) -> None:
+        self.first_content = time.monotonic() - self.attempt_started
+
+
+class ProviderStatus(NamedTuple):
+    waiting: int
+    running: int
+    is_resting: bool
+    rate: float
+
+
+class CallMetrics(Collector):
+    def __init__(
+        self, config: Config, providers: Sequence[str], status: Callable[[], Mapping[str, ProviderStatus]]
+    ) -> None:
+        self._config, self._status = config, status
+        named = [split_target(choice) for choices in config.models.values() for choice in choices]
+        self._models = {name: {model for each, model in named if each == name and model} for name in providers}
+        self.registry = registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+
+        by_provider = ("route", "gen_ai_provider_name")
+        by_model = (*by_provider, "gen_ai_request_model")
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str, *labels: str, bounds: Sequence[float] = CALL_BOUNDS) -> Histogram:
+            return Histogram(name, meaning, labels, buckets=bounds, registry=registry)
+
+        self._calls = counter("milena_calls", "Calls that ended at this provider.", *by_model, "error_type")
+        self._attempts = counter("milena_attempts", "HTTP exchanges with a provider.", *by_provider, "error_type")
+        self._retries = counter("milena_retries", "Attempts that were made again.", *by_provider, "error_type")
+        self._failovers = counter("milena_failovers", "Calls handed to a fallback.", *by_provider, "fallback")
+        self._cuts = counter("milena_provider_streams_cut", "Streams that failed after content.", *by_provider)
+        self._cost = counter("milena_cost_dollars", "What the answers cost, at list prices or yours.", *by_model)
+        self._unpriced = counter("milena_unpriced_calls", "Answers whose model has no known price.", *by_provider)
+        self._waits = histogram(
+            "milena_call_wait_seconds", "Time from a request's arrival to its first attempt.", *by_provider
+        )
+        self._durations = histogram(
+            "gen_ai_client_operation_duration_seconds",
+            "Time that a good answer took, from its attempt's start.",
+            *by_model,
+        )
+        self._first_chunks = histogram(
+            "gen_ai_client_operation_time_to_first_chunk_seconds", "Time until a stream's first content.", *by_model
+        )
+        self._tokens = histogram(
+            "gen_ai_client_token_usage", "Tokens of an answer.", *by_model, "gen_ai_token_type", bounds=_TOKEN_BOUNDS
+        )
+        for route in config.all_routes:
+            for provider in providers:
+                self._start_at_zero(route, provider)
+
+    def attempted(self, call: CallReport, error_class: ErrorClass | None) -> None:
+        self._attempts.labels(call.route, call.provider, error_class or "").inc()
+
+    def retried(self, call: CallReport, error_class: ErrorClass) -> None:
+        self._retries.labels(call.route, call.provider, error_class).inc()
+
+    def failed_over(self, call: CallReport, fallback: str) -> None:
+        self._failovers.labels(call.route, call.provider, fallback).inc()
+
+    def ended(self, call: CallReport, usage: Usage | None, error_class: ErrorClass | None, cancelled: bool) -> None:
+        known = self._models[call.provider]
+        if not error_class and len(known) < MAX_MODELS and MODEL_NAME.fullmatch(call.model or ""):
+            known.add(call.model or "")
+        labels = (call.route, call.provider, bounded(call.model or "", known))
+        self._calls.labels(*labels, "cancelled" if cancelled and error_class else error_class or "").inc()
+        if call.waited is not None:
+            self._waits.labels(*labels[:2]).observe(call.waited)
+        if call.first_content is not None:
+            self._first_chunks.labels(*labels).observe(call.first_content)
+            self._cuts.labels(*labels[:2]).inc(bool(error_class) and not cancelled)
+        if not error_class:
+            self._durations.labels(*labels).observe(time.monotonic() - call.attempt_started)
+        if usage and all(0 <= count <= MAX_TOKENS_AN_ANSWER for count in (usage.input_tokens, usage.output_tokens)):
+            self._tokens.labels(*labels, "input").observe(usage.input_tokens)
+            self._tokens.labels(*labels, "output").observe(usage.output_tokens)
+            cost = cost_in_dollars(self._config.providers[call.provider], call.model or "", usage)
+            self._cost.labels(*labels).inc(max(cost or 0, 0))
+            self._unpriced.labels(*labels[:2]).inc(cost is None)
+
+    def render(self) -> bytes:
+        return generate_latest(self.registry)
+
+    def collect(self) -> Iterator[Metric]:
+        gauges = (
+            ("milena_calls_waiting", "Requests that wait for a provider, here and in Kafka."),
+            ("milena_calls_running", "Attempts under way."),
+            ("milena_provider_resting", "1 while a provider is rested because it keeps failing."),
+            ("milena_provider_pace_calls_per_second", "The rate that this executor keeps to, if it is limited."),
+        )
+        status = self._status()
+        for position, (name, meaning) in enumerate(gauges):
+            family = GaugeMetricFamily(name, meaning, labels=["gen_ai_provider_name"])
+            for provider, values in status.items():
+                if math.isfinite(values[position]):
+                    family.add_metric([provider], values[position])
+            yield family
+
+    def _start_at_zero(self, route: str, provider: str) -> None:
+        """`increase()` cannot see the increment that creates a series."""
+        self._cuts.labels(route, provider)
+        self._unpriced.labels(route, provider)
+        self._waits.labels(route, provider)
+        for fallback in self._config.providers:
+            self._failovers.labels(route, provider, fallback)
+        for error_type in _ERROR_TYPES:
+            self._attempts.labels(route, provider, error_type)
+            if error_type:
+                self._retries.labels(route, provider, error_type)
+            for model in (*self._models[provider], OTHER):
+                self._calls.labels(route, provider, model, error_type)

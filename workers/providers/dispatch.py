@@ -1,0 +1,119 @@
+"""Chooses who gets a request, and makes the record that they read. A worker does this, and an executor on failover.
+
+A request has a list of *choices*: a first one, and fallbacks. Each is translated from the caller's own request, because
+a translation of a translation would have lost too much. The first choice that the loss policy allows is taken. The
+record for it names the choices that are left, and where the caller's request lies, so that an executor can go on.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
+
+from milena.ir import LossError, Result, Translator
+from milena.topics.config import Config
+from milena.topics.config.providers import choices_for, split_target
+from milena.topics.contract import Envelope, reply_partition
+
+_KEPT_TRANSLATORS = 1024  # A record may name any model, so they cannot all be kept.
+
+
+class Origin(NamedTuple):
+    """Where the caller's own request lies."""
+
+    topic: str
+    partition: int
+    offset: int
+
+    def __str__(self) -> str:
+        return f"{self.topic}/{self.partition}/{self.offset}"
+
+    @classmethod
+    def parse(cls, text: str | None) -> "Origin | None":
+        try:
+            topic, partition, offset = (text or "").split("/")
+            return cls(topic, int(partition), int(offset))
+        except ValueError:
+            return None
+
+
+class Dispatch(NamedTuple):
+    """A translated request, ready to be written."""
+
+    name: str  # of the provider, or of the format
+    format: str
+    result: Result
+    envelope: Envelope
+
+
+class _NamesModel(msgspec.Struct):
+    model: Any = None
+    request: "_NamesModel | None" = None  # The IR wraps its request.
+
+
+_NAMES_MODEL = msgspec.json.Decoder(_NamesModel)
+
+
+def model_asked_for(envelope: Envelope, body: bytes) -> str | None:
+    """The body's model wins over the header's, as it does in translation."""
+    try:
+        named = _NAMES_MODEL.decode(body)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return envelope.model  # The translation will say what is wrong with the body.
+    model = (named.request or named).model
+    return model if isinstance(model, str) and model else envelope.model
+
+
+class Dispatcher:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._translator = lru_cache(maxsize=_KEPT_TRANSLATORS)(self._new_translator)
+
+    def dispatch(
+        self, choices: Sequence[str], source: str, body: bytes, envelope: Envelope, origin: Origin, branch: str | None
+    ) -> Dispatch:
+        """`envelope` is that of the caller's request. If no choice is allowed, the first one's LossError is raised."""
+        route = self._config.inputs[origin.topic].route
+        refusals = []
+        for position, choice in enumerate(choices):
+            translator = self._translator(route, source, self._with_model(choice, envelope, body))
+            try:
+                result = translator.request(body, model=envelope.model, stream=envelope.stream)
+            except LossError as refusal:
+                refusals.append(refusal)
+                continue
+            name = split_target(choice)[0]
+            is_provider = name in self._config.providers
+            context = result.context
+            assert context is not None
+            context.provider = name if is_provider else None
+            context.branch, context.reply_partition = branch, reply_partition(envelope.others)
+            translated = Envelope(
+                "request",
+                format=translator.target,
+                attempt=envelope.attempt,
+                model=result.model,
+                stream=result.stream,
+                context=context.encode(),
+                losses=tuple(sorted({loss.code for loss in result.losses})),
+                others=envelope.others,
+                deadline=envelope.deadline,
+                execute=envelope.execute,
+                fallbacks=tuple(choices[position + 1 :]),
+                origin=str(origin) if is_provider else None,
+            )
+            return Dispatch(name, translator.target, result, translated)
+        raise refusals[0]
+
+    def _with_model(self, choice: str, envelope: Envelope, body: bytes) -> str:
+        """A target that names only a provider gets the model that `[models]` gives that provider, if there is one."""
+        if choice not in self._config.providers or not self._config.models:
+            return choice
+        listed = choices_for(self._config.models, model_asked_for(envelope, body))
+        return next((each for each in listed if split_target(each)[0] == choice), choice)
+
+    def _new_translator(self, route: str, source: str, target: str) -> Translator:
+        if split_target(target)[0] in self._config.providers:
+            return self._config.provider_translator(route, source, target)
+        return self._config.translator(route, source, target)

@@ -1,0 +1,87 @@
+"""Splits the bytes of a streamed answer into the data of its events, as the bytes arrive."""
+
+import base64
+import re
+from typing import Protocol
+
+import msgspec
+
+from milena.workers.extras import import_extra
+
+_LINE_END = re.compile(rb"\r\n|\n|\r")
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+
+class UnreadableStream(Exception):
+    """The bytes are not the stream that their content type claims."""
+
+
+class EventDecoder(Protocol):
+    pending_bytes: int
+    """How much has come since the last whole event."""
+
+    def feed(self, data: bytes) -> list[bytes]: ...
+
+
+class SseDecoder:
+    """Server-sent events. Only `data` matters, and an event that the connection cuts short is never given.
+
+    The libraries for this pull from their own HTTP clients, and none limits an event's size.
+    """
+
+    def __init__(self) -> None:
+        self.pending_bytes = 0
+        self._line: list[bytes] = []
+        self._data: list[bytes] = []
+        self._after_return = False
+
+    def feed(self, data: bytes) -> list[bytes]:
+        if self._after_return:  # The two bytes of one line ending may come apart.
+            data = data.removeprefix(b"\n")
+        self._after_return = data.endswith(b"\r")
+        *lines, unfinished = _LINE_END.split(data) if b"\r" in data else data.split(b"\n")
+        if lines and self._line:
+            lines[0] = b"".join([*self._line, lines[0]])
+            self._line = []
+        if unfinished:
+            self._line.append(unfinished)
+
+        events = []
+        self.pending_bytes += len(data)
+        for line in lines:
+            field, _, value = line.removeprefix(_BYTE_ORDER_MARK).partition(b":")
+            if field == b"data":
+                self._data.append(value.removeprefix(b" "))
+            elif not line:
+                if self._data:
+                    events.append(b"\n".join(self._data))
+                self._data, self.pending_bytes = [], len(unfinished)
+        return events
+
+
+class AwsDecoder:
+    """AWS's binary event stream. Each event is given as `{"eventName": {...}}`."""
+
+    def __init__(self) -> None:
+        self.pending_bytes = 0
+        self._library = import_extra("botocore.eventstream", "aws")
+        self._buffer = self._library.EventStreamBuffer()
+
+    def feed(self, data: bytes) -> list[bytes]:
+        self._buffer.add_data(data)
+        try:
+            events = [_aws_event(message.headers, message.payload) for message in self._buffer]
+        except (self._library.ParserError, LookupError, ValueError, TypeError, msgspec.DecodeError):
+            raise UnreadableStream("the answer is not a valid AWS event stream") from None
+        self.pending_bytes = 0 if events else self.pending_bytes + len(data)
+        return events
+
+
+def _aws_event(headers: dict[str, str], payload: bytes) -> bytes:
+    kind = headers[":message-type"]
+    if kind == "error":
+        return msgspec.json.encode({"error": {"type": headers[":error-code"], "message": headers[":error-message"]}})
+    name = headers[f":{kind}-type"]
+    if name == "chunk":  # InvokeModel wraps the events of the model's own format.
+        return base64.b64decode(msgspec.json.decode(payload)["bytes"])
+    return b"{%b:%b}" % (msgspec.json.encode(name), payload)
