@@ -63,6 +63,16 @@ def config(kafka, prefix):
     return provision(kafka.bootstrap_servers, prefix)
 
 
+@pytest.fixture
+def site(kafka, prefix, tmp_path):
+    """Empty topics of four partitions, with the means to feed them and to start workers on them."""
+    from tests.workers.translator.process import make_topics
+    from tests.workers.translator.site import Site
+
+    make_topics(kafka.bootstrap_servers, prefix)
+    return Site(kafka.bootstrap_servers, prefix, tmp_path)
+
+
 @pytest.fixture(scope="session")
 def tool():
     """Finds a program that scripts/install-test-tools.sh or the dev extra installed."""

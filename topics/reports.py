@@ -60,12 +60,12 @@ class DeadLetter(msgspec.Struct, kw_only=True, omit_defaults=True):
     route: str | None = None
     target: str | None = None  # Set when only this one target failed, so that a replay repeats no other.
     omitted: bool = False  # The record did not fit; it is still at its origin.
+    first: bool = False  # The record began its stream, so a replay from it on is the whole stream.
 
     def headers(self, original: Iterable[Header] = ()) -> list[Header]:
         cause = {"version": DEAD_LETTER_VERSION, **msgspec.to_builtins(self)}
         cause["message"] = self.message[:MAX_MESSAGE_CHARS]
-        if self.omitted:
-            cause["omitted"] = "true"
+        cause |= {flag: "true" for flag in ("omitted", "first") if flag in cause}
         added = [(ERROR_PREFIX + name, str(value).encode(errors="replace")) for name, value in cause.items()]
         return [*original_headers(original), *added]
 

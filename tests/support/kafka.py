@@ -50,8 +50,8 @@ def wait_for(condition, what="the condition", timeout=PATIENCE):
     return value
 
 
-def produce(servers, records, **settings):
-    """Sends (topic, key, value, headers) tuples. A value that is a dict or a list goes as JSON."""
+def produce(servers, records, partition=-1, **settings):
+    """Sends (topic, key, value, headers) tuples. A value that is a dict or a list goes as JSON. -1 is any partition."""
     failures = []
     producer = Producer(
         {"bootstrap.servers": servers, "enable.idempotence": True, "message.max.bytes": LARGEST_MESSAGE, **settings}
@@ -61,7 +61,7 @@ def produce(servers, records, **settings):
         while len(producer) > 50_000:
             producer.poll(0.05)
         producer.produce(
-            topic, data, key, headers=headers, on_delivery=lambda error, _: error and failures.append(error)
+            topic, data, key, partition, headers=headers, on_delivery=lambda error, _: error and failures.append(error)
         )
     assert producer.flush(PATIENCE) == 0
     assert not failures, failures[0]

@@ -45,6 +45,7 @@ def load_config(
             table[key] = environment[variable]
     try:
         config = _build(table, folder, bootstrap_servers, environment)
+        _check_formats(config.output_formats, "formats")
         _check_topics(config)
         for name in config.all_routes:
             _check_route(config, name)
@@ -118,6 +119,13 @@ def _route(name: str, value: object) -> Route:
     return msgspec.structs.replace(_convert(table, Route, place), targets=targets)
 
 
+def _check_formats(names: tuple[str, ...], place: str) -> None:
+    formats = ir.format_names()
+    for name in names:
+        if name not in formats:
+            raise SetupError(f"{place}: unknown format {name!r}; the formats are {', '.join(formats)}")
+
+
 def _check_topics(config: Config) -> None:
     """Each topic has a legal name and one role. An output that is also an input would feed the worker for ever."""
     roles = [
@@ -146,10 +154,10 @@ def _check_route(config: Config, name: str) -> None:
     inputs = [source for source in config.inputs.values() if source.route == name]
     if not inputs:
         raise SetupError(f"{place} reads nothing: name its input topics in `requests` or `responses`")
-    formats = tuple(ir.format_names())
-    for target in (*as_names(route.to), *route.targets):
-        if target not in formats:
-            raise SetupError(f"{place}: unknown format {target!r}; the formats are {', '.join(formats)}")
+    targets = (*as_names(route.to), *route.targets)
+    _check_formats(targets, place)
+    if unused := [target for target in targets if target not in config.output_formats]:
+        raise SetupError(f"{place} has the target {unused[0]}: add it to `formats`")
     try:
         read_envelope((), inputs[0].side, inputs[0].defaults)
     except ContractError as error:

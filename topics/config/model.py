@@ -23,6 +23,8 @@ DEFAULT_ROUTE: Final = "default"
 SIDES: Final[tuple[Side, Side]] = ("requests", "responses")
 MIB: Final = 1024 * 1024
 
+_LEAST_MESSAGE_BYTES: Final = 1_000_000  # just below Kafka's default cap
+
 Names = str | tuple[str, ...]
 _Positive = Annotated[int, Meta(gt=0)]
 
@@ -34,14 +36,20 @@ def as_names(names: Names) -> tuple[str, ...]:
 
 class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     record_bytes: Annotated[int, Meta(ge=1024, le=64 * MIB)] = 32 * MIB  # One record's key, value and headers.
+    record_seconds: Annotated[float, Meta(gt=0, le=3600)] = 30.0  # CPU time to translate one record.
     stream_bytes: _Positive = 16 * MIB  # Content that one stream may hold back.
     open_streams: _Positive = 100_000  # In one worker.
     state_bytes: _Positive = 1024 * MIB  # Saved state of all the open streams in one worker.
-    finished_streams: _Positive = 5_000  # Remembered in each input partition, to know their repeats and late chunks.
+    finished_streams: _Positive = 5_000  # That ended well, remembered in each input partition to know their repeats.
 
     @property
     def message_bytes(self) -> int:
         """The topics' `max.message.bytes`: a record at the limit still fits with a dead letter's headers."""
+        return max(self.record_bytes + min(self.record_bytes // 32, MIB), _LEAST_MESSAGE_BYTES)
+
+    @property
+    def largest_batch_bytes(self) -> int:
+        """The most that is written to a topic at once, however much the topic would take."""
         return self.record_bytes + MIB
 
 
@@ -78,6 +86,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
     group: str = ""  # Empty means the prefix; read `group_id`.
     idle_timeout: Annotated[float, Meta(gt=0, le=7 * 24 * 3600)] = 300.0  # Seconds of silence that end a stream.
     stall_timeout: Annotated[float, Meta(gt=0)] = 60.0  # Seconds of lag without progress that fail /healthz.
+    formats: Names = ()  # Empty means every installed one; read `output_formats`.
     profiles: str | None = None
     limits: Limits = Limits()
     kafka: KafkaSettings = KafkaSettings()
@@ -104,6 +113,14 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
     def changelog_topic(self) -> str:
         """Named after the group, because stream state belongs with the offsets that it reflects."""
         return f"{self.group_id}.changelog"
+
+    @property
+    def output_formats(self) -> tuple[str, ...]:
+        """The formats that have output topics."""
+        return as_names(self.formats) or tuple(ir.format_names())
+
+    def standard_output(self, target: str, side: Side) -> str:
+        return f"{self.prefix}.{target}.{side}"
 
     @cached_property
     def all_routes(self) -> dict[str, Route]:
@@ -132,9 +149,9 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
         """The topic for each (route, target format, side). Nothing in a record can add to this table."""
         outputs = {}
         for name, route in self.all_routes.items():
-            for target, side in product(ir.format_names(), SIDES):
+            for target, side in product(self.output_formats, SIDES):
                 configured = getattr(route.targets.get(target), side, None)
-                outputs[name, target, side] = configured or f"{self.prefix}.{target}.{side}"
+                outputs[name, target, side] = configured or self.standard_output(target, side)
         return outputs
 
     def route(self, name: str) -> Route:
@@ -147,6 +164,8 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
         self.route(route)
         if target not in ir.format_names():
             raise SetupError(f"There is no format {target!r}; the formats are {', '.join(ir.format_names())}.")
+        if target not in self.output_formats:
+            raise SetupError(f"The format {target} has no topics, because `formats` leaves it out.")
         return self.outputs[route, target, side]
 
     def translator(self, route: str, source: str, target: str) -> ir.Translator:

@@ -47,7 +47,7 @@ class Sender:
     async def __aenter__(self) -> Self:
         kafka, limits = self._config.kafka, self._config.limits
         topics = await require_existing(kafka, self._topics, "Write")
-        self._limits = {name: topic.max_message_bytes or limits.message_bytes for name, topic in topics.items()}
+        self._limits = {name: topic.max_message_bytes or limits.largest_batch_bytes for name, topic in topics.items()}
         self._partitions = {name: topic.partitions for name, topic in topics.items()}
         self._producer = AIOKafkaProducer(
             **connection_options(kafka),
@@ -56,7 +56,7 @@ class Sender:
             transaction_timeout_ms=kafka.transaction_timeout_ms,
             compression_type=None if kafka.compression_type == "none" else kafka.compression_type,
             max_batch_size=min(_BATCH_BYTES, *self._limits.values()),
-            max_request_size=limits.message_bytes,
+            max_request_size=limits.largest_batch_bytes,
         )
         try:
             async with self._with_deadline():

@@ -1,7 +1,7 @@
 """`milena check`: compares a cluster with what a configuration needs, and writes nothing to it.
 
-An *error* means that a worker could not run. A *warning* means that it would run, and could lose or refuse records.
-Each finding says what to change.
+An *error* means that a worker could not run, or could not serve every partition. A *warning* means that it would, and
+could lose or refuse records. Each finding says what to change.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ from typing import Literal
 
 from aiokafka import errors
 from msgspec import Struct
+from msgspec.structs import replace
 
 from milena.topics.config import Config
 from milena.topics.exceptions import SetupError
@@ -23,7 +24,7 @@ from milena.topics.kafka.internals.admin import (
     supported_features,
 )
 from milena.topics.provision.plan import planned_topics, worker_acls
-from milena.topics.provision.requirements import setting_problems
+from milena.topics.provision.requirements import setting_problems, unserved_partitions, without_outputs
 
 _REFUSED = (errors.GroupAuthorizationFailedError.errno, errors.TransactionalIdAuthorizationFailed.errno)
 _SEE_ACLS = "`milena topics` prints the ACLs needed."
@@ -84,13 +85,15 @@ async def _check_broker(config: Config, node: int, address: tuple[str, int]) -> 
 
 
 def _topic_findings(config: Config, cluster: ClusterState) -> list[Finding]:
-    faults = [*access_problems(cluster), *setting_problems(config, cluster.topics)]
+    needed = without_outputs(config, cluster).missing
+    faults = [*access_problems(replace(cluster, missing=needed)), *setting_problems(config, cluster.topics)]
+    faults += unserved_partitions(config, cluster.topics)
     faults += _permission_faults(config, cluster)
     if leaderless := [name for name, topic in cluster.topics.items() if topic.leaderless]:
         faults.append(f"Partitions of {', '.join(leaderless)} have no leader: a broker is down.")
     findings = [Finding("error", "topics", fault) for fault in faults]
     if not findings:
-        findings.append(Finding("ok", "topics", f"all {len(cluster.topics)} exist, and this user may use them"))
+        findings.append(Finding("ok", "topics", f"{len(cluster.topics)} exist, and this user may use them"))
     return findings + [Finding("warning", "topics", risk) for risk in _risks(config, cluster)]
 
 
@@ -109,12 +112,18 @@ def _permission_faults(config: Config, cluster: ClusterState) -> Iterator[str]:
 def _risks(config: Config, cluster: ClusterState) -> Iterator[str]:
     needed = config.limits.message_bytes
     topics = sorted(cluster.topics.items())
+    if names := [name for name in cluster.missing if name in config.outputs.values()]:
+        yield (
+            f"Missing outputs: {', '.join(names)}. Records for them become dead letters. Run `milena topics create`, "
+            "or list the formats that you use in `formats`."
+        )
     if names := [name for name, topic in topics if not topic.settings]:
         yield f"Without DescribeConfigs, the settings of {', '.join(names)} cannot be checked."
     if names := [name for name, topic in topics if (topic.max_message_bytes or needed) < needed]:
+        fitting = min(topic.max_message_bytes or needed for _, topic in topics) * 32 // 33
         yield (
             f"max.message.bytes is below {needed} on {', '.join(names)}, so records within limits.record_bytes will be "
-            "refused. Raise the one or lower the other."
+            f"refused. Raise it, or lower limits.record_bytes to {fitting}."
         )
     if names := [name for name, topic in topics if topic.compacted and name in config.inputs]:
         yield f"Compaction is on for {', '.join(names)}. A stream's chunks share a key, so only the last is kept."

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from aiokafka import errors
 
@@ -12,20 +13,32 @@ from milena.topics.kafka.connection import connect
 from milena.topics.kafka.describe import (
     ClusterState,
     describe,
+    raise_problems,
 )
 from milena.topics.kafka.internals.admin import NewTopic, request_topics
+from milena.topics.provision.adapting import SettingsAdapter
 from milena.topics.provision.plan import planned_topics
-from milena.topics.provision.requirements import require_topics, widest_input
+from milena.topics.provision.requirements import setting_problems, unserved_partitions, widest_input
 
 DEFAULT_PARTITIONS = 4
 
+_BAD_SETTING = (
+    errors.PolicyViolationError.errno,
+    errors.InvalidConfigurationError.errno,
+    errors.InvalidRequestError.errno,
+)
+
 
 async def create_topics(
-    config: Config, partitions: int | None = None, replication_factor: int | None = None
+    config: Config,
+    partitions: int | None = None,
+    replication_factor: int | None = None,
+    say: Callable[[str], None] = lambda note: None,
 ) -> list[str]:
     """Creates the topics that are missing, changes no other, and gives the new names once they can be used.
 
     By default new topics have as many partitions as the widest input, and three copies if there are three brokers.
+    `say` is told of each setting that the cluster would not take.
     """
     plans = planned_topics(config)
     cluster = await describe(config.kafka, (plan.name for plan in plans))
@@ -43,18 +56,26 @@ async def create_topics(
             new_topics.append(NewTopic(plan.name, count, replicas, plan.settings_for(replicas)))
     names = [topic.name for topic in new_topics]
     if new_topics:
-        await _create(config.kafka, cluster, new_topics)
+        await _create(config.kafka, cluster, new_topics, say)
         await _wait_until_served(config.kafka, names)
-    await require_topics(config)
+    topics = (await describe(config.kafka, (plan.name for plan in plans))).topics
+    raise_problems([*setting_problems(config, topics), *unserved_partitions(config, topics)])
     return names
 
 
 _ASK_AN_ADMINISTRATOR = "Use an administrator's credentials, or hand the output of `milena topics` to one."
 
 
-async def _create(settings: KafkaSettings, cluster: ClusterState, topics: list[NewTopic]) -> None:
+async def _create(
+    settings: KafkaSettings, cluster: ClusterState, topics: list[NewTopic], say: Callable[[str], None]
+) -> None:
     async with connect(settings, cluster.brokers.get(cluster.controller)) as connection:
         results = await request_topics(connection, topics, settings.request_timeout_ms)
+        if refused := {name for name, code, _ in results if code in _BAD_SETTING}:
+            adapter = SettingsAdapter(connection, settings.request_timeout_ms, say)
+            adapted = [await adapter.adapt(topic) for topic in topics if topic.name in refused]
+            results = [result for result in results if result[0] not in refused]
+            results += await request_topics(connection, adapted, settings.request_timeout_ms)
     for name, code, message in results:
         if code == errors.TopicAuthorizationFailedError.errno:
             raise SetupError(f"This user may not create {name}. {_ASK_AN_ADMINISTRATOR}")

@@ -12,6 +12,7 @@ TopicRole = Literal["input", "output", "losses", "dead-letters", "changelog"]
 CHANGELOG_RECORD_BYTES = 8 * MIB  # A worker cuts longer state into pieces, because a record must fit in a segment.
 
 _DAY_MS = 24 * 3600 * 1000
+_SET_BY_MANAGED_SERVICES = ("segment.bytes", "segment.ms", "min.insync.replicas")
 
 
 class TopicPlan(Struct, frozen=True):
@@ -19,9 +20,10 @@ class TopicPlan(Struct, frozen=True):
     role: TopicRole
     settings: dict[str, str]
 
-    def settings_for(self, replicas: int) -> dict[str, str]:
+    def settings_for(self, replicas: int, managed: bool = False) -> dict[str, str]:
         """With three copies, two must hold a write: Kafka's default of one can lose a committed transaction."""
-        return self.settings | ({"min.insync.replicas": "2"} if replicas >= 3 else {})
+        settings = self.settings | ({"min.insync.replicas": "2"} if replicas >= 3 else {})
+        return {name: value for name, value in settings.items() if not (managed and name in _SET_BY_MANAGED_SERVICES)}
 
 
 class Acl(Struct, frozen=True):

@@ -2,16 +2,25 @@
 
 from collections.abc import Iterator, Mapping
 
+from msgspec.structs import replace
+
 from milena.topics.config import Config
-from milena.topics.kafka.describe import TopicState, raise_problems, require_existing
+from milena.topics.kafka.describe import ClusterState, TopicState, access_problems, describe, raise_problems
 from milena.topics.provision.plan import planned_topics
 
 
 async def require_topics(config: Config) -> dict[str, TopicState]:
-    """Every topic that a worker needs, or a SetupError that says what is wrong."""
-    topics = await require_existing(config.kafka, (topic.name for topic in planned_topics(config)))
-    raise_problems(setting_problems(config, topics))
-    return topics
+    """The worker's topics that exist, or a SetupError that says why it cannot start."""
+    cluster = await describe(config.kafka, (topic.name for topic in planned_topics(config)))
+    raise_problems([*access_problems(without_outputs(config, cluster)), *setting_problems(config, cluster.topics)])
+    return cluster.topics
+
+
+def without_outputs(config: Config, cluster: ClusterState) -> ClusterState:
+    """An output that is missing or forbidden costs only the records that are meant for it."""
+    outputs = set(config.outputs.values())
+    missing = [name for name in cluster.missing if name not in outputs]
+    return replace(cluster, missing=missing, forbidden=[name for name in cluster.forbidden if name not in outputs])
 
 
 def setting_problems(config: Config, topics: Mapping[str, TopicState]) -> Iterator[str]:
@@ -25,8 +34,12 @@ def setting_problems(config: Config, topics: Mapping[str, TopicState]) -> Iterat
     policy = topics[name].settings.get("cleanup.policy", "compact")
     if "compact" not in policy:
         yield f"{name} has cleanup.policy={policy}, so it would forget open streams. Set cleanup.policy=compact."
-    widest = widest_input(config, topics)
-    if topics[name].partitions < widest:
+
+
+def unserved_partitions(config: Config, topics: Mapping[str, TopicState]) -> Iterator[str]:
+    """Workers run in spite of this, on the partitions that the changelog has."""
+    name, widest = config.changelog_topic, widest_input(config, topics)
+    if name in topics and topics[name].partitions < widest:
         yield (
             f"{name} has {topics[name].partitions} partitions, and needs as many as the widest input topic, which has "
             f"{widest}. Add partitions to it."

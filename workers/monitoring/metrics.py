@@ -33,6 +33,19 @@ SEVERITIES = ("material", "advisory", "info")
 STREAM_OUTCOMES = ("complete", "error", "cut", "gap", "timeout")
 SIGNATURE_OUTCOMES = ("restored", "placeholder", "dropped")
 TOKEN_TYPES = ("input", "output", "cache_read", "cache_write", "reasoning")
+PRODUCE_ERRORS = (
+    "fenced",
+    "timeout",
+    "throttled",
+    "unavailable",
+    "too-large",
+    "compression",
+    "unauthorized",
+    "unknown-topic",
+    OTHER,
+)
+JUMPS = ("deleted", "replaced", "truncated", "skipped")
+TOPIC_PROBLEMS = ("unserved-partitions", "closed-output")
 
 DURATION_BOUNDS = (2e-6, 5e-6, 1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.01, 0.05, 0.25, 1)
 DELAY_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300, 3600)
@@ -59,6 +72,7 @@ class WorkerStatus:
     open_streams: int = 0
     state_bytes: int = 0
     partitions: Mapping[tuple[str, int], PartitionStatus] = field(default_factory=dict)
+    topic_problems: Mapping[str, Collection[str]] = field(default_factory=dict)  # the topics that have each problem
 
 
 class Metrics(Collector):
@@ -117,7 +131,13 @@ class Metrics(Collector):
         self._produce_errors = BoundedCounter(
             "milena_produce_errors_total",
             "Failed writes to Kafka.",
-            {"reason": ("fenced", "timeout", "unavailable", "too-large", "unauthorized", "unknown-topic", OTHER)},
+            {"reason": PRODUCE_ERRORS},
+        )
+        self._throttled = BoundedCounter(
+            "milena_throttled_seconds_total", "Time for which a quota kept the worker from writing.", {}
+        )
+        self._input_jumps = BoundedCounter(
+            "milena_input_jumps_total", "Times that an input did not go on from where it stood.", {"cause": JUMPS}
         )
         self._rebalances = BoundedCounter(
             "milena_rebalances_total", "Consumer group rebalances that this worker joined.", {}
@@ -168,6 +188,12 @@ class Metrics(Collector):
 
     def produce_error(self, reason: str) -> None:
         self._produce_errors.add((reason,))
+
+    def throttled(self, seconds: float) -> None:
+        self._throttled.add((), seconds)
+
+    def input_jumped(self, cause: str) -> None:
+        self._input_jumps.add((cause,))
 
     def rebalanced(self) -> None:
         self._rebalances.add(())
@@ -243,6 +269,12 @@ def _status_gauges(status: WorkerStatus) -> Iterator[Metric]:
     yield _gauge("milena_ready", "1 when the worker has joined its group and recovered.", (), [((), status.ready)])
     yield _gauge("milena_streams_open", "Streams begun and not yet closed.", (), [((), status.open_streams)])
     yield _gauge("milena_stream_state_bytes", "Size of the open streams' state.", (), [((), status.state_bytes)])
+    yield _gauge(
+        "milena_topic_problems",
+        "Topics that keep some records from being translated.",
+        ("problem",),
+        [((problem,), len(status.topic_problems.get(problem, ()))) for problem in TOPIC_PROBLEMS],
+    )
     partitions = {(topic, str(number)): state for (topic, number), state in status.partitions.items()}
     yield _gauge(
         "milena_consumer_lag_records",

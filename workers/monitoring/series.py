@@ -26,9 +26,9 @@ class BoundedCounter:
         self._name = name
         self._meaning = meaning
         self._labels = labels
-        self._values: dict[Labels, int] = dict.fromkeys(product(*labels.values()), 0)
+        self._values: dict[Labels, float] = dict.fromkeys(product(*labels.values()), 0)
 
-    def add(self, labels: Labels, amount: int = 1) -> None:
+    def add(self, labels: Labels, amount: float = 1) -> None:
         if amount <= 0:
             return
         if labels not in self._values:

@@ -6,7 +6,7 @@ record that is aborted and read again counts once.
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 from milena.ir import Loss, Usage, is_lossy
@@ -66,6 +66,19 @@ class TransactionStats:
         for loss in losses:
             self.loss_counts[route, loss.code, loss.severity] += 1 + len(loss.repeats)
             self.loss_samples[source, target, loss.code, loss.severity] = RecordLocation(*origin)
+
+    def add(self, other: "TransactionStats") -> None:
+        for labels, theirs in other.records.items():
+            ours = self.records[labels]
+            for member in fields(RecordStats):
+                setattr(ours, member.name, getattr(ours, member.name) + getattr(theirs, member.name))
+        self.loss_counts += other.loss_counts
+        self.loss_samples |= other.loss_samples
+        self.stream_outcomes += other.stream_outcomes
+        self.signature_outcomes += other.signature_outcomes
+        self.dead_letter_reasons += other.dead_letter_reasons
+        self.missing_contexts += other.missing_contexts
+        self.usages += other.usages
 
     def stream_ended(self, route: str, outcome: str) -> None:
         self.stream_outcomes[route, outcome] += 1

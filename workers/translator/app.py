@@ -1,8 +1,7 @@
 """The worker: a Faust app with one agent and one table, on the transactional driver.
 
-The table maps each input partition that this worker owns to a `PartitionTranslator`, which holds that partition's
-streams. An event is a whole batch of one partition's records. The agent hands the batch to its partition's translator,
-and the driver then commits what came of it.
+The table holds the state of each stream, by its id. An event has the next records of several input partitions. The
+agent hands each partition's slice to that partition's translator, and the driver then commits what came of it.
 """
 
 import asyncio
@@ -11,7 +10,6 @@ import logging
 import signal
 import time
 from collections.abc import AsyncIterable
-from functools import partial
 from typing import Any
 
 from milena.topics.config import Config
@@ -19,32 +17,28 @@ from milena.workers.monitoring.endpoints import serve_endpoints
 from milena.workers.monitoring.metrics import Metrics, PartitionStatus, WorkerStatus
 from milena.workers.translator.driver.faust_app import TransactionalApp
 from milena.workers.translator.driver.input_batch import InputBatch
-from milena.workers.translator.partition import Load, PartitionTranslator
 from milena.workers.translator.record_errors import REASONS
-from milena.workers.translator.translator_cache import Translators
 
 log = logging.getLogger(__name__)
 
 
 def create_app(config: Config, metrics: Metrics) -> TransactionalApp:
-    app = TransactionalApp(config, metrics, restore=partial(PartitionTranslator, config, Translators(config)))
+    app = TransactionalApp(config, metrics)
     streams = app.table
 
     async def translate(batches: AsyncIterable[InputBatch]) -> None:
         async for batch in batches:
-            # The task waits for the end of this block, so a commit has all of a batch's outputs and state, or none.
-            with batch:
-                if batch.handled.cancelled():
-                    continue
-                partition: PartitionTranslator = streams[batch.source]
-                load = Load.of(streams.values())
-                if batch.heavy:
-                    # On the event loop it would stop the heartbeats. The partition would then move to another
-                    # worker, and do the same there.
-                    await asyncio.to_thread(partition.handle, batch.records, load)
-                else:
-                    partition.handle(batch.records, load)
-                partition.expire(batch.silent_before)
+            # The driver waits for the end of this block, so a commit has all of a batch's outputs and state, or none.
+            with batch as slices:
+                for piece in slices:
+                    partition = piece.translator
+                    if piece.missing_before is not None:
+                        partition.break_streams(piece.missing_before)
+                    if piece.heavy:
+                        partition.complete_job(*piece.heavy)
+                    piece.deferred = partition.handle(piece.records)
+                    if not piece.deferred:
+                        partition.expire(piece.silent_before)
 
     async def measure_loop_lag() -> None:
         started = time.monotonic()
@@ -56,8 +50,9 @@ def create_app(config: Config, metrics: Metrics) -> TransactionalApp:
             (topic, number): PartitionStatus(progress.lag, progress.moved_at)
             for (topic, number), progress in app.driver.watchdog.partitions.items()
         }
-        load = Load.of(streams.values())
-        return WorkerStatus(app.driver.ready, load.streams, load.state_bytes, partitions)
+        watchdog = app.driver.watchdog
+        problems = {"unserved-partitions": watchdog.unserved, "closed-output": watchdog.closed_outputs}
+        return WorkerStatus(app.driver.ready, streams.open_streams, streams.state_bytes, partitions, problems)
 
     app.agent(app.inputs, name="translate")(translate)
     app.timer(1.0, name="loop lag")(measure_loop_lag)

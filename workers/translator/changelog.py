@@ -3,15 +3,19 @@
 A stream has one *head*, replaced at each commit, and a *journal*, which only grows: first how the stream opened, then
 the content that it keeps. Nothing large is written twice, so changelog traffic is linear in a stream's length.
 
-    "h" + key                  a version byte, then MessagePack of Head or Finished
+    "h" + key                  a version byte, then MessagePack of Head, Finished or Announced
     "j" + 4-byte index + key   a piece of the journal, cut wherever the topic's size limit demands
+    "r" + 4-byte index + key   a version byte, a count, and a piece of the chunks that are held as possible repeats
+    "p"                        a version byte, then MessagePack of the input partition's Position
 
 The structs are stored as arrays. So their names and their fields' names may change, but their tags and the order of
-their fields may not.
+their fields may not. Version 2 added the last two kinds of key, and the fields that have defaults, but for `whole`.
 """
 
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from typing import cast
+from zlib import crc32
 
 import msgspec
 from msgspec import Struct
@@ -20,11 +24,15 @@ from milena.ir import Loss
 from milena.topics.contract import Header
 from milena.topics.exceptions import SetupError
 
-VERSION = 1
+VERSION = 2
+POSITION_KEY = b"p"
 
 Change = tuple[bytes, bytes | None]  # a key with its new value, or with None to delete it
 
-_HEAD, _JOURNAL = b"h", b"j"
+KEY_PREFIX_BYTES = 8  # at most this much goes before the stream's key in a changelog key
+
+_HEAD, _JOURNAL, _HELD = b"h", b"j", b"r"
+_HELD_START = 5  # the version byte, and the count of all chunks held so far
 _VERSION_BYTE = bytes([VERSION])
 _ARRAY_32 = b"\xdd"  # MessagePack's array marker: a count after it turns concatenated values into one list
 
@@ -51,6 +59,17 @@ class Addition(Struct, array_like=True, tag=1, gc=False):
     loss_offset: int
 
 
+class Fingerprint(Struct, array_like=True, gc=False):
+    """CRC-32s of a numbered stream's first chunks, taken together. repeats.py says what they are for."""
+
+    marks: dict[int, int]  # by how many chunks they cover
+    before_last: int | None  # of all but the last chunk
+    total: int
+
+    def contradicts_last(self, chunk: bytes) -> bool:
+        return self.before_last is not None and crc32(chunk, self.before_last) != self.total
+
+
 class Head(Struct, array_like=True, tag=0, gc=False):
     """Where an open stream stands."""
 
@@ -58,6 +77,9 @@ class Head(Struct, array_like=True, tag=0, gc=False):
     entries: int  # in the journal
     pieces: int  # the changelog records that the journal is cut into
     targets: list[tuple[str, int, bytes]]  # for each target still open: its name, its next llm-seq, the core's head
+    topics: list[str] = []  # for each of those: where its output goes, whatever the route says by now
+    fingerprint: Fingerprint | None = None
+    cut_another: bool = False  # see Finished
 
 
 class Finished(Struct, array_like=True, tag=1, gc=False):
@@ -68,10 +90,45 @@ class Finished(Struct, array_like=True, tag=1, gc=False):
     next_seq: int  # for a whole answer, 1 if it went out as a stream, else 0
     first_chunk: int  # the CRC-32 of the first chunk, or of the whole answer
     whole: bool = False  # the answer came as one record
+    failed: bool = False
+    closed: bool = False  # its sender's `end` has come
+    cut_another: bool = False  # it took the place of an unfinished stream, whose sender's `end` has not come
+    ended_at: int = 0  # Unix time
+    fingerprint: Fingerprint | None = None
+
+    @property
+    def awaits_tail(self) -> bool:
+        """Whether more of a failed stream may come under this key."""
+        return self.cut_another or (self.failed and not self.closed)
+
+
+class Announced(Struct, array_like=True, tag=2, gc=False):
+    """Only numbered keep-alives have come, and they do not say enough to open the stream."""
+
+    attempt: int
+    next_seq: int
+
+
+class HeldChunk(Struct, array_like=True, gc=False):
+    checksum: int  # of this chunk and those before it
+    record: tuple[int, int, bytes | None, list[Header]] | None = None  # offset, timestamp, value and headers
+
+
+class Position(Struct, array_like=True, gc=False):
+    """How far an input partition has been translated. Unlike the group's offset, it never expires."""
+
+    offset: int
+    topic_id: bytes | None
+    leader_epoch: int  # of the record before `offset`
+    first_partitions: int  # how many its topic had when the workers first saw it
+    partitions: int  # and when they last looked
+    keys_moving: bool  # partitions were added so recently that a stream may have begun in another
 
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode_head = msgspec.msgpack.Decoder(Head | Finished).decode
+_decode_head = msgspec.msgpack.Decoder(Head | Finished | Announced).decode
+_decode_held = msgspec.msgpack.Decoder(list[HeldChunk]).decode
+_decode_position = msgspec.msgpack.Decoder(Position).decode
 _decode_journal = msgspec.msgpack.Decoder(list[Opening | Addition]).decode
 
 
@@ -83,7 +140,11 @@ def piece_key(key: bytes, index: int) -> bytes:
     return _JOURNAL + index.to_bytes(4) + key
 
 
-def encode_head(head: Head | Finished) -> bytes:
+def held_key(key: bytes, index: int) -> bytes:
+    return _HELD + index.to_bytes(4) + key
+
+
+def encode_head(head: Head | Finished | Announced | Position) -> bytes:
     return _VERSION_BYTE + _encode(head)
 
 
@@ -91,17 +152,30 @@ def encode_journal(entries: list[Opening | Addition]) -> bytes:
     return b"".join(map(_encode, entries))
 
 
-def read_heads(stored: Mapping[bytes, bytes]) -> dict[bytes, Head | Finished]:
-    heads = {}
+def _without_version(value: bytes) -> bytes:
+    if value[:1] > _VERSION_BYTE:
+        raise SetupError(
+            f"the changelog holds state of version {value[0]}, and this release reads up to {VERSION}: upgrade Milena"
+        )
+    return value[1:]
+
+
+def read_heads(stored: Mapping[bytes, bytes]) -> Iterator[tuple[bytes, Head | Finished | Announced]]:
     for key, value in stored.items():
         if key.startswith(_HEAD):
-            if value[:1] > _VERSION_BYTE:
-                raise SetupError(
-                    f"the changelog holds state of version {value[0]}, and this release reads up to {VERSION}: "
-                    "upgrade Milena"
-                )
-            heads[key[1:]] = _decode_head(value[1:])
-    return heads
+            head = _decode_head(_without_version(value))
+            if value[0] == 1 and isinstance(head, Finished) and not head.whole:
+                head.failed, head.ended_at = True, int(time.time())  # Version 1 does not say, so assume the worse.
+            yield key[1:], head
+
+
+def read_position(stored: Mapping[bytes, bytes]) -> Position | None:
+    return _decode_position(_without_version(stored[POSITION_KEY])) if POSITION_KEY in stored else None
+
+
+def output_topics(stored: Mapping[bytes, bytes]) -> set[str]:
+    """The topics that the open streams write to."""
+    return {topic for _, head in read_heads(stored) if isinstance(head, Head) for topic in head.topics}
 
 
 def read_journal(stored: Mapping[bytes, bytes], key: bytes, head: Head) -> tuple[Opening, list[Addition], int]:
@@ -109,3 +183,23 @@ def read_journal(stored: Mapping[bytes, bytes], key: bytes, head: Head) -> tuple
     data = b"".join(stored[piece_key(key, index)] for index in range(head.pieces))
     opening, *additions = _decode_journal(_ARRAY_32 + head.entries.to_bytes(4) + data)
     return cast(Opening, opening), cast(list[Addition], additions), len(data)
+
+
+def held_pieces(key: bytes, chunks: list[HeldChunk], saved: int, pieces: int, room: int) -> list[Change]:
+    """The records that add `chunks[saved:]` to the `pieces` that the changelog has already."""
+    data, start = b"".join(map(_encode, chunks[saved:])), _VERSION_BYTE + len(chunks).to_bytes(4)
+    room -= len(key) + KEY_PREFIX_BYTES + _HELD_START
+    cuts = enumerate(range(0, len(data), room), pieces)
+    return [(held_key(key, index), start + data[cut : cut + room]) for index, cut in cuts]
+
+
+def read_held(stored: Mapping[bytes, bytes], key: bytes) -> tuple[list[HeldChunk], int, int]:
+    """The chunks, the number of their pieces, and their size in bytes."""
+    pieces: list[bytes] = []
+    while piece := stored.get(held_key(key, len(pieces))):
+        pieces.append(piece)
+    if not pieces:
+        return [], 0, 0
+    count = _without_version(pieces[-1])[:4]
+    chunks = _decode_held(_ARRAY_32 + count + b"".join(piece[_HELD_START:] for piece in pieces))
+    return chunks, len(pieces), sum(map(len, pieces))

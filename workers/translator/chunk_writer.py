@@ -13,11 +13,12 @@ from milena.topics.kafka.internals.record_batches import Headers, record_size
 from milena.workers.translator.publisher import Publisher, loss_codes
 
 _SEQ_BYTES = 32  # kept free for llm-seq to grow
-SEQ_HEADERS = [(SEQ, b"%d" % number) for number in range(4096)]  # made once: most streams are shorter
+PREPARED_SEQS = 4096  # Their headers are made once. Most streams are shorter.
+SEQ_HEADERS = [(SEQ, b"%d" % number) for number in range(PREPARED_SEQS)]
 
 
 def seq_header(number: int) -> Header:
-    return SEQ_HEADERS[number] if number < len(SEQ_HEADERS) else (SEQ, b"%d" % number)
+    return SEQ_HEADERS[number] if number < PREPARED_SEQS else (SEQ, b"%d" % number)
 
 
 class ChunkWriter:
@@ -25,7 +26,6 @@ class ChunkWriter:
 
     __slots__ = (
         "_publisher",
-        "_topic",
         "add",
         "attempt",
         "headers",
@@ -36,6 +36,7 @@ class ChunkWriter:
         "room",
         "seq",
         "target",
+        "topic",
     )
 
     def __init__(
@@ -47,25 +48,26 @@ class ChunkWriter:
         model: str | None,
         others: Headers,
         partition: int | None = None,
+        topic: str | None = None,
     ) -> None:
         self._publisher = publisher
-        self._topic = publisher.output_topic(target, "responses")
+        self.topic = topic or publisher.output_topic(target, "responses")
         self.key, self.target, self.attempt, self.model = key, target, attempt, model
         self.seq = 0
-        # Chosen once and saved, so that a stream stays in order when its topic gains partitions.
+        # Both are chosen once and saved, so that a stream stays whole when its route changes or its topic grows.
         destinations = publisher.outbox.destinations
         if partition is None:
-            self.partition = destinations.partition(self._topic, key, fallback=0)
+            self.partition = destinations.partition(self.topic, key, fallback=0)
         else:
-            self.partition = destinations.partition(self._topic, None, fallback=partition)
-        self.add = publisher.outbox.appender(self._topic, self.partition).add
+            self.partition = destinations.partition(self.topic, None, fallback=partition)
+        self.add = publisher.outbox.appender(self.topic, self.partition).add
         self.pass_on(others)
 
     def pass_on(self, others: Headers) -> None:
         """Set the headers from outside the contract that the next records carry."""
         self.others = others
         self.headers = [*self._headers("chunk"), SEQ_HEADERS[0]]  # of a chunk with no losses; only llm-seq changes
-        room = self._publisher.outbox.destinations.room(self._topic)
+        room = self._publisher.outbox.destinations.room(self.topic)
         self.room = room - record_size(self.key, b"", self.headers) - _SEQ_BYTES  # for a chunk's value
 
     def chunks(self, chunks: Sequence[bytes], losses: Sequence[Loss]) -> None:
@@ -101,7 +103,7 @@ class ChunkWriter:
 
     def _write(self, records: list[tuple[bytes, Headers]]) -> None:
         for value, headers in records:
-            self._publisher.check_room(self._topic, self.key, value, headers)
+            self._publisher.check_room(self.topic, self.key, value, headers)
         for value, headers in records:
             self.add(self.key, value, headers)
         self.seq += len(records)

@@ -8,32 +8,39 @@ The stream saves itself as a head and a journal (changelog.py), from which any w
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from time import perf_counter
+from itertools import zip_longest
+from time import perf_counter, time
+from zlib import crc32
 
 from milena.ir import Context, ErrorClass, Stream, StreamResult
 from milena.topics.contract import SEQ, Envelope
 from milena.topics.kafka.internals.record_batches import FetchedRecord, Headers
 from milena.workers.translator import changelog
-from milena.workers.translator.changelog import Addition, Change, Head, Opening
-from milena.workers.translator.chunk_writer import ChunkWriter, seq_header
+from milena.workers.translator.changelog import Addition, Change, Fingerprint, Finished, Head, Opening
+from milena.workers.translator.chunk_writer import PREPARED_SEQS, SEQ_HEADERS, ChunkWriter, seq_header
 from milena.workers.translator.publisher import Publisher
 from milena.workers.translator.record_errors import RecordError
 from milena.workers.translator.routing import Routing, lacks_context, missing_context, overlaid
 from milena.workers.translator.target_stream import TargetStream
 
-_KEY_PREFIX_BYTES = 8  # at most this much goes before the stream's key in a changelog key
-
 
 class OpenStream:
     __slots__ = (
+        "_checksum",
+        "_checksum_before",
         "_head_bytes",
         "_journal_bytes",
         "_journal_entries",
         "_journal_pieces",
+        "_marks",
+        "_next_mark",
         "_publisher",
         "_routing",
         "_seq_index",
+        "closed",
+        "cut_another",
         "expected",
+        "failed",
         "heard_at",
         "key",
         "next_seq",
@@ -49,6 +56,11 @@ class OpenStream:
         self.targets: list[TargetStream] = []
         self.next_seq = 0
         self.heard_at = 0.0
+        self.failed = self.closed = self.cut_another = False  # as in `Finished`
+        # The parts of a `Fingerprint`, kept apart because each chunk changes them.
+        self._checksum, self._next_mark = 0, 1
+        self._checksum_before: int | None = None
+        self._marks: dict[int, int] = {}
         # The next chunk nearly always has the last one's headers and the next number. Then none needs reading.
         self.expected: Headers | None = None
         self._seq_index = -1  # where llm-seq stands in `expected`, or -1 if the chunks have no numbers
@@ -61,6 +73,25 @@ class OpenStream:
     @property
     def saved_bytes(self) -> int:
         return self._head_bytes + self._journal_bytes
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(self._marks, self._checksum_before, self._checksum)
+
+    def finished(self) -> Finished:
+        """What to remember of it, once no target is left."""
+        opening = self.opening
+        return Finished(
+            opening.source,
+            self.attempt,
+            self.next_seq,
+            opening.first_chunk,
+            failed=self.failed,
+            closed=self.closed,
+            cut_another=self.cut_another,
+            ended_at=int(time()),
+            fingerprint=self.fingerprint,
+        )
 
     def start(self, envelope: Envelope, problem: RecordError | None) -> RecordError | None:
         """Begin a translation for each target. Returns `problem`, or else why one of them could not begin."""
@@ -93,9 +124,14 @@ class OpenStream:
 
         This runs for every chunk, so the common case is written out here and makes no call that it can avoid.
         """
-        self.next_seq += 1
+        self.next_seq = seq = self.next_seq + 1
         if self._seq_index >= 0:
-            self.expected[self._seq_index] = seq_header(self.next_seq)  # type: ignore[index]
+            header = SEQ_HEADERS[seq] if seq < PREPARED_SEQS else seq_header(seq)
+            self.expected[self._seq_index] = header  # type: ignore[index]
+            self._checksum_before = before = self._checksum
+            self._checksum = crc32(chunk, before)
+            if seq >= self._next_mark:
+                self._marks[seq], self._next_mark = self._checksum, 2 * seq
         stats = self._publisher.outbox.stats.records
         problems: dict[str, RecordError] | None = None  # stays None while every target stays open
         for target in self.targets:
@@ -109,9 +145,10 @@ class OpenStream:
                 data, writer = result.data, target.writer
                 if len(data) == 1 and len(data[0]) <= writer.room and not (result.losses or result.outcome):
                     # The common case: one chunk that fits, with nothing lost and more to come.
-                    writer.headers[-1] = seq_header(writer.seq)
+                    seq = writer.seq
+                    writer.headers[-1] = SEQ_HEADERS[seq] if seq < PREPARED_SEQS else seq_header(seq)
                     writer.add(self.key, data[0], writer.headers)
-                    writer.seq += 1
+                    writer.seq = seq + 1
                     counts.clean += 1
                     continue
                 target.emit(result, record.offset)
@@ -122,7 +159,7 @@ class OpenStream:
                 target.reject(problems[target.name], record.offset)
             else:
                 counts.translated(result.losses)
-                if target.closed:
+                if target.outcome:
                     problems = problems or {}
         if problems is not None:
             self._publisher.dead_letters(record, problems, len(self.targets))
@@ -195,8 +232,9 @@ class OpenStream:
 
     def _drop_closed_targets(self) -> None:
         before = self.targets
-        self.targets = [target for target in before if not target.closed]
+        self.targets = [target for target in before if not target.outcome]
         if before and not self.targets:
+            self.failed = any(target.outcome != "complete" for target in before)
             self._count_tokens(before[0])
 
     def _count_tokens(self, target: TargetStream) -> None:
@@ -213,7 +251,7 @@ class OpenStream:
 
     def save(self, room: int) -> list[Change]:
         """What changed since the last call. Raises RecordError if the head, which cannot be cut, does not fit."""
-        room -= len(self.key) + _KEY_PREFIX_BYTES
+        room -= len(self.key) + changelog.KEY_PREFIX_BYTES
 
         # 1. Collect each target's small head, and the journal's new entries. The first entry is the opening.
         entries: list[Opening | Addition] = [] if self._journal_entries else [self.opening]
@@ -232,7 +270,7 @@ class OpenStream:
 
         # 3. Make the head, which says how long the journal now is.
         entry_count, piece_count = self._journal_entries + len(entries), self._journal_pieces + len(changes)
-        head = changelog.encode_head(Head(self.next_seq, entry_count, piece_count, targets))
+        head = self._head(entry_count, piece_count, targets)
         if len(head) > room:
             message = f"the stream's state has {len(head)} bytes; the changelog takes {room}"
             raise RecordError("state-too-large", message)
@@ -244,6 +282,26 @@ class OpenStream:
         self._head_bytes = len(head)
         return changes
 
+    def _head(self, entries: int, pieces: int, targets: list[tuple[str, int, bytes]]) -> bytes:
+        topics = [target.writer.topic for target in self.targets]
+        head = Head(self.next_seq, entries, pieces, targets, topics, self.fingerprint, self.cut_another)
+        return changelog.encode_head(head)
+
+    def export(self) -> dict[bytes, bytes]:
+        """Its whole state, for `restored`. Unlike `save`, this changes nothing."""
+        entries: list[Opening | Addition] = [self.opening, *(target.all_losses() for target in self.targets)]
+        targets = [(target.name, target.writer.seq, target.core.save()) for target in self.targets]
+        return {
+            changelog.head_key(self.key): self._head(len(entries), 1, targets),
+            changelog.piece_key(self.key, 0): changelog.encode_journal(entries),
+        }
+
+    def forget_saves(self) -> None:
+        """For a stream that was restored from an export, of which the changelog has nothing."""
+        self._journal_entries = self._journal_pieces = self._journal_bytes = self._head_bytes = 0
+        for target in self.targets:
+            target.saved_losses = 0
+
     def deletions(self) -> Iterator[Change]:
         """Deletes the journal. The head needs no deleting, since a `Finished` replaces it."""
         return ((changelog.piece_key(self.key, index), None) for index in range(self._journal_pieces))
@@ -254,18 +312,24 @@ class OpenStream:
         partitions = dict(opening.partitions)
         context = Context.decode(opening.context) if opening.context else None
         stream = cls(publisher, key, opening, Routing(opening.source, tuple(partitions), context, None))
-        stream.next_seq = head.next_seq
+        stream.next_seq, stream.cut_another = head.next_seq, head.cut_another
+        # Version 1 knew only the first chunk's checksum, so later ones that come again will count as another answer.
+        fingerprint = head.fingerprint or Fingerprint({1: opening.first_chunk}, None, opening.first_chunk)
+        stream._marks, stream._next_mark = fingerprint.marks, 2 * max(fingerprint.marks, default=0)
+        stream._checksum_before, stream._checksum = fingerprint.before_last, fingerprint.total
         stream._journal_entries, stream._journal_pieces = head.entries, head.pieces
         stream._journal_bytes, stream._head_bytes = journal_bytes, len(stored[changelog.head_key(key)])
-        for name, seq, core_head in head.targets:
-            target = stream._add_target(name, partitions[name])
+        for (name, seq, core_head), topic in zip_longest(head.targets, head.topics):
+            target = stream._add_target(name, partitions[name], topic)
             target.writer.seq = seq
             target.resume(core_head, [addition for addition in additions if addition.target == name])
         return stream
 
-    def _add_target(self, name: str, partition: int | None = None) -> TargetStream:
+    def _add_target(self, name: str, partition: int | None = None, topic: str | None = None) -> TargetStream:
         opening = self.opening
-        writer = ChunkWriter(self._publisher, self.key, name, opening.attempt, opening.model, opening.others, partition)
+        writer = ChunkWriter(
+            self._publisher, self.key, name, opening.attempt, opening.model, opening.others, partition, topic
+        )
         target = TargetStream(self._publisher, opening, writer, self._routing)
         self.targets.append(target)
         return target

@@ -12,11 +12,19 @@ judged CONTINUE_STREAM, so `handle` feeds it to the stream at once.
 
 No record may stop a partition. Whatever goes wrong with one, a fault in Milena included, makes it a dead letter.
 
+`handle` stops at two kinds of record, and leaves it to the driver to go on. A *heavy* one is translated by another
+process (heavy_records.py). And before a chunk with no number may open a stream, the driver must find out whether that
+stream began in another partition (driver/moved_streams.py).
+
 Nothing here reaches Kafka by itself. After a batch, the driver calls `changes` and commits them with the output.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, assert_never
+
+from msgspec.structs import replace
 
 from milena.ir import ErrorClass
 from milena.topics.config import Config
@@ -25,14 +33,26 @@ from milena.topics.kafka.internals.cluster import Partition
 from milena.topics.kafka.internals.record_batches import FetchedRecord
 from milena.workers.monitoring.series import OTHER
 from milena.workers.monitoring.transaction_stats import RecordStats
-from milena.workers.translator.changelog import Change, Finished, Opening
+from milena.workers.translator.changelog import Announced, Change, Finished, Opening
 from milena.workers.translator.driver.outbox import Outbox
+from milena.workers.translator.heavy_job import HeavyJob, HeavyResult
 from milena.workers.translator.open_stream import OpenStream
 from milena.workers.translator.publisher import Publisher
 from milena.workers.translator.record_errors import RecordError
-from milena.workers.translator.routing import InputRecord, receive, resolve_routing
-from milena.workers.translator.state_machine import Action, checksum, decide, is_late
-from milena.workers.translator.table import StreamTable
+from milena.workers.translator.routing import LIGHT_BYTES, InputRecord, is_heavy, receive, resolve_routing
+from milena.workers.translator.state_machine import (
+    Action,
+    Held,
+    KeyState,
+    Open,
+    checksum,
+    decide,
+    first_seq,
+    is_keep_alive,
+    is_late,
+)
+from milena.workers.translator.stream_states import StreamStates
+from milena.workers.translator.table import TAIL_SECONDS, ExportedKey, StreamTable
 from milena.workers.translator.translator_cache import Translators
 from milena.workers.translator.whole_records import translate_answer, translate_request
 
@@ -42,58 +62,75 @@ _TIMEOUTS_AT_ONCE = 2000  # the rest wait for the next batch or tick, so that th
 _ADMISSION_SHARE = 0.9  # of limits.state_bytes; the rest is for open streams to grow into
 
 
-class Load(NamedTuple):
-    """Open streams, and the bytes of their saved state."""
+class Deferred(NamedTuple):
+    """The record at which `handle` stopped. It is heavy, or else it would open a stream that may have moved here."""
 
-    streams: int = 0
-    state_bytes: int = 0
-
-    @classmethod
-    def of(cls, partitions: Iterable["PartitionTranslator"]) -> "Load":
-        loads = [partition.load for partition in partitions]
-        return cls(sum(load.streams for load in loads), sum(load.state_bytes for load in loads))
+    record: FetchedRecord
+    heavy: bool
 
 
 class PartitionTranslator:
-    """The value that the Faust table holds for one input partition. `stored` is its part of the changelog."""
-
     def __init__(
-        self, config: Config, translators: Translators, origin: Partition, stored: Mapping[bytes, bytes], outbox: Outbox
+        self, config: Config, translators: Translators, states: StreamStates, origin: Partition, outbox: Outbox
     ) -> None:
+        # The driver has looked for moved streams below this offset. It leaves a test of a key and an attempt.
+        self.checked_until: float = math.inf
+        self.began_elsewhere: Callable[[bytes | None, int], bool] | None = None
         self._limits = config.limits
         self._idle_timeout = config.idle_timeout
         self._topic = config.inputs[origin.topic]
+        self._states = states
         self._publisher = Publisher(config, translators, origin, outbox)
-        self._table = StreamTable(config.limits)
-        self._table.restore(self._publisher, stored)
-        self._elsewhere = Load()  # in the worker's other partitions, since the limits are for the whole worker
+        self._table = StreamTable(states, self._publisher)
 
-    def handle(self, records: Iterable[FetchedRecord], worker: Load) -> None:
-        """`worker` is the whole worker's load, this partition's included."""
-        own = self.load
-        self._elsewhere = Load(worker.streams - own.streams, worker.state_bytes - own.state_bytes)
+    def handle(self, records: Iterable[FetchedRecord]) -> Deferred | None:
         find_stream, unsaved = self._table.open.get, self._table.unsaved
-        surely_fits = self._limits.record_bytes // 2  # a larger chunk is measured exactly, with its key and headers
+        surely_fits = min(self._limits.record_bytes // 2, LIGHT_BYTES)  # a larger chunk is measured exactly
         for record in records:
             stream, chunk = find_stream(record.key), record.value
             try:
                 if stream is not None and record.headers == stream.expected and chunk and len(chunk) < surely_fits:
                     stream.feed(record, chunk)
-                    # This is `StreamTable.update`, written out to save a call for each chunk.
+                    # This is `StreamTable.update`, written out to save its calls for each chunk.
                     if stream.targets:
-                        unsaved[stream.key] = stream
+                        unsaved[stream.key] = None
                     else:
                         self._table.finish(stream)
-                else:
-                    self._translate(receive(record, self._topic, self._limits.record_bytes))
+                elif deferred := self._translate(self._receive(record)):
+                    return deferred
             except Exception as error:
                 self._give_up(record, RecordError.of(error))
+        return None
 
-    def _translate(self, received: InputRecord) -> None:
-        state = self._table.state_of(received.key)
-        if received.key and isinstance(state, Finished) and is_late(state, received):
-            self._table.keep_longer(received.key, state)  # where one late record came, more may follow
-        self._act(decide(state, received), received)
+    def _receive(self, record: FetchedRecord) -> InputRecord:
+        return receive(record, self._topic, self._limits.record_bytes)
+
+    def _translate(self, received: InputRecord, however_heavy: bool = False) -> Deferred | None:
+        record, state = received.record, self._table.state_of(received.key)
+        held = self._table.held.get(received.key)
+        action = decide(state, received, Held(held.count, held.checksum) if held else None)
+        if action is Action.OPEN_STREAM and received.envelope.seq is None and record.offset >= self.checked_until:
+            return Deferred(record, heavy=False)
+        if not (however_heavy or received.problem) and is_heavy(record):
+            return Deferred(record, heavy=True)
+        self._note_late_record(state, received)
+        self._act(action, received)
+        return None
+
+    def _note_late_record(self, state: KeyState, received: InputRecord) -> None:
+        """Where one late record came more may follow, unless it is its sender's last."""
+        key, is_end = received.key, received.envelope.kind == "end"
+        if isinstance(state, Open) and is_end and received.attempt < state.attempt:
+            self._table.open[key].cut_another = False
+            self._table.update(self._table.open[key])
+        elif not (key and isinstance(state, Finished) and is_late(state, received)):
+            return
+        elif not is_end:
+            self._table.keep_longer(key, state)
+        elif state.whole or received.attempt < state.attempt:
+            self._table.remember(key, replace(state, cut_another=False))
+        else:
+            self._table.remember(key, replace(state, closed=True))
 
     def _act(self, action: Action, received: InputRecord) -> None:
         match action:
@@ -102,24 +139,30 @@ class PartitionTranslator:
             case Action.TRANSLATE_ANSWER:
                 self._translate_answer(received)
             case Action.OPEN_STREAM:
-                self._open_stream(received, gap=None)
+                self._open_stream(received, gap=self._gap_if_moved(received))
             case Action.OPEN_AT_GAP:
-                self._open_stream(received, gap=_gap(received, next_seq=0))
+                next_seq = first_seq(self._table.state_of(received.key), received)
+                self._open_stream(received, gap=_gap(received, next_seq))
             case Action.CONTINUE_STREAM | Action.FAIL_UNREADABLE:
                 self._advance(self._table.open[received.key], received, received.problem)
             case Action.FAIL_AT_GAP:
                 stream = self._table.open[received.key]
                 self._advance(stream, received, _gap(received, stream.next_seq))
+            case Action.FAIL_MIXED:
+                problem = RecordError("gap", "a chunk came again with other content, so two answers share this key")
+                self._advance(self._table.open[received.key], received, problem)
             case Action.RESTART:
-                stream = self._table.open[received.key]
-                stream.fail("The provider's call was retried.", ErrorClass.SERVER, "cut", received.record.offset)
-                self._table.finish(stream)
+                self._cut(received)
                 self._act(decide(None, received), received)
+            case Action.HOLD_REPEAT:
+                self._hold(received)
+            case Action.START_FROM_HELD:
+                self._start_from_held(received)
             case Action.DROP_REPEAT:
                 self._count(received, received.envelope.format).duplicate += 1
             case Action.DROP_TERMINATOR:
                 finished = self._table.state_of(received.key)
-                assert finished is not None
+                assert isinstance(finished, Finished)
                 self._count(received, finished.source).clean += 1
             case Action.REJECT_UNREADABLE:
                 assert received.problem is not None
@@ -135,6 +178,44 @@ class PartitionTranslator:
             case _:
                 assert_never(action)
 
+    def _cut(self, received: InputRecord) -> None:
+        """End the open stream under this record's key, if there is one, to make way for another answer."""
+        if stream := self._table.open.get(received.key):
+            stream.fail("The provider's call was retried.", ErrorClass.SERVER, "cut", received.record.offset)
+            self._table.finish(stream)
+
+    def _hold(self, received: InputRecord) -> None:
+        key, state = received.key, self._table.state_of(received.key)
+        assert key is not None and state is not None
+        if received.envelope.seq == 0:
+            self._table.release_held(key)
+        held = self._table.hold(key)
+        held.add(received.record)
+        self._count(received, received.envelope.format).duplicate += 1
+        # They have all come again. But a retry may go on beyond the point at which a stream failed.
+        if held.count == state.next_seq and not (isinstance(state, Finished) and state.failed):
+            self._table.release_held(key)
+
+    def _start_from_held(self, received: InputRecord) -> None:
+        assert received.key is not None
+        held = self._table.release_held(received.key)
+        assert held is not None
+        self._cut(received)
+        first, *rest = [*map(self._receive, held.records()), received]
+        self._act(decide(None, first), first)
+        for following in rest:
+            self._translate(following, however_heavy=True)
+
+    def _has_moved(self, received: InputRecord) -> bool:
+        if received.envelope.seq is not None or not self.began_elsewhere:
+            return False
+        return self.began_elsewhere(received.key, received.attempt)
+
+    def _gap_if_moved(self, received: InputRecord) -> RecordError | None:
+        if not self._has_moved(received):
+            return None
+        return RecordError("gap", "the stream began in another partition, before its topic was given more")
+
     def _translate_answer(self, received: InputRecord) -> None:
         routing = resolve_routing(received, self._topic)
         translate_answer(self._publisher, received, routing)
@@ -144,16 +225,27 @@ class PartitionTranslator:
         is_response = received.envelope.kind == "response" and not routing.problem
         became_a_stream = is_response and any(map(routing.wants_stream, routing.targets))
         finished = Finished(routing.source, received.attempt, int(became_a_stream), checksum(received), whole=True)
+        if (before := self._table.state_of(received.key)) and isinstance(before, Finished) and before.awaits_tail:
+            finished.cut_another, finished.ended_at = True, int(time.time())
+        self._table.release_held(received.key)
         self._table.remember(received.key, finished)
 
     def _open_stream(self, received: InputRecord, gap: RecordError | None) -> None:
         """A stream that cannot be translated is opened all the same, so that each target gets an error and an end."""
         assert received.key is not None
-        envelope = received.envelope
+        envelope, before = received.envelope, self._table.state_of(received.key)
         routing = resolve_routing(received, self._topic)
+        if routing.problem and is_keep_alive(received) and not (received.problem or gap):
+            # It has no content to tell the format by. The first real chunk will open the stream.
+            self._count(received, routing.source).clean += 1
+            if envelope.seq is not None:
+                self._table.remember(received.key, Announced(received.attempt, envelope.seq + 1))
+            return
         if not routing.targets:
             self._reject(received, routing.problem or RecordError("no-target", "the record has no target"))
             return
+        if not gap:
+            self._publisher.opening_offset = received.record.offset
         opening = Opening(
             offset=received.record.offset,
             source=routing.source or routing.targets[0],  # with no source, all that follows is the target's own error
@@ -166,6 +258,8 @@ class PartitionTranslator:
         )
         problem = routing.problem or self._overload()
         stream = OpenStream(self._publisher, received.key, opening, routing._replace(problem=None))
+        stream.next_seq = min(first_seq(before, received), envelope.seq or 0)
+        stream.cut_another = isinstance(before, Finished) and before.awaits_tail and before.attempt < received.attempt
         self._table.add(stream)
         problem = stream.start(envelope, problem)
         self._advance(stream, received, problem or gap)
@@ -174,6 +268,7 @@ class PartitionTranslator:
         """Give an open stream its next record. With a `problem`, the stream ends in an error instead."""
         record, envelope = received.record, received.envelope
         stream.adopt_headers(record, envelope)
+        stream.closed = envelope.kind == "end"
         if problem:
             stream.reject(record, envelope.kind, problem)
         elif envelope.kind == "chunk":
@@ -186,10 +281,10 @@ class PartitionTranslator:
 
     def _overload(self) -> RecordError | None:
         """Why the worker cannot take one more stream, if it cannot."""
-        limits, own = self._limits, self.load
-        if self._elsewhere.streams + own.streams >= limits.open_streams:
+        limits = self._limits
+        if self._states.open_streams >= limits.open_streams:
             return RecordError("too-many-streams", f"the worker is at limits.open_streams, {limits.open_streams}")
-        if self._elsewhere.state_bytes + own.state_bytes >= _ADMISSION_SHARE * limits.state_bytes:
+        if self._states.state_bytes >= _ADMISSION_SHARE * limits.state_bytes:
             return RecordError("too-many-streams", f"the worker is near limits.state_bytes, {limits.state_bytes}")
         return None
 
@@ -216,7 +311,56 @@ class PartitionTranslator:
             self._publisher.count(record, OTHER, None, None).rejected += 1
             self._publisher.dead_letter(record, problem)
 
-    # What the agent and the driver ask for after each batch.
+    # A heavy record's way to the helper process and back.
+
+    def job_for(self, record: FetchedRecord) -> HeavyJob:
+        received, states, publisher = self._receive(record), self._states, self._publisher
+        return HeavyJob(
+            publisher.origin,
+            FetchedRecord(record.offset, record.timestamp, record.key, record.value, list(record.headers)),
+            self._table.export(received.key) if received.key else ExportedKey({}, []),
+            self._has_moved(received),
+            publisher.outbox.destinations,
+            states.open_streams,
+            states.state_bytes,
+        )
+
+    def run_job(self, job: HeavyJob) -> ExportedKey:
+        """This runs in the helper, on an empty table. It gives the key's new state."""
+        received = self._receive(job.record)
+        self.began_elsewhere = lambda key, attempt: job.moved
+        if received.key:
+            self._table.adopt(received.key, job.before)
+        try:
+            self._translate(received, however_heavy=True)
+        except Exception as error:
+            self._give_up(job.record, RecordError.of(error))
+        return self._table.export(received.key) if received.key else job.before
+
+    def complete_job(self, job: HeavyJob, outcome: HeavyResult | RecordError) -> None:
+        """Take over what the helper made of the record, or refuse the record for the reason given."""
+        received = self._receive(job.record)
+        if isinstance(outcome, RecordError):
+            try:
+                self._translate(received._replace(problem=outcome))
+            except Exception as error:
+                self._give_up(job.record, RecordError.of(error))
+            return
+        if received.key and outcome.after != job.before:
+            self._table.adopt(received.key, outcome.after)
+        self._publisher.outbox.add(outcome.output, outcome.stats, outcome.warnings)
+
+    # What the agent and the driver ask for between records.
+
+    def restore(self, stored: Mapping[bytes, bytes]) -> Iterator[None]:
+        """Load the partition's part of the changelog, one stream at each step."""
+        return self._table.restore(stored)
+
+    def break_streams(self, offset: int) -> None:
+        """Records before `offset` are missing, and any open stream may have had chunks among them."""
+        for stream in list(self._table.open.values()):
+            stream.fail("Part of the provider's answer was lost in Kafka.", ErrorClass.SERVER, "gap", offset)
+            self._table.finish(stream)
 
     def expire(self, silent_before: Callable[[float], float]) -> None:
         """End the streams that have been silent for too long, and forget those that finished long ago.
@@ -228,15 +372,11 @@ class PartitionTranslator:
             message = f"The provider's stream was silent for {timeout:g} s."
             stream.fail(message, ErrorClass.TIMEOUT, "timeout", stream.opening.offset)
             self._table.finish(stream)
-        self._table.forget_before(silent_before(timeout + REMEMBER_SECONDS))
+        self._table.forget_before(silent_before(timeout + REMEMBER_SECONDS), silent_before(0) - TAIL_SECONDS)
 
     def changes(self, room: int) -> Iterable[Change]:
         """What to write to the changelog, in records of at most `room` bytes."""
-        return self._table.take_changes(room, allowance=self._limits.state_bytes - self._elsewhere.state_bytes)
-
-    @property
-    def load(self) -> Load:
-        return Load(len(self._table.open), self._table.state_bytes)
+        return self._table.take_changes(room)
 
 
 def _gap(received: InputRecord, next_seq: int) -> RecordError:

@@ -35,13 +35,15 @@ class Publisher:
         self.origin = origin
         self.route = config.inputs[origin.topic].route
         self.outbox = outbox
+        self.opening_offset = -1  # of the last record that began a stream
         self._translators = translators
 
     def translator(self, source: str, target: str) -> Translator:
         return self._translators[self.route, source, target]
 
     def output_topic(self, target: str, side: Side) -> str:
-        return self.config.outputs[self.route, target, side]
+        """For a format that the deployment does not use, this is a topic that takes no record."""
+        return self.config.outputs.get((self.route, target, side)) or self.config.standard_output(target, side)
 
     def partition_for(self, topic: str, key: bytes | None) -> int:
         return self.outbox.destinations.partition(topic, key, self.origin.partition)
@@ -49,7 +51,9 @@ class Publisher:
     def check_room(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
         room = self.outbox.destinations.room(topic)
         if not room:
-            raise RecordError("unknown-topic", f"the topic {topic} is missing, or the worker may not write to it")
+            raise RecordError(
+                "unknown-topic", f"the topic {topic} is missing, closed to the worker, or not in `formats`"
+            )
         if (size := record_size(key, value, headers)) > room:
             raise RecordError("output-too-large", f"the translation has {size} bytes, and {topic} takes {room}")
 
@@ -114,6 +118,7 @@ class Publisher:
             offset=record.offset,
             route=self.route,
             target=target,
+            first=record.offset == self.opening_offset,
         )
         self.outbox.stats.dead_letter(self.route, problem.code)
         self.warn("dead letter", record.offset, reason=problem.code)

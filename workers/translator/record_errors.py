@@ -18,6 +18,7 @@ REASONS = (
     "invalid-option",
     "too-large",
     "too-deep",
+    "too-complex",
     "loss-denied",
     "gap",
     "chunk-after-end",

@@ -22,6 +22,11 @@ MAX_HEADER_BYTES = 1280 * 1024  # the longest llm-context, and room for the rest
 _SHORT_HEADER_BYTES = 4096
 _HEADERS_SALVAGED = 32
 
+# Translation takes time for each byte, and far more for each JSON value. Below these it takes some 50 ms at most.
+LIGHT_BYTES = 64 * 1024
+_HEAVY_BYTES = 1024 * 1024
+_HEAVY_VALUES = 10_000
+
 
 class InputRecord(NamedTuple):
     """A record with its headers read. One with a `problem` keeps what was legible, so its caller can be told."""
@@ -81,6 +86,14 @@ def receive(record: FetchedRecord, topic: InputTopic, max_bytes: int) -> InputRe
     return InputRecord(record, key, envelope, problem)
 
 
+def is_heavy(record: FetchedRecord) -> bool:
+    """Whether translating it might hold up the worker for longer than a moment."""
+    value = record.value or b""
+    if len(value) <= LIGHT_BYTES:
+        return False
+    return len(value) > _HEAVY_BYTES or value.count(b",") > _HEAVY_VALUES
+
+
 def resolve_routing(received: InputRecord, topic: InputTopic) -> Routing:
     envelope, problem = received.envelope, received.problem
 
@@ -100,8 +113,9 @@ def resolve_routing(received: InputRecord, topic: InputTopic) -> Routing:
         problem = problem or RecordError("no-target", f"the record has no llm-to{hint}, and its route has no `to`")
 
     source = envelope.format
-    too_large = received.problem is not None and received.problem.code == "too-large"
-    if source is None and envelope.kind != "end" and not too_large:
+    # Parsing a heavy record that has been refused already would be the very work that the worker must not do.
+    unparsable = received.problem is not None and (received.problem.code == "too-large" or is_heavy(received.record))
+    if source is None and envelope.kind != "end" and not unparsable:
         try:
             source = detect_format(parse_json(received.record.value or b""), envelope.kind)
         except Exception as error:

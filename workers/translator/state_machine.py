@@ -5,16 +5,18 @@ twice. An executor may retry a call, so that a second answer follows half of the
 still trail in. A sender may use one key for several calls. `decide` tells these cases apart. It is a pure function: it
 reads no clock and changes nothing, and partition.py carries out the action that it returns.
 
-A key is in one of four states:
+A key is in one of these states:
 
     unknown    Nothing has come under it, or its last answer has been forgotten.
+    announced  Only numbered keep-alives have come. It is as unknown, but that the count goes on from them.
     open       A stream has begun and not ended.
     ended      A stream has ended, well or badly, and is still remembered.
     answered   An answer came whole, as one response or error, and is still remembered.
 
 Three things tell one call's records from another's. `llm-attempt` rises with each retry, and counts as 0 if absent.
-`llm-seq` numbers the chunks, and is optional. And a checksum of the answer's first record is kept, so that a chunk 0
-with other content is known for another call, even if its sender did not say so.
+`llm-seq` numbers the chunks, and is optional. And checksums of the answer's records are kept, so that chunks with other
+content are known for another call's, even if their sender did not say so. A chunk 0 that comes again with the same
+bytes proves nothing either way. It is *held*, with those that follow it, until they do (repeats.py).
 
 In the table, the first row of a state that fits is taken. "Older" and "newer" compare the record's attempt with the
 state's. A record is "unreadable" if it is too large or its headers break the contract. A whole response is "streamed"
@@ -23,6 +25,14 @@ if it was written out as chunks, because its caller asked for a stream.
     state      record                                             action
     --------   ------------------------------------------------   -----------------
     any        a request                                          TRANSLATE_REQUEST
+
+    open or    the same chunk 0 again                             HOLD_REPEAT
+    ended      next after the held ones, and they now differ      START_FROM_HELD
+               next after them, and past a failed stream's last   START_FROM_HELD
+               next after them                                    HOLD_REPEAT
+               their end, and they are fewer than the stream's    START_FROM_HELD
+
+    announced  a keep-alive whose number has been seen            DROP_REPEAT
 
     unknown    a response or an error                             TRANSLATE_ANSWER
                unreadable, with no key                            REJECT_UNREADABLE
@@ -34,6 +44,7 @@ if it was written out as chunks, because its caller asked for a stream.
                older and readable: anything else                  REJECT_SUPERSEDED
                the same attempt, in another format                REJECT_KEY_IN_USE
                newer, or a response, or another chunk 0           RESTART
+               the last chunk's number, with other content        FAIL_MIXED
                a chunk whose number has been seen                 DROP_REPEAT
                unreadable                                         FAIL_UNREADABLE
                numbered above the next one due                    FAIL_AT_GAP
@@ -42,11 +53,13 @@ if it was written out as chunks, because its caller asked for a stream.
     ended      newer                                              as for unknown
                the same attempt: a response or another chunk 0    as for unknown
                the same attempt: chunk 0, if none came before     as for unknown
+               its first chunk with no number, after its end      as for unknown
                anything else                                      as for a late record
 
     answered   newer                                              as for unknown
                older: an end, or numbered above 0                 as for a late record
                the same attempt: an end                           as for a late record
+               a chunk with no number, if it cut a stream short   as for a late record
                the same attempt: its response again, if streamed  as for a late record
                anything else                                      as for unknown
 
@@ -54,8 +67,9 @@ if it was written out as chunks, because its caller asked for a stream.
     record     older: an end                                      DROP_REPEAT
                older: anything else                               REJECT_SUPERSEDED
                a response                                         DROP_REPEAT
+               the last chunk's number, with other content        REJECT_AFTER_END
                a chunk of this format whose number has been seen  DROP_REPEAT
-               an end, or Chat's [DONE]                           DROP_TERMINATOR
+               an end, a keep-alive, or Chat's [DONE]             DROP_TERMINATOR
                anything else                                      REJECT_AFTER_END
 """
 
@@ -63,7 +77,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 from zlib import crc32
 
-from milena.workers.translator.changelog import Finished
+from milena.workers.translator.changelog import Announced, Fingerprint, Finished
 from milena.workers.translator.routing import InputRecord
 
 _TERMINATORS = (b"[DONE]", b'"[DONE]"')
@@ -76,9 +90,17 @@ class Open(NamedTuple):
     attempt: int
     next_seq: int
     first_chunk: int  # its checksum
+    fingerprint: Fingerprint | None = None
 
 
-KeyState = Open | Finished | None
+class Held(NamedTuple):
+    """The chunks that have come again from 0."""
+
+    chunks: int
+    checksum: int
+
+
+KeyState = Open | Finished | Announced | None
 
 
 class Action(Enum):
@@ -87,10 +109,13 @@ class Action(Enum):
     OPEN_STREAM = auto()
     CONTINUE_STREAM = auto()
     RESTART = auto()  # End the open stream as cut, and decide again as for an unknown key.
+    HOLD_REPEAT = auto()
+    START_FROM_HELD = auto()  # End any open stream as cut, and translate the held chunks and this record as a new one.
 
     # The record becomes a dead letter and its stream ends in an error, because going on would hide a hole in it.
     OPEN_AT_GAP = auto()  # The stream is opened only so that its caller gets that error.
     FAIL_AT_GAP = auto()
+    FAIL_MIXED = auto()
     FAIL_UNREADABLE = auto()
 
     # The record is counted, and nothing is written.
@@ -105,15 +130,25 @@ class Action(Enum):
     REJECT_AFTER_END = auto()
 
 
-def decide(state: KeyState, received: InputRecord) -> Action:
+def decide(state: KeyState, received: InputRecord, held: Held | None = None) -> Action:
     """The table above. A record with no key has no state."""
     if received.envelope.kind == "request":
         return Action.TRANSLATE_REQUEST
+    if state is None or isinstance(state, Announced):
+        next_seq = first_seq(state, received)
+        if is_keep_alive(received) and _was_seen(received, next_seq):
+            return Action.DROP_REPEAT
+        return _for_unknown_key(received, next_seq)
+    if action := _for_possible_repeat(state, received, held):
+        return action
     if isinstance(state, Open):
         return _for_open_stream(state, received)
-    if state is not None and is_late(state, received):
-        return _for_late_record(state, received)
-    return _for_unknown_key(received)
+    return _for_late_record(state, received) if is_late(state, received) else _for_unknown_key(received, next_seq=0)
+
+
+def first_seq(state: KeyState, received: InputRecord) -> int:
+    """The number with which a new stream's content may begin."""
+    return state.next_seq if isinstance(state, Announced) and state.attempt == received.attempt else 0
 
 
 def is_late(finished: Finished, received: InputRecord) -> bool:
@@ -129,12 +164,55 @@ def checksum(received: InputRecord) -> int:
     return crc32(received.record.value or b"")
 
 
-def _for_unknown_key(received: InputRecord) -> Action:
+def is_keep_alive(received: InputRecord) -> bool:
+    """An empty or blank chunk, or a comment of server-sent events."""
+    return received.envelope.kind == "chunk" and (received.record.value or b"").lstrip()[:1] in (b"", b":")
+
+
+def _for_possible_repeat(stream: Open | Finished, received: InputRecord, held: Held | None) -> Action | None:
+    """None for a record that has nothing to do with held chunks."""
+    envelope = received.envelope
+    is_same_call = received.attempt == stream.attempt and _has_format(received, stream.source)
+    if received.problem or not is_same_call or not stream.next_seq or (isinstance(stream, Finished) and stream.whole):
+        return None
+    if _is_first_chunk(received):
+        return Action.HOLD_REPEAT if checksum(received) == stream.first_chunk else None
+    if held is None or envelope.kind == "response":
+        return None
+
+    if envelope.kind != "chunk":
+        # An end with no number is taken for the stream's own, unless the stream has had one.
+        is_second_end = envelope.seq is None and isinstance(stream, Finished) and stream.closed
+        ends_the_held = envelope.seq == held.chunks or is_second_end
+        return Action.START_FROM_HELD if ends_the_held and held.chunks < stream.next_seq else None
+    if envelope.seq != held.chunks:
+        return None
+    if held.chunks >= stream.next_seq:
+        return Action.START_FROM_HELD if isinstance(stream, Finished) and stream.failed else None
+    expected = _checksum_of_first(stream, held.chunks + 1)
+    differs = expected not in (None, crc32(received.record.value or b"", held.checksum))
+    return Action.START_FROM_HELD if differs else Action.HOLD_REPEAT
+
+
+def _checksum_of_first(stream: Open | Finished, chunks: int) -> int | None:
+    if stream.fingerprint is None:
+        return None
+    return stream.fingerprint.total if chunks == stream.next_seq else stream.fingerprint.marks.get(chunks)
+
+
+def _contradicts_last_chunk(stream: Open | Finished, received: InputRecord) -> bool:
+    """Another call's chunks must pass this number before they could be added to the stream."""
+    if received.envelope.kind != "chunk" or received.envelope.seq != stream.next_seq - 1 or received.problem:
+        return False
+    return stream.fingerprint is not None and stream.fingerprint.contradicts_last(received.record.value or b"")
+
+
+def _for_unknown_key(received: InputRecord, next_seq: int) -> Action:
     if received.envelope.kind in ("response", "error"):
         return Action.TRANSLATE_ANSWER
     if not received.key:
         return Action.REJECT_UNREADABLE if received.problem else Action.REJECT_NO_KEY
-    if _skips_ahead(received, next_seq=0):
+    if _skips_ahead(received, next_seq):
         return Action.OPEN_AT_GAP
     return Action.OPEN_STREAM
 
@@ -147,6 +225,8 @@ def _for_open_stream(stream: Open, received: InputRecord) -> Action:
         return Action.REJECT_KEY_IN_USE
     if received.attempt > stream.attempt or _begins_another_call(received, stream.first_chunk):
         return Action.RESTART
+    if _contradicts_last_chunk(stream, received):
+        return Action.FAIL_MIXED
     if _was_seen(received, stream.next_seq):
         return Action.DROP_REPEAT
     if received.problem:
@@ -163,9 +243,11 @@ def _for_late_record(finished: Finished, received: InputRecord) -> Action:
         return _for_older_attempt(received)
     if received.envelope.kind == "response":
         return Action.DROP_REPEAT
+    if _contradicts_last_chunk(finished, received):
+        return Action.REJECT_AFTER_END
     if _has_format(received, finished.source) and _was_seen(received, finished.next_seq):
         return Action.DROP_REPEAT
-    if _is_terminator(received):
+    if _is_terminator(received) or is_keep_alive(received):
         return Action.DROP_TERMINATOR
     return Action.REJECT_AFTER_END
 
@@ -180,13 +262,15 @@ def _is_late_for_ended_stream(finished: Finished, received: InputRecord) -> bool
         return True
     if _is_first_chunk(received) and finished.next_seq == 0:
         return False  # The stream failed before it took any chunk, so this cannot be a repeat.
+    if finished.closed and _is_unnumbered_chunk(received) and not is_keep_alive(received):
+        return checksum(received) != finished.first_chunk  # Anything but a known beginning might be a piece.
     return not _begins_another_call(received, finished.first_chunk)
 
 
 def _is_late_for_whole_answer(finished: Finished, received: InputRecord) -> bool:
     """Whole answers may share a key, such as a conversation's id. So only what cannot begin an answer is late."""
     envelope = received.envelope
-    if envelope.kind == "end":
+    if envelope.kind == "end" or (finished.cut_another and _is_unnumbered_chunk(received)):
         return True
     if received.attempt < finished.attempt:
         return bool(envelope.seq)
@@ -204,6 +288,10 @@ def _begins_another_call(received: InputRecord, first_chunk: int) -> bool:
 
 def _is_first_chunk(received: InputRecord) -> bool:
     return received.envelope.kind == "chunk" and received.envelope.seq == 0
+
+
+def _is_unnumbered_chunk(received: InputRecord) -> bool:
+    return received.envelope.kind == "chunk" and received.envelope.seq is None
 
 
 def _was_seen(received: InputRecord, next_seq: int) -> bool:

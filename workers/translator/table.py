@@ -1,100 +1,145 @@
-"""The streams of one input partition: those that are open, and those that finished a short while ago.
+"""One input partition's part of the worker's streams: those that are open, and those that are remembered.
 
 Memory is the working copy, and the changelog topic is the durable one. Records change streams in memory only. Before
 each commit the driver asks for the changes, and writes them in the same transaction as the output and the offsets. So
 a stream is saved once for each commit, however many chunks it took, and the saved state always matches the offsets.
 
-When a stream ends, its state is deleted and a `Finished` of about 20 bytes takes its place. The state machine needs
-that to know the stream's repeats and late chunks. It is forgotten after a while, or when newer ones push it out.
+When a stream ends, a small `Finished` takes the place of its state. The state machine needs that to know the stream's
+repeats and late chunks. How long it is kept depends on what forgetting it would cost:
 
-Both kinds are kept in the order in which they were last heard from. Whatever is due to time out or be forgotten is
+    It ended well                 Until it has been silent for a while, or newer ones push it out.
+    It failed                     Until it has been silent for a while. Nothing pushes it out.
+    It failed, and has no `end`   For a week. Its sender may yet go on, and that tail must not pass for an answer.
+
+Each kind is listed in the order in which it was last heard from. Whatever is due to time out or be forgotten is
 therefore at the front, and finding it takes no scan.
 """
 
 import time
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from milena.ir import TranslationError
-from milena.topics.config.model import Limits
 from milena.topics.exceptions import SetupError
 from milena.workers.translator import changelog
-from milena.workers.translator.changelog import Change, Finished
+from milena.workers.translator.changelog import Announced, Change, Finished, Head, HeldChunk
 from milena.workers.translator.open_stream import OpenStream
 from milena.workers.translator.publisher import Publisher
 from milena.workers.translator.record_errors import RecordError
+from milena.workers.translator.repeats import HeldRepeats
 from milena.workers.translator.state_machine import KeyState, Open
+from milena.workers.translator.stream_states import StreamId, StreamStates
+
+TAIL_SECONDS = 7 * 24 * 3600  # as long as Kafka keeps a record by default
+
+_FAILED_STREAM_BYTES = 400  # of memory, beside its key; they count towards limits.state_bytes
+
+_LastHeard = OrderedDict[bytes, float]
 
 
-class _Remembered(NamedTuple):
-    finished: Finished
-    heard_at: float
+class ExportedKey(NamedTuple):
+    """All that is known under one key, for another process."""
+
+    stored: dict[bytes, bytes]  # as in the changelog
+    held: list[HeldChunk]
 
 
 class StreamTable:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, states: StreamStates, publisher: Publisher) -> None:
         self.open: OrderedDict[bytes | None, OpenStream] = OrderedDict()
-        self.unsaved: dict[bytes, OpenStream] = {}  # the open streams that have changed since the last commit
-        self.state_bytes = 0  # of the open streams, as last saved
-        self._limits = limits
-        self._finished: OrderedDict[bytes, _Remembered] = OrderedDict()
+        self.unsaved = states.unsaved[publisher.origin]
+        self.held: dict[bytes | None, HeldRepeats] = {}
+        self._states = states
+        self._publisher = publisher
+        self._limits = publisher.config.limits
+        self._ended_well: _LastHeard = OrderedDict()
+        self._failed: _LastHeard = OrderedDict()
+        self._awaiting_tail: _LastHeard = OrderedDict()
         self._changes: dict[bytes, bytes | None] = {}
 
-    def restore(self, publisher: Publisher, stored: Mapping[bytes, bytes]) -> None:
-        """Load the changelog's entries. Silence counts from now, since nobody knows how long they had no owner."""
-        now = time.monotonic()
-        for key, head in changelog.read_heads(stored).items():
-            if isinstance(head, Finished):
-                self._finished[key] = _Remembered(head, now)
-                continue
-            try:
-                stream = OpenStream.restored(publisher, key, head, stored)
-            except TranslationError as error:
-                # Failing these streams would destroy what the right release or configuration can still finish.
-                topic, number = publisher.origin
-                raise SetupError(f"a stream in {topic}[{number}] cannot be resumed: {error}") from None
-            stream.heard_at = now
-            self.open[key] = stream
-            self.state_bytes += stream.saved_bytes
-
     def state_of(self, key: bytes | None) -> KeyState:
-        if stream := self.open.get(key):
-            return Open(stream.opening.source, stream.attempt, stream.next_seq, stream.opening.first_chunk)
-        if key and key in self._finished:
-            return self._finished[key].finished
-        return None
+        state = self._states.data.get(self._id(key)) if key else None
+        if isinstance(state, OpenStream):
+            opening = state.opening
+            return Open(opening.source, state.attempt, state.next_seq, opening.first_chunk, state.fingerprint)
+        return state
 
     def add(self, stream: OpenStream) -> None:
-        self.open[stream.key] = stream
-        self._finished.pop(stream.key, None)
+        self._unlist(stream.key)
+        self.release_held(stream.key)
+        self._states[self._id(stream.key)] = stream
+        self._list_as_open(stream)
 
     def update(self, stream: OpenStream) -> None:
         """Call this after each change to an open stream."""
         if stream.targets:
-            self.unsaved[stream.key] = stream
+            self._states[self._id(stream.key)] = stream
         else:
             self.finish(stream)
 
     def finish(self, stream: OpenStream) -> None:
         """Replace a stream that is over by the little that its late records need."""
-        del self.open[stream.key]
-        self.unsaved.pop(stream.key, None)
-        self.state_bytes -= stream.saved_bytes
-        self._changes.update(stream.deletions())
-        opening = stream.opening
-        self.remember(stream.key, Finished(opening.source, stream.attempt, stream.next_seq, opening.first_chunk))
+        self.remember(stream.key, stream.finished())
 
-    def remember(self, key: bytes, finished: Finished) -> None:
-        self.keep_longer(key, finished)
-        self._changes[changelog.head_key(key)] = changelog.encode_head(finished)
-        while len(self._finished) > self._limits.finished_streams:
-            self._forget_oldest()
+    def remember(self, key: bytes, state: Finished | Announced) -> None:
+        self._unlist(key)
+        self._states[self._id(key)] = state
+        self._list(key, state, time.monotonic())
+        while len(self._ended_well) > self._limits.finished_streams:
+            self._forget(next(iter(self._ended_well)))
 
     def keep_longer(self, key: bytes, finished: Finished) -> None:
         """Count a finished stream as heard from just now."""
-        self._finished[key] = _Remembered(finished, time.monotonic())
-        self._finished.move_to_end(key)
+        last_heard = self._list_for(finished)
+        last_heard[key] = time.monotonic()
+        last_heard.move_to_end(key)
+
+    def hold(self, key: bytes) -> HeldRepeats:
+        """The key's held repeats, for the caller to add to."""
+        self.unsaved[key] = None
+        return self.held.setdefault(key, HeldRepeats(key))
+
+    def release_held(self, key: bytes) -> HeldRepeats | None:
+        if held := self.held.pop(key, None):
+            self._changes.update(held.deletions())
+            self._states.state_bytes -= held.saved_bytes
+        return held
+
+    def _id(self, key: bytes) -> StreamId:
+        return StreamId(self._publisher.origin, key)
+
+    def _list_for(self, state: Finished | Announced) -> _LastHeard:
+        if isinstance(state, Announced):
+            return self._ended_well
+        if state.awaits_tail:
+            return self._awaiting_tail
+        return self._failed if state.failed else self._ended_well
+
+    def _list_as_open(self, stream: OpenStream) -> None:
+        self.open[stream.key] = stream
+        self._states.open_streams += 1
+        self._states.state_bytes += stream.saved_bytes
+
+    def _list(self, key: bytes, state: Finished | Announced, heard_at: float) -> None:
+        last_heard = self._list_for(state)
+        last_heard[key] = heard_at
+        if last_heard is not self._ended_well:
+            self._states.state_bytes += _FAILED_STREAM_BYTES + len(key)
+
+    def _unlist(self, key: bytes) -> None:
+        """Take the key off whichever list it is on, before its state is replaced."""
+        if stream := self.open.pop(key, None):
+            self._states.open_streams -= 1
+            self._states.state_bytes -= stream.saved_bytes
+            self._changes.update(stream.deletions())
+        elif key in self._ended_well:
+            del self._ended_well[key]
+        elif key in self._failed or key in self._awaiting_tail:
+            del (self._failed if key in self._failed else self._awaiting_tail)[key]
+            self._states.state_bytes -= _FAILED_STREAM_BYTES + len(key)
+
+    # Timing out and forgetting.
 
     def silent_since(self, cutoff: float, most: int) -> list[OpenStream]:
         """The open streams that were last heard from before `cutoff`, the longest silent first."""
@@ -107,41 +152,104 @@ class StreamTable:
                 silent.append(stream)
         return silent
 
-    def forget_before(self, cutoff: float) -> None:
-        while self._finished:
-            oldest = next(iter(self._finished.values()))
-            if oldest.heard_at >= cutoff:
-                return
-            self._forget_oldest()
+    def forget_before(self, cutoff: float, tail_cutoff: float) -> None:
+        lists = ((self._ended_well, cutoff), (self._failed, cutoff), (self._awaiting_tail, tail_cutoff))
+        for last_heard, before in lists:
+            while last_heard and next(iter(last_heard.values())) < before:
+                self._forget(next(iter(last_heard)))
 
-    def take_changes(self, room: int, allowance: int) -> Iterable[Change]:
-        """Save the streams that changed, and give all that the changelog lacks.
+    def _forget(self, key: bytes) -> None:
+        self._unlist(key)
+        self.release_held(key)
+        del self._states[self._id(key)]
 
-        `room` is the size of the largest changelog record, and `allowance` this partition's share of
-        limits.state_bytes. A stream that cannot be saved within them ends in an error.
-        """
+    # Saving and restoring.
+
+    def take_changes(self, room: int) -> Iterable[Change]:
+        """Save the streams that changed, and give all that the changelog lacks, in records of at most `room` bytes."""
         now = time.monotonic()
         while self.unsaved:
-            key, stream = self.unsaved.popitem()
-            try:
-                self._save(stream, room, allowance)
-            except Exception as error:
-                stream.abandon(RecordError.of(error))
-                self.finish(stream)
+            key, _ = self.unsaved.popitem()
+            if stream := self.open.get(key):
+                self._save_or_fail(stream, room, now)
             else:
-                stream.heard_at = now
-                self.open.move_to_end(key)
+                state = self._states.data.get(self._id(key))
+                assert not isinstance(state, OpenStream)
+                self._changes[changelog.head_key(key)] = changelog.encode_head(state) if state else None
+            if self.held and (held := self.held.get(key)):
+                before = held.saved_bytes
+                self._changes.update(held.save(room))
+                self._states.state_bytes += held.saved_bytes - before
         changes, self._changes = self._changes, {}
         return changes.items()
 
-    def _save(self, stream: OpenStream, room: int, allowance: int) -> None:
-        before = stream.saved_bytes
-        self._changes.update(stream.save(room))
-        growth = stream.saved_bytes - before
-        self.state_bytes += growth
-        if growth > 0 and self.state_bytes > allowance:
-            raise RecordError("state-too-large", f"the worker is at limits.state_bytes, {self._limits.state_bytes}")
+    def _save_or_fail(self, stream: OpenStream, room: int, now: float) -> None:
+        before, limit = stream.saved_bytes, self._limits.state_bytes
+        try:
+            self._changes.update(stream.save(room))
+            growth = stream.saved_bytes - before
+            self._states.state_bytes += growth
+            if growth > 0 and self._states.state_bytes > limit:
+                raise RecordError("state-too-large", f"the worker is at limits.state_bytes, {limit}")
+        except Exception as error:
+            stream.abandon(RecordError.of(error))
+            self.finish(stream)
+        else:
+            stream.heard_at = now
+            self.open.move_to_end(stream.key)
 
-    def _forget_oldest(self) -> None:
-        key, _ = self._finished.popitem(last=False)
-        self._changes[changelog.head_key(key)] = None
+    def restore(self, stored: Mapping[bytes, bytes]) -> Iterator[None]:
+        """Load the changelog's entries. It yields after each, since thousands of streams take seconds.
+
+        Silence counts from now, because nobody knows how long the streams had no owner. Only the week for which a tail
+        is awaited goes by the clock, or workers that restart daily would never get to its end.
+        """
+        now, awaiting_tail = time.monotonic(), []
+        for key, head in changelog.read_heads(stored):
+            state = self._resumed(key, head, stored) if isinstance(head, Head) else head
+            self._states.data[self._id(key)] = state
+            if isinstance(state, OpenStream):
+                state.heard_at = now
+                self._list_as_open(state)
+                if isinstance(head, Head) and not head.topics:
+                    self.unsaved[key] = None  # Version 1 did not say where the output goes, so settle that now.
+            elif isinstance(state, Finished) and state.awaits_tail:
+                awaiting_tail.append((now - (time.time() - state.ended_at), key, state))
+            else:
+                self._list(key, state, now)
+            chunks, pieces, size = changelog.read_held(stored, key)
+            if chunks:
+                self.held[key] = HeldRepeats(key, chunks, pieces, size)
+                self._states.state_bytes += size
+            yield
+        for ended_at, key, finished in sorted(awaiting_tail):
+            self._list(key, finished, ended_at)
+
+    def _resumed(self, key: bytes, head: Head, stored: Mapping[bytes, bytes]) -> OpenStream:
+        try:
+            return OpenStream.restored(self._publisher, key, head, stored)
+        except TranslationError as error:
+            # Failing these streams would destroy what the right release or configuration can still finish.
+            topic, number = self._publisher.origin
+            raise SetupError(f"a stream in {topic}[{number}] cannot be resumed: {error}") from None
+
+    def export(self, key: bytes) -> ExportedKey:
+        state, held = self._states.data.get(self._id(key)), self.held.get(key)
+        if isinstance(state, OpenStream):
+            stored = state.export()
+        else:
+            stored = {changelog.head_key(key): changelog.encode_head(state)} if state else {}
+        return ExportedKey(stored, list(held.chunks) if held else [])
+
+    def adopt(self, key: bytes, exported: ExportedKey) -> None:
+        """Let what another process exported take the place of the key's state. All of it is yet to be saved."""
+        for _, head in changelog.read_heads(exported.stored):
+            if isinstance(head, Head):
+                stream = self._resumed(key, head, exported.stored)
+                stream.forget_saves()
+                self.add(stream)
+            else:
+                self.remember(key, head)
+        self.release_held(key)
+        if exported.held:
+            self.held[key] = HeldRepeats(key, exported.held)

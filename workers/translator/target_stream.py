@@ -27,12 +27,12 @@ class TargetStream:
         "_loss_offset",
         "_opening",
         "_publisher",
-        "_saved_losses",
-        "closed",
         "core",
         "labels",
         "losses",
         "name",
+        "outcome",
+        "saved_losses",
         "writer",
     )
 
@@ -44,12 +44,12 @@ class TargetStream:
         self._context = routing.context_for(writer.target)
         self._buffered = routing.wants_stream(writer.target) is False
         self._loss_offset = opening.offset  # of the first lossy record, which the loss report points at
-        self._saved_losses = 0  # how many of `losses` are in the journal already
+        self.saved_losses = 0  # how many of `losses` are in the journal already
         self.name = writer.target
         self.writer = writer
         self.labels = (publisher.route, opening.source, writer.target, "chunk")  # for the metrics
         self.losses: list[Loss] = []
-        self.closed = False
+        self.outcome: str | None = None  # set when it closes
 
     def start(self) -> None:
         self.core = self._new_core(self._opening.source)
@@ -59,18 +59,21 @@ class TargetStream:
         for addition in additions:
             self.losses += addition.losses
             self._loss_offset = addition.loss_offset
-        self._saved_losses = len(self.losses)
+        self.saved_losses = len(self.losses)
         translator = self._publisher.translator(self._opening.source, self.name)
         self.core = translator.resume(head, [addition.segment for addition in additions if addition.segment])
 
     def checkpoint(self) -> tuple[bytes, Addition | None]:
         """The core's head, and what the journal has gained since the last call, if anything."""
         head, segment = self.core.checkpoint()
-        if not segment and len(self.losses) == self._saved_losses:
+        if not segment and len(self.losses) == self.saved_losses:
             return head, None
-        addition = Addition(self.name, segment, self.losses[self._saved_losses :], self._loss_offset)
-        self._saved_losses = len(self.losses)
+        addition = Addition(self.name, segment, self.losses[self.saved_losses :], self._loss_offset)
+        self.saved_losses = len(self.losses)
         return head, addition
+
+    def all_losses(self) -> Addition:
+        return Addition(self.name, None, self.losses, self._loss_offset)
 
     def note_losses(self, losses: Sequence[Loss], offset: int) -> None:
         if not losses:
@@ -83,6 +86,8 @@ class TargetStream:
     def emit(self, result: StreamResult, offset: int) -> None:
         """Write one step's output, and close if it was the last. Raises RecordError if it does not fit."""
         self.note_losses(result.losses, offset)
+        if result.outcome and self.core.missed_beginning:
+            raise RecordError("gap", "the stream's beginning is missing: this chunk cannot be its first")
         if result.outcome:
             self._write_ending(result, result.outcome)
             self._close(result.outcome, offset)
@@ -122,7 +127,7 @@ class TargetStream:
             self.writer.close(result.data, outcome, self.losses)
 
     def _close(self, outcome: str, offset: int) -> None:
-        self.closed = True
+        self.outcome = outcome
         if outcome != "complete":
             self._publisher.warn("stream failed", offset, outcome=outcome, target=self.name)
         if self.losses:

@@ -1,15 +1,19 @@
 """Runs the translator with no broker. Its outbox is the real one, whose batches are decoded as a consumer would."""
 
 import math
+import pickle
+import time
 from collections import Counter, defaultdict
 
 from milena.topics.config import load_config
 from milena.topics.kafka.internals.cluster import Partition
-from milena.topics.kafka.internals.record_batches import FetchedRecord, committed_records
+from milena.topics.kafka.internals.record_batches import FetchedBatch, FetchedRecord
 from milena.topics.reports import DeadLetter, LossReport
-from milena.workers.translator.driver.outbox import Destinations, Outbox
-from milena.workers.translator.driver.preflight import written_topics
-from milena.workers.translator.partition import Load, PartitionTranslator
+from milena.workers.translator.driver.outbox import Outbox
+from milena.workers.translator.driver.preflight import destinations_for
+from milena.workers.translator.heavy_records import translate_heavy
+from milena.workers.translator.partition import PartitionTranslator
+from milena.workers.translator.stream_states import StreamStates
 from milena.workers.translator.translator_cache import Translators
 from tests.support.kafka import Record as Output
 from tests.workers.translator.traffic import encode
@@ -20,7 +24,7 @@ class OfflineWorker:
         """`limits` maps topics to their max.message.bytes; 0 is a missing topic."""
         self.config = load_config(config_file)
         self.origin = Partition(topic, 0)
-        self.destinations = Destinations(written_topics(self.config), self.config.limits.message_bytes)
+        self.destinations = destinations_for(self.config)
         for name in self.destinations.topics:
             limit = (limits or {}).get(name, self.config.limits.message_bytes)
             self.destinations.set(name, 3, limit)
@@ -29,15 +33,28 @@ class OfflineWorker:
         self.written = defaultdict(list)
         self.outcomes = Counter()
         self.committed_stats = []
-        self._offset = 0
+        self.heavy_records = self._offset = 0
         self.restart()
 
     def restart(self):
         """As another worker would take over: from the changelog alone."""
         self.outbox = Outbox(self.destinations)
-        self.translator = PartitionTranslator(
-            self.config, Translators(self.config), self.origin, self.stored, self.outbox
-        )
+        self.states, self._translators = StreamStates.in_memory(), Translators(self.config)
+        self.translator = PartitionTranslator(self.config, self._translators, self.states, self.origin, self.outbox)
+        list(self.translator.restore(self.stored))
+
+    @property
+    def load(self):
+        return self.states.open_streams, self.states.state_bytes
+
+    def _handle(self, records):
+        """A heavy record takes the helper's way, though in this process."""
+        while deferred := self.translator.handle(records):
+            self.heavy_records += 1
+            job = self.translator.job_for(deferred.record)
+            result = translate_heavy(self.config, self._translators, pickle.loads(pickle.dumps(job)))
+            self.translator.complete_job(job, pickle.loads(pickle.dumps(result)))
+            records = records[records.index(deferred.record) + 1 :]
 
     def send(self, *triples, restarting=False):
         """Commits after the last (key, value, headers), or with `restarting`, commits and restarts after each."""
@@ -48,7 +65,7 @@ class OfflineWorker:
             records.append(FetchedRecord(self._offset, 1, key and key.encode(), data, pairs))
             self._offset += 1
         for batch in [[record] for record in records] if restarting else [records]:
-            self.translator.handle(batch, Load.of([self.translator]))
+            self._handle(batch)
             self.translator.expire(lambda seconds: -math.inf)
             self.commit()
             if restarting:
@@ -56,7 +73,7 @@ class OfflineWorker:
         return self
 
     def fall_silent(self, seconds):
-        self.translator.expire(lambda needed: math.inf if needed <= seconds else -math.inf)
+        self.translator.expire(lambda needed: time.monotonic() + seconds - needed)
         self.commit()
 
     def commit(self):
@@ -75,7 +92,7 @@ class OfflineWorker:
             for batch in batches:
                 data = bytes(batch.builder.build())
                 assert len(data) <= self.destinations.batch_bytes(topic)
-                for record in committed_records(data, 0, ())[0]:
+                for record in FetchedBatch(data, 0, False).unpack(0):
                     headers = {name: (value or b"").decode(errors="replace") for name, value in record.headers}
                     self.written[topic].append(Output(topic, number, 0, record.key, record.value, headers))
 

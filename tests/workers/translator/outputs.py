@@ -13,6 +13,16 @@ def by_key(records):
     return grouped
 
 
+def answers_in(records):
+    """One key's output, split after each `end`."""
+    answers = [[]]
+    for record in records:
+        answers[-1].append(record)
+        if record.headers["llm-kind"] == "end":
+            answers.append([])
+    return answers if answers[-1] else answers[:-1]
+
+
 def outcome_of(records):
     """Checks that these are one whole output stream: chunks numbered from 0, then one `end`."""
     assert [record.headers["llm-seq"] for record in records] == [str(seq) for seq in range(len(records))]
@@ -36,3 +46,8 @@ def chat_failure(records):
     events = chat_events(records)
     assert not any(choice.get("finish_reason") for event in events for choice in event.get("choices", ()))
     return outcome_of(records), events[-1]["error"]["message"]
+
+
+def heard(records):
+    """The outcome and text of each answer in one key's Chat output."""
+    return [(outcome_of(answer), chat_text(answer)) for answer in answers_in(records)]

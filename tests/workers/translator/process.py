@@ -57,6 +57,11 @@ class Worker:
         self.process.kill()
         self.process.wait()
 
+    def stop(self):
+        """It leaves its group, so that the next worker need not wait."""
+        self.process.terminate()
+        assert self.process.wait(PATIENCE) == 0
+
     def get(self, path):
         """The status and body, or (None, "") while nothing listens."""
         assert self.process.poll() is None, self.log.read_text()

@@ -67,8 +67,8 @@ def mangled_traffic(seed):
 
 def outputs(records, restarting):
     worker = OfflineWorker().send(*records, restarting=restarting)
-    worker.fall_silent(10_000)
-    assert (worker.translator.load, worker.stored) == ((0, 0), {})
+    worker.fall_silent(8 * 24 * 3600)
+    assert (worker.load, worker.stored) == ((0, 0), {})
     return worker
 
 

@@ -8,12 +8,17 @@ import time
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
 from milena.topics.kafka.internals.cluster import Cluster, Partition
-from milena.topics.kafka.internals.fetcher import FetchCursor
-from milena.topics.kafka.internals.record_batches import GarbledRecord, RecordBatch, committed_records
+from milena.topics.kafka.internals.fetch_cursor import FetchCursor
+from milena.topics.kafka.internals.record_batches import GarbledRecord, RecordBatch, committed_batches
 from milena.topics.kafka.internals.transactions import TransactionalWriter
 from tests.workers.translator.batches import batch
 
 ATTRIBUTES, CONTROL = 22, 0x20  # the low byte's place in a batch, and its flag
+
+
+def committed_records(data, position, aborted):
+    batches, end, _ = committed_batches(data, position, -1, aborted)
+    return [record for packed in batches for record in packed.unpack(position)], end
 
 
 def emptied_marker(offset, producer):
@@ -94,10 +99,12 @@ def test_a_task_that_is_cancelled_while_it_closes_its_connections_ends():
 
 
 def test_sequence_numbers_wrap_to_zero_as_the_broker_expects():
-    writer, partition = TransactionalWriter(None, "id", "group"), Partition("out", 0)
+    writer, partition = TransactionalWriter(None, "id", "group", 1000), Partition("out", 0)
 
     def base_sequence(records):
         builder = DefaultRecordBatchBuilder(2, 0, True, -1, -1, 0, 100)
-        return struct.unpack_from(">i", writer._seal(partition, RecordBatch(builder, records)), 53)[0]
+        return struct.unpack_from(
+            ">i", asyncio.run(writer._seal(partition, RecordBatch(builder, records, "none"))).data, 53
+        )[0]
 
     assert [base_sequence(2**31 - 1), base_sequence(3), base_sequence(1)] == [0, 2**31 - 1, 2]

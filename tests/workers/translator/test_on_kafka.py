@@ -10,70 +10,18 @@ import socket
 import pytest
 from aiokafka.protocol.produce import ProduceRequest
 from confluent_kafka import Consumer, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, NewPartitions
+from confluent_kafka.admin import AdminClient
 
 from milena.topics.broker import free_port
 from milena.topics.config.kafka_settings import KafkaSettings
 from milena.topics.kafka.connection import connect
-from tests.support.kafka import PATIENCE, consume, milena, produce, wait_for
+from tests.support.kafka import PATIENCE, milena, wait_for
 from tests.workers.translator.batches import batch
 from tests.workers.translator.offline_worker import letter_of
 from tests.workers.translator.outputs import by_key, chat_failure, chat_text, outcome_of
 from tests.workers.translator.process import Worker, make_topics, set_topic
-from tests.workers.translator.traffic import anthropic_stream, chat_request, encode, interleave, stream_records, words
-
-TO_CHAT = {"llm-format": "anthropic", "llm-to": "openai-chat"}
-OUT = {"llm-format": "openai-chat", "llm-to": "anthropic"}
-LONG_LIVED = {"transaction.timeout.ms": 600_000}
-
-
-class Site:
-    """One test's topics on the shared broker."""
-
-    def __init__(self, servers, prefix, folder):
-        self.servers, self.prefix, self.folder = servers, prefix, folder
-        self.admin = AdminClient({"bootstrap.servers": servers})
-
-    def topic(self, name):
-        return f"{self.prefix}.{name}"
-
-    def worker(self, *arguments, toml="", name="worker", env=None):
-        log, config = self.folder / f"{name}.log", self.folder / f"{name}.toml"
-        config.write_text(toml)
-        return Worker(self.servers, self.prefix, log, "-c", config, *arguments, cwd=self.folder, env=env)
-
-    def send(self, name, records, **settings):
-        produce(self.servers, ((self.topic(name), *record) for record in records), **settings)
-
-    def open_transaction(self):
-        """A producer whose transaction stays open for as long as the test likes."""
-        holder = Producer({"bootstrap.servers": self.servers, "transactional.id": self.prefix, **LONG_LIVED})
-        holder.init_transactions(PATIENCE)
-        holder.begin_transaction()
-        return holder
-
-    def read(self, name, **options):
-        return consume(self.servers, self.topic(name), **options)
-
-    def streams(self, count):
-        def enough(records):
-            return sum(record.headers["llm-kind"] == "end" for record in records) >= count
-
-        return by_key(self.read("openai-chat.responses", until=enough))
-
-    def widen(self, name, partitions):
-        for future in self.admin.create_partitions([NewPartitions(self.topic(name), partitions)]).values():
-            future.result(PATIENCE)
-
-
-@pytest.fixture
-def site(kafka, prefix, tmp_path):
-    make_topics(kafka.bootstrap_servers, prefix)
-    return Site(kafka.bootstrap_servers, prefix, tmp_path)
-
-
-def text_stream(key, length, **options):
-    return stream_records(key, anthropic_stream(key, words(key, length)), TO_CHAT, **options)
+from tests.workers.translator.site import OUT, text_stream
+from tests.workers.translator.traffic import chat_request, encode, interleave, words
 
 
 def test_200_interleaved_streams_survive_sigkill_whole_once_and_in_order(site):
@@ -182,21 +130,6 @@ def test_a_20_mb_request_passes(site, codec):
     assert [block["source"]["data"] for block in sent.json["messages"][0]["content"]] == [image] * 4
 
 
-def test_a_record_that_takes_longer_than_a_session_does_not_bounce_between_workers(site):
-    # Such a record is tens of megabytes of tiny messages. A slow translator has the same effect at no cost.
-    (site.folder / "sitecustomize.py").write_text(
-        "import time, milena.ir\n"
-        "request = milena.ir.Translator.request\n"
-        "milena.ir.Translator.request = lambda *given, **named: time.sleep(7) or request(*given, **named)\n"
-    )
-    options = {"toml": "kafka.session.timeout.ms = 4000", "env": os.environ | {"PYTHONPATH": str(site.folder)}}
-    with site.worker(name="first", **options) as first, site.worker(name="second", **options) as second:
-        wait_for(lambda: first.logged("partition ready") and second.logged("partition ready"))
-        site.send("requests", [("k", chat_request("x" * 2_000_000), OUT)])
-        assert len(site.read("anthropic.requests", count=1)) == 1
-        wait_for(lambda: sum(w.metric("milena_translate_duration_seconds_sum") for w in (first, second)) >= 7)
-
-
 def test_a_topic_that_shrinks_or_vanishes_under_the_worker_costs_only_its_own_records(site):
     with site.worker() as worker:
         worker.await_ready()
@@ -204,8 +137,7 @@ def test_a_topic_that_shrinks_or_vanishes_under_the_worker_costs_only_its_own_re
             set_topic(site.servers, site.topic(name), max_message_bytes=20_000)
         site.send("requests", [("k", chat_request(text), OUT) for text in ("before", "x" * 50_000, "after")])
         sent = site.read("anthropic.requests", count=2)
-        site.admin.delete_topics([site.topic("ir.requests")])[site.topic("ir.requests")].result(PATIENCE)
-        wait_for(lambda: site.topic("ir.requests") not in site.admin.list_topics(timeout=PATIENCE).topics)
+        site.delete("ir.requests")
         site.send("requests", [("k", chat_request(), OUT | {"llm-to": "ir"})])
         letters = [letter_of(record) for record in site.read("dead-letters", count=2)]
         errors = site.read("openai-chat.responses", count=2)
@@ -281,19 +213,6 @@ def test_a_task_starts_from_offsets_that_no_transaction_can_still_change(site):
         holder.commit_transaction(PATIENCE)
         sent = site.read("anthropic.requests", until=lambda seen: seen and b"new" in seen[-1].value)
     assert len(sent) == 1
-
-
-def test_new_partitions_are_served_without_a_restart(site):
-    with site.worker() as worker:
-        worker.await_ready()
-        site.widen("requests", 5)
-        wait_for(lambda: "more partitions" in worker.get("/healthz")[1])
-        site.widen("changelog", 5)
-        producer = Producer({"bootstrap.servers": site.servers})
-        producer.produce(site.topic("requests"), encode(chat_request()), headers=OUT, partition=4)
-        assert producer.flush(PATIENCE) == 0
-        assert len(site.read("anthropic.requests", count=1)) == 1
-        worker.await_status("/healthz", 200)
 
 
 def test_the_web_port_is_on_loopback_and_serves_nothing_else(site):

@@ -7,15 +7,23 @@ import pytest
 from milena.topics.contract import Envelope
 from milena.topics.kafka.internals.record_batches import FetchedRecord
 from milena.workers.translator import state_machine
-from milena.workers.translator.changelog import Finished
+from milena.workers.translator.changelog import Announced, Fingerprint, Finished
 from milena.workers.translator.record_errors import RecordError
 from milena.workers.translator.routing import InputRecord
-from milena.workers.translator.state_machine import Action, Open, decide
+from milena.workers.translator.state_machine import Action, Held, Open, decide
 
 FIRST = b"the first record"
 OLDER, SAME, NEWER = 0, 1, 2
 
+SUMS = [crc32(FIRST + b"same" * more) for more in range(3)]
+FINGERPRINT = Fingerprint({1: SUMS[0], 2: SUMS[1]}, SUMS[1], SUMS[2])
+
 STATES = {
+    "announced": Announced(SAME, 2),
+    "open, with checksums": Open("anthropic", SAME, 3, crc32(FIRST), FINGERPRINT),
+    "closed": Finished("anthropic", SAME, 3, crc32(FIRST), closed=True, fingerprint=FINGERPRINT),
+    "failed": Finished("anthropic", SAME, 3, crc32(FIRST), failed=True, fingerprint=FINGERPRINT),
+    "answered over a stream": Finished("anthropic", SAME, 0, crc32(FIRST), whole=True, cut_another=True),
     "unknown": None,
     "open": Open("anthropic", SAME, 3, crc32(FIRST)),
     "ended": Finished("anthropic", SAME, 3, crc32(FIRST)),
@@ -51,7 +59,7 @@ TABLE = [
     ("open", record("chunk", 3, NEWER, format="gemini"), Action.RESTART),
     ("open", record("response"), Action.RESTART),
     ("open", record("chunk", 0), Action.RESTART),
-    ("open", record("chunk", 0, value=FIRST), Action.DROP_REPEAT),
+    ("open", record("chunk", 0, value=FIRST), Action.HOLD_REPEAT),
     ("open", record("chunk", 2, readable=False), Action.DROP_REPEAT),
     ("open", record("chunk", 4, readable=False), Action.FAIL_UNREADABLE),
     ("open", record("chunk", 3, OLDER, readable=False), Action.FAIL_UNREADABLE),
@@ -70,7 +78,7 @@ TABLE = [
     ("ended", record("end", attempt=OLDER), Action.DROP_REPEAT),
     ("ended", record("chunk", 0, OLDER), Action.REJECT_SUPERSEDED),
     ("ended", record("response", attempt=OLDER), Action.REJECT_SUPERSEDED),
-    ("ended", record("chunk", 0, value=FIRST), Action.DROP_REPEAT),
+    ("ended", record("chunk", 0, value=FIRST), Action.HOLD_REPEAT),
     ("ended", record("chunk", 2, value=b"[DONE]"), Action.DROP_REPEAT),
     ("ended", record("end", 3), Action.DROP_TERMINATOR),
     ("ended", record("chunk", 3, value=b"[DONE]\n"), Action.DROP_TERMINATOR),
@@ -89,6 +97,31 @@ TABLE = [
     ("answered", record("response", attempt=OLDER), Action.TRANSLATE_ANSWER),
     ("answered", record("chunk", 0, OLDER), Action.OPEN_STREAM),
     ("answered", record("chunk", 1), Action.OPEN_AT_GAP),
+    ("answered", record("chunk"), Action.OPEN_STREAM),
+    ("answered over a stream", record("chunk"), Action.REJECT_AFTER_END),
+    ("announced", record("chunk", 1, value=b""), Action.DROP_REPEAT),
+    ("announced", record("chunk", 2), Action.OPEN_STREAM),
+    ("announced", record("chunk", 3), Action.OPEN_AT_GAP),
+    ("announced", record("chunk", 2, NEWER), Action.OPEN_AT_GAP),
+    ("open, with checksums", record("chunk", 2, value=b"same"), Action.DROP_REPEAT),
+    ("open, with checksums", record("chunk", 2), Action.FAIL_MIXED),
+    ("closed", record("chunk", 2), Action.REJECT_AFTER_END),
+    ("closed", record("chunk", value=FIRST), Action.OPEN_STREAM),
+    ("closed", record("chunk"), Action.REJECT_AFTER_END),
+    ("closed", record("chunk", value=b": ping"), Action.DROP_TERMINATOR),
+    ("failed", record("chunk", value=FIRST), Action.REJECT_AFTER_END),
+]
+
+WITH_HELD = [
+    ("open, with checksums", 1, record("chunk", 1, value=b"same"), Action.HOLD_REPEAT),
+    ("open, with checksums", 1, record("chunk", 1), Action.START_FROM_HELD),
+    ("open, with checksums", 2, record("chunk", 2), Action.START_FROM_HELD),
+    ("open, with checksums", 1, record("chunk", 3), Action.CONTINUE_STREAM),
+    ("open, with checksums", 2, record("end", 2), Action.START_FROM_HELD),
+    ("open, with checksums", 2, record("end"), Action.CONTINUE_STREAM),
+    ("closed", 2, record("end"), Action.START_FROM_HELD),
+    ("failed", 3, record("chunk", 3), Action.START_FROM_HELD),
+    ("failed", 3, record("end", 3), Action.DROP_TERMINATOR),
 ]
 
 
@@ -99,6 +132,11 @@ def test_a_state_and_a_record_give_an_action(state, received, action):
     assert decide(STATES[state], received) is action
 
 
+@pytest.mark.parametrize(("state", "count", "received", "action"), WITH_HELD)
+def test_held_chunks_are_judged_by_the_records_that_follow_them(state, count, received, action):
+    assert decide(STATES[state], received, Held(count, SUMS[count - 1])) is action
+
+
 def test_every_action_is_tested_and_stands_in_the_written_table():
-    assert {action for _, _, action in TABLE} == set(Action)
+    assert {action for _, _, action in TABLE} | {row[-1] for row in WITH_HELD} == set(Action)
     assert [action.name for action in Action if action.name not in state_machine.__doc__] == []

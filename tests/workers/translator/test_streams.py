@@ -8,7 +8,7 @@ import pytest
 from milena.ir import Translator, format_names
 from milena.topics.exceptions import SetupError
 from tests.workers.translator.offline_worker import OfflineWorker
-from tests.workers.translator.outputs import by_key, chat_failure, chat_text, outcome_of
+from tests.workers.translator.outputs import answers_in, by_key, chat_failure, chat_text, outcome_of
 from tests.workers.translator.traffic import (
     DONE,
     STREAMS,
@@ -31,11 +31,6 @@ def configured(tmp_path, toml, **options):
     return OfflineWorker(tmp_path / "milena.toml", **options)
 
 
-def split_attempts(records):
-    first_end = [record.headers["llm-kind"] for record in records].index("end")
-    return records[: first_end + 1], records[first_end + 1 :]
-
-
 @restarts
 @pytest.mark.parametrize("numbered", [True, False])
 @pytest.mark.parametrize("source", STREAMS)
@@ -55,7 +50,7 @@ def test_fan_out_gives_every_target_what_the_library_gives(source, numbered, res
             assert outcome_of(written) == "complete"
             assert [record.value for record in written[:-1]] == expected
             assert {(r.headers["llm-format"], r.headers["traceparent"]) for r in written} == {(target, "00-ab-cd-01")}
-    assert (worker.reasons, worker.translator.load) == ([], (0, 0))
+    assert (worker.reasons, worker.load) == ([], (0, 0))
 
 
 def test_each_chunk_keeps_its_own_unknown_headers():
@@ -131,7 +126,7 @@ def test_an_error_record_in_mid_stream_ends_it(body):
 def test_a_retried_call_is_never_spliced_onto_the_first(attempt, restarting):
     retry = stream_records("s", anthropic_stream("retry", ["Uno, ", "dos."]), TO_CHAT | attempt)
     worker = OfflineWorker().send(*RECORDS[:3], *retry, restarting=restarting)
-    first, second = split_attempts(worker.answers())
+    first, second = answers_in(worker.answers())
     assert (chat_failure(first)[0], chat_text(first)) == ("cut", "One, ")
     assert (outcome_of(second), chat_text(second)) == ("complete", "Uno, dos.")
     assert {record.headers.get("llm-attempt") for record in second} == {attempt.get("llm-attempt")}
@@ -140,7 +135,7 @@ def test_a_retried_call_is_never_spliced_onto_the_first(attempt, restarting):
 def test_stragglers_of_the_first_attempt_stay_out_of_the_second():
     retry = stream_records("s", anthropic_stream("retry", ["Uno, ", "dos."]), TO_CHAT | {"llm-attempt": "1"})
     worker = OfflineWorker().send(*RECORDS[:3], *retry[:3], RECORDS[3], RECORDS[-1], *retry[3:], RECORDS[4])
-    _, second = split_attempts(worker.answers())
+    _, second = answers_in(worker.answers())
     assert (outcome_of(second), chat_text(second)) == ("complete", "Uno, dos.")
     assert worker.reasons == ["chunk-after-end"] * 2
 
@@ -155,7 +150,7 @@ def test_two_providers_answers_under_one_key_are_not_mixed():
 def test_silence_ends_a_stream_once_and_in_time_it_is_forgotten():
     worker = OfflineWorker().send(*RECORDS[:3])
     worker.fall_silent(299)
-    assert worker.translator.load.streams == 1
+    assert worker.states.open_streams == 1
     worker.fall_silent(300)
     worker.send(*RECORDS[3:], restarting=True)
     assert chat_failure(worker.answers()) == ("timeout", "The provider's stream was silent for 300 s.")
@@ -177,23 +172,23 @@ def test_a_lossy_stream_gets_one_report(restarting):
 def test_a_stream_past_the_limit_of_open_ones_is_told_so_and_can_be_replayed(tmp_path):
     second = stream_records("second", CHUNKS, TO_CHAT)
     worker = configured(tmp_path, "limits.open_streams = 1").send(RECORDS[0], *second, *RECORDS[1:], *second)
-    refused, replayed = split_attempts(by_key(worker.answers())["second"])
+    refused, replayed = answers_in(by_key(worker.answers())["second"])
     assert "limits.open_streams" in chat_failure(refused)[1]
     assert outcome_of(replayed) == outcome_of(by_key(worker.answers())["s"]) == "complete"
 
 
 def test_a_worker_full_of_state_takes_no_new_stream(tmp_path):
-    one_stream = OfflineWorker().send(RECORDS[0]).translator.load.state_bytes
+    one_stream = OfflineWorker().send(RECORDS[0]).states.state_bytes
     worker = configured(tmp_path, f"limits.state_bytes = {one_stream + 1}")
     worker.send(RECORDS[0]).send(("second", *RECORDS[0][1:]))
-    assert (worker.reasons, worker.translator.load) == (["too-many-streams"], (1, one_stream))
+    assert (worker.reasons, worker.states.open_streams) == (["too-many-streams"], 1)
 
 
 def test_open_streams_cannot_grow_past_the_workers_limit(tmp_path):
     headers = TO_CHAT | {"llm-to": "openai-responses"}
     worker = configured(tmp_path, "limits.state_bytes = 40_000")
     for record in interleave(stream_records(key, anthropic_stream(key, ["x" * 1000] * 15), headers) for key in "ab"):
-        assert worker.send(record).translator.load.state_bytes <= 40_000
+        assert worker.send(record).states.state_bytes <= 40_000
     assert sorted(map(outcome_of, by_key(worker.answers("openai-responses")).values())) == ["complete", "error"]
     assert worker.reasons[0] == "state-too-large"
     assert sorted(worker.stored) == [b"ha", b"hb"]
@@ -263,5 +258,5 @@ def test_state_of_version_1_still_opens():
 
 
 def test_state_of_a_newer_version_is_refused():
-    with pytest.raises(SetupError, match=r"version 2.*upgrade Milena"):
-        OfflineWorker(stored={b"hs": b"\x02anything"})
+    with pytest.raises(SetupError, match=r"version 3.*upgrade Milena"):
+        OfflineWorker(stored={b"hs": b"\x03anything"})

@@ -66,6 +66,19 @@ def chat_stream(name, pieces, tool=None):
     return [encode(item) for item in (chunk(first), *map(chunk, deltas), *last)]
 
 
+def bedrock_stream(pieces):
+    """Every such stream has the same chunk 0."""
+    usage = {"inputTokens": 12, "outputTokens": len(pieces), "totalTokens": 12 + len(pieces)}
+    events = [
+        {"messageStart": {"role": "assistant"}},
+        *({"contentBlockDelta": {"contentBlockIndex": 0, "delta": {"text": piece}}} for piece in pieces),
+        {"contentBlockStop": {"contentBlockIndex": 0}},
+        {"messageStop": {"stopReason": "end_turn"}},
+        {"metadata": {"usage": usage, "metrics": {"latencyMs": 5}}},
+    ]
+    return [encode(event) for event in events]
+
+
 STREAMS = {"anthropic": anthropic_stream, "openai-chat": chat_stream}
 
 

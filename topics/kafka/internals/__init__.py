@@ -5,12 +5,14 @@ failed. These modules therefore speak Kafka's protocol through aiokafka's connec
 change in any release, which is why its version is pinned. After raising the pin, look here first.
 
     admin.py               single requests on a single connection, for the commands
-    cluster.py             a pool of connections, retries, and look-ups of leaders and offsets
+    connection_pool.py     connections that outlast SASL sessions and heed throttling
+    cluster.py             retries, and look-ups of leaders, coordinators and offsets
     consumer_group.py      membership of a consumer group
-    fetcher.py             fetching committed records, with no read-ahead
+    fetcher.py             fetching committed records, with no read-ahead; fetch_cursor.py says how far it has come
     transactions.py        fencing, and committing records together with offsets
     record_batches.py      Kafka's record batch format, in both directions
-    describe_requests.py   request versions that aiokafka lacks or misreads
-    offset_fetch.py        the same, for stable offsets
     shutdown.py            stopping aiokafka's public clients
+
+What aiokafka lacks of the protocol is in describe_requests.py, metadata.py, fetch_request.py, offset_requests.py and
+error_codes.py.
 """

@@ -64,13 +64,13 @@ async def topic_settings(
 
 
 async def request_topics(
-    connection: BrokerConnection, topics: Iterable[NewTopic], timeout_ms: int
+    connection: BrokerConnection, topics: Iterable[NewTopic], timeout_ms: int, validate_only: bool = False
 ) -> list[tuple[str, int, str | None]]:
     """Ask the controller to create topics. Gives each one's name, error code and error message."""
     entries: list[Any] = [
         (topic.name, topic.partitions, topic.replicas, [], list(topic.settings.items())) for topic in topics
     ]
-    response = await connection.send(CreateTopicsRequest(entries, timeout_ms, False))
+    response = await connection.send(CreateTopicsRequest(entries, timeout_ms, validate_only))
     return list(response.topic_errors)
 
 

@@ -1,4 +1,4 @@
-"""A pool of connections to the brokers, and the look-ups that fetching and committing share.
+"""The look-ups that fetching and committing share: leaders, coordinators and offsets.
 
 Each request must go to one particular broker: a partition's leader, or the coordinator of a group or a transactional
 id. Those roles move when a broker restarts, and a request then fails with an error that Kafka marks as retriable.
@@ -14,13 +14,14 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from aiokafka import errors
-from aiokafka.client import AIOKafkaClient, CoordinationType
+from aiokafka.client import CoordinationType
 from aiokafka.protocol.admin import DescribeConfigsRequest
-from aiokafka.protocol.metadata import MetadataRequest
-from aiokafka.protocol.offset import OffsetRequest
 
 from milena.topics.kafka.internals.admin import TOPIC_RESOURCE
-from milena.topics.kafka.internals.offset_fetch import UNSTABLE_OFFSET_COMMIT, OffsetFetchRequest, UnstableOffsets
+from milena.topics.kafka.internals.connection_pool import ConnectionPool
+from milena.topics.kafka.internals.error_codes import UnstableOffsets, raise_for_code
+from milena.topics.kafka.internals.metadata import Leader, MetadataRequest, TopicMetadata, in_aiokafkas_shape, topics_in
+from milena.topics.kafka.internals.offset_requests import ListOffsetsRequest, OffsetFetchRequest
 
 T = TypeVar("T")
 
@@ -36,12 +37,9 @@ class Partition(NamedTuple):
     partition: int
 
 
-def raise_for_code(code: int) -> None:
-    """Raise the error that a response's code stands for."""
-    if code == UNSTABLE_OFFSET_COMMIT:
-        raise UnstableOffsets
-    if code:
-        raise errors.for_code(code)()
+class GroupOffset(NamedTuple):
+    offset: int
+    metadata: str  # whatever its committer wrote with it
 
 
 def by_topic(entries: Iterable[tuple[Partition, tuple[Any, ...]]]) -> list[tuple[str, list[tuple[Any, ...]]]]:
@@ -68,13 +66,14 @@ def per_partition(topics: Iterable[tuple[Any, ...]]) -> list[tuple[Partition, li
     return flat
 
 
-class Cluster(AIOKafkaClient):  # type: ignore[misc]
-    """aiokafka's connection pool. Use it as an asynchronous context manager."""
+class Cluster(ConnectionPool):
+    """Use it as an asynchronous context manager."""
 
     def __init__(self, connection: Mapping[str, Any], topics: Iterable[str], refresh_ms: int = 30_000) -> None:
-        super().__init__(metadata_max_age_ms=refresh_ms, **connection)
+        super().__init__(connection, refresh_ms)
         self.request_timeout_ms: int = connection["request_timeout_ms"]
         self._topics = set(topics)
+        self._known: dict[str, TopicMetadata] = {}
         self._coordinators: dict[tuple[int, str], int] = {}
 
     async def __aenter__(self) -> "Cluster":
@@ -90,45 +89,76 @@ class Cluster(AIOKafkaClient):  # type: ignore[misc]
     async def __aexit__(self, *failure: object) -> None:
         await self.close()
 
-    async def close(self) -> None:
-        # aiokafka's swallows its caller's cancellation, and a task that misses one holds up the rebalance for ever.
-        await asyncio.shield(super().close())
-
     async def _metadata_update(self, metadata: Any, topics: Iterable[str]) -> bool:
-        # aiokafka's own version lets the broker create any topic that it asks about.
-        request = MetadataRequest(list(topics), allow_auto_topic_creation=False)
+        """A broker that has just started may not know a topic yet, so one is missing only if no broker knows it."""
+        wanted, answer = list(topics), None
+        found: dict[str, TopicMetadata] = {}
         nodes = [broker.nodeId for broker in self.cluster.brokers()]
         for node in random.sample(nodes, len(nodes)):
             try:
-                response = await self.send(node, request)
+                response = await self.send(node, MetadataRequest([name for name in wanted if name not in found]))
             except errors.KafkaError:
                 continue
             if response.brokers:
-                metadata.update_metadata(response)
-                return True
-        return False
+                answer = answer or response
+                found |= topics_in(response)
+                if len(found) == len(wanted):
+                    break
+        if answer is None:
+            return False
+        self._known = {name: self._known.get(name, topic).updated(topic) for name, topic in found.items()}
+        metadata.update_metadata(in_aiokafkas_shape(answer, self._known))
+        return True
 
-    async def refresh_metadata(self) -> None:
-        await self.force_metadata_update()
+    async def refresh_metadata(self, more_topics: Iterable[str] = ()) -> None:
+        self._topics = self._topics.union(more_topics)  # A new set, so that a refresh under way is done again.
+        if not await self.force_metadata_update():
+            raise errors.KafkaConnectionError
+
+    def refresh_metadata_soon(self) -> None:
+        self.force_metadata_update()
 
     def partition_count(self, topic: str) -> int:
         """0 for a topic that is missing or hidden from this user."""
-        return len(self.cluster.partitions_for_topic(topic) or ())
+        return len(self._known[topic].leaders) if topic in self._known else 0
+
+    async def current_partition_count(self, partition: Partition) -> int:
+        """Of this partition's topic, as its leader knows it at this moment."""
+
+        async def ask_leader() -> int:
+            (node,) = self.by_leader([partition])
+            topics = topics_in(await self.send(node, MetadataRequest([partition.topic])))
+            if partition.topic not in topics:
+                raise errors.UnknownTopicOrPartitionError
+            return len(topics[partition.topic].leaders)
+
+        return await self.with_retries(ask_leader)
+
+    def topic_id(self, topic: str) -> bytes | None:
+        return self._known[topic].id if topic in self._known else None
+
+    def leader(self, partition: Partition) -> Leader | None:
+        topic = self._known.get(partition.topic)
+        leader = topic.leaders.get(partition.partition) if topic else None
+        return leader if leader and leader.node >= 0 else None
 
     def by_leader(self, partitions: Iterable[Partition]) -> dict[int, list[Partition]]:
         """The partitions, grouped by the id of the broker that leads them."""
         nodes = defaultdict(list)
         for partition in partitions:
-            leader = self.cluster.leader_for_partition(partition)
-            if leader is None or leader < 0:
-                raise errors.LeaderNotAvailableError
-            nodes[leader].append(partition)
+            nodes[self._require_leader(partition).node].append(partition)
         return nodes
 
+    def _require_leader(self, partition: Partition) -> Leader:
+        if leader := self.leader(partition):
+            return leader
+        raise errors.LeaderNotAvailableError
+
     async def coordinator(self, kind: int, name: str) -> int:
-        if (kind, name) not in self._coordinators:
-            self._coordinators[kind, name] = await self.coordinator_lookup(kind, name)
-        return self._coordinators[kind, name]
+        node = self._coordinators.get((kind, name))
+        if node is None:
+            node = self._coordinators[kind, name] = await self.coordinator_lookup(kind, name)
+        return node
 
     async def with_retries(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Repeat `attempt` while it fails for a reason that passes, such as a leader that has moved."""
@@ -137,8 +167,8 @@ class Cluster(AIOKafkaClient):  # type: ignore[misc]
             try:
                 return await attempt()
             except errors.KafkaError as error:
-                # The coordinator is still writing the last transaction's markers, which takes a millisecond or two.
-                busy = isinstance(error, errors.ConcurrentTransactions)
+                # A transaction's markers are still being written, which takes a millisecond or two.
+                busy = isinstance(error, errors.ConcurrentTransactions | UnstableOffsets)
                 if not (busy or error.retriable) or time.monotonic() > deadline:
                     raise
                 if not busy:
@@ -156,39 +186,34 @@ class Cluster(AIOKafkaClient):  # type: ignore[misc]
         async def ask_leaders() -> dict[Partition, int]:
             found = {}
             for node, led in self.by_leader(wanted).items():
-                request = OffsetRequest(-1, isolation, by_topic((partition, (which,)) for partition in led))
-                for partition, (code, _, offset) in per_partition((await self.send(node, request)).topics):
+                topics = by_topic((partition, (self._require_leader(partition).epoch, which)) for partition in led)
+                response = await self.send(node, ListOffsetsRequest(-1, isolation, topics))
+                for partition, (code, _, offset, _) in per_partition(response.topics):
                     raise_for_code(code)
                     found[partition] = offset
             return found
 
         return await self.with_retries(ask_leaders)
 
-    async def committed(self, group: str, partitions: Iterable[Partition], stable: bool) -> dict[Partition, int]:
+    async def committed(
+        self, group: str, partitions: Iterable[Partition], stable: bool
+    ) -> dict[Partition, GroupOffset]:
         """The group's offsets, for those partitions that have one. Unless `stable`, they may be out of date."""
-        topics = numbers_by_topic(partitions)
+        topics: list[Any] = [(topic, numbers, {}) for topic, numbers in numbers_by_topic(partitions)]
 
-        async def ask_coordinator() -> dict[Partition, int]:
+        async def ask_coordinator() -> dict[Partition, GroupOffset]:
             node = await self.coordinator(CoordinationType.GROUP, group)
-            response = await self.send(node, OffsetFetchRequest(group, topics, stable))
+            response = await self.send(node, OffsetFetchRequest(group, topics, stable, {}))
             # aiokafka ignores this code, and so takes a coordinator that is still loading for one with no offsets.
             raise_for_code(response.error_code)
             found = {}
-            for partition, (offset, _, _, code, _) in per_partition(response.topics):
+            for partition, (offset, _, metadata, code, _) in per_partition(response.topics):
                 raise_for_code(code)
                 if offset >= 0:
-                    found[partition] = offset
+                    found[partition] = GroupOffset(offset, metadata or "")
             return found
 
         return await self.with_retries(ask_coordinator)
-
-    async def starting_points(
-        self, group: str, partitions: list[Partition], otherwise: int, stable: bool = True
-    ) -> dict[Partition, int]:
-        """The group's offsets, and the EARLIEST or LATEST one where it has none."""
-        committed = await self.committed(group, partitions, stable)
-        uncommitted = [partition for partition in partitions if partition not in committed]
-        return committed | await self.offsets(uncommitted, otherwise)
 
     async def topic_settings(self, topics: Iterable[str], *names: str) -> dict[str, dict[str, str]]:
         """Some settings of each topic that this user may describe."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiokafka import ConsumerRebalanceListener
 from aiokafka.consumer.group_coordinator import GroupCoordinator
@@ -13,6 +13,17 @@ from milena.topics.kafka.internals.cluster import Cluster
 
 _NEVER_MS = 10**15
 _LEAVE_SECONDS = 3
+
+
+class Generation(NamedTuple):
+    """A member's place in the group between two rebalances. The coordinator takes offsets only from the latest."""
+
+    number: int
+    member_id: str
+
+    def follows(self, other: "Generation") -> bool:
+        """Whether the member took part in every rebalance between the two."""
+        return self == (other.number + 1, other.member_id)
 
 
 class GroupMember:
@@ -42,10 +53,8 @@ class GroupMember:
         )
 
     @property
-    def generation(self) -> int:
-        """Rises by one with each rebalance of the group."""
-        generation: int = self._coordinator.generation
-        return generation
+    def generation(self) -> Generation:
+        return Generation(self._coordinator.generation, self._coordinator.member_id)
 
     def rejoin(self) -> None:
         self._coordinator.request_rejoin()

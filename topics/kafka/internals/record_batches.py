@@ -3,7 +3,7 @@
 A fetch returns batches as the log holds them, those of aborted transactions included. The broker adds a list of the
 aborted transactions, each as a producer and its first offset, and leaves the filtering to the client. From that offset
 on, the producer's transactional batches are to be skipped, until its next control batch marks the transaction's end.
-`committed_records` does this.
+`committed_batches` does this from the batches' headers alone. Each is unpacked only when its turn comes.
 
 For writing, `BatchAppender` builds batches as records come, so that no list of records is held in between.
 """
@@ -24,6 +24,7 @@ Headers = list[tuple[str, bytes | None]]
 _CODECS = {"none": 0, "gzip": 1, "snappy": 2, "lz4": 3, "zstd": 4}
 _LARGEST_BATCH_BYTES = 1 << 20  # unless one record alone is larger
 _BATCH_START = struct.Struct(">qi")  # the base offset, and the length of what follows
+_LEADER_EPOCH = slice(12, 16)
 
 
 class FetchedRecord(NamedTuple):
@@ -40,32 +41,46 @@ class GarbledRecord(FetchedRecord):
     """A record with a header name that is not UTF-8. Brokers accept these; the name is given with replacements."""
 
 
-def committed_records(
-    data: bytes, position: int, aborted: Iterable[tuple[int, int]]
-) -> tuple[list[FetchedRecord], int]:
-    """The records from `position` on, and the next position. `aborted` pairs producers with first offsets."""
-    records: list[FetchedRecord] = []
+class FetchedBatch(NamedTuple):
+    """A batch as the log holds it. If it is compressed, its records may take a thousand times its size."""
+
+    data: bytes
+    leader_epoch: int
+    compressed: bool
+
+    def unpack(self, position: int) -> list[FetchedRecord]:
+        """Its records from `position` on. A broker sends whole batches, even from before the offset asked for."""
+        batch = DefaultRecordBatch(self.data)
+        try:
+            records = list(batch)
+        except UnicodeDecodeError:
+            records = list(_decode_leniently(self.data))
+        if batch.base_offset < position:
+            return [record for record in records if record.offset >= position]
+        return records
+
+
+def committed_batches(
+    data: bytes, position: int, leader_epoch: int, aborted: Iterable[tuple[int, int]]
+) -> tuple[list[FetchedBatch], int, int]:
+    """The batches to read, and the position and leader epoch after them. `aborted` pairs producers with offsets."""
+    batches = []
     upcoming = sorted(aborted, key=lambda transaction: -transaction[1])  # the next one to begin is last
     aborting: set[int] = set()  # the producers that are now inside an aborted transaction
     for raw in _whole_batches(data):
         batch = DefaultRecordBatch(raw)
         if not batch.validate_crc():
             raise errors.CorruptRecordException
+        leader_epoch = int.from_bytes(raw[_LEADER_EPOCH], signed=True)
         while upcoming and upcoming[-1][1] < batch.next_offset:
             aborting.add(upcoming.pop()[0])
         if batch.is_control_batch:
             # Any marker ends its producer's transaction. Compaction can leave one with no record inside to read.
             aborting.discard(batch.producer_id)
         elif not (batch.is_transactional and batch.producer_id in aborting):
-            try:
-                decoded = list(batch)
-            except UnicodeDecodeError:
-                decoded = list(_decode_leniently(raw))
-            if batch.base_offset < position:  # A broker sends whole batches, even from before the offset asked for.
-                decoded = [record for record in decoded if record.offset >= position]
-            records += decoded
+            batches.append(FetchedBatch(raw, leader_epoch, bool(batch.compression_type)))
         position = max(position, batch.next_offset)
-    return records, position
+    return batches, position, leader_epoch
 
 
 def _whole_batches(data: bytes) -> Iterator[bytes]:
@@ -119,6 +134,7 @@ class RecordBatch(NamedTuple):
 
     builder: Any
     records: int
+    compression: str
 
 
 class BatchAppender:
@@ -127,7 +143,7 @@ class BatchAppender:
     `batch_bytes` gives a topic's present limit. `on_first_record` is called when an empty appender gets a record.
     """
 
-    __slots__ = ("_batch_bytes", "_builder", "_codec", "_count", "_full", "_on_first_record", "partition")
+    __slots__ = ("_batch_bytes", "_builder", "_compression", "_count", "_full", "_on_first_record", "partition")
 
     def __init__(
         self,
@@ -137,7 +153,7 @@ class BatchAppender:
         on_first_record: Callable[["BatchAppender"], None],
     ) -> None:
         self.partition = partition
-        self._codec = _CODECS[compression]
+        self._compression = compression
         self._batch_bytes = batch_bytes
         self._on_first_record = on_first_record
         self._full: list[RecordBatch] = []
@@ -151,12 +167,12 @@ class BatchAppender:
             self._count += 1
             return
         if self._count:
-            self._full.append(RecordBatch(self._builder, self._count))
+            self._full.append(RecordBatch(self._builder, self._count, self._compression))
         else:
             self._on_first_record(self)
         self._builder = DefaultRecordBatchBuilder(
             magic=2,
-            compression_type=self._codec,
+            compression_type=_CODECS[self._compression],
             is_transactional=True,
             producer_id=-1,  # The transaction sets this, the epoch and the sequence number when it sends the batch.
             producer_epoch=-1,
@@ -167,7 +183,7 @@ class BatchAppender:
         self._count = 1
 
     def take(self) -> list[RecordBatch]:
-        batches = [*self._full, RecordBatch(self._builder, self._count)]
+        batches = [*self._full, RecordBatch(self._builder, self._count, self._compression)]
         self._full, self._builder, self._count = [], None, 0
         return batches
 

@@ -4,7 +4,8 @@ This speaks the protocol through aiokafka's request classes, not through its pro
 when the broker refused one of its batches. Here every answer is checked before the commit is asked for.
 
 A writer has a transactional id. `fence` gets it a new *epoch* for that id, and from then on the brokers refuse every
-writer with an older one. `commit` then runs one transaction at a time, in the steps that it numbers.
+writer with an older one. `commit` then runs one transaction at a time, in the steps that it numbers. It commits offsets
+in the name of the group's generation, so a member that the group has moved past cannot commit either (KIP-447).
 
 When a request gets no answer, nobody knows whether it arrived. Most requests can simply be sent again: the broker drops
 a repeated batch by its sequence number, and adding a partition twice does no harm. Committing offsets and ending the
@@ -12,13 +13,16 @@ transaction cannot, because every transaction of this writer has the same epoch.
 could arrive during the next transaction, and act on that. For these two the writer raises `RequestUnanswered`, and its
 owner must fence again, which makes any such copy void.
 
-Nothing here aborts a transaction. The next `fence` does that.
+A transaction that fails is left for the next `fence` to abort. The exception is one that the group has moved past: its
+writer's id may be nobody's concern any more, and so it aborts that transaction itself.
 """
 
 import asyncio
+import contextlib
+import time
 from collections import Counter, deque
-from collections.abc import Awaitable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, NamedTuple
 
 from aiokafka import errors
 from aiokafka.client import ConnectionGroup, CoordinationType
@@ -28,24 +32,34 @@ from aiokafka.protocol.transaction import (
     AddPartitionsToTxnRequest,
     EndTxnRequest,
     InitProducerIdRequest,
-    TxnOffsetCommitRequest,
 )
 
-from milena.topics.kafka.internals.cluster import (
-    Cluster,
-    Partition,
-    by_topic,
-    numbers_by_topic,
-    per_partition,
-    raise_for_code,
-)
+from milena.topics.kafka.internals.cluster import Cluster, Partition, by_topic, numbers_by_topic, per_partition
+from milena.topics.kafka.internals.consumer_group import Generation
+from milena.topics.kafka.internals.error_codes import UNSUPPORTED_COMPRESSION_TYPE, raise_for_code
+from milena.topics.kafka.internals.offset_requests import TxnOffsetCommitRequest
 from milena.topics.kafka.internals.record_batches import RecordBatch
+
+OFFSET_METADATA = "milena/2"  # tells a worker's offsets from those that an operator has set, or that release 0.1 did
+
+# Gives the generation in which to commit. Given one that was refused, it waits for a later one, or raises.
+Generations = Callable[[Generation | None], Awaitable[Generation]]
 
 _ALL_REPLICAS = -1
 _REQUEST_BYTES = 8 << 20
+_SLOW_TO_COMPRESS_BYTES = 2 << 20
 _SEQUENCE_MODULUS = 1 << 31
+_PRODUCE_CONNECTION = "produce"  # A quota on bytes silences a connection, so nothing else uses this one.
+_MISSING_TOPIC_SECONDS = 1.0  # for which every broker must deny that a topic exists
+_BAD_COMPRESSION = (UNSUPPORTED_COMPRESSION_TYPE, errors.UnsupportedForMessageFormatError.errno)
+_OLD_GENERATION = (errors.IllegalGenerationError, errors.UnknownMemberIdError)
 _TOO_LARGE = (errors.MessageSizeTooLargeError.errno, errors.RecordListTooLargeError.errno)
 _TOPIC_CLOSED = (errors.TopicAuthorizationFailedError.errno, errors.UnknownTopicOrPartitionError.errno)
+
+
+class _Sealed(NamedTuple):
+    data: bytes
+    compression: str
 
 
 class WriteRefused(Exception):
@@ -59,37 +73,72 @@ class RequestUnanswered(Exception):
     """A request may or may not have arrived, and could still arrive during a later transaction."""
 
 
+class CompressionRefused(Exception):
+    def __init__(self, compression: str) -> None:
+        self.compression = compression
+
+
+class PartitionsMoved(Exception):
+    """The group has rebalanced, and this member may no longer commit for all of the transaction's inputs."""
+
+
+class TransactionTooSlow(Exception):
+    """A transaction passed its timeout, or would have. `throttled` is the seconds of a quota's wait still to come."""
+
+    def __init__(self, throttled: float) -> None:
+        self.throttled = throttled
+
+
 class TransactionalWriter:
     """After any exception this writer is spent: only a new one, with a higher epoch, may go on."""
 
-    def __init__(self, cluster: Cluster, transactional_id: str, group: str) -> None:
+    def __init__(self, cluster: Cluster, transactional_id: str, group: str, timeout_ms: int) -> None:
         self._cluster = cluster
         self._id = transactional_id
         self._group = group
+        self._timeout_ms = timeout_ms
+        self._deadline = 0.0  # of the open transaction
         self._producer = (-1, -1)  # id and epoch
         self._sequences: Counter[Partition] = Counter()
 
-    async def fence(self, transaction_timeout_ms: int) -> None:
+    @property
+    def throttled_for(self) -> float:
+        """The seconds until the brokers take more batches."""
+        return self._cluster.throttled_for(_PRODUCE_CONNECTION)
+
+    async def fence(self) -> None:
         """Shut out every earlier writer with this id. Returns once its last transaction is committed or aborted."""
 
         async def initialize() -> None:
-            response = await self._tell_coordinator(InitProducerIdRequest(self._id, transaction_timeout_ms))
+            response = await self._tell_coordinator(InitProducerIdRequest(self._id, self._timeout_ms))
             raise_for_code(response.error_code)
             self._producer = (response.producer_id, response.producer_epoch)
 
         await self._cluster.with_retries(initialize)
 
-    async def commit(self, batches: Mapping[Partition, list[RecordBatch]], offsets: Mapping[Partition, int]) -> None:
-        # 1. Name the partitions to the coordinator. This opens the transaction. It comes first because the coordinator
-        #    ends a transaction only in partitions that it knows of, and so the brokers take no batch for any other.
-        if batches:
-            await self._add_partitions(list(batches))
-        # 2. Send the batches to their leaders, and the offsets to the group. No reader sees either yet, so their order
-        #    does not matter and they go at the same time.
-        await _all_or_first_error(self._produce(batches), self._commit_offsets(offsets))
-        # 3. Ask for the commit. The coordinator does not know whether the writes succeeded, so this must come only
-        #    after every one of them has been acknowledged.
-        await self._cluster.with_retries(self._end)
+    async def commit(
+        self, batches: Mapping[Partition, list[RecordBatch]], offsets: Mapping[Partition, int], generations: Generations
+    ) -> None:
+        """`offsets` must name every input that the batches stem from, since the group's check is made on them."""
+        self._deadline = time.monotonic() + self._timeout_ms / 1000
+        try:
+            # The broker would abort it, and then refuse the writer just as if another had fenced it.
+            async with asyncio.timeout(self._timeout_ms / 1000):
+                # 1. Name the partitions to the coordinator. This opens the transaction. It comes first because the
+                #    coordinator ends a transaction only in partitions that it knows of.
+                await self._add_partitions(list(batches))
+                # 2. Send the batches to their leaders, and the offsets to the group. No reader sees either yet, so
+                #    their order does not matter and they go at the same time.
+                await _all_or_first_error(self._produce(batches), self._commit_offsets(offsets, generations))
+                # 3. Ask for the commit. The coordinator does not know whether the writes succeeded, so this must come
+                #    only after every one of them has been acknowledged.
+                await self._cluster.with_retries(lambda: self._end(commit=True))
+        except TimeoutError:
+            raise TransactionTooSlow(self.throttled_for) from None
+        except PartitionsMoved:
+            with contextlib.suppress(errors.KafkaError, RequestUnanswered):
+                await self._end(commit=False)
+            raise
 
     async def _tell_coordinator(self, request: Any) -> Any:
         node = await self._cluster.coordinator(CoordinationType.TRANSACTION, self._id)
@@ -108,8 +157,12 @@ class TransactionalWriter:
     async def _add_partitions(self, partitions: list[Partition]) -> None:
         topics = numbers_by_topic(partitions)
         closed: dict[str, int] = {}  # the topics that are missing or forbidden, with the code that says which
+        started = time.monotonic()
 
         async def add() -> None:
+            for topic in closed:
+                if not self._cluster.partition_count(topic) and time.monotonic() - started > _MISSING_TOPIC_SECONDS:
+                    raise WriteRefused(topic, 0, "unknown-topic")  # All other output waits, so do not retry for long.
             closed.clear()
             response = await self._tell_coordinator(AddPartitionsToTxnRequest(self._id, *self._producer, topics))
             codes = []
@@ -128,11 +181,13 @@ class TransactionalWriter:
             raise WriteRefused(topic, 0, "unknown-topic" if error.retriable else "unauthorized") from error
 
     async def _produce(self, batches: Mapping[Partition, list[RecordBatch]]) -> None:
-        unsent: dict[Partition, deque[bytes]] = {}
+        unsent: dict[Partition, deque[_Sealed]] = {}
         for partition, queue in batches.items():
-            unsent[partition] = deque(self._seal(partition, batch) for batch in queue)
+            unsent[partition] = deque([await self._seal(partition, batch) for batch in queue])
 
         async def send_round() -> None:
+            if time.monotonic() + self.throttled_for > self._deadline:
+                raise TransactionTooSlow(self.throttled_for)
             # One batch a partition at a time keeps them in order. The broker drops a repeat by its sequence number.
             leaders = self._cluster.by_leader(partition for partition, queue in unsent.items() if queue)
             await _all_or_first_error(*(self._send_next_batches(node, led, unsent) for node, led in leaders.items()))
@@ -140,55 +195,66 @@ class TransactionalWriter:
         while any(unsent.values()):
             await self._cluster.with_retries(send_round)
 
-    def _seal(self, partition: Partition, batch: RecordBatch) -> bytes:
+    async def _seal(self, partition: Partition, batch: RecordBatch) -> _Sealed:
         """Give a batch this writer's id and epoch, and the partition's next sequence number."""
         sequence = self._sequences[partition]
         self._sequences[partition] = (sequence + batch.records) % _SEQUENCE_MODULUS
-        batch.builder.set_producer_state(*self._producer, sequence)
-        sealed: bytes = batch.builder.build()
-        return sealed
+        builder = batch.builder
+        builder.set_producer_state(*self._producer, sequence)
+        slow = batch.compression != "none" and builder.size() > _SLOW_TO_COMPRESS_BYTES
+        return _Sealed(await asyncio.to_thread(builder.build) if slow else builder.build(), batch.compression)
 
     async def _send_next_batches(
-        self, node: int, led: list[Partition], unsent: Mapping[Partition, deque[bytes]]
+        self, node: int, led: list[Partition], unsent: Mapping[Partition, deque[_Sealed]]
     ) -> None:
         """One request with the first unsent batch of each partition. Those that the broker takes leave `unsent`."""
         sending: list[tuple[Partition, tuple[bytes]]] = []
         size = 0
-        for partition in led:
-            size += len(unsent[partition][0])
+        # The largest goes last. A quota's wait for it then comes after the transaction, and not within it.
+        for partition in sorted(led, key=lambda partition: len(unsent[partition][0].data)):
+            size += len(unsent[partition][0].data)
             if sending and size > _REQUEST_BYTES:
                 break
-            sending.append((partition, (unsent[partition][0],)))
+            sending.append((partition, (unsent[partition][0].data,)))
         request = ProduceRequest(self._id, _ALL_REPLICAS, self._cluster.request_timeout_ms, by_topic(sending))
-        response = await self._cluster.send(node, request)
+        response = await self._cluster.send(node, request, group=_PRODUCE_CONNECTION)
         failure = 0
         for partition, (code, *_) in per_partition(response.topics):
+            batch = unsent[partition][0]
             if code in _TOO_LARGE:
-                raise WriteRefused(partition.topic, len(unsent[partition][0]), "too-large")
+                raise WriteRefused(partition.topic, len(batch.data), "too-large")
+            if code in _BAD_COMPRESSION and batch.compression != "none":
+                raise CompressionRefused(batch.compression)
             if code in (0, errors.DuplicateSequenceNumber.errno):
                 unsent[partition].popleft()
             else:
                 failure = code
         raise_for_code(failure)
 
-    async def _commit_offsets(self, offsets: Mapping[Partition, int]) -> None:
+    async def _commit_offsets(self, offsets: Mapping[Partition, int], generations: Generations) -> None:
+        entries = by_topic((partition, (offset, -1, OFFSET_METADATA, {})) for partition, offset in offsets.items())
+        topics: list[Any] = [(topic, partitions, {}) for topic, partitions in entries]
+
         async def add_offsets() -> None:
             response = await self._tell_coordinator(AddOffsetsToTxnRequest(self._id, *self._producer, self._group))
             raise_for_code(response.error_code)
 
         async def commit() -> None:
-            topics = by_topic((partition, (offset, "")) for partition, offset in offsets.items())
-            request = TxnOffsetCommitRequest(self._id, self._group, *self._producer, topics)
+            request = TxnOffsetCommitRequest(self._id, self._group, *self._producer, *generation, None, topics, {})
             response = await self._send_once(CoordinationType.GROUP, self._group, request)
-            for _, (code,) in per_partition(response.errors):
+            for _, (code, _) in per_partition(response.topics):
                 raise_for_code(code)
 
-        if offsets:
-            await self._cluster.with_retries(add_offsets)
-            await self._cluster.with_retries(commit)
+        await self._cluster.with_retries(add_offsets)
+        generation = await generations(None)
+        while True:
+            try:
+                return await self._cluster.with_retries(commit)
+            except _OLD_GENERATION:
+                generation = await generations(generation)
 
-    async def _end(self) -> None:
-        request = EndTxnRequest(self._id, *self._producer, True)
+    async def _end(self, commit: bool) -> None:
+        request = EndTxnRequest(self._id, *self._producer, commit)
         raise_for_code((await self._send_once(CoordinationType.TRANSACTION, self._id, request)).error_code)
 
 

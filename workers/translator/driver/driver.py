@@ -1,11 +1,11 @@
-"""Takes the place of Faust's consumer and producer: it runs a task for each partition number that the group assigns.
+"""Takes the place of Faust's consumer and producer: it keeps a commit loop running on the worker's partitions.
 
 Faust starts the driver as a service, and calls `subscribe` as it would on its own consumer. The driver then waits for
-the cluster and joins the group. At each rebalance it stops the tasks that have moved away and starts the new ones. The
-others run on undisturbed.
+the cluster and joins the group. The loop runs on through a rebalance, and takes any new partitions in. Only if the
+worker loses a partition does it start a new loop, since the transaction under way may hold that partition's work.
 
-A task hands its records to `_deliver`, which wraps the whole batch in one Faust message. Faust routes that to the agent
-like any other.
+The loop hands its records to `_deliver`, which wraps the whole batch in one Faust message. Faust routes that to the
+agent like any other.
 """
 
 import asyncio
@@ -17,15 +17,24 @@ from faust.types import TP, Message
 from mode import Service
 
 from milena.topics.config import Config
+from milena.topics.kafka.internals.cluster import Partition
+from milena.topics.kafka.internals.consumer_group import Generation
 from milena.topics.kafka.security import connection_options
 from milena.workers.monitoring.metrics import Metrics
-from milena.workers.translator.driver.faust_table import FAUST_LOG, PartitionTable
+from milena.workers.translator.driver.commit_loop import CommitLoop
+from milena.workers.translator.driver.failures import pause_after
+from milena.workers.translator.driver.faust_table import FAUST_LOG
+from milena.workers.translator.driver.helper_pool import HelperPool
 from milena.workers.translator.driver.input_batch import InputBatch
 from milena.workers.translator.driver.membership import Assignment, Membership
-from milena.workers.translator.driver.outbox import Destinations
-from milena.workers.translator.driver.preflight import await_cluster, written_topics
-from milena.workers.translator.driver.task import PartitionTask, WorkerResources
+from milena.workers.translator.driver.pacing import Pacing
+from milena.workers.translator.driver.preflight import await_cluster, destinations_for
+from milena.workers.translator.driver.resources import WorkerResources
 from milena.workers.translator.driver.watchdog import Watchdog
+from milena.workers.translator.stream_states import StreamStates
+from milena.workers.translator.translator_cache import Translators
+
+_CLOSING_SECONDS = 6
 
 log = logging.getLogger(__name__)
 
@@ -33,30 +42,40 @@ log = logging.getLogger(__name__)
 class Driver(Service):
     logger = FAUST_LOG
 
-    def __init__(self, app: Any, config: Config, table: PartitionTable, metrics: Metrics) -> None:
+    def __init__(self, app: Any, config: Config, table: StreamStates, metrics: Metrics) -> None:
         super().__init__(beacon=app.beacon)
         self.app = app
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._partition_tasks: dict[int, PartitionTask] = {}
-        self._running: dict[int, asyncio.Task[None]] = {}
+        self._assignment: Assignment = {}
+        self._generation = Generation(-1, "")
+        self._in_group = asyncio.Event()  # clear during a rebalance, when no new loop may start and fence another
+        self._commit_loop: CommitLoop | None = None
+        self._running: asyncio.Task[None] | None = None  # runs one loop after another
         self._background: list[asyncio.Task[None]] = []
         self._reassigning = asyncio.Lock()
-        destinations = Destinations(written_topics(config), config.limits.message_bytes)
-        connection = connection_options(config.kafka)
         self._resources = WorkerResources(
-            config, connection, destinations, table, metrics, self._deliver, asyncio.Event()
+            config,
+            connection_options(config.kafka),
+            destinations_for(config),
+            table,
+            Translators(config),
+            HelperPool(config),
+            Pacing(config.kafka.transaction_timeout_ms / 1000),
+            metrics,
+            self._deliver,
         )
-        self.watchdog = Watchdog(self._partition_tasks, self._resources)
+        self.watchdog = Watchdog(self._resources, self._sources, self._is_busy_with)
 
     @property
     def ready(self) -> bool:
-        recovered = all(task.live for task in self._partition_tasks.values())
-        return self._resources.in_group.is_set() and recovered and self.watchdog.reachable and not self.should_stop
+        recovered = self._commit_loop.ready if self._commit_loop else not self._assignment
+        return self._in_group.is_set() and recovered and self.watchdog.reachable and not self.should_stop
 
     async def on_stop(self) -> None:
         """Commit what is under way, and only then leave the group."""
         async with self._reassigning:
-            await self._close_tasks(list(self._partition_tasks))
+            await self._stop_running()
+        self._resources.helpers.stop()
         for job in self._background:
             job.cancel()
         await asyncio.gather(*self._background, return_exceptions=True)
@@ -69,10 +88,10 @@ class Driver(Service):
         self._background.append(self._spawn(self._join(set(topics))))
 
     def assignment(self) -> set[TP]:
-        return {TP(*source) for task in self._partition_tasks.values() for source in task.inputs}
+        return {TP(*source) for source in self._sources()}
 
     def pause_partitions(self, partitions: object) -> None:
-        """A task fetches only after the agent has handled its last batch, so there is never anything to pause."""
+        """The loop fetches only after the agent has handled its last batch, so there is never anything to pause."""
 
     on_buffer_full = on_buffer_drop = pause_partitions
 
@@ -82,37 +101,56 @@ class Driver(Service):
         self._background.append(self._spawn(self.watchdog.run()))
         await Membership(config, connection, self.app.assignor, self._on_revoked, self._on_assigned).run(topics)
 
-    def _on_revoked(self) -> None:
-        """Tasks keep running through a rebalance: most stay here, and the new owner fences any that moves."""
-        self._resources.in_group.clear()
+    def _sources(self) -> list[Partition]:
+        return [source for inputs in self._assignment.values() for source in inputs]
 
-    async def _on_assigned(self, assigned: Assignment, unbroken: bool) -> None:
+    def _is_busy_with(self, source: Partition) -> bool:
+        return self._commit_loop is not None and self._commit_loop.is_busy_with(source)
+
+    def _on_revoked(self) -> None:
+        """The loop keeps running through a rebalance: the group refuses its commits once partitions may have moved."""
+        self._in_group.clear()
+
+    async def _on_assigned(self, assignment: Assignment, generation: Generation) -> None:
         async with self._reassigning:
             if self.should_stop:
                 return
-            outdated = []
-            for number, task in self._partition_tasks.items():
-                if not unbroken or task.inputs != assigned.get(number):
-                    outdated.append(number)
-            await self._close_tasks(outdated)
-            for number in assigned.keys() - self._partition_tasks.keys():
-                self._partition_tasks[number] = PartitionTask(number, assigned[number], self._resources)
-                self._running[number] = self._spawn(self._partition_tasks[number].run())
+            # If this worker missed a generation, another may have had its partitions in the meantime.
+            loop = self._commit_loop if generation.follows(self._generation) else None
+            if not (loop and loop.extend(assignment, generation)):
+                await self._stop_running()
+            self._assignment, self._generation = assignment, generation
             await self.app.topics.on_partitions_assigned(self.assignment())
-            self._resources.in_group.set()
+            self._in_group.set()
+            if assignment and not self._running:
+                self._running = self._spawn(self._run_loops())
         self._resources.metrics.rebalanced()
-        log.info("partitions assigned", extra={"partitions": sorted(assigned)})
+        log.info("partitions assigned", extra={"partitions": sorted(assignment)})
 
-    async def _close_tasks(self, numbers: list[int]) -> None:
-        running = []
-        for number in numbers:
-            del self._partition_tasks[number]
-            running.append(self._running.pop(number))
-            running[-1].cancel()
-        await asyncio.gather(*running, return_exceptions=True)
+    async def _run_loops(self) -> None:
+        """Runs until cancelled. Raises only SetupError, for what no retry can mend."""
+        failures = 0  # since the last commit
+        while True:
+            await self._in_group.wait()
+            loop = self._commit_loop = CommitLoop(self._assignment, self._generation, self._resources)
+            try:
+                await loop.run()
+            except Exception as error:
+                failures = 1 if loop.committer.commits else failures + 1
+                pause = pause_after(error, failures, sorted(self._assignment), self._resources)
+            finally:
+                self._commit_loop = None
+            await asyncio.sleep(pause)
+
+    async def _stop_running(self) -> None:
+        running, self._running = self._running, None
+        while running and not running.done():
+            running.cancel()
+            # A loop that fails while it closes raises that error in place of the cancellation, and starts again.
+            await asyncio.wait([running], timeout=_CLOSING_SECONDS)
 
     async def _deliver(self, batch: InputBatch) -> None:
-        topic, number = batch.source
+        topic, number = batch.slices[0].source
         value: Any = batch  # Faust expects bytes here, and the inputs' schema passes anything on
         message = Message(topic, number, 0, 0.0, 0, None, None, value, None, 0, 0)
         message.generation_id = self.app.consumer_generation_id  # a stream skips a message of any other generation

@@ -7,11 +7,11 @@ import faust
 from milena.topics.config import Config
 from milena.workers.monitoring.metrics import Metrics
 from milena.workers.translator.driver.driver import Driver
-from milena.workers.translator.driver.faust_table import FAUST_LOG, PartitionTable, Restore, Tables
+from milena.workers.translator.driver.faust_table import FAUST_LOG, StreamsTable, Tables
 
 
 class _Batches(faust.Schema[None, Any]):
-    """An event's value is a whole Batch, which needs no decoding."""
+    """An event's value is a whole InputBatch, which needs no decoding."""
 
     def loads_key(self, app: Any, message: Any, **options: Any) -> None:
         return None
@@ -21,14 +21,14 @@ class _Batches(faust.Schema[None, Any]):
 
 
 class TransactionalApp(faust.App):
-    """Create it inside the running event loop. `table` maps each input partition to what `restore` made of it."""
+    """Create it inside the running event loop."""
 
     logger = FAUST_LOG
 
-    def __init__(self, config: Config, metrics: Metrics, restore: Restore) -> None:
+    def __init__(self, config: Config, metrics: Metrics) -> None:
         super().__init__(
             config.group_id,
-            Table=PartitionTable,
+            Table=StreamsTable,
             TableManager=Tables,
             store="memory://",
             table_standby_replicas=0,
@@ -37,14 +37,14 @@ class TransactionalApp(faust.App):
             web_enabled=False,
         )
         changelog = self.topic(config.changelog_topic, acks=False)
-        self.table = cast(PartitionTable, self.Table("streams", changelog_topic=changelog))
-        self.table.restore = restore
+        self.table = cast(StreamsTable, self.Table("streams", changelog_topic=changelog))
+        self.table.unload()
         self.inputs = self.topic(*config.inputs, schema=_Batches(), acks=False)
         self.driver = Driver(self, config, self.table, metrics)
         self.consumer = cast(Any, self.driver)
 
     def on_init_dependencies(self) -> list[Any]:
-        """They stop in reverse order, so the tasks finish while the agent still runs."""
+        """They stop in reverse order, so the last commit is made while the agent still runs."""
         return [self.agents, self.topics, self.tables, self.driver]
 
     async def on_first_start(self) -> None:

@@ -1,39 +1,44 @@
-"""What a task hands to the Faust agent."""
+"""What the driver hands to the Faust agent."""
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from milena.topics.kafka.internals.cluster import Partition
-from milena.topics.kafka.internals.fetcher import FETCH_BYTES
 from milena.topics.kafka.internals.record_batches import FetchedRecord
+from milena.workers.translator.heavy_job import HeavyJob, HeavyResult
+from milena.workers.translator.partition import Deferred, PartitionTranslator
+from milena.workers.translator.record_errors import RecordError
 
-_HEAVY_RECORDS = 10_000
+
+@dataclass(slots=True)
+class InputSlice:
+    """What comes next in one input partition. It may be nothing, so that its silent streams can time out."""
+
+    source: Partition
+    translator: PartitionTranslator
+    silent_before: Callable[[float], float]
+    missing_before: int | None = None  # an offset that does not follow on from the last record
+    heavy: tuple[HeavyJob, HeavyResult | RecordError] | None = None  # a record that is back from a helper process
+    records: list[FetchedRecord] = field(default_factory=list)
+    size: int = 0  # in bytes, roughly
+    deferred: Deferred | None = None  # set by the agent, if it did not get through `records`
 
 
 class InputBatch:
-    """One Faust event: the next records of one partition. The agent handles it inside `with batch:`."""
+    """One Faust event. The agent handles it inside `with batch:`."""
 
-    def __init__(
-        self, source: Partition, records: list[FetchedRecord], silent_before: Callable[[float], float]
-    ) -> None:
-        self.source = source
-        self.records = records
-        self.silent_before = silent_before
+    def __init__(self, slices: list[InputSlice]) -> None:
+        self.slices = slices
         self.handled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    @property
-    def heavy(self) -> bool:
-        """Whether it could hold up the event loop for seconds: a huge record, or a fetch that was well compressed."""
-        if len(self.records) > _HEAVY_RECORDS:
-            return True
-        return sum([len(record.value or b"") for record in self.records]) > FETCH_BYTES
-
-    def __enter__(self) -> None:
-        pass
+    def __enter__(self) -> list[InputSlice]:
+        """Nothing is left to do if the driver has stopped waiting, since it has then dropped the streams' state."""
+        return [] if self.handled.cancelled() else self.slices
 
     def __exit__(self, kind: object, error: BaseException | None, stack: object) -> bool:
-        """A failure goes to the task, which must drop its state, and the agent lives on."""
-        self.records = []  # Faust holds on to its last event
+        """A failure goes to the driver, which must drop its state, and the agent lives on."""
+        self.slices = []  # Faust holds on to its last event
         if not self.handled.done():
             if error is None:
                 self.handled.set_result(None)

@@ -1,6 +1,7 @@
-"""Membership of the consumer group, which decides only who runs which task. The tasks do all the fetching."""
+"""Membership of the consumer group, which decides who owns which partitions. It fetches nothing."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from aiokafka import ConsumerRebalanceListener, errors
 from milena.topics.config import Config
 from milena.topics.exceptions import SetupError
 from milena.topics.kafka.internals.cluster import Cluster, Partition
-from milena.topics.kafka.internals.consumer_group import GroupMember
+from milena.topics.kafka.internals.consumer_group import Generation, GroupMember
 
 Assignment = dict[int, list[Partition]]  # for each partition number, the inputs that have such a partition
 
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
-    """Calls `on_assigned(assignment, unbroken)`. `unbroken` says that nobody else can have run a task that stays."""
+    """Calls `on_revoked` when a rebalance begins, and `on_assigned` when it has ended."""
 
     def __init__(
         self,
@@ -28,14 +29,13 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         connection: Mapping[str, Any],
         assignor: Any,
         on_revoked: Callable[[], None],
-        on_assigned: Callable[[Assignment, bool], Awaitable[None]],
+        on_assigned: Callable[[Assignment, Generation], Awaitable[None]],
     ) -> None:
         self._config = config
         self._connection = connection
         self._assignor = assignor
         self._on_revoked = on_revoked
         self._on_assigned = on_assigned
-        self._generation = -1
         self._cluster: Cluster
         self._member: GroupMember
 
@@ -65,18 +65,15 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
 
     async def on_partitions_assigned(self, assigned: Collection[Partition]) -> None:
         """Whoever holds a partition of the changelog runs that partition of every input."""
-        await self._cluster.refresh_metadata()
+        generation = self._member.generation
+        with contextlib.suppress(errors.KafkaError):  # What was known a moment ago will do.
+            await self._cluster.refresh_metadata()
         counts = {topic: self._cluster.partition_count(topic) for topic in self._config.inputs}
         numbers = [number for topic, number in assigned if topic == self._config.changelog_topic]
         assignment: Assignment = {}
         for number in numbers:
-            if inputs := [Partition(topic, number) for topic, count in counts.items() if number < count]:
-                assignment[number] = inputs
-
-        # If this worker missed a generation, another may have had its partitions in the meantime.
-        unbroken = self._member.generation == self._generation + 1
-        self._generation = self._member.generation
-        await self._on_assigned(assignment, unbroken)
+            assignment[number] = [Partition(topic, number) for topic, count in counts.items() if number < count]
+        await self._on_assigned(assignment, generation)
         if not all(counts.values()):
             # A broker that has just started may not know every topic yet.
             asyncio.get_running_loop().call_later(5, self._member.rejoin)

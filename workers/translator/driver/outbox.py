@@ -1,22 +1,25 @@
-"""What a task will write in its next transaction, and what the topics will take.
+"""What the worker will write in its next transaction, and what the topics will take.
 
-Translation does no I/O. It appends records to the outbox, already in Kafka's batch format, and the task sends them all
-when it commits. Counts and log lines wait in the outbox too, so that work which is aborted and done again shows once.
+Translation does no I/O. It appends records to the outbox, already in Kafka's batch format, and the next commit sends
+them all. Counts and log lines wait in the outbox too, so that work which is aborted and done again shows once.
 
 A record that a broker refuses fails its whole transaction. `Destinations` therefore keeps each topic's size limit, for
 the translator to check first. If a broker refuses a batch all the same, the limit is lowered for a minute. When the
-task does the work again, the record no longer passes the check, and becomes a dead letter.
+work is done again, the record no longer passes the check, and becomes a dead letter. An output topic that is missing
+has a limit of 0, and so costs only the records that are meant for it.
 """
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from aiokafka import errors
 
 from milena.topics.kafka.internals.cluster import Cluster, Partition
-from milena.topics.kafka.internals.record_batches import BatchAppender, RecordBatch, hash_key
+from milena.topics.kafka.internals.record_batches import BatchAppender, FetchedBatch, RecordBatch, hash_key
 from milena.workers.monitoring.transaction_stats import TransactionStats
+
+LogLine = tuple[str, dict[str, object]]  # a message and its facts
 
 _FRAMING_BYTES = 128  # a batch's header and one record's lengths
 _REFUSAL_SECONDS = 60.0
@@ -25,26 +28,46 @@ _REFUSAL_SECONDS = 60.0
 class Destinations:
     """The topics that the worker writes to: their partitions, and how large a record each takes."""
 
-    def __init__(self, topics: Collection[str], max_batch_bytes: int) -> None:
-        self.topics = topics
+    def __init__(self, outputs: Iterable[str], own_topics: Collection[str], max_batch_bytes: int) -> None:
+        """The worker cannot do without `own_topics`: the losses, the dead letters and the changelog."""
+        self.topics = {*outputs, *own_topics}
+        self.own_topics = own_topics
         self._max_batch_bytes = max_batch_bytes
         self._partitions: dict[str, int] = {}
         self._limits: dict[str, int] = {}
         self._refusals: dict[str, tuple[int, float]] = {}
+        self._missing: set[str] = set()
+        self._refused_compressions: set[str] = set()
 
-    async def refresh(self, cluster: Cluster) -> None:
-        settings = await cluster.topic_settings(self.topics, "max.message.bytes")
-        for topic in self.topics:
+    @property
+    def closed(self) -> list[str]:
+        """The outputs that are missing, or that the worker may not write to."""
+        return sorted(topic for topic, limit in self._limits.items() if not limit)
+
+    def knows(self, topic: str) -> bool:
+        return topic in self._limits
+
+    async def refresh(self, cluster: Cluster, more_outputs: Iterable[str] = ()) -> None:
+        self.topics.update(more_outputs)
+        topics = list(self.topics)
+        await cluster.refresh_metadata(topics)
+        settings = await cluster.topic_settings(topics, "max.message.bytes")
+        for topic in topics:
             stated = int(settings.get(topic, {}).get("max.message.bytes", self._max_batch_bytes))
             limit = min(stated, self._max_batch_bytes)
             refused_bytes, believed_until = self._refusals.get(topic, (0, 0.0))
             if believed_until > time.monotonic() and refused_bytes <= limit:
                 limit = refused_bytes * 3 // 4  # a guess, which the next refusal lowers again
-            # A broker that has just started may not know a topic yet. Only a refused write proves that one is gone.
-            partitions = cluster.partition_count(topic) or self._partitions.get(topic)
-            if not partitions:
+            if partitions := cluster.partition_count(topic):
+                self._missing.discard(topic)
+                self.set(topic, partitions, limit)
+            elif topic in self._partitions and topic not in self._missing:
+                pass  # Brokers that have just started may not know it yet. Only a refused write proves that it is gone.
+            elif topic in self.own_topics:
                 raise errors.UnknownTopicOrPartitionError
-            self.set(topic, partitions, limit)
+            else:
+                self._missing.add(topic)
+                self.set(topic, self._partitions.get(topic, 1), 0)
 
     def set(self, topic: str, partitions: int, limit: int) -> None:
         self._partitions[topic], self._limits[topic] = partitions, limit
@@ -53,8 +76,19 @@ class Destinations:
         """From the next refresh, believe a refusal over the topic's settings, which may be hidden from the worker."""
         self._refusals[topic] = (size, time.monotonic() + _REFUSAL_SECONDS)
 
+    def note_missing(self, topic: str) -> None:
+        """From the next refresh, the topic takes nothing until it is seen again."""
+        self._missing.add(topic)
+
+    def note_refused_compression(self, compression: str) -> None:
+        self._refused_compressions.add(compression)
+
+    def compression(self, wanted: str) -> str:
+        """Some services take only gzip, and some no compression at all."""
+        return next(name for name in (wanted, "gzip", "none") if name not in self._refused_compressions)
+
     def batch_bytes(self, topic: str) -> int:
-        limit = self._limits[topic]
+        limit = self._limits.get(topic, 0)
         return limit - limit // 256  # compression makes random data slightly longer
 
     def room(self, topic: str) -> int:
@@ -64,7 +98,7 @@ class Destinations:
     def partition(self, topic: str, key: bytes | None, fallback: int) -> int:
         """Where Java's default partitioner would put the key. A record with no key goes by `fallback`."""
         spread = fallback if key is None else hash_key(key)
-        return spread % self._partitions[topic]
+        return spread % self._partitions.get(topic, 1)
 
 
 class PendingTransaction(NamedTuple):
@@ -72,7 +106,7 @@ class PendingTransaction(NamedTuple):
 
     batches: dict[Partition, list[RecordBatch]]
     stats: TransactionStats
-    warnings: list[tuple[str, dict[str, object]]]
+    warnings: list[LogLine]
 
 
 class Outbox:
@@ -81,7 +115,7 @@ class Outbox:
         self._compression = compression
         self.filled: list[BatchAppender] = []  # the appenders that hold records
         self.stats = TransactionStats()
-        self.warnings: list[tuple[str, dict[str, object]]] = []
+        self.warnings: list[LogLine] = []
         self._appenders: dict[tuple[str, int], BatchAppender] = {}
 
     def appender(self, topic: str, partition: int, compression: str | None = None) -> BatchAppender:
@@ -89,11 +123,22 @@ class Outbox:
         if (topic, partition) not in self._appenders:
             self._appenders[topic, partition] = BatchAppender(
                 Partition(topic, partition),
-                compression or self._compression,
+                self.destinations.compression(compression or self._compression),
                 self.destinations.batch_bytes,
                 on_first_record=self.filled.append,
             )
         return self._appenders[topic, partition]
+
+    def add(
+        self, output: Mapping[Partition, list[FetchedBatch]], stats: TransactionStats, warnings: list[LogLine]
+    ) -> None:
+        """Take in what was made for another outbox."""
+        for partition, batches in output.items():
+            for batch in batches:
+                for record in batch.unpack(0):
+                    self.appender(*partition).add(record.key, record.value, record.headers)
+        self.stats.add(stats)
+        self.warnings += warnings
 
     def take(self) -> PendingTransaction:
         """All that has been added since the last call. The outbox is then empty, and can be filled again at once."""

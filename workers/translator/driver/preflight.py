@@ -6,6 +6,7 @@ import logging
 from milena.topics.config import Config
 from milena.topics.exceptions import Unreachable
 from milena.topics.provision.requirements import require_topics
+from milena.workers.translator.driver.outbox import Destinations
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,6 @@ async def await_cluster(config: Config) -> None:
         pause = min(pause * 2, 4)
 
 
-def written_topics(config: Config) -> list[str]:
-    outputs = dict.fromkeys(config.outputs.values())
-    return [*outputs, config.losses_topic, config.dead_letters_topic, config.changelog_topic]
+def destinations_for(config: Config) -> Destinations:
+    own_topics = [config.losses_topic, config.dead_letters_topic, config.changelog_topic]
+    return Destinations(config.outputs.values(), own_topics, config.limits.largest_batch_bytes)

@@ -1,231 +1,239 @@
-"""A task runs one partition number of every input topic, as a task of Kafka Streams does.
+"""A task takes one input partition's records from the fetcher to the agent, and knows how far it has come.
 
-It has its own connections and its own transactional id, `<group>-<number>`. It recovers once (`_recover`), and then
-goes round a loop (`_process`): fetch records, have the agent translate them, and commit the output, the changed state
-and the new offsets in one transaction. Those three are in Kafka together or not at all, which is what makes the worker
-exactly-once.
+The commit loop calls three methods in turn: `next_slice`, then `advance` once the agent has handled that slice, and
+`save` before a commit. Batches are unpacked only as slices need them, so a compressed backlog stays compressed.
 
-There is one way to deal with failure. Whatever goes wrong, the task throws away all that it holds in memory and
-recovers again from its last commit. Nothing is ever rolled back by hand.
-
-Correctness does not depend on what the worker believes about the consumer group. A task fences its transactional id
-before it reads anything, and commits under the epoch that it got then. If another worker takes the partition at any
-later time, the epoch moves on, and the brokers refuse this task's commits.
+The agent may stop at a record that needs something slow: a helper process, or a look at the other partitions. The task
+then *waits* for that in the background. Its own later records wait too, which keeps their order, and the other tasks go
+on.
 """
 
 import asyncio
-import contextlib
 import logging
+import math
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from bisect import bisect_left
+from collections.abc import Coroutine
+from contextlib import aclosing
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from aiokafka import errors
+from msgspec.structs import replace
 
-from milena.topics.config import Config
-from milena.topics.exceptions import SetupError
-from milena.topics.kafka.internals.cluster import EARLIEST, LATEST, Cluster, Partition
-from milena.topics.kafka.internals.fetcher import Fetcher
-from milena.topics.kafka.internals.transactions import RequestUnanswered, TransactionalWriter, WriteRefused
-from milena.workers.monitoring.metrics import Metrics
-from milena.workers.translator.driver.faust_table import PartitionTable
-from milena.workers.translator.driver.input_batch import InputBatch
-from milena.workers.translator.driver.outbox import Destinations, Outbox, PendingTransaction
+from milena.topics.kafka.internals.cluster import Cluster, Partition
+from milena.topics.kafka.internals.fetch_cursor import NO_EPOCH, FetchCursor, Jump
+from milena.topics.kafka.internals.fetcher import read_up_to
+from milena.topics.kafka.internals.record_batches import FetchedRecord, record_size
+from milena.workers.translator import changelog
+from milena.workers.translator.changelog import Position
+from milena.workers.translator.driver.changelog_topic import ChangelogWriter
+from milena.workers.translator.driver.input_batch import InputSlice
+from milena.workers.translator.driver.moved_streams import UnfinishedStreams
+from milena.workers.translator.driver.outbox import Outbox
+from milena.workers.translator.driver.resources import WorkerResources
+from milena.workers.translator.heavy_job import HeavyJob, HeavyResult
+from milena.workers.translator.partition import REMEMBER_SECONDS, PartitionTranslator
+from milena.workers.translator.record_errors import RecordError
 
-RESET_POLICIES = {"earliest": EARLIEST, "latest": LATEST}
+_SLOW_TO_UNPACK_BYTES = 2 << 20
+_JUMP_MESSAGES = {
+    "deleted": "records were deleted before they were read",
+    "replaced": "an input topic was deleted and made again",
+    "truncated": "records that were read have been lost by Kafka",
+    "skipped": "the group's offset was moved past records that were not read",
+}
 
-_TICK_SECONDS = 0.25  # how often the agent is shown a partition with nothing new, so that it can time streams out
-_LONGEST_BACKOFF = 2.0
-_WARNINGS_A_COMMIT = 20
-_FENCED = (errors.InvalidProducerEpoch, errors.InvalidProducerIdMapping)
+_HeavyOutcome = tuple[HeavyJob, HeavyResult | RecordError]
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class WorkerResources:
-    """What all the tasks of a worker share."""
+class LoopResources(NamedTuple):
+    """What the tasks of one commit loop share."""
 
-    config: Config
-    connection: Mapping[str, Any]  # aiokafka's connection options
-    destinations: Destinations
-    table: PartitionTable
-    metrics: Metrics
-    deliver: Callable[[InputBatch], Awaitable[None]]  # hands a batch to the Faust agent
-    in_group: asyncio.Event  # clear during a rebalance, when no task may start and fence another
+    worker: WorkerResources
+    cluster: Cluster
+    outbox: Outbox
+    unfinished: dict[str, UnfinishedStreams]  # by input topic, while its keys are moving
+    wake: asyncio.Event
 
 
 class PartitionTask:
-    """`number` is the partition number, and `inputs` are the input topics' partitions that have it."""
+    def __init__(self, source: Partition, position: Position, shared: LoopResources) -> None:
+        worker = shared.worker
+        self.source = source
+        self.position = position  # of the next record to translate
+        self.saved_position: Position | None = None  # as last given to a commit
+        self.cursor = FetchCursor(position.offset, position.topic_id, position.leader_epoch)
+        self.translator = PartitionTranslator(worker.config, worker.translators, worker.table, source, shared.outbox)
+        self.translator.checked_until = 0
+        self.served_at = 0.0
+        self.unpacked_bytes = 0  # of `_records`
+        self._shared = shared
+        self._changelog = ChangelogWriter(shared.outbox, worker.config.changelog_topic, source)
+        self._records: list[FetchedRecord] = []
+        self._records_epoch = NO_EPOCH
+        self._waiting: asyncio.Task[_HeavyOutcome | None] | None = None
+        self._state_changed = False
+        self._keys_moving_since = time.monotonic()
 
-    def __init__(self, number: int, inputs: list[Partition], resources: WorkerResources) -> None:
-        self.number = number
-        self.inputs = inputs
-        self.live = False  # recovered, and translating
-        self.recovering = False  # loading state, and making progress with it
-        self._resources = resources
-        self._failures = 0  # since the last commit
-        self._commit: asyncio.Task[None] | None = None  # the transaction that is on its way
+    @property
+    def waiting(self) -> bool:
+        return self._waiting is not None and not self._waiting.done()
 
-    async def run(self) -> None:
-        """Runs until cancelled. Raises only SetupError, for what no retry can mend."""
-        while True:
-            await self._resources.in_group.wait()
-            try:
-                topics = [*self._resources.destinations.topics, *self._resources.config.inputs]
-                async with Cluster(self._resources.connection, topics) as cluster:
-                    await self._serve(cluster)
-            except SetupError:
-                raise
-            except Exception as error:
-                await asyncio.sleep(self._pause_after(error))
+    @property
+    def has_work(self) -> bool:
+        return self.cursor.paused and not self.waiting
 
-    async def _serve(self, cluster: Cluster) -> None:
-        config = self._resources.config
-        outbox = Outbox(self._resources.destinations, config.kafka.compression_type)
-        writer = TransactionalWriter(cluster, f"{config.transactional_id_prefix}{self.number}", config.group_id)
-        try:
-            started = time.monotonic()
-            positions = await self._recover(cluster, writer, outbox)
-            self.live = True
-            log.info("partition ready", extra={"partition": self.number, "seconds": time.monotonic() - started})
-            with contextlib.closing(Fetcher(cluster, positions)) as fetcher:
-                await self._process(fetcher, writer, outbox)
-        finally:
-            self.recovering = self.live = False
-            for source in self.inputs:
-                self._resources.table.pop(source, None)  # memory may be ahead of Kafka
-            await self._finish_commit()
+    @property
+    def held_bytes(self) -> int:
+        return self.unpacked_bytes + sum(len(batch.data) for batch in self.cursor.batches)
 
-    async def _recover(self, cluster: Cluster, writer: TransactionalWriter, outbox: Outbox) -> dict[Partition, int]:
-        """Take the partition over, and give the offsets to go on from."""
-        config = self._resources.config
-        # 1. Learn the outputs' partitions and size limits. Restoring a stream needs them.
-        await outbox.destinations.refresh(cluster)
-        # 2. Fence the last owner, which also ends its open transaction. Until then it could still commit, and the
-        #    state and the offsets that are read next might be from different commits.
-        await writer.fence(config.kafka.transaction_timeout_ms)
-        # 3. Load the streams' state from the changelog.
-        await self._resources.table.recover(cluster, self.number, self.inputs, outbox, self._set_recovering)
-        self.recovering = False
-        # 4. Read the offsets that were committed with that state.
-        reset = RESET_POLICIES[config.kafka.auto_offset_reset]
-        positions = await cluster.starting_points(config.group_id, self.inputs, reset)
-        # 5. A group that starts at the end commits that place at once, or the next owner would skip to a later end.
-        if reset == LATEST:
-            await writer.commit({}, positions)
-        return positions
+    def close(self) -> None:
+        if self._waiting and not self._waiting.cancel() and not self._waiting.cancelled():
+            self._waiting.exception()  # or asyncio would log it as never retrieved
 
-    def _set_recovering(self, progressing: bool) -> None:
-        self.recovering = progressing
+    def tick(self) -> InputSlice:
+        """A slice with no records."""
+        return InputSlice(self.source, self.translator, self._silent_before)
 
-    async def _process(self, fetcher: Fetcher, writer: TransactionalWriter, outbox: Outbox) -> None:
-        """Memory is bounded by bytes: one fetch is being translated while at most one transaction is on its way."""
-        cursors = fetcher.cursors
-        sent = {source: cursor.position for source, cursor in cursors.items()}  # the offsets last given to a commit
-        delivered_at = dict.fromkeys(cursors, 0.0)
-        while True:
-            # 1. Fetch, and have the agent translate. Its output lands in the outbox.
-            for source, records in (await fetcher.fetch()).items():
-                tick_is_due = time.monotonic() - delivered_at[source] > _TICK_SECONDS
-                if not (records or tick_is_due):
-                    continue
-                delivered_at[source] = time.monotonic()
-                batch = InputBatch(source, records, cursors[source].silent_before)
-                await self._resources.deliver(batch)
-                await batch.handled
-                # 2. Add the state that changed. Saved after the whole batch, it reflects exactly the new offset.
-                self._resources.table.checkpoint(source, outbox)
+    async def next_slice(self, room: int) -> InputSlice:
+        """About `room` bytes of records, and at least one if there is any."""
+        self.served_at = time.monotonic()
+        piece = self.tick()
+        if self._waiting:
+            waited, self._waiting = self._waiting, None
+            if heavy := waited.result():
+                piece.heavy, piece.size = heavy, len(heavy[0].record.value or b"")
+                return piece
+        if jump := self.cursor.jump:
+            self._follow(jump)
+            piece.missing_before = jump.resume
+        if not self._records:
+            await self._unpack(room)
+        if self._records:
+            # By their average size, since to measure each record would slow every chunk down.
+            count = min(max(len(self._records) * room // self.unpacked_bytes, 1), len(self._records))
+            piece.size = self.unpacked_bytes * count // len(self._records)
+            piece.records, self._records = self._records[:count], self._records[count:]
+            self.unpacked_bytes -= piece.size
+        return piece
 
-            # 3. Take the offsets that moved. One can move with no record, past another producer's transaction marker.
-            offsets = {source: cursor.position for source, cursor in cursors.items() if cursor.position != sent[source]}
+    def advance(self, piece: InputSlice, may_hold: bool) -> None:
+        """Take note of what the agent did. Unless `may_hold`, a task that has to wait must let go of its records."""
+        if piece.heavy:
+            self._move_to(piece.heavy[0].record.offset + 1, self._records_epoch)
+        elif piece.deferred:
+            self._defer(piece, piece.deferred.record, piece.deferred.heavy, may_hold)
+        elif piece.records:
+            self._move_to(piece.records[-1].offset + 1, self._records_epoch)
+        if not self._has_untranslated():
+            # The cursor may be further on, past aborted records and the markers of other producers' transactions.
+            self._move_to(self.cursor.position, self.cursor.leader_epoch)
+            self.position.topic_id, self.cursor.paused = self.cursor.topic_id, False
+        if self.position.keys_moving:
+            # By now every producer knows of the new partitions, and the streams that they left have timed out.
+            settled = self._silent_before(self._shared.worker.config.idle_timeout + REMEMBER_SECONDS)
+            self.position.keys_moving = settled < self._keys_moving_since
 
-            # 4. Wait for the previous transaction. A writer has only one at a time, and if that one failed, this work
-            #    was built on state that never reached Kafka, and must be dropped with it.
-            await self._await_commit()
-            if not (offsets or outbox.filled):
-                continue
+    def save(self) -> bool:
+        """Add the changed state and the position to the outbox. Returns whether the transaction needs this offset."""
+        self._save_streams()
+        if not self._state_changed and self.position == self.saved_position:
+            return False
+        self._changelog.write([(changelog.POSITION_KEY, changelog.encode_head(self.position))])
+        self._state_changed, self.saved_position = False, replace(self.position)
+        return True
 
-            # 5. Commit output, state and offsets together, in the background.
-            sent |= offsets
-            self._commit = asyncio.create_task(self._transact(writer, outbox.take(), offsets))
+    def _save_streams(self) -> None:
+        self._state_changed |= self._changelog.write(self.translator.changes(self._changelog.room))
 
-            # 6. On a backlog, go straight on to the next fetch. On live traffic, wait: what arrives during this commit
-            #    then makes one fetch and not many small ones.
-            has_backlog = any(cursor.behind for cursor in cursors.values())
-            if not has_backlog:
-                await self._await_commit()
+    def _move_to(self, offset: int, leader_epoch: int) -> None:
+        self.position.offset, self.position.leader_epoch = offset, leader_epoch
 
-    async def _transact(
-        self, writer: TransactionalWriter, transaction: PendingTransaction, offsets: dict[Partition, int]
-    ) -> None:
-        metrics = self._resources.metrics
-        started = time.monotonic()
-        try:
-            await writer.commit(transaction.batches, offsets)
-        except Exception as error:
-            metrics.aborted()
-            metrics.produce_error(_reason(error))
-            raise
-        self._failures = 0
-        # Only now has the work happened, so only now is it counted and logged.
-        metrics.committed(transaction.stats, time.monotonic() - started)
-        for message, facts in transaction.warnings[:_WARNINGS_A_COMMIT]:
-            log.warning(message, extra=facts)
-        unlogged = len(transaction.warnings) - _WARNINGS_A_COMMIT
-        if unlogged > 0:
-            log.warning("more failures than are logged", extra={"partition": self.number, "count": unlogged})
+    def _has_untranslated(self) -> bool:
+        return bool(self._records or self._waiting or self.cursor.batches or self.cursor.jump)
 
-    async def _await_commit(self) -> None:
-        if self._commit:
-            await asyncio.shield(self._commit)  # If this task is cancelled, `_finish_commit` still waits for it.
-            self._commit = None
+    def _silent_before(self, seconds: float) -> float:
+        """What has been fetched counts as read only once it is translated."""
+        return -math.inf if self._has_untranslated() else self.cursor.silent_before(seconds)
 
-    async def _finish_commit(self) -> None:
-        """A transaction left open would hold up every reader of its topics until the next owner fences it."""
-        commit, self._commit = self._commit, None
-        if commit:
-            with contextlib.suppress(Exception):
-                async with asyncio.timeout(5):  # Python 3.11's wait_for can swallow the task's cancellation
-                    await commit
+    def _follow(self, jump: Jump) -> None:
+        facts: dict[str, object] = {**self.source._asdict(), "offset": jump.offset, "resume": jump.resume}
+        log.error(_JUMP_MESSAGES[jump.cause], extra=facts)
+        self._shared.worker.metrics.input_jumped(jump.cause)
+        self._move_to(jump.resume, NO_EPOCH)
+        self.position.topic_id, self.cursor.jump = self.cursor.topic_id, None
+        self.translator.checked_until = 0
 
-    def _pause_after(self, error: Exception) -> float:
-        """Log a failure, and give the seconds to wait before recovering. Raises SetupError if that could not help."""
-        config = self._resources.config
-        if isinstance(error, errors.TransactionalIdAuthorizationFailed):
-            raise SetupError(
-                f"Kafka denies Write on the transactional ids that start with {config.transactional_id_prefix!r}. "
-                "`milena topics` prints the ACLs that a worker needs."
-            )
-        if isinstance(error, errors.InvalidTransactionTimeout):
-            raise SetupError("transaction.timeout.ms is above the brokers' transaction.max.timeout.ms")
-        self._failures += 1
-        facts: dict[str, object] = {"partition": self.number, "reason": _reason(error), "error": error}
-        if isinstance(error, WriteRefused):
-            facts["topic"] = error.topic
-            # Records for a closed output become dead letters. The worker's own topics have no such way out.
-            if error.size or error.topic in config.outputs.values():
-                self._resources.destinations.note_refusal(error.topic, error.size)
-        expected = isinstance(error, errors.KafkaError | WriteRefused | RequestUnanswered)
-        log.warning("partition restarts from its last commit", extra=facts, exc_info=not expected)
-        if isinstance(error, _FENCED):
-            # Most likely the partition has moved. Let a heartbeat say so, rather than fence its new owner.
-            return 2 * config.kafka.heartbeat_interval_ms / 1000
-        return min(0.1 * self._failures, _LONGEST_BACKOFF)
+    async def _unpack(self, room: int) -> None:
+        batches = self.cursor.batches
+        # An epoch that is not quite the record's own would make the leader say that its log has parted from ours.
+        in_one_epoch = batches and batches[0].leader_epoch == self.cursor.leader_epoch
+        self._records_epoch = self.cursor.leader_epoch if in_one_epoch else NO_EPOCH
+        self.unpacked_bytes = 0
+        while batches and self.unpacked_bytes < room:
+            batch = batches.popleft()
+            if batch.compressed and len(batch.data) > _SLOW_TO_UNPACK_BYTES:
+                records = await asyncio.to_thread(batch.unpack, self.position.offset)
+            else:
+                records = batch.unpack(self.position.offset)
+            self._records += records
+            self.unpacked_bytes += _size_of(records) if batch.compressed else len(batch.data)
+        if not self._records:
+            self.unpacked_bytes = 0
+
+    # Waiting.
+
+    def _defer(self, piece: InputSlice, record: FetchedRecord, heavy: bool, may_hold: bool) -> None:
+        self._move_to(record.offset, self._records_epoch)
+        resume = record.offset + 1 if heavy else record.offset
+        untouched = piece.records[bisect_left(piece.records, resume, key=attrgetter("offset")) :]
+        self._records = untouched + self._records
+        self.unpacked_bytes += _size_of(untouched)
+        if not may_hold:
+            self._records, self.unpacked_bytes = [], 0
+            self.cursor.seek(resume, self._records_epoch)
+        if heavy:
+            self._save_streams()  # Saving can end a stream, which must not happen while a helper has a copy of it.
+            self._wait_for(self._translate_elsewhere(record.offset, record if may_hold else None))
+        else:
+            self._wait_for(self._look_for_moved_streams(max(self.cursor.position, record.offset + 1)))
+
+    def _wait_for(self, work: Coroutine[Any, Any, _HeavyOutcome | None]) -> None:
+        self._waiting = asyncio.create_task(work)
+        self._waiting.add_done_callback(lambda _: self._shared.wake.set())
+
+    async def _translate_elsewhere(self, offset: int, record: FetchedRecord | None) -> _HeavyOutcome:
+        async with self._shared.worker.helpers.reserve() as helper:
+            job = self.translator.job_for(record or await self._fetch_again(offset))
+            return job, await helper.translate(job)
+
+    async def _fetch_again(self, offset: int) -> FetchedRecord:
+        cursor = FetchCursor(offset, self.position.topic_id)
+        async with aclosing(read_up_to(self._shared.cluster, self.source, cursor, offset + 1)) as batches:
+            async for records in batches:
+                if records and records[0].offset == offset and not cursor.jump:
+                    return records[0]
+        raise errors.OffsetOutOfRangeError  # It has just been deleted. Starting again will deal with that.
+
+    async def _look_for_moved_streams(self, fetched_until: int) -> None:
+        """Producers may hear of new partitions first, so only an answer from after the fetch is new enough."""
+        shared, topic = self._shared, self.source.topic
+        partitions = await shared.cluster.current_partition_count(self.source)
+        if partitions > self.position.partitions:
+            self.position.keys_moving, self._keys_moving_since = True, time.monotonic()
+        self.position.partitions = partitions
+        self.translator.began_elsewhere = None
+        if self.position.keys_moving:
+            empty = UnfinishedStreams(shared.worker.config, shared.cluster, topic)
+            unfinished = shared.unfinished.setdefault(topic, empty)
+            await unfinished.catch_up(partitions)
+            self.translator.began_elsewhere = partial(unfinished.take, self.source.partition)
+        self.translator.checked_until = fetched_until
 
 
-def _reason(error: Exception) -> str:
-    """The `reason` label of milena_produce_errors_total."""
-    if isinstance(error, WriteRefused):
-        return error.reason
-    if isinstance(error, _FENCED):
-        return "fenced"
-    if isinstance(error, errors.RequestTimedOutError):
-        return "timeout"
-    if isinstance(error, errors.TopicAuthorizationFailedError | errors.GroupAuthorizationFailedError):
-        return "unauthorized"
-    temporary = isinstance(error, RequestUnanswered | errors.ConcurrentTransactions) or getattr(
-        error, "retriable", False
-    )
-    return "unavailable" if temporary else "other"
+def _size_of(records: list[FetchedRecord]) -> int:
+    return sum([record_size(record.key, record.value, record.headers) for record in records])

@@ -1,25 +1,27 @@
 """Measures each partition's lag, and notices when one makes no progress.
 
-It asks the brokers and not the tasks, on connections of its own, so a task that is stuck cannot hide from it. Once a
+It asks the brokers and not the commit loop, on connections of its own, so a stuck loop cannot hide from it. Once a
 second it compares the group's committed offsets with the partitions' ends. A partition is *stalled* while records could
 be read and its offset stands still, and /healthz fails once that has lasted for `stall_timeout`.
 
 A failing /healthz gets a worker restarted. So time does not count as stalled if a restart would not help: during an
-outage, behind a producer's open transaction, or while state is being loaded.
+outage, behind a producer's open transaction, under a quota, or while state is loaded or a heavy record translated.
 
-Every few seconds it also refreshes what the worker knows of its topics' partitions and size limits.
+Every few seconds it also refreshes what the worker knows of its topics' partitions and size limits. Topics that
+keep some records from being translated raise an alarm, and leave /healthz alone for that same reason.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from aiokafka import errors
 
 from milena.topics.kafka.internals.cluster import LATEST, READ_UNCOMMITTED, Cluster, Partition
-from milena.workers.translator.driver.task import RESET_POLICIES, PartitionTask, WorkerResources
+from milena.workers.translator.driver.recovery import RESET_POLICIES
+from milena.workers.translator.driver.resources import WorkerResources
 
 _INTERVAL_SECONDS = 1.0
 _REFRESH_EVERY = 5  # looks at the offsets, for each look at the topics' settings
@@ -36,18 +38,23 @@ class PartitionProgress:
 
 
 class Watchdog:
-    def __init__(self, tasks: Mapping[int, PartitionTask], resources: WorkerResources) -> None:
+    def __init__(
+        self,
+        resources: WorkerResources,
+        sources: Callable[[], list[Partition]],
+        is_busy_with: Callable[[Partition], bool],
+    ) -> None:
         self.partitions: dict[Partition, PartitionProgress] = {}
         self.reachable = True
-        self._tasks = tasks
+        self.unserved: list[str] = []  # inputs with partitions that the changelog lacks, and that nobody can own
+        self.closed_outputs: list[str] = []
         self._resources = resources
-        self._unserved: list[str] = []  # inputs with partitions that the changelog lacks, and so no task runs
+        self._sources = sources
+        self._is_busy_with = is_busy_with
 
     @property
     def trouble(self) -> str | None:
         """Why the worker is unhealthy. An outage is no reason: a restart would not help."""
-        if self._unserved:
-            return f"{self._unserved[0]} has more partitions than {self._resources.config.changelog_topic}"
         for (topic, number), progress in self.partitions.items():
             if progress.stalled_seconds >= self._resources.config.stall_timeout:
                 return f"{topic}[{number}] has a lag of {progress.lag} and makes no progress"
@@ -75,25 +82,28 @@ class Watchdog:
                 await asyncio.sleep(_INTERVAL_SECONDS)
 
     async def _look_at_topics(self, cluster: Cluster) -> None:
-        await cluster.refresh_metadata()
-        await self._resources.destinations.refresh(cluster)
-        config = self._resources.config
+        config, destinations = self._resources.config, self._resources.destinations
+        await destinations.refresh(cluster)
         served = cluster.partition_count(config.changelog_topic)
-        self._unserved = [topic for topic in config.inputs if 0 < served < cluster.partition_count(topic)]
-        if self._unserved:
-            log.error("add partitions to the changelog: these inputs have more", extra={"topics": self._unserved})
+        unserved = [topic for topic in config.inputs if 0 < served < cluster.partition_count(topic)]
+        if unserved and unserved != self.unserved:
+            log.error("add partitions to the changelog: these inputs have more", extra={"topics": unserved})
+        if destinations.closed and destinations.closed != self.closed_outputs:
+            log.warning("records for these outputs become dead letters", extra={"topics": destinations.closed})
+        self.unserved, self.closed_outputs = unserved, destinations.closed
 
     async def _look_at_offsets(self, cluster: Cluster) -> None:
-        config = self._resources.config
-        owners = {source: task for task in self._tasks.values() for source in task.inputs}
-        ends = await cluster.offsets(owners, LATEST, READ_UNCOMMITTED)
+        config, owned = self._resources.config, self._sources()
+        ends = await cluster.offsets(owned, LATEST, READ_UNCOMMITTED)
+        # A busy worker nearly always has a transaction open, so its offsets are seldom stable.
+        found = await cluster.committed(config.group_id, owned, stable=False) if owned else {}
+        committed = {source: entry.offset for source, entry in found.items()}
         reset = RESET_POLICIES[config.kafka.auto_offset_reset]
-        # A busy task nearly always has a transaction open, so its offsets are seldom stable.
-        committed = await cluster.starting_points(config.group_id, list(owners), reset, stable=False) if owners else {}
+        committed |= await cluster.offsets((source for source in owned if source not in found), reset)
         # Records behind a producer's open transaction are lag, but no fault of this worker's.
-        readable = await cluster.offsets((source for source in owners if committed[source] < ends[source]), LATEST)
+        readable = await cluster.offsets((source for source in owned if committed[source] < ends[source]), LATEST)
         known, self.partitions = self.partitions, {}
-        for source, task in owners.items():
+        for source in owned:
             progress = known.get(source)
             if progress is None or progress.committed != committed[source]:
                 progress = PartitionProgress(committed[source], time.time())
@@ -101,7 +111,7 @@ class Watchdog:
                 progress.moved_at, progress.stalled_seconds = time.time(), 0.0
             elif readable.get(source, 0) <= progress.committed:  # All that waits is behind an open transaction.
                 progress.stalled_seconds = 0.0
-            elif not task.recovering:
+            elif not (self._is_busy_with(source) or self._resources.pacing.throttled_for):
                 progress.stalled_seconds += _INTERVAL_SECONDS
             progress.lag = max(ends[source] - committed[source], 0)
             self.partitions[source] = progress

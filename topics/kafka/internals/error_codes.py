@@ -1,0 +1,50 @@
+"""Turns the code in a response into an exception. aiokafka knows none of the codes of Kafka 2.1 and later."""
+
+from aiokafka import errors
+
+
+class StaleLeaderEpoch(errors.KafkaError):  # type: ignore[misc]
+    """The broker and the client disagree on who leads a partition, so one of them is out of date (KIP-320)."""
+
+    retriable = True
+
+
+class OffsetNotAvailable(errors.KafkaError):  # type: ignore[misc]
+    """A new leader does not know yet where its partition ends."""
+
+    retriable = True
+
+
+class UnknownTopicId(errors.KafkaError):  # type: ignore[misc]
+    """The topic was deleted, or another has taken its name."""
+
+    retriable = True
+
+
+class UnstableOffsets(errors.KafkaError):  # type: ignore[misc]
+    """A transaction that holds these offsets has not ended yet."""
+
+    retriable = True
+
+
+UNSUPPORTED_COMPRESSION_TYPE = 76
+
+_NEWER_ERRORS = {
+    74: StaleLeaderEpoch,
+    75: StaleLeaderEpoch,
+    78: OffsetNotAvailable,
+    88: UnstableOffsets,
+    90: errors.InvalidProducerEpoch,
+    100: UnknownTopicId,
+    103: UnknownTopicId,
+}
+
+
+def error_for(code: int) -> Exception:
+    error: Exception = (_NEWER_ERRORS.get(code) or errors.for_code(code))()
+    return error
+
+
+def raise_for_code(code: int) -> None:
+    if code:
+        raise error_for(code)

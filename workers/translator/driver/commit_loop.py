@@ -1,0 +1,245 @@
+"""The worker's one loop: fetch records, have the agent translate them, and commit.
+
+Each turn ends in one transaction for all of the worker's partitions, as a thread of Kafka Streams does. It holds the
+output, the changed state and the new positions. Those three are in Kafka together or not at all, which is what makes
+the worker exactly-once.
+
+There is one way to deal with failure. Whatever goes wrong, the loop ends, all that it held in memory is thrown away,
+and a new loop recovers from the last commit. Nothing is ever rolled back by hand.
+
+Correctness does not depend on what the worker believes about the consumer group. Every transaction commits the offsets
+of the partitions that it touches, in the name of a generation in which this worker owned them all. Once the group has
+moved on, the coordinator refuses those offsets, and the transaction cannot commit.
+
+That alone would leave a dead worker's transaction open until it times out, with readers waiting behind it. So the
+transactional id is `<group>-<number>`, after one of the worker's partitions, and whoever takes a partition over fences
+that partition's id. This aborts the transaction at once.
+"""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from operator import attrgetter
+
+from aiokafka import errors
+
+from milena.topics.kafka.internals.cluster import Cluster, Partition
+from milena.topics.kafka.internals.consumer_group import Generation
+from milena.topics.kafka.internals.fetcher import Fetcher
+from milena.topics.kafka.internals.transactions import TransactionalWriter
+from milena.workers.translator.driver.committer import Committer
+from milena.workers.translator.driver.failures import pause_after
+from milena.workers.translator.driver.input_batch import InputBatch, InputSlice
+from milena.workers.translator.driver.membership import Assignment
+from milena.workers.translator.driver.outbox import Outbox
+from milena.workers.translator.driver.recovery import recover
+from milena.workers.translator.driver.resources import WorkerResources
+from milena.workers.translator.driver.task import LoopResources, PartitionTask
+
+# Bounds each of these, for the whole worker: what is fetched and not yet translated, what is unpacked of that, and
+# what tasks keep while they wait. One batch may take each beyond it.
+HELD_BYTES = 64 << 20
+
+_EVENT_BYTES = 512 << 10  # Between two events, heartbeats and the web port get their turn.
+_TRANSLATING_SECONDS = 0.25  # for one transaction, so that a backlog delays other partitions' streams by little
+_TICK_SECONDS = 0.25  # how often the agent is shown a partition with nothing new, so that it can time streams out
+
+log = logging.getLogger(__name__)
+
+
+class CommitLoop:
+    """`assignment` is not empty."""
+
+    def __init__(self, assignment: Assignment, generation: Generation, resources: WorkerResources) -> None:
+        self.committer = Committer(generation, resources)
+        self._assignment = assignment
+        self._resources = resources
+        self._tasks: dict[Partition, PartitionTask] = {}
+        self._taken: Assignment = {}  # recovered, or being recovered
+        self._recoveries: set[asyncio.Task[list[PartitionTask]]] = set()
+        self._loading: set[int] = set()  # the partition numbers whose recovery is making progress
+        self._tick_due = 0.0
+        self._shared: LoopResources
+        self._fetcher: Fetcher
+
+    @property
+    def ready(self) -> bool:
+        """A group that starts at the end must also have committed that place, or a crash would skip to a later end."""
+        sources = {source for inputs in self._assignment.values() for source in inputs}
+        return sources <= self._tasks.keys() & self.committer.committed
+
+    def is_busy_with(self, source: Partition) -> bool:
+        """Whether the partition stands still for work that a restart would only begin again."""
+        task = self._tasks.get(source)
+        return task.waiting if task else source.partition in self._loading
+
+    def extend(self, assignment: Assignment, generation: Generation) -> bool:
+        """Go on with more partitions. Returns False, and changes nothing, if any would have to go."""
+        for number, inputs in self._assignment.items():
+            if number not in assignment or not set(inputs) <= set(assignment[number]):
+                return False
+        self._assignment = assignment
+        self.committer.continue_in(generation)
+        return True
+
+    async def run(self) -> None:
+        """Runs until it is cancelled or fails."""
+        resources, config = self._resources, self._resources.config
+        async with Cluster(resources.connection, [*resources.destinations.topics, *config.inputs]) as cluster:
+            outbox = Outbox(resources.destinations, config.kafka.compression_type)
+            self._fetcher = Fetcher(cluster)
+            self._shared = LoopResources(resources, cluster, outbox, {}, self._fetcher.news)
+            try:
+                await resources.destinations.refresh(cluster)
+                own_number = min(self._assignment)
+                writer = await self._fence(own_number)
+                self._taken[own_number] = []
+                while True:
+                    await self._turn(writer)
+            finally:
+                await self._close()
+
+    async def _turn(self, writer: TransactionalWriter) -> None:
+        """Memory is bounded by bytes: one transaction is being filled while at most one other is on its way."""
+        # 1. Take in the partitions that have been recovered, and begin with any that are new.
+        self._update_tasks()
+
+        # 2. Fetch. A partition is fetched again only when all that it has is translated.
+        runnable = [task for task in self._tasks.values() if task.has_work]
+        if sum(task.held_bytes for task in runnable) < HELD_BYTES:
+            self._fetcher.poll(expecting_more=bool(self._recoveries))
+        if not runnable:
+            await self._fetcher.wait(_TICK_SECONDS)
+
+        # 3. Have the agent translate. Its output lands in the outbox.
+        served, size = await self._translate()
+
+        # 4. Add the state that changed, and the positions. Saved between events, the two agree exactly.
+        offsets = {task.source: task.position.offset for task in served if task.save()}
+
+        # 5. Wait for the previous transaction. A writer has only one at a time, and if that one failed, this work was
+        #    built on state that never reached Kafka, and must be dropped with it.
+        await self.committer.wait()
+        if not offsets:
+            return
+
+        # 6. Commit in the background. On a backlog, go straight on to the next turn. On live traffic, wait: what
+        #    arrives during this commit then makes one fetch and not many small ones.
+        self.committer.start(writer, self._shared.outbox.take(), offsets, size)
+        if not any(task.cursor.behind or task.has_work for task in served):
+            await self.committer.wait()
+
+    async def _translate(self) -> tuple[set[PartitionTask], int]:
+        """One transaction's worth, taken from the tasks in turn. Gives those that had a turn, and the bytes."""
+        started, allowance = time.monotonic(), self._resources.pacing.input_bytes
+        queue = deque(sorted((task for task in self._tasks.values() if task.has_work), key=attrgetter("served_at")))
+        slices = self._ticks() if started >= self._tick_due else []
+        served: set[PartitionTask] = set()
+        size = 0
+        while True:
+            slices += await self._next_slices(queue, min(allowance - size, _EVENT_BYTES))
+            if not slices:
+                return served, size
+            batch = InputBatch(slices)
+            await self._resources.deliver(batch)
+            await batch.handled
+            for piece in slices:
+                task = self._tasks[piece.source]
+                task.advance(piece, may_hold=not piece.deferred or self._may_hold(task, piece))
+                served.add(task)
+                size += piece.size
+                if task.has_work:
+                    queue.append(task)
+            if size >= allowance or time.monotonic() > started + _TRANSLATING_SECONDS:
+                return served, size
+            slices = []
+
+    def _ticks(self) -> list[InputSlice]:
+        self._tick_due = time.monotonic() + _TICK_SECONDS
+        moving = {source.topic for source, task in self._tasks.items() if task.position.keys_moving}
+        for topic in self._shared.unfinished.keys() - moving:
+            del self._shared.unfinished[topic]
+        return [task.tick() for task in self._tasks.values() if not task.cursor.paused]
+
+    async def _next_slices(self, queue: deque[PartitionTask], room: int) -> list[InputSlice]:
+        slices = []
+        unpacked = sum(task.unpacked_bytes for task in queue)
+        for _ in range(len(queue)):
+            if room <= 0:
+                break
+            task = queue.popleft()
+            if unpacked >= HELD_BYTES and not task.unpacked_bytes:
+                queue.append(task)  # Others must first work off what they have unpacked.
+                continue
+            unpacked -= task.unpacked_bytes
+            slices.append(await task.next_slice(room))
+            unpacked += task.unpacked_bytes
+            room -= slices[-1].size
+        return slices
+
+    def _may_hold(self, task: PartitionTask, piece: InputSlice) -> bool:
+        held = sum(other.held_bytes for other in self._tasks.values() if other.waiting)
+        return held + task.held_bytes + piece.size < HELD_BYTES
+
+    # Taking partitions over. Each number recovers by itself, so one that is held up does not keep the others waiting.
+
+    def _update_tasks(self) -> None:
+        for recovery in [recovery for recovery in self._recoveries if recovery.done()]:
+            self._recoveries.remove(recovery)
+            for task in recovery.result():
+                self._tasks[task.source] = task
+                self._fetcher.cursors[task.source] = task.cursor
+                if task.saved_position:
+                    self.committer.committed.add(task.source)
+            self._tick_due = 0.0
+        if self._taken == self._assignment:
+            return
+        for number, inputs in self._assignment.items():
+            new = [source for source in inputs if source not in self._taken.get(number, ())]
+            if new or number not in self._taken:
+                recovery = asyncio.create_task(self._take_over(number, new, fenced=number in self._taken))
+                recovery.add_done_callback(lambda _: self._fetcher.news.set())
+                self._recoveries.add(recovery)
+        self._taken = dict(self._assignment)
+
+    async def _fence(self, number: int) -> TransactionalWriter:
+        config = self._resources.config
+        name = f"{config.transactional_id_prefix}{number}"
+        writer = TransactionalWriter(self._shared.cluster, name, config.group_id, config.kafka.transaction_timeout_ms)
+        await writer.fence()
+        return writer
+
+    async def _take_over(self, number: int, inputs: list[Partition], fenced: bool) -> list[PartitionTask]:
+        def progressing(yes: bool) -> None:
+            (self._loading.add if yes else self._loading.discard)(number)
+
+        started, failures = time.monotonic(), 0
+        while True:
+            try:
+                if not fenced:
+                    await self._fence(number)
+                    fenced = True
+                tasks = await recover(self._shared, number, inputs, progressing) if inputs else []
+            except errors.KafkaError as error:
+                progressing(False)
+                failures += 1
+                await asyncio.sleep(pause_after(error, failures, [number], self._resources))
+                await self._shared.cluster.refresh_metadata()
+            else:
+                progressing(False)
+                log.info("partition ready", extra={"partition": number, "seconds": time.monotonic() - started})
+                return tasks
+
+    async def _close(self) -> None:
+        self._fetcher.close()
+        for task in self._tasks.values():
+            task.close()
+        for recovery in self._recoveries:
+            recovery.cancel()
+        self._tasks = {}
+        try:
+            await asyncio.gather(*self._recoveries, return_exceptions=True)
+        finally:
+            self._resources.table.unload()  # Memory may be ahead of Kafka.
+            await self.committer.close()

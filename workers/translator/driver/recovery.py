@@ -1,0 +1,105 @@
+"""Takes partitions over from whichever worker had them last, and finds where to go on.
+
+Two records say how far an input partition has been translated, and each commit writes both. The *position* in the
+changelog is the one that counts, because it never expires and it names the topic's id. The *group's offset* is what
+tools show as lag, and what Kafka's fencing works on. It decides only in these cases:
+
+    There is no position        The group is new, or release 0.1 wrote the changelog.
+    It is further on, and an    The operator means to skip those records.
+    operator has set it
+    It is further on, and a     The changelog was read from a broker that is out of date, and is read again.
+    worker committed it
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from milena.topics.kafka.internals.cluster import (
+    EARLIEST,
+    LATEST,
+    READ_COMMITTED,
+    READ_UNCOMMITTED,
+    GroupOffset,
+    Partition,
+)
+from milena.topics.kafka.internals.fetch_cursor import NO_EPOCH, Jump
+from milena.topics.kafka.internals.transactions import OFFSET_METADATA
+from milena.workers.translator import changelog
+from milena.workers.translator.changelog import Position
+from milena.workers.translator.driver.changelog_topic import StaleChangelog, read_changelog
+from milena.workers.translator.driver.task import LoopResources, PartitionTask
+
+RESET_POLICIES = {"earliest": EARLIEST, "latest": LATEST}
+
+_STREAMS_AT_ONCE = 200  # restored between two turns of the event loop
+
+log = logging.getLogger(__name__)
+
+
+async def recover(
+    shared: LoopResources, number: int, inputs: list[Partition], progressing: Callable[[bool], None]
+) -> list[PartitionTask]:
+    """Tasks for these inputs, which all have the partition `number`. A KafkaError leaves nothing half done."""
+    config, cluster = shared.worker.config, shared.cluster
+    # 1. Read the group's stable offsets. The answer waits for any transaction that holds offsets of these partitions.
+    #    No other transaction of an earlier owner can still commit, since the group would refuse its offsets.
+    committed = await cluster.committed(config.group_id, inputs, stable=True)
+    # 2. Read the changelog to its very end, since committed state may lie beyond a transaction that is still open.
+    stored = await read_changelog(cluster, Partition(config.changelog_topic, number), READ_UNCOMMITTED, progressing)
+    # 3. Settle where to go on.
+    tasks = [await _task_for(shared, source, stored[source.topic], committed.get(source)) for source in inputs]
+    # 4. Learn of the topics that open streams began on, which the configuration may no longer name.
+    destinations = shared.worker.destinations
+    outputs = {topic for source in inputs for topic in changelog.output_topics(stored[source.topic])}
+    if not all(map(destinations.knows, outputs)):
+        await destinations.refresh(cluster, outputs)
+    # 5. Restore the streams.
+    for task in tasks:
+        for count, _ in enumerate(task.translator.restore(stored[task.source.topic]), 1):
+            if count % _STREAMS_AT_ONCE == 0:
+                await asyncio.sleep(0)
+    return tasks
+
+
+async def _task_for(
+    shared: LoopResources, source: Partition, stored: dict[bytes, bytes], committed: GroupOffset | None
+) -> PartitionTask:
+    position = changelog.read_position(stored)
+    if position is None:
+        return PartitionTask(source, await _first_position(shared, source, committed), shared)
+
+    task = PartitionTask(source, position, shared)
+    if committed is None or position.topic_id not in (None, shared.cluster.topic_id(source.topic)):
+        return task  # The offset has expired, or its topic has been replaced. The task's first commit sets it again.
+    if committed.offset == position.offset:
+        task.saved_position = changelog.read_position(stored)
+    elif committed.offset < position.offset:
+        facts = {**source._asdict(), "offset": committed.offset, "resume": position.offset}
+        log.warning("the group's offset was moved back, and is ignored", extra=facts)
+    elif committed.metadata == OFFSET_METADATA:
+        raise StaleChangelog
+    else:
+        task.cursor.jump_to(Jump("skipped", position.offset, committed.offset))
+    return task
+
+
+async def _first_position(shared: LoopResources, source: Partition, committed: GroupOffset | None) -> Position:
+    config, cluster = shared.worker.config, shared.cluster
+    partitions = max(cluster.partition_count(source.topic), source.partition + 1)
+
+    # Partition 0 has been there from the start, so its position tells whether this one was added later.
+    oldest = (await read_changelog(cluster, Partition(config.changelog_topic, 0), READ_COMMITTED))[source.topic]
+    known = changelog.read_position(oldest)
+    first_partitions = known.first_partitions if known else partitions
+    was_added = source.partition >= first_partitions
+    # Release 0.1 did not note the number, so partitions may have been added since it left its streams open.
+    keys_moving = was_added or (known.keys_moving if known else bool(oldest))
+
+    if committed:
+        offset = committed.offset
+    else:
+        # All that an added partition holds is newer than the group, whatever auto.offset.reset says.
+        start = EARLIEST if was_added else RESET_POLICIES[config.kafka.auto_offset_reset]
+        offset = (await cluster.offsets([source], start))[source]
+    return Position(offset, cluster.topic_id(source.topic), NO_EPOCH, first_partitions, partitions, keys_moving)
