@@ -1,7 +1,10 @@
-"""Lists dead letters, and sends them back to the topics they came from.
+"""Lists dead letters, and sends them back to the topics they came from, or discards them.
 
 A replay leaves a receipt in the dead-letter topic, in the same transaction as the record that it sends back. So a
-replay that is interrupted, or run twice, sends no record twice.
+replay that is interrupted, or run twice, sends no record twice. Discarding leaves a receipt too, and sends nothing.
+
+A stream's chunks become a letter each. If they have no numbers, a worker could take some of them for a whole answer.
+Such a chunk is therefore replayed only as part of an unbroken run that starts with its stream's first.
 """
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -10,13 +13,17 @@ from typing import Final
 from msgspec import Struct
 
 from milena.topics.config import Config
-from milena.topics.contract import TO, Header, last_header
+from milena.topics.contract import TO, ContractError, Header, read_envelope
 from milena.topics.exceptions import SetupError, Unreachable
 from milena.topics.kafka.reader import TopicReader, TopicRecord
 from milena.topics.kafka.sender import OutgoingRecord, Sender, Unsendable
 from milena.topics.reports import DeadLetter, ReportError, original_headers
 
 RECEIPT: Final = "__milena.replayed"  # The offset of the replayed dead letter, in the receipt's own partition.
+_DISCARDED: Final = b" discarded"  # follows the offset in the receipt of a letter that was not sent back
+
+# Only a stream's first record can have these causes, or else all of its records have them.
+_CAUSES_AT_THE_START = ("no-target", "too-many-streams", "invalid-context", "ambiguous-format")
 
 
 class StoredDeadLetter(Struct, frozen=True):
@@ -25,6 +32,7 @@ class StoredDeadLetter(Struct, frozen=True):
     record: TopicRecord
     cause: DeadLetter
     replayed: bool
+    discarded: bool = False
 
     @property
     def id(self) -> str:
@@ -43,40 +51,46 @@ def is_receipt(record: TopicRecord) -> bool:
 async def read_letters(config: Config) -> AsyncIterator[list[StoredDeadLetter]]:
     """The dead letters that exist now, in batches. The topic is read twice, because a receipt follows its letter."""
     async with TopicReader(config, [config.dead_letters_topic]) as letters:
-        replayed = await _read_receipts(config)
+        receipts = await _read_receipts(config)
         async for records in letters.snapshot():
-            yield [
-                StoredDeadLetter(record, _cause(record), (record.partition, b"%d" % record.offset) in replayed)
-                for record in records
-                if not is_receipt(record)
-            ]
+            yield [_stored(record, receipts) for record in records if not is_receipt(record)]
+
+
+def _stored(record: TopicRecord, receipts: set[tuple[int, bytes | None]]) -> StoredDeadLetter:
+    partition, offset = record.partition, b"%d" % record.offset
+    replayed = (partition, offset) in receipts
+    return StoredDeadLetter(record, _cause(record), replayed, (partition, offset + _DISCARDED) in receipts)
 
 
 async def _read_receipts(config: Config) -> set[tuple[int, bytes | None]]:
-    """The partition and offset of each letter that has been replayed."""
-    replayed: set[tuple[int, bytes | None]] = set()
+    """The partition of each receipt, and what it says."""
+    receipts: set[tuple[int, bytes | None]] = set()
     async with TopicReader(config, [config.dead_letters_topic]) as reader:
         async for records in reader.snapshot():
             for receipt in filter(is_receipt, records):
-                replayed.add((receipt.partition, last_header(receipt.headers, RECEIPT)))
-    return replayed
+                receipts.add((receipt.partition, receipt.headers[0][1]))
+    return receipts
 
 
 async def replay(
     config: Config, wanted: Callable[[StoredDeadLetter], bool], overrides: Mapping[str, bytes]
 ) -> AsyncIterator[tuple[StoredDeadLetter, str | None]]:
     """Sends the wanted letters back with `overrides` as headers. Gives each with None, or with why it was not sent."""
-    topics = [*config.inputs, config.dead_letters_topic]
-    # Starting the sender fences any other replay, so the receipts that are read next are all there will be.
-    async with Sender(config, topics, transactional_id=f"{config.transactional_id_prefix}replay") as sender:
+    runs = _ChunkRuns(config)
+    async with _receipt_sender(config, *config.inputs) as sender:
         async for letters in read_letters(config):
             ready = []
-            for letter in filter(wanted, letters):
+            for letter in letters:
+                if not wanted(letter):
+                    runs.leave_out(letter)
+                    continue
                 try:
                     record = await _original(config, letter, overrides)
                     sender.check(record)
+                    runs.add(letter, record)
                     ready.append((letter, record))
                 except (_CannotReplay, Unsendable) as error:
+                    runs.leave_out(letter)
                     yield letter, str(error)
             if ready:
                 async with sender.transaction():
@@ -85,6 +99,54 @@ async def replay(
                         await sender.send(_receipt(letter.record))
             for letter, _ in ready:
                 yield letter, None
+
+
+async def discard(config: Config, wanted: Callable[[StoredDeadLetter], bool]) -> int:
+    """Marks the wanted letters as dealt with, and gives their number. Kafka keeps them until their retention ends."""
+    count = 0
+    async with _receipt_sender(config) as sender:
+        async for letters in read_letters(config):
+            if chosen := [letter for letter in letters if wanted(letter) and not letter.discarded]:
+                async with sender.transaction():
+                    for letter in chosen:
+                        await sender.send(_receipt(letter.record, _DISCARDED))
+                count += len(chosen)
+    return count
+
+
+def _receipt_sender(config: Config, *other_topics: str) -> Sender:
+    """Starting it fences any other replay or discard, so the receipts that are read next are all there will be."""
+    topics = [*other_topics, config.dead_letters_topic]
+    return Sender(config, topics, transactional_id=f"{config.transactional_id_prefix}replay")
+
+
+class _ChunkRuns:
+    """For each stream, whether all of its letters so far are being replayed, from its first chunk on."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._unbroken: dict[tuple[str, int, bytes | None], bool] = {}
+
+    def leave_out(self, letter: StoredDeadLetter) -> None:
+        if not letter.replayed:
+            self._unbroken[self._stream_of(letter)] = False
+
+    def add(self, letter: StoredDeadLetter, record: OutgoingRecord) -> None:
+        """Raises _CannotReplay for a chunk that could pass for the beginning of an answer, or hide a hole in one."""
+        topic, stream = self._config.inputs[record.topic], self._stream_of(letter)
+        try:
+            envelope = read_envelope(record.headers, topic.side, topic.defaults)
+        except ContractError:
+            return  # The worker will refuse it again.
+        if envelope.kind != "chunk" or envelope.seq is not None:
+            return
+        if not (letter.cause.first or self._unbroken.get(stream, letter.cause.code in _CAUSES_AT_THE_START)):
+            raise _CannotReplay("it is a chunk with no llm-seq, and the chunks before it are not being replayed")
+        self._unbroken[stream] = True
+
+    @staticmethod
+    def _stream_of(letter: StoredDeadLetter) -> tuple[str, int, bytes | None]:
+        return letter.cause.topic, letter.cause.partition, letter.record.key
 
 
 def _cause(record: TopicRecord) -> DeadLetter:
@@ -96,8 +158,8 @@ def _cause(record: TopicRecord) -> DeadLetter:
         )
 
 
-def _receipt(letter: TopicRecord) -> OutgoingRecord:
-    return OutgoingRecord(letter.topic, None, b"", [(RECEIPT, b"%d" % letter.offset)], letter.partition)
+def _receipt(letter: TopicRecord, remark: bytes = b"") -> OutgoingRecord:
+    return OutgoingRecord(letter.topic, None, b"", [(RECEIPT, b"%d%b" % (letter.offset, remark))], letter.partition)
 
 
 async def _original(config: Config, letter: StoredDeadLetter, overrides: Mapping[str, bytes]) -> OutgoingRecord:

@@ -76,3 +76,18 @@ def test_a_pointer_is_followed_and_a_forged_origin_is_not(config):
     assert consume(servers, config.changelog_topic) == []
     assert set(listed(config)) == {"expired", "forged", "nowhere", "foreign"}
     assert "no dead letter 0:77" in milena("dead-letters", "replay", *flags(config), "0:77", check=False).stderr
+
+
+def test_a_discarded_letter_is_neither_listed_nor_replayed_unless_asked_for(config):
+    servers, requests = config.kafka.bootstrap_servers, f"{config.prefix}.requests"
+    causes = {key: DeadLetter(code=key, message="", topic=requests, partition=0, offset=0) for key in ("junk", "good")}
+    produce(servers, [(config.dead_letters_topic, key, b"{}", cause.headers()) for key, cause in causes.items()])
+
+    assert "--all" in milena("dead-letters", "discard", *flags(config), check=False).stderr
+    for expected in ("Discarded 1", "Discarded 0"):
+        assert expected in milena("dead-letters", "discard", *flags(config), "--code", "junk").stderr
+    assert list(listed(config)) == ["good"]
+    assert "Replayed 1" in milena("dead-letters", "replay", *flags(config)).stderr
+    assert [record.key for record in consume(servers, requests)] == [b"good"]
+    (junk,) = listed(config, "--include-discarded").values()
+    assert (junk["key"], junk["discarded"], junk["replayed"]) == ("junk", True, False)

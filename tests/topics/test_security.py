@@ -268,5 +268,6 @@ def test_a_worker_runs_on_sasl_ssl_with_only_the_printed_acls(broker, configure,
     for topic, key in (("anthropic.requests", b"good"), ("dead-letters", b"bad")):
         assert [record.key for record in consume(servers, f"{prefix}.{topic}")] == [key]
     assert b"good" in [record.key for record in consume(servers, f"{prefix}.losses")]
+    assert "restarts from its last commit" not in log.read_text()  # No session's end cost a transaction.
     assert topic_names(servers) == topics_before
     assert PASSWORD not in log.read_text()

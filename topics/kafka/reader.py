@@ -15,6 +15,7 @@ from milena.topics.kafka.internals.shutdown import stop_consumer
 from milena.topics.kafka.security import connection_options
 
 _POLL_MS = 200
+_METADATA_MS = 1000  # how soon a reader that follows a topic learns of new partitions
 
 
 class TopicRecord(Protocol):
@@ -68,7 +69,11 @@ class TopicReader:
 
     async def follow(self) -> AsyncIterator[list[TopicRecord]]:
         """Batches of records, for ever. A batch is empty when nothing has come for a moment."""
+        next_look = 0.0
         while True:
+            if self._partition is None and time.monotonic() > next_look:
+                next_look = time.monotonic() + _POLL_MS / 1000
+                await self._add_new_partitions()
             yield [record for records in (await self._poll()).values() for record in records]
 
     async def snapshot(self) -> AsyncIterator[list[TopicRecord]]:
@@ -87,6 +92,20 @@ class TopicReader:
             for partition, records in (await self._poll()).items():
                 batch += [record for record in records if record.offset < self._ends[partition]]
             yield batch
+
+    async def _add_new_partitions(self) -> None:
+        """All that a new partition holds was written after this reader took its place, so it is read from the start."""
+        consumer, known = self._consumer, self._consumer.assignment()
+        existing = set()
+        for topic in self._topics:
+            existing |= {TopicPartition(topic, number) for number in consumer.partitions_for_topic(topic) or ()}
+        if added := existing - known:
+            with _explained():
+                positions = await consumer.beginning_offsets(list(added))
+            positions |= {partition: await consumer.position(partition) for partition in known}
+            consumer.assign(list(positions))  # This forgets every position.
+            for partition, offset in positions.items():
+                consumer.seek(partition, offset)
 
     async def _unfinished(self) -> dict[TopicPartition, int]:
         """The position in each partition that has not reached its end. The others are paused."""
@@ -123,6 +142,7 @@ class TopicReader:
             enable_auto_commit=False,
             auto_offset_reset="none",  # Records that expire while being read must not be skipped in silence.
             fetch_max_wait_ms=_POLL_MS,
+            metadata_max_age_ms=_METADATA_MS,
         )
         try:
             await consumer.start()

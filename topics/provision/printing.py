@@ -19,11 +19,12 @@ class Sizing(msgspec.Struct, frozen=True, kw_only=True):
     replicas: int
     user: str
     cluster: str
+    managed: bool = False
 
 
 def as_table(config: Config, sizing: Sizing) -> str:
     topics = [
-        (topic.name, topic.role, " ".join(_assignments(topic.settings_for(sizing.replicas))))
+        (topic.name, topic.role, " ".join(_assignments(topic.settings_for(sizing.replicas, sizing.managed))))
         for topic in planned_topics(config)
     ]
     acls = [
@@ -48,7 +49,7 @@ def as_json(config: Config, sizing: Sizing) -> str:
             "role": topic.role,
             "partitions": sizing.partitions,
             "replicas": sizing.replicas,
-            "config": topic.settings_for(sizing.replicas),
+            "config": topic.settings_for(sizing.replicas, sizing.managed),
         }
         for topic in planned_topics(config)
     ]
@@ -61,7 +62,7 @@ def as_shell(config: Config, sizing: Sizing) -> str:
     size = ["--partitions", str(sizing.partitions), "--replication-factor", str(sizing.replicas)]
     commands = []
     for topic in planned_topics(config):
-        settings = _repeated("--config", _assignments(topic.settings_for(sizing.replicas)))
+        settings = _repeated("--config", _assignments(topic.settings_for(sizing.replicas, sizing.managed)))
         commands.append(
             ["kafka-topics.sh", *server, "--create", "--if-not-exists", "--topic", topic.name, *size, *settings]
         )
@@ -81,7 +82,9 @@ def as_strimzi(config: Config, sizing: Sizing) -> str:
     size = {"partitions": sizing.partitions, "replicas": sizing.replicas}
     topics = [
         resource(
-            "KafkaTopic", topic.name, {"topicName": topic.name, **size, "config": topic.settings_for(sizing.replicas)}
+            "KafkaTopic",
+            topic.name,
+            {"topicName": topic.name, **size, "config": topic.settings_for(sizing.replicas, sizing.managed)},
         )
         for topic in planned_topics(config)
     ]

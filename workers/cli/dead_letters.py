@@ -1,4 +1,4 @@
-"""`milena dead-letters list` and `replay`"""
+"""`milena dead-letters list`, `replay` and `discard`"""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ def _selection(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--topic", help="Only letters from this input topic.")
     @click.option("--key", help="Only letters with this key.")
     @click.option("--include-replayed", is_flag=True, help="Also letters that have been replayed before.")
+    @click.option("--include-discarded", is_flag=True, help="Also letters that have been discarded.")
     @functools.wraps(command)
     def with_selection(
         ids: tuple[str, ...],
@@ -38,6 +39,7 @@ def _selection(command: Callable[..., None]) -> Callable[..., None]:
         topic: str | None,
         key: str | None,
         include_replayed: bool,
+        include_discarded: bool,
         **rest: Any,
     ) -> None:
         unseen = set(ids)
@@ -46,6 +48,7 @@ def _selection(command: Callable[..., None]) -> Callable[..., None]:
             unseen.discard(letter.id)
             return (
                 (include_replayed or not letter.replayed)
+                and (include_discarded or not letter.discarded)
                 and (not ids or letter.id in ids)
                 and (not codes or letter.cause.code in codes)
                 and topic in (None, letter.cause.topic)
@@ -59,9 +62,9 @@ def _selection(command: Callable[..., None]) -> Callable[..., None]:
     return with_selection
 
 
-@click.group(short_help="List the records that workers set aside, or send them again.")
+@click.group(short_help="List the records that workers set aside, and replay or discard them.")
 def command() -> None:
-    """List the records that workers set aside, or send them again."""
+    """List the records that workers set aside, and replay or discard them."""
 
 
 @command.command("list")
@@ -122,6 +125,25 @@ def replay(config: Config, wanted: Callable[[StoredDeadLetter], bool], headers: 
         raise SystemExit(1)
 
 
+@command.command()
+@kafka_options
+@_selection
+@click.option("--all", "everything", is_flag=True, help="Every letter that `list` shows.")
+def discard(config: Config, wanted: Callable[[StoredDeadLetter], bool], everything: bool) -> None:
+    """Mark dead letters as dealt with, so that `list` and `replay` leave them out.
+
+    This deletes nothing: Kafka keeps the letters until their retention ends, and --include-discarded still finds them.
+    """
+    import asyncio
+
+    from milena.topics import dead_letters
+
+    chosen = click.get_current_context().params
+    if not (everything or any(chosen[name] for name in ("ids", "codes", "topic", "key"))):
+        raise click.UsageError("Say which letters to discard: give an ID, a filter or --all.")
+    click.echo(f"Discarded {asyncio.run(dead_letters.discard(config, wanted))}", err=True)
+
+
 def _key(letter: StoredDeadLetter) -> str | None:
     return None if letter.record.key is None else letter.record.key.decode(errors="backslashreplace")
 
@@ -136,7 +158,13 @@ def _time(letter: StoredDeadLetter) -> str:
 def _facts(letter: StoredDeadLetter) -> dict[str, Any]:
     import msgspec
 
-    own = {"id": letter.id, "time": _time(letter), "key": _key(letter), "replayed": letter.replayed}
+    own = {
+        "id": letter.id,
+        "time": _time(letter),
+        "key": _key(letter),
+        "replayed": letter.replayed,
+        "discarded": letter.discarded,
+    }
     return own | msgspec.structs.asdict(letter.cause)
 
 
@@ -147,5 +175,7 @@ def _row(letter: StoredDeadLetter) -> str:
         notes.append(f"to={cause.target}")
     if letter.replayed:
         notes.append("replayed")
+    if letter.discarded:
+        notes.append("discarded")
     origin = f"{cause.topic}[{cause.partition}]@{cause.offset}"
     return f"{letter.id:8} {_time(letter)}  {cause.code:16} {origin} {' '.join(notes)}  {cause.message}"

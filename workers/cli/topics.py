@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -37,11 +38,15 @@ _REPLICAS = click.IntRange(1, 100)
 )
 @click.option("--user", help="Whom the ACLs are for.  [default: sasl.username, else milena]")
 @click.option("--cluster", default="kafka", show_default=True, help="Name of Strimzi's Kafka resource.")
-def _print_plan(config: Config, form: str, partitions: int, replicas: int, user: str | None, cluster: str) -> None:
+@click.option("--managed", is_flag=True, help="Leave out the settings that managed Kafka services refuse.")
+def _print_plan(
+    config: Config, form: str, partitions: int, replicas: int, user: str | None, cluster: str, managed: bool
+) -> None:
     from milena.topics.provision.printing import WRITERS, Sizing
 
     user = user or config.kafka.sasl_username or "milena"
-    click.echo(WRITERS[form](config, Sizing(partitions=partitions, replicas=replicas, user=user, cluster=cluster)))
+    sizing = Sizing(partitions=partitions, replicas=replicas, user=user, cluster=cluster, managed=managed)
+    click.echo(WRITERS[form](config, sizing))
 
 
 @click.group(
@@ -80,7 +85,7 @@ def create(config: Config, partitions: int | None, replication_factor: int | Non
     deadline = time.monotonic() + wait
     while True:
         try:
-            created = asyncio.run(create_topics(config, partitions, replication_factor))
+            created = asyncio.run(create_topics(config, partitions, replication_factor, partial(click.echo, err=True)))
             break
         except Unreachable:
             if time.monotonic() >= deadline:
