@@ -10,9 +10,19 @@ provision/        the topics and ACLs that a configuration needs
 broker/           a local Apache Kafka
 """
 
-from milena.topics.client import Answer, CallFailed, Client
+from milena.topics.client import Answer, CallFailed, Client, ReadTooSlowly
 from milena.topics.config import Config, load_config
 from milena.topics.contract import ContractError
 from milena.topics.exceptions import SetupError, Unreachable
 
-__all__ = ["Answer", "CallFailed", "Client", "Config", "ContractError", "SetupError", "Unreachable", "load_config"]
+__all__ = [
+    "Answer",
+    "CallFailed",
+    "Client",
+    "Config",
+    "ContractError",
+    "ReadTooSlowly",
+    "SetupError",
+    "Unreachable",
+    "load_config",
+]

@@ -1,15 +1,19 @@
 """A caller's side of the round trip: send a request in one's own format, and get the answer back in it.
 
-Each call gets a random key and a queue. One background task reads the responses topic of the caller's format, and puts
-each record in the queue of its key, if that is one of ours. The reader takes its place at the topic's end before the
-first request can be sent, so no answer is missed. If the task stops, every queue is given None, and the calls that wait
-raise its error.
+Each call gets a random key and a queue. The client takes one partition of its format's responses topic as its own, and
+names that in each request, so the workers write its answers there. One background task reads that partition, and puts
+each record in the queue of its key. The reader takes its place at the end before the first request can be sent, so no
+answer is missed. If the task stops, every queue is given None, and the calls that wait raise its error.
+
+A call that is abandoned, by a timeout, a cancellation or a loop that stops early, is cancelled at the executors too.
 """
 
 import asyncio
+import random
+import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import AsyncExitStack, aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, aclosing, suppress
 from typing import Any, Self
 
 import msgspec
@@ -17,8 +21,17 @@ import msgspec
 from milena import ir
 from milena.topics.config import Config
 from milena.topics.config.model import DEFAULT_ROUTE, as_names
-from milena.topics.contract import Envelope, encode_value, read_envelope
+from milena.topics.contract import (
+    PROVIDER,
+    PROVIDER_MODEL,
+    REPLY_PARTITION,
+    TARGET,
+    Envelope,
+    encode_value,
+    read_envelope,
+)
 from milena.topics.exceptions import SetupError
+from milena.topics.kafka.describe import require_existing
 from milena.topics.kafka.reader import TopicReader, TopicRecord
 from milena.topics.kafka.sender import OutgoingRecord, Sender
 
@@ -27,12 +40,17 @@ RequestBody = bytes | str | Mapping[str, Any]
 # Longer than a worker's default idle timeout, so that its error, which says more, normally comes first.
 DEFAULT_TIMEOUT = 600.0
 
+_RECORD_BYTES = 1024  # of memory, beside its value
+
 
 class Answer(msgspec.Struct, frozen=True):
     """A response, an error body or one chunk, with the codes of what the way back lost."""
 
     data: bytes
     losses: tuple[str, ...] = ()
+    provider: str | None = None
+    model: str | None = None  # The provider's name for it.
+    target: str | None = None  # Which of several targets this is the answer of.
 
     def json(self) -> Any:
         """The parsed body. Chat's terminator, which is not JSON, is the string "[DONE]"."""
@@ -69,37 +87,86 @@ def _message_of(error: Answer) -> str:
     return error.data.decode(errors="replace")
 
 
+class ReadTooSlowly(Exception):
+    """A stream's chunks piled up unread, so the call was cancelled."""
+
+
+class _Inbox:
+    """The records of one call that its caller has yet to read."""
+
+    def __init__(self, limit: int) -> None:
+        self.overflowed = False
+        self._limit = limit
+        self._records: asyncio.Queue[TopicRecord | None] = asyncio.Queue()
+        self._size = 0
+
+    def put(self, record: TopicRecord | None) -> None:
+        if record is not None:
+            self.overflowed = self._size > self._limit
+            if self.overflowed:
+                return
+            self._size += len(record.value or b"") + _RECORD_BYTES
+        self._records.put_nowait(record)
+
+    async def get(self, timeout: float) -> TopicRecord | None:
+        if self._records.empty():
+            if self.overflowed:
+                raise ReadTooSlowly(f"more than {self._limit} bytes of the answer were waiting to be read")
+            async with asyncio.timeout(timeout):
+                record = await self._records.get()
+        else:
+            record = self._records.get_nowait()
+        if record is not None:
+            self._size -= len(record.value or b"") + _RECORD_BYTES
+        return record
+
+
 class Client:
     """Any number of concurrent calls over one route. Use it as an asynchronous context manager.
 
-    It reads the whole of its format's responses topic from the moment it starts, and picks out its own keys.
+    `partition` is the one of the responses topic that it reads. By default it takes one at random.
     """
 
-    def __init__(self, config: Config, format: str, *, route: str = DEFAULT_ROUTE) -> None:
+    def __init__(
+        self, config: Config, format: str, *, route: str = DEFAULT_ROUTE, partition: int | None = None
+    ) -> None:
         inputs = as_names(config.route(route).requests)
         if not inputs:
             raise SetupError(f"The route {route} has no input topic for requests.")
-        self._format = format
+        self._config, self._format, self._partition = config, format, partition
         self._input = config.inputs[inputs[0]]
-        self._sender = Sender(config, inputs[:1])
-        self._reader = TopicReader(config, [config.output_topic(route, format, "responses")], start="end")
-        self._calls: dict[bytes, asyncio.Queue[TopicRecord | None]] = {}
+        self._replies = config.output_topic(route, format, "responses")
+        self._sender = Sender(config, [inputs[0], config.cancellations_topic] if config.providers else inputs[:1])
+        self._calls: dict[bytes, _Inbox] = {}
+        self._cancellations: set[asyncio.Task[None]] = set()
         self._resources = AsyncExitStack()
         self._dispatcher: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
+        if self._partition is None:
+            topics = await require_existing(self._config.kafka, [self._replies], "Read")
+            self._partition = random.randrange(topics[self._replies].partitions)
+        reader = TopicReader(self._config, [self._replies], partition=self._partition, start="end")
         async with AsyncExitStack() as resources:
-            await resources.enter_async_context(self._reader)
+            await resources.enter_async_context(reader)
             await resources.enter_async_context(self._sender)
             self._resources = resources.pop_all()
-        self._dispatcher = asyncio.create_task(self._dispatch())
+        self._dispatcher = asyncio.create_task(self._dispatch(reader))
         return self
 
     async def __aexit__(self, *exception: object) -> None:
+        for key in self._calls:
+            self._cancel(key)
         if self._dispatcher:
             self._dispatcher.cancel()
             await asyncio.gather(self._dispatcher, return_exceptions=True)
+        if self._cancellations:
+            await asyncio.wait(self._cancellations, timeout=2)
         await self._resources.aclose()
+
+    @property
+    def is_running(self) -> bool:
+        return self._dispatcher is not None and not self._dispatcher.done()
 
     async def call(
         self,
@@ -112,19 +179,36 @@ class Client:
     ) -> Answer:
         """The whole response. Raises CallFailed, or TimeoutError after `timeout` seconds of silence.
 
-        `to` is the provider's format, unless the route has a default. `model` is for formats that keep it in the URL.
+        `to` is a provider or a format, unless the route or `[models]` decides. `model` is for formats that keep it in
+        the URL.
         """
-        envelope = self._envelope(to, model, headers, stream=False)
-        answers = [answer async for answer in self._exchange(body, envelope, timeout)]
-        if len(answers) != 1:
-            raise SetupError("a stream came back in place of a response: the executor must copy llm-context")
-        return answers[0]
+        request = self.envelope(to, model, headers, stream=False)
+        if len(request.to or self._input.to) > 1:
+            raise ValueError("`call` needs exactly one target; `call_each` takes several")
+        (result,) = (await self._collect(body, request, timeout)).values()
+        if isinstance(result, CallFailed):
+            raise result
+        return result
+
+    async def call_each(
+        self,
+        body: RequestBody,
+        *,
+        to: str | Sequence[str],
+        model: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> dict[str, Answer | CallFailed]:
+        """One request to several targets, and what became of it at each. A failure is returned, and not raised."""
+        request = self.envelope(to, model, headers, stream=False)
+        results = await self._collect(body, request, timeout)
+        return {target: results.get(target) or results[None] for target in request.to}
 
     async def stream(
         self,
         body: RequestBody,
         *,
-        to: str | None = None,
+        to: str | Sequence[str] | None = None,
         model: str | None = None,
         headers: Mapping[str, str] | None = None,
         timeout: float = DEFAULT_TIMEOUT,
@@ -132,63 +216,113 @@ class Client:
         """The chunks as they arrive. A stream that does not end whole raises CallFailed after its last chunk.
 
         That last chunk is the format's own error event, and is yielded like any other so that it can be passed on.
+        With several targets the chunks interleave, each with its `target`, and CallFailed waits until all have ended.
         """
-        envelope = self._envelope(to, model, headers, stream=True)
-        async with aclosing(self._exchange(body, envelope, timeout)) as chunks:
-            async for chunk in chunks:
-                yield chunk
+        last_chunks: dict[str | None, Answer] = {}
+        failures = []
+        async with aclosing(self.exchange(body, self.envelope(to, model, headers, stream=True), timeout)) as records:
+            async for envelope, answer in records:
+                if envelope.kind == "error":
+                    failures.append(CallFailed(envelope, answer))
+                elif envelope.kind != "end":
+                    last_chunks[answer.target] = answer
+                    yield answer
+                elif envelope.outcome != "complete":
+                    failures.append(CallFailed(envelope, last_chunks.get(answer.target, answer)))
+        if failures:
+            raise failures[0]
 
-    def _envelope(
-        self, to: str | None, model: str | None, headers: Mapping[str, str] | None, *, stream: bool
+    def envelope(
+        self,
+        to: str | Sequence[str] | None,
+        model: str | None,
+        headers: Mapping[str, str] | None,
+        *,
+        stream: bool | None,
     ) -> Envelope:
+        """A request's headers, checked."""
+        targets = as_names(to) if isinstance(to, str) else tuple(to or ())
         others = [(name, value.encode()) for name, value in (headers or {}).items()]
-        written = Envelope("request", self._format, as_names(to or ()), model=model, stream=stream, others=[*others])
-        envelope = read_envelope(written.headers(), "requests", self._input.defaults)
-        if len(envelope.to or self._input.to) != 1:
-            raise ValueError("a call needs exactly one target format: pass `to`")
+        written = Envelope("request", self._format, targets, model=model, stream=stream, others=[*others])
+        envelope = read_envelope(written.headers(), "requests", self._input.defaults, self._config.providers)
+        if not (envelope.to or self._input.to or self._config.models):
+            raise ValueError("a call needs exactly one target: pass `to`")
         return envelope
 
-    async def _exchange(self, body: RequestBody, request: Envelope, timeout: float) -> AsyncGenerator[Answer, None]:
-        self._require_running()
+    async def exchange(
+        self, body: RequestBody, request: Envelope, timeout: float
+    ) -> AsyncGenerator[tuple[Envelope, Answer], None]:
+        """Every record of the answers to one request, for a program that passes them on as they are."""
+        if not self.is_running:
+            raise self._why_stopped()
         key = uuid.uuid4().hex.encode()
-        replies = self._calls[key] = asyncio.Queue()
+        request.others.append((REPLY_PARTITION, str(self._partition).encode()))
+        request.deadline = request.deadline or int(1000 * (time.time() + min(timeout, 1e9)))
+        record = OutgoingRecord(self._input.topic, key, encode_value(body), request.headers())
+        self._sender.check(record)
+        targets = request.to or self._input.to
+        awaited: set[str | None] = set(targets) if len(targets) > 1 else {None}
+        inbox = self._calls[key] = _Inbox(2 * self._config.limits.record_bytes * len(awaited))
         try:
-            await self._sender.deliver(OutgoingRecord(self._input.topic, key, encode_value(body), request.headers()))
-            answer = Answer(b"")
-            while True:
-                async with asyncio.timeout(timeout):
-                    record = await replies.get()
-                if record is None:
+            await self._sender.deliver(record)
+            while awaited:
+                reply = await inbox.get(timeout)
+                if reply is None:
                     raise self._why_stopped()
-                envelope = read_envelope(record.headers)
-                if envelope.kind == "end":
-                    if envelope.outcome != "complete":
-                        raise CallFailed(envelope, answer)
-                    return
-                answer = Answer(record.value or b"", envelope.losses)
-                if envelope.kind == "error":
-                    raise CallFailed(envelope, answer)
-                yield answer
-                if envelope.kind == "response":
-                    return
+                envelope = read_envelope(reply.headers)
+                answer = _answer_of(reply, envelope)
+                if envelope.kind != "chunk":
+                    # An error that names no target is the refusal of the request as a whole.
+                    awaited = awaited - {answer.target} if answer.target else set()
+                yield envelope, answer
         finally:
             del self._calls[key]
+            if awaited and self.is_running:
+                self._cancel(key)
 
-    async def _dispatch(self) -> None:
+    async def _collect(
+        self, body: RequestBody, request: Envelope, timeout: float
+    ) -> dict[str | None, Answer | CallFailed]:
+        results: dict[str | None, Answer | CallFailed] = {}
+        async with aclosing(self.exchange(body, request, timeout)) as records:
+            async for envelope, answer in records:
+                if envelope.kind == "chunk":
+                    raise SetupError("a stream came back in place of a response: the executor must copy llm-context")
+                results[answer.target] = answer if envelope.kind == "response" else CallFailed(envelope, answer)
+        return results
+
+    def _cancel(self, key: bytes) -> None:
+        """It runs apart from the call, which may itself be in the midst of being cancelled."""
+
+        async def tell_executors() -> None:
+            with suppress(SetupError):  # Kafka is away, and the deadline will have to do.
+                await self._sender.deliver(OutgoingRecord(self._config.cancellations_topic, key, b"", []))
+
+        if self._config.providers:
+            task = asyncio.create_task(tell_executors())
+            self._cancellations.add(task)
+            task.add_done_callback(self._cancellations.discard)
+
+    async def _dispatch(self, reader: TopicReader) -> None:
         try:
-            async for records in self._reader.follow():
+            async for records in reader.follow():
                 for record in records:
-                    if replies := self._calls.get(record.key or b""):
-                        replies.put_nowait(record)
+                    if (inbox := self._calls.get(record.key or b"")) and not inbox.overflowed:
+                        inbox.put(record)
+                        if inbox.overflowed:
+                            self._cancel(record.key or b"")
         finally:
-            for replies in self._calls.values():
-                replies.put_nowait(None)
-
-    def _require_running(self) -> None:
-        if self._dispatcher is None or self._dispatcher.done():
-            raise self._why_stopped()
+            for inbox in self._calls.values():
+                inbox.put(None)
 
     def _why_stopped(self) -> BaseException:
         task = self._dispatcher
         failure = task.exception() if task and task.done() and not task.cancelled() else None
         return failure or RuntimeError("the client is not open: use it inside `async with`")
+
+
+def _answer_of(record: TopicRecord, envelope: Envelope) -> Answer:
+    labels = {name: value.decode(errors="replace") for name, value in envelope.others if value}
+    return Answer(
+        record.value or b"", envelope.losses, labels.get(PROVIDER), labels.get(PROVIDER_MODEL), labels.get(TARGET)
+    )

@@ -44,6 +44,7 @@ HEADERS: Final = _OF_CALLS | {
 PROVIDER: Final = "llm-provider"
 PROVIDER_MODEL: Final = "llm-provider-model"
 TARGET: Final = "llm-target"
+REJECTED: Final = "llm-rejected"
 REPLY_PARTITION: Final = "llm-reply-partition"
 
 Kind = Literal["request", "response", "error", "chunk", "end"]

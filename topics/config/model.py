@@ -80,6 +80,8 @@ class InputTopic(Struct, frozen=True):
     to: tuple[str, ...]
     defaults: dict[str, bytes]  # Contract headers, for `read_envelope`.
     extra_headers: tuple[Header, ...]  # The route's other headers, for records that lack them.
+    providers: dict[str, str]  # The format of each.
+    models: dict[str, tuple[str, ...]]
 
 
 class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict=True):
@@ -162,13 +164,16 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
     def inputs(self) -> dict[str, InputTopic]:
         """Every topic that a worker reads, by name."""
         inputs = {}
+        formats = {name: provider.format for name, provider in self.providers.items()}
         for name, route in self.all_routes.items():
             headers = {header: _header_value(value) for header, value in route.headers.items()}
             defaults = {header: value for header, value in headers.items() if header in HEADERS}
             extra = tuple((header, value) for header, value in headers.items() if header not in HEADERS)
             for side in SIDES:
                 for topic in as_names(getattr(route, side)):
-                    inputs[topic] = InputTopic(topic, side, name, as_names(route.to), defaults, extra)
+                    inputs[topic] = InputTopic(
+                        topic, side, name, as_names(route.to), defaults, extra, formats, self.models
+                    )
         return inputs
 
     @cached_property

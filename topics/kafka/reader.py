@@ -1,7 +1,7 @@
 """Reads committed records from existing topics. It joins no consumer group and commits nothing."""
 
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any, Literal, Protocol, Self
 
@@ -37,8 +37,10 @@ class TopicReader:
         topics: Iterable[str],
         *,
         partition: int | None = None,
-        start: int | Literal["beginning", "end"] = "beginning",
+        start: int | Literal["beginning", "end"] | Mapping[tuple[str, int], int] = "beginning",
     ) -> None:
+        """A `start` that is a mapping gives the offsets of some partitions. The others start at their ends."""
+        self.starts: dict[TopicPartition, int] = {}
         self._kafka = config.kafka
         self._topics = list(topics)
         self._partition = partition
@@ -57,10 +59,10 @@ class TopicReader:
             # These ends include open transactions, so that a snapshot waits for what a worker is just committing.
             async with self._new_consumer("read_uncommitted") as probe:
                 self._ends = await probe.end_offsets(partitions)
-                starts = self._starts(await probe.beginning_offsets(partitions))
+                self.starts = self._starts(await probe.beginning_offsets(partitions))
             self._consumer = await self._resources.enter_async_context(self._new_consumer("read_committed"))
         self._consumer.assign(partitions)
-        for partition, offset in starts.items():
+        for partition, offset in self.starts.items():
             self._consumer.seek(partition, offset)
         return self
 
@@ -123,6 +125,9 @@ class TopicReader:
         return batches
 
     def _starts(self, beginnings: dict[TopicPartition, int]) -> dict[TopicPartition, int]:
+        if isinstance(self._start, Mapping):
+            given = self._start
+            return {name: min(max(given.get(name, end), beginnings[name]), end) for name, end in self._ends.items()}
         if not isinstance(self._start, int):
             return beginnings if self._start == "beginning" else self._ends
         for partition, first in beginnings.items():

@@ -17,7 +17,7 @@ from milena.topics.kafka.describe import (
 )
 from milena.topics.kafka.internals.admin import NewTopic, request_topics
 from milena.topics.provision.adapting import SettingsAdapter
-from milena.topics.provision.plan import planned_topics
+from milena.topics.provision.plan import all_topics
 from milena.topics.provision.requirements import setting_problems, unserved_partitions, widest_input
 
 DEFAULT_PARTITIONS = 4
@@ -40,7 +40,7 @@ async def create_topics(
     By default new topics have as many partitions as the widest input, and three copies if there are three brokers.
     `say` is told of each setting that the cluster would not take.
     """
-    plans = planned_topics(config)
+    plans = all_topics(config)
     cluster = await describe(config.kafka, (plan.name for plan in plans))
     if cluster.forbidden:
         raise SetupError(f"This user may not see or create {', '.join(cluster.forbidden)}. {_ASK_AN_ADMINISTRATOR}")
@@ -52,7 +52,7 @@ async def create_topics(
     for plan in plans:
         if plan.name in cluster.missing:
             # Each input partition keeps its streams' state in the changelog's partition of the same number.
-            count = max(partitions, widest) if plan.role == "changelog" else partitions
+            count = max(partitions, widest) if plan.role == "changelog" else plan.partitions or partitions
             new_topics.append(NewTopic(plan.name, count, replicas, plan.settings_for(replicas)))
     names = [topic.name for topic in new_topics]
     if new_topics:

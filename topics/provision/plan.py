@@ -19,6 +19,7 @@ class TopicPlan(Struct, frozen=True):
     name: str
     role: TopicRole
     settings: dict[str, str]
+    partitions: int | None = None  # None leaves it to whoever provisions.
 
     def settings_for(self, replicas: int, managed: bool = False) -> dict[str, str]:
         """With three copies, two must hold a write: Kafka's default of one can lose a committed transaction."""
@@ -69,9 +70,9 @@ def executor_topics(config: Config) -> list[TopicPlan]:
     kept = {"cleanup.policy": "compact,delete", "retention.ms": str(90 * _DAY_MS), "segment.ms": str(_DAY_MS)}
     return [
         TopicPlan(
-            config.cancellations_topic, "cancellations", {"retention.ms": str(_DAY_MS), "segment.ms": str(_DAY_MS)}
+            config.cancellations_topic, "cancellations", {"retention.ms": str(_DAY_MS), "segment.ms": str(_DAY_MS)}, 1
         ),
-        TopicPlan(config.handovers_topic, "handovers", kept),
+        TopicPlan(config.handovers_topic, "handovers", kept, 1),
     ]
 
 

@@ -8,8 +8,9 @@ chunk with losses, and the ending.
 from collections.abc import Sequence
 
 from milena.ir import Loss
-from milena.topics.contract import SEQ, Envelope, Header, Kind
+from milena.topics.contract import SEQ, Envelope, Header, Kind, reply_partition
 from milena.topics.kafka.internals.record_batches import Headers, record_size
+from milena.workers.translator.branches import record_key
 from milena.workers.translator.publisher import Publisher, loss_codes
 
 _SEQ_BYTES = 32  # kept free for llm-seq to grow
@@ -52,12 +53,14 @@ class ChunkWriter:
     ) -> None:
         self._publisher = publisher
         self.topic = topic or publisher.output_topic(target, "responses")
-        self.key, self.target, self.attempt, self.model = key, target, attempt, model
+        self.key, self.target, self.attempt, self.model = record_key(key), target, attempt, model
         self.seq = 0
         # Both are chosen once and saved, so that a stream stays whole when its route changes or its topic grows.
         destinations = publisher.outbox.destinations
         if partition is None:
-            self.partition = destinations.partition(self.topic, key, fallback=0)
+            partition = reply_partition(others)
+        if partition is None:
+            self.partition = destinations.partition(self.topic, self.key, fallback=0)
         else:
             self.partition = destinations.partition(self.topic, None, fallback=partition)
         self.add = publisher.outbox.appender(self.topic, self.partition).add

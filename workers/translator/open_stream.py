@@ -147,7 +147,7 @@ class OpenStream:
                     # The common case: one chunk that fits, with nothing lost and more to come.
                     seq = writer.seq
                     writer.headers[-1] = SEQ_HEADERS[seq] if seq < PREPARED_SEQS else seq_header(seq)
-                    writer.add(self.key, data[0], writer.headers)
+                    writer.add(writer.key, data[0], writer.headers)
                     writer.seq = seq + 1
                     counts.clean += 1
                     continue

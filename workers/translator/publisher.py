@@ -19,6 +19,7 @@ from milena.topics.reports import DeadLetter, LossReport
 from milena.workers.monitoring.logs import at
 from milena.workers.monitoring.series import OTHER
 from milena.workers.monitoring.transaction_stats import RecordStats
+from milena.workers.translator.branches import record_key
 from milena.workers.translator.driver.outbox import Outbox
 from milena.workers.translator.record_errors import RecordError
 from milena.workers.translator.routing import MAX_KEY_BYTES
@@ -36,6 +37,7 @@ class Publisher:
         self.route = config.inputs[origin.topic].route
         self.outbox = outbox
         self.opening_offset = -1  # of the last record that began a stream
+        self.dispatcher = translators.dispatcher
         self._translators = translators
 
     def translator(self, source: str, target: str) -> Translator:
@@ -45,7 +47,9 @@ class Publisher:
         """For a format that the deployment does not use, this is a topic that takes no record."""
         return self.config.outputs.get((self.route, target, side)) or self.config.standard_output(target, side)
 
-    def partition_for(self, topic: str, key: bytes | None) -> int:
+    def partition_for(self, topic: str, key: bytes | None, chosen: int | None = None) -> int:
+        if chosen is not None:
+            return self.outbox.destinations.partition(topic, None, chosen)
         return self.outbox.destinations.partition(topic, key, self.origin.partition)
 
     def check_room(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
@@ -57,10 +61,11 @@ class Publisher:
         if (size := record_size(key, value, headers)) > room:
             raise RecordError("output-too-large", f"the translation has {size} bytes, and {topic} takes {room}")
 
-    def send(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
+    def send(self, topic: str, key: bytes | None, value: bytes, headers: Headers, partition: int | None = None) -> None:
         """Raises RecordError, and writes nothing, if the topic would refuse the record."""
+        key = record_key(key)
         self.check_room(topic, key, value, headers)
-        self.outbox.appender(topic, self.partition_for(topic, key)).add(key, value, headers)
+        self.outbox.appender(topic, self.partition_for(topic, key, partition)).add(key, value, headers)
 
     def count(self, record: FetchedRecord, kind: str, source: str | None, target: str | None) -> RecordStats:
         """Notes the record's size and age. The caller adds its outcome."""
@@ -148,4 +153,5 @@ class Publisher:
 
     def _send_regardless(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
         """If the broker refuses this, the transaction fails: the worker never commits past an unreported record."""
+        key = record_key(key)
         self.outbox.appender(topic, self.partition_for(topic, key)).add(key, value, headers)

@@ -4,15 +4,20 @@ Neither step raises for a bad record. Each notes the first `problem` that it mee
 legible, because a caller can only be sent an error if its key and its format are known.
 
 The targets are those in llm-to. Failing that, an answer goes to the format that its llm-context names, which is the
-caller's. Failing that too, the route's `to` applies. The source is llm-format, or else is detected from the value.
+caller's. Failing that too, the route's `to` applies, and for a request `[models]` comes last. The source is llm-format,
+or else is detected from the value.
 """
 
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from milena.ir import Context, Loss, detect_format, format_names, parse_json
+from milena.ir import Context, Loss, TranslationError, detect_format, format_names, parse_json
 from milena.topics.config.model import InputTopic
+from milena.topics.config.providers import choices_for, split_target
 from milena.topics.contract import ContractError, Envelope, Header, read_envelope
 from milena.topics.kafka.internals.record_batches import FetchedRecord, GarbledRecord, record_size
+from milena.workers.providers.dispatch import model_asked_for
+from milena.workers.translator.branches import answer_labels, branch_key
 from milena.workers.translator.record_errors import RecordError
 
 MAX_KEY_BYTES = 1024
@@ -32,7 +37,7 @@ class InputRecord(NamedTuple):
     """A record with its headers read. One with a `problem` keeps what was legible, so its caller can be told."""
 
     record: FetchedRecord
-    key: bytes | None  # None also for a key that is too long
+    key: bytes | None  # With its branch, if it has one. None also for a key that is too long.
     envelope: Envelope
     problem: RecordError | None
 
@@ -48,6 +53,7 @@ class Routing(NamedTuple):
     targets: tuple[str, ...]
     context: Context | None
     problem: RecordError | None
+    fallbacks: tuple[str, ...] = ()  # of a request's one target
 
     def context_for(self, target: str) -> Context | None:
         """A context serves the caller's own copy of an answer, or a logged answer that follows its request."""
@@ -77,12 +83,19 @@ def receive(record: FetchedRecord, topic: InputTopic, max_bytes: int) -> InputRe
     if isinstance(record, GarbledRecord):
         problem = RecordError("bad-header", "a header's name is not UTF-8")
     try:
-        envelope = read_envelope(headers, topic.side, topic.defaults)
+        envelope = read_envelope(headers, topic.side, topic.defaults, topic.providers)
     except ContractError as error:
         problem = problem or RecordError.of(error)
-        envelope = read_envelope(filter(_is_legible, headers), topic.side, topic.defaults)
+        legible = [header for header in headers if _is_legible(header, topic)]
+        envelope = read_envelope(legible, topic.side, topic.defaults, topic.providers)
     if topic.extra_headers:
         envelope.others = overlaid(list(topic.extra_headers), envelope.others)
+    if envelope.context and envelope.kind != "request":
+        with suppress(TranslationError):  # `resolve_routing` will name the fault.
+            context = Context.decode(envelope.context)
+            envelope.others = overlaid(envelope.others, answer_labels(context))
+            if key and context.branch:
+                key = branch_key(key, context.branch)
     return InputRecord(record, key, envelope, problem)
 
 
@@ -107,7 +120,14 @@ def resolve_routing(received: InputRecord, topic: InputTopic) -> Routing:
             problem = problem or RecordError.of(error)
             default_targets = ()  # The answer has a caller, who need not read the route's default format.
 
-    targets = envelope.to or default_targets
+    targets, fallbacks = envelope.to or default_targets, envelope.fallbacks
+    if envelope.kind != "request":  # An answer is for a provider's format, and not for the provider.
+        targets = tuple(dict.fromkeys(topic.providers.get(split_target(target)[0], target) for target in targets))
+    elif not targets and topic.models and not problem:
+        choices = choices_for(topic.models, model_asked_for(envelope, received.record.value or b""))
+        targets, fallbacks = choices[:1], choices[1:]
+        if not choices:
+            problem = RecordError("no-target", "the request's model is not in [models], and it has no llm-to")
     if not targets:
         hint = "" if envelope.kind == "request" else " or llm-context"
         problem = problem or RecordError("no-target", f"the record has no llm-to{hint}, and its route has no `to`")
@@ -120,7 +140,7 @@ def resolve_routing(received: InputRecord, topic: InputTopic) -> Routing:
             source = detect_format(parse_json(received.record.value or b""), envelope.kind)
         except Exception as error:
             problem = problem or RecordError.of(error)
-    return Routing(source, targets, context, problem)
+    return Routing(source, targets, context, problem, fallbacks if len(targets) == 1 else ())
 
 
 def lacks_context(envelope: Envelope) -> bool:
@@ -149,9 +169,9 @@ def _read_context(encoded: str) -> Context:
     return context
 
 
-def _is_legible(header: Header) -> bool:
+def _is_legible(header: Header, topic: InputTopic) -> bool:
     try:
-        read_envelope([header])
+        read_envelope([header], topic.side, None, topic.providers)
     except ContractError:
         return False
     return True

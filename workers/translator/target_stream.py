@@ -13,6 +13,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 from milena.ir import Call, ErrorClass, Loss, Stream, StreamResult
+from milena.topics.contract import REJECTED
 from milena.workers.translator.changelog import Addition, Opening
 from milena.workers.translator.chunk_writer import ChunkWriter
 from milena.workers.translator.publisher import Publisher
@@ -113,6 +114,7 @@ class TargetStream:
     def reject(self, problem: RecordError, offset: int) -> None:
         """Close with an error that tells the caller why a record could not be translated."""
         self.note_losses([loss for loss in problem.losses if loss not in self.losses], offset)
+        self.writer.pass_on([*self.writer.others, (REJECTED, problem.code.encode())])
         outcome = "gap" if problem.code == "gap" else "error"
         self.fail(f"Milena could not translate the answer: {problem}", problem.class_for_answer, outcome, offset)
 

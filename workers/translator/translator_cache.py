@@ -2,6 +2,7 @@
 
 from milena.ir import Translator
 from milena.topics.config import Config
+from milena.workers.providers.dispatch import Dispatcher
 
 
 class Translators(dict[tuple[str, str, str], Translator]):
@@ -9,6 +10,7 @@ class Translators(dict[tuple[str, str, str], Translator]):
 
     def __init__(self, config: Config) -> None:
         self._config = config
+        self.dispatcher = Dispatcher(config)
 
     def __missing__(self, key: tuple[str, str, str]) -> Translator:
         translator = self[key] = self._config.translator(*key)

@@ -11,8 +11,10 @@ import contextlib
 from collections.abc import Callable, Sequence
 from time import perf_counter
 
-from milena.ir import Call, ErrorClass, Loss, Result, StreamResult, Usage, error_result
-from milena.topics.contract import Envelope
+from milena.ir import Call, Loss, Result, StreamResult, Usage, error_result
+from milena.topics.contract import REJECTED, TARGET, Envelope, Header, reply_partition
+from milena.workers.providers.dispatch import Origin
+from milena.workers.translator.branches import record_key
 from milena.workers.translator.chunk_writer import ChunkWriter
 from milena.workers.translator.publisher import Publisher, loss_codes
 from milena.workers.translator.record_errors import RecordError
@@ -20,43 +22,41 @@ from milena.workers.translator.routing import InputRecord, Routing, lacks_contex
 
 
 def translate_request(publisher: Publisher, received: InputRecord, routing: Routing) -> None:
-    envelope = received.envelope
+    envelope, record = received.envelope, received.record
+    origin, is_shared = Origin(*publisher.origin, record.offset), len(routing.targets) > 1
 
-    def forward(source: str, target: str) -> Sequence[Loss]:
-        translator = publisher.translator(source, target)
-        result = translator.request(received.record.value or b"", model=envelope.model, stream=envelope.stream)
-        headers = Envelope(
-            "request",
-            format=target,
-            attempt=envelope.attempt,
-            model=result.model,
-            stream=result.stream,
-            context=result.context.encode() if result.context else None,
-            losses=loss_codes(result.losses),
-            others=envelope.others,
+    def forward(source: str, target: str) -> tuple[str, Sequence[Loss]]:
+        choices, branch = (target, *routing.fallbacks), target if is_shared else None
+        sent = publisher.dispatcher.dispatch(choices, source, record.value or b"", envelope, origin, branch)
+        publisher.send(
+            publisher.output_topic(sent.name, "requests"), received.key, sent.result.data, sent.envelope.headers()
         )
-        publisher.send(publisher.output_topic(target, "requests"), received.key, result.data, headers.headers())
-        publisher.outbox.stats.signatures(publisher.route, result.signatures)
-        return result.losses
+        publisher.outbox.stats.signatures(publisher.route, sent.result.signatures)
+        return sent.format, sent.result.losses
 
     problems = _for_each_target(publisher, received, routing, forward)
-    # If any target took the request an answer is coming, and an error would arrive ahead of it.
-    if routing.source and len(problems) == len(routing.targets):
-        problem = routing.problem or next(iter(problems.values()))
-        message = f"Milena rejected the request: {problem}"
-        _send_error(publisher, received, routing.source, message, problem.class_for_request)
+    if not routing.source:
+        return
+    names_providers = any(publisher.config.format_of(target) != target for target in routing.targets)
+    if is_shared and (names_providers or reply_partition(envelope.others) is not None):
+        # Such a caller waits for an answer from each target, and can tell them apart.
+        for target, problem in problems.items():
+            _send_error(publisher, received, routing.source, problem, [(TARGET, target.encode())])
+    elif len(problems) == len(routing.targets):
+        # If any target took the request an answer is coming, and an error would arrive ahead of it.
+        _send_error(publisher, received, routing.source, routing.problem or next(iter(problems.values())))
 
 
 def translate_answer(publisher: Publisher, received: InputRecord, routing: Routing) -> None:
     envelope, body = received.envelope, received.record.value or b""
-    seed = (received.key or b"").decode(errors="replace")
+    seed = record_key(received.key or b"").decode(errors="replace")
     failed = envelope.kind == "error" or (envelope.status or 200) >= 400
     status = (envelope.status or 500) if failed else 200
     # A translated answer names the model as its caller did, and tokens belong to the one that answered.
     answered_by = envelope.model or (routing.context.provider_model if routing.context else None)
     usages: list[tuple[str | None, Usage | None]] = []
 
-    def deliver(source: str, target: str) -> Sequence[Loss]:
+    def deliver(source: str, target: str) -> tuple[str, Sequence[Loss]]:
         call = Call(publisher.translator(source, target), routing.context_for(target), model=envelope.model, key=seed)
         if not received.key:
             call.wants_stream = False  # Chunks with no key would have no order.
@@ -66,54 +66,66 @@ def translate_answer(publisher: Publisher, received: InputRecord, routing: Routi
             writer = ChunkWriter(publisher, key, target, envelope.attempt, envelope.model, envelope.others)
             writer.close(result.data, result.outcome or "complete", result.losses)
             usages.append((answered_by, result.usage))
-            return result.losses
+            return target, result.losses
         losses = result.losses if failed else [*missing_context(envelope, "response"), *result.losses]
         _send_answer(publisher, received, target, result, losses, failed)
         usages.append((answered_by or result.model, result.usage))
-        return losses
+        return target, losses
 
     if lacks_context(envelope):
         publisher.outbox.stats.context_missing(publisher.route)
     problems = _for_each_target(publisher, received, routing, deliver)
     for target, problem in problems.items():
-        message = f"Milena could not translate the answer: {problem}"
-        _send_error(publisher, received, target, message, problem.class_for_answer)
+        _send_error(publisher, received, target, problem)
     if usages:  # The provider answered once, however many targets there are.
         publisher.outbox.stats.tokens(publisher.route, *usages[0])
 
 
 def _for_each_target(
-    publisher: Publisher, received: InputRecord, routing: Routing, translate: Callable[[str, str], Sequence[Loss]]
+    publisher: Publisher,
+    received: InputRecord,
+    routing: Routing,
+    translate: Callable[[str, str], tuple[str, Sequence[Loss]]],
 ) -> dict[str, RecordError]:
-    """Counts and reports what `translate` does for each target, and gives the targets that failed."""
+    """Counts and reports what `translate` does for each target, and gives the targets that failed.
+
+    `translate` gives the format that it wrote, which for a request may be that of a fallback, and the losses.
+    """
     record, kind, source = received.record, received.envelope.kind, routing.source or ""
     if routing.problem:
         for target in routing.targets or (None,):
-            publisher.count(record, kind, routing.source, target).rejected += 1
+            publisher.count(record, kind, routing.source, target and publisher.config.format_of(target)).rejected += 1
         publisher.dead_letter(record, routing.problem)
         return dict.fromkeys(routing.targets, routing.problem)
 
     problems = {}
     for target in routing.targets:
-        counts, started = publisher.count(record, kind, source, target), perf_counter()
+        started = perf_counter()
         try:
-            losses = translate(source, target)
+            written, losses = translate(source, target)
         except Exception as error:
             problems[target] = RecordError.of(error)
-            losses = problems[target].losses
-            counts.rejected += 1
+            written, losses = publisher.config.format_of(target), problems[target].losses
+            publisher.count(record, kind, source, written).rejected += 1
         else:
+            counts = publisher.count(record, kind, source, written)
             counts.durations.append(perf_counter() - started)
             counts.translated(losses)
         if losses:
-            publisher.count_losses(record.offset, source, target, losses)
-            publisher.report_losses(received.key, record.offset, kind, (source, target), losses, target in problems)
+            publisher.count_losses(record.offset, source, written, losses)
+            publisher.report_losses(received.key, record.offset, kind, (source, written), losses, target in problems)
     publisher.dead_letters(record, problems, len(routing.targets))
     return problems
 
 
 def _send_answer(
-    publisher: Publisher, received: InputRecord, target: str, result: Result, losses: Sequence[Loss], failed: bool
+    publisher: Publisher,
+    received: InputRecord,
+    target: str,
+    result: Result,
+    losses: Sequence[Loss],
+    failed: bool,
+    labels: Sequence[Header] = (),
 ) -> None:
     headers = Envelope(
         "error" if failed or result.status >= 400 else "response",
@@ -123,14 +135,19 @@ def _send_answer(
         status=result.status,
         retry_after=result.retry_after,
         losses=loss_codes(losses),
-        others=received.envelope.others,
+        others=[*received.envelope.others, *labels],
     )
-    publisher.send(publisher.output_topic(target, "responses"), received.key, result.data, headers.headers())
+    topic = publisher.output_topic(target, "responses")
+    publisher.send(topic, received.key, result.data, headers.headers(), reply_partition(headers.others))
 
 
 def _send_error(
-    publisher: Publisher, received: InputRecord, caller: str, message: str, error_class: ErrorClass
+    publisher: Publisher, received: InputRecord, caller: str, problem: RecordError, labels: Sequence[Header] = ()
 ) -> None:
     """Nobody waits for ever. If the caller's own topic is the trouble, the dead letter is all that can be done."""
+    if received.envelope.kind == "request":
+        error = error_result(caller, f"Milena rejected the request: {problem}", problem.class_for_request)
+    else:
+        error = error_result(caller, f"Milena could not translate the answer: {problem}", problem.class_for_answer)
     with contextlib.suppress(RecordError):
-        _send_answer(publisher, received, caller, error_result(caller, message, error_class), (), failed=True)
+        _send_answer(publisher, received, caller, error, (), True, [*labels, (REJECTED, problem.code.encode())])
