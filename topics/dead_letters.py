@@ -135,7 +135,7 @@ class _ChunkRuns:
         """Raises _CannotReplay for a chunk that could pass for the beginning of an answer, or hide a hole in one."""
         topic, stream = self._config.inputs[record.topic], self._stream_of(letter)
         try:
-            envelope = read_envelope(record.headers, topic.side, topic.defaults)
+            envelope = read_envelope(record.headers, topic.side, topic.defaults, topic.providers)
         except ContractError:
             return  # The worker will refuse it again.
         if envelope.kind != "chunk" or envelope.seq is not None:

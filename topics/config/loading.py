@@ -146,7 +146,7 @@ def _check_providers(config: Config) -> None:
         if any(route.targets.get(name, Target()).requests for route in config.routes.values()):
             raise SetupError(f"providers.{name} reads {config.provider_topic(name)}, so no route can move its requests")
         try:
-            config.provider_translator(DEFAULT_ROUTE, provider.format, name).check_profile()
+            config.request_translator(DEFAULT_ROUTE, provider.format, name).check_profile()
         except ir.TranslationError as error:
             raise SetupError(f"providers.{name}: {error}") from None
 

@@ -210,9 +210,11 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
             source, target, profiles=self._profiles, max_kept_bytes=self.limits.stream_bytes, **options
         )
 
-    def provider_translator(self, route: str, source: str, target: str) -> ir.Translator:
-        """For requests to `provider` or `provider/model`. The provider's options override the route's."""
+    def request_translator(self, route: str, source: str, target: str) -> ir.Translator:
+        """For a target that may also be `provider` or `provider/model`. A provider's options override the route's."""
         name, model = split_target(target)
+        if name not in self.providers:
+            return self.translator(route, source, target)
         provider, general = self.providers[name], self.all_routes[route]
         options = general.arguments() | general.targets.get(provider.format, Target()).arguments()
         options |= {"profile": None} | provider.arguments()  # A profile describes one server, and not a route.

@@ -104,3 +104,17 @@ def executor_acls(config: Config) -> list[Acl]:
         ),
         *(Acl("group", config.executor_group(name), ("Read",)) for name in config.providers),
     ]
+
+
+def caller_acls(config: Config) -> list[Acl]:
+    """The least that a gateway or a `Client` needs, on every route."""
+    written = [topic for topic, source in config.inputs.items() if source.side == "requests"]
+    written += [config.cancellations_topic] if config.providers else []
+    read = dict.fromkeys(topic for (_, _, side), topic in config.outputs.items() if side == "responses")
+    return [
+        *(Acl("topic", name, ("Write", "DescribeConfigs")) for name in written),
+        *(Acl("topic", name, ("Read",)) for name in read),
+    ]
+
+
+ACLS = {"worker": worker_acls, "executor": executor_acls, "caller": caller_acls}

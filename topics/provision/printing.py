@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from milena.topics.config import Config
-from milena.topics.provision.plan import Acl, planned_topics, worker_acls
+from milena.topics.provision.plan import ACLS, Acl, all_topics
 
 
 class Sizing(msgspec.Struct, frozen=True, kw_only=True):
@@ -20,22 +20,23 @@ class Sizing(msgspec.Struct, frozen=True, kw_only=True):
     user: str
     cluster: str
     managed: bool = False
+    service: str = "worker"  # whose ACLs are wanted
 
 
 def as_table(config: Config, sizing: Sizing) -> str:
     topics = [
         (topic.name, topic.role, " ".join(_assignments(topic.settings_for(sizing.replicas, sizing.managed))))
-        for topic in planned_topics(config)
+        for topic in all_topics(config)
     ]
     acls = [
         (acl.resource, acl.name + ("*" if acl.pattern == "prefix" else ""), ", ".join(acl.operations))
-        for acl in worker_acls(config)
+        for acl in ACLS[sizing.service](config)
     ]
     return "\n".join(
         [
             *_columns([("TOPIC", "ROLE", "SETTINGS"), *topics]),
             "",
-            "The changelog needs as many partitions as the widest input. A worker needs these ACLs:",
+            f"The changelog needs as many partitions as the widest input. Each {sizing.service} needs these ACLs:",
             "",
             *_columns([("RESOURCE", "NAME", "OPERATIONS"), *acls]),
         ]
@@ -51,9 +52,9 @@ def as_json(config: Config, sizing: Sizing) -> str:
             "replicas": sizing.replicas,
             "config": topic.settings_for(sizing.replicas, sizing.managed),
         }
-        for topic in planned_topics(config)
+        for topic in all_topics(config)
     ]
-    return msgspec.json.format(msgspec.json.encode({"topics": topics, "acls": worker_acls(config)})).decode()
+    return msgspec.json.format(msgspec.json.encode({"topics": topics, "acls": ACLS[sizing.service](config)})).decode()
 
 
 def as_shell(config: Config, sizing: Sizing) -> str:
@@ -61,12 +62,12 @@ def as_shell(config: Config, sizing: Sizing) -> str:
     server = ["--bootstrap-server", config.kafka.bootstrap_servers]
     size = ["--partitions", str(sizing.partitions), "--replication-factor", str(sizing.replicas)]
     commands = []
-    for topic in planned_topics(config):
+    for topic in all_topics(config):
         settings = _repeated("--config", _assignments(topic.settings_for(sizing.replicas, sizing.managed)))
         commands.append(
             ["kafka-topics.sh", *server, "--create", "--if-not-exists", "--topic", topic.name, *size, *settings]
         )
-    for acl in worker_acls(config):
+    for acl in ACLS[sizing.service](config):
         grant = ["--add", "--allow-principal", f"User:{sizing.user}", *_repeated("--operation", acl.operations)]
         resource = ["--transactional-id" if acl.resource == "transactionalId" else f"--{acl.resource}", acl.name]
         pattern = ["--resource-pattern-type", "prefixed" if acl.pattern == "prefix" else "literal"]
@@ -86,12 +87,12 @@ def as_strimzi(config: Config, sizing: Sizing) -> str:
             topic.name,
             {"topicName": topic.name, **size, "config": topic.settings_for(sizing.replicas, sizing.managed)},
         )
-        for topic in planned_topics(config)
+        for topic in all_topics(config)
     ]
     mutual_tls = config.kafka.ssl_certificate_location and not config.kafka.uses_sasl
     user = {
         "authentication": {"type": "tls" if mutual_tls else "scram-sha-512"},
-        "authorization": {"type": "simple", "acls": [_strimzi_acl(acl) for acl in worker_acls(config)]},
+        "authorization": {"type": "simple", "acls": [_strimzi_acl(acl) for acl in ACLS[sizing.service](config)]},
     }
     documents = [*topics, resource("KafkaUser", sizing.user, user)]
     return "---\n".join(msgspec.yaml.encode(document).decode() for document in documents).rstrip()

@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+if TYPE_CHECKING:
+    from milena.topics.config import Config
 
 _OPTIONS = (
     click.option(
@@ -72,16 +75,28 @@ def kafka_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _parse_headers(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, bytes]:
-    from milena.topics.contract import ContractError, read_envelope
+    from milena.topics.contract import TO, ContractError, read_envelope
 
     if not all(pair.find("=") > 0 for pair in pairs):
         raise click.BadParameter("write it as NAME=VALUE")
     headers = {name: os.fsencode(value) for name, value in (pair.split("=", 1) for pair in pairs)}
     try:
-        read_envelope(headers.items())
+        read_envelope(header for header in headers.items() if header[0] != TO)  # It may name a provider.
     except ContractError as error:
         raise click.BadParameter(str(error)) from None
     return headers
+
+
+def read_targets(config: "Config", text: str | None) -> tuple[str, ...]:
+    """The value of --to."""
+    from milena.topics.contract import TO, ContractError, read_envelope
+    from milena.workers.cli._translation import FORMATS
+
+    try:
+        return read_envelope([(TO, (text or "").encode(errors="replace"))], providers=config.providers).to
+    except ContractError:
+        providers = f", or one of the providers {', '.join(config.providers)}" if config.providers else ""
+        raise click.BadParameter(f"expected {FORMATS}{providers}", param_hint="--to") from None
 
 
 header_option = click.option(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from milena.workers.cli._kafka import header_option, kafka_options, route_option
+from milena.workers.cli._kafka import header_option, kafka_options, read_targets, route_option
 from milena.workers.cli._translation import FILE, FORMATS, input_options, shown_errors
 
 if TYPE_CHECKING:
@@ -18,10 +18,11 @@ _SHOWN_PROBLEMS = 20
 
 
 @click.command(short_help="Send the traffic in files to the workers.")
-@click.option("--to", metavar="FORMAT", help=f"{FORMATS}; several with commas.  [default: the route's]")
+@click.option("--to", metavar="FORMAT", help=f"{FORMATS}, or a provider; several with commas.  [default: the route's]")
 @input_options
 @click.option("--rejects", type=FILE, help="Write the lines that cannot be sent here, ready to run again.")
 @click.option("--wait", is_flag=True, help="Return only when the workers have dealt with every record.")
+@click.option("--execute", is_flag=True, help="Have executors call the providers, in place of the logged answers.")
 @header_option
 @route_option
 @kafka_options
@@ -31,6 +32,7 @@ def command(
     to: str | None,
     rejects: Path | None,
     wait: bool,
+    execute: bool,
     headers: dict[str, bytes],
     route: str,
 ) -> None:
@@ -41,7 +43,6 @@ def command(
     """
     import asyncio
 
-    from milena.topics.contract import TO, ContractError, read_envelope
     from milena.topics.exceptions import SetupError
     from milena.topics.kafka.group_offsets import wait_for_workers
     from milena.workers.files.read.listing import list_files
@@ -50,11 +51,7 @@ def command(
     from milena.workers.files.transfer.sending import Send
     from milena.workers.files.write.output_files import OutputFiles
 
-    try:
-        targets = read_envelope([(TO, (to or "").encode(errors="replace"))]).to
-    except ContractError:
-        raise click.BadParameter(f"expected {FORMATS}", param_hint="--to") from None
-    send = Send(config, route, targets, headers)
+    send = Send(config, route, read_targets(config, to), headers, execute)
     totals = send.totals
 
     with shown_errors():

@@ -47,8 +47,8 @@ def command(
     """Write what topics hold as an exchange log, from their start to their present end.
 
     A stream becomes one line. Lines that came from `milena send` are put together again and in their order, and the
-    exit status is 1 if some have not come. The losses topic gives its reports, and the dead-letter topic the original
-    records with their causes. Pipe into `milena translate --as ...` for other layouts.
+    exit status is 1 if some have not come, or were rejected. The losses topic gives its reports, and the dead-letter
+    topic the original records with their causes. Pipe into `milena translate --as ...` for other layouts.
     """
     import asyncio
 
@@ -74,6 +74,8 @@ def command(
     if tail.shortfall:
         advice = "They are still on their way (`milena send --wait` waits), or `milena dead-letters list` shows them."
         raise click.ClickException(f"{tail.shortfall}. {advice}")
+    if tail.rejected:
+        raise click.ClickException(f"{tail.rejected} rejected by a worker; `milena dead-letters list` says why.")
 
 
 async def _write(tail: Tail, output: OutputFile) -> int:

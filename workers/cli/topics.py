@@ -37,15 +37,32 @@ _REPLICAS = click.IntRange(1, 100)
     help="Copies of each.",
 )
 @click.option("--user", help="Whom the ACLs are for.  [default: sasl.username, else milena]")
+@click.option(
+    "--for",
+    "service",
+    type=click.Choice(["worker", "executor", "caller"]),
+    default="worker",
+    show_default=True,
+    help="Whose ACLs to print. A gateway is a caller.",
+)
 @click.option("--cluster", default="kafka", show_default=True, help="Name of Strimzi's Kafka resource.")
 @click.option("--managed", is_flag=True, help="Leave out the settings that managed Kafka services refuse.")
 def _print_plan(
-    config: Config, form: str, partitions: int, replicas: int, user: str | None, cluster: str, managed: bool
+    config: Config,
+    form: str,
+    partitions: int,
+    replicas: int,
+    user: str | None,
+    cluster: str,
+    managed: bool,
+    service: str,
 ) -> None:
     from milena.topics.provision.printing import WRITERS, Sizing
 
     user = user or config.kafka.sasl_username or "milena"
-    sizing = Sizing(partitions=partitions, replicas=replicas, user=user, cluster=cluster, managed=managed)
+    sizing = Sizing(
+        partitions=partitions, replicas=replicas, user=user, cluster=cluster, managed=managed, service=service
+    )
     click.echo(WRITERS[form](config, sizing))
 
 

@@ -90,7 +90,7 @@ class RequestConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
         )
         throttle = self._services.throttle
         return ProviderStatus(
-            self.waiting + sum(unread), throttle.running, throttle.breaker.is_open, throttle.pace.rate
+            self.waiting + sum(unread), throttle.running, throttle.breaker.is_open, throttle.pace.rate, len(self._owned)
         )
 
     async def run(self, stopping: asyncio.Event) -> None:

@@ -54,6 +54,7 @@ class ProviderStatus(NamedTuple):
     running: int
     is_resting: bool
     rate: float
+    partitions: int
 
 
 class CallMetrics(Collector):
@@ -139,6 +140,7 @@ class CallMetrics(Collector):
             ("milena_calls_running", "Attempts under way."),
             ("milena_provider_resting", "1 while a provider is rested because it keeps failing."),
             ("milena_provider_pace_calls_per_second", "The rate that this executor keeps to, if it is limited."),
+            ("milena_partitions_owned", "The partitions of a provider's requests that this executor serves."),
         )
         status = self._status()
         for position, (name, meaning) in enumerate(gauges):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from milena.ir import LossError, Result, Translator
+from milena.ir import LossError, Result
 from milena.topics.config import Config
 from milena.topics.config.providers import choices_for, split_target
 from milena.topics.contract import Envelope, reply_partition
@@ -68,7 +68,7 @@ def model_asked_for(envelope: Envelope, body: bytes) -> str | None:
 class Dispatcher:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._translator = lru_cache(maxsize=_KEPT_TRANSLATORS)(self._new_translator)
+        self._translator = lru_cache(maxsize=_KEPT_TRANSLATORS)(config.request_translator)
 
     def dispatch(
         self, choices: Sequence[str], source: str, body: bytes, envelope: Envelope, origin: Origin, branch: str | None
@@ -112,8 +112,3 @@ class Dispatcher:
             return choice
         listed = choices_for(self._config.models, model_asked_for(envelope, body))
         return next((each for each in listed if split_target(each)[0] == choice), choice)
-
-    def _new_translator(self, route: str, source: str, target: str) -> Translator:
-        if split_target(target)[0] in self._config.providers:
-            return self._config.provider_translator(route, source, target)
-        return self._config.translator(route, source, target)

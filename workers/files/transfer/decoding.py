@@ -62,7 +62,7 @@ class Assembler:
         stream.label = stream.label or label
         stream.losses.update(envelope.losses)
         if envelope.kind == "chunk":
-            stream.chunks.append(_body(record))
+            stream.chunks.append(embedded_body(record.value))
             return None
         stream.outcome = envelope.outcome
         return self._stream_part(self._streams.pop(identity))
@@ -94,7 +94,7 @@ class Assembler:
         source = self._config.inputs.get(topic)
         side: Side = source.side if source else "responses"
         try:
-            return read_envelope(record.headers, side, source.defaults if source else None)
+            return read_envelope(record.headers, side, source.defaults if source else None, self._config.providers)
         except ContractError:  # Such a record is just what someone may be looking for.
             named = (last_header(record.headers, FORMAT) or b"").decode(errors="backslashreplace")
             return Envelope("request" if side == "requests" else "response", named)
@@ -128,19 +128,19 @@ def _exchange(record: TopicRecord, envelope: Envelope, label: Label | None, loss
 
 def _set_body(exchange: Exchange, envelope: Envelope, record: TopicRecord) -> None:
     if envelope.kind == "request":
-        exchange.request = _body(record)
+        exchange.request = embedded_body(record.value)
     elif envelope.kind in ("chunk", "end"):
-        exchange.chunks = [_body(record)] if envelope.kind == "chunk" else []
+        exchange.chunks = [embedded_body(record.value)] if envelope.kind == "chunk" else []
     else:
-        exchange.response = _body(record)
+        exchange.response = embedded_body(record.value)
         # In a log only the status tells an error from a response.
         exchange.status = envelope.status or (500 if envelope.kind == "error" else None)
         exchange.retry_after = envelope.retry_after
 
 
-def _body(record: TopicRecord) -> msgspec.Raw | str:
+def embedded_body(value: bytes | None) -> msgspec.Raw | str:
     """JSON is put on one line and otherwise left as it is. Anything else becomes a string."""
-    value = record.value or b""
+    value = value or b""
     try:
         return msgspec.Raw(msgspec.json.format(value.decode(), indent=-1))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):

@@ -30,7 +30,12 @@ class UnkeyedRecord(NamedTuple):
 
 
 class RecordMaker:
-    def __init__(self, config: Config, route: str, to: tuple[str, ...], headers: Mapping[str, bytes]) -> None:
+    def __init__(
+        self, config: Config, route: str, to: tuple[str, ...], headers: Mapping[str, bytes], execute: bool
+    ) -> None:
+        """With `execute`, the requests are sent for new answers, and their logged ones are left out."""
+        self.execute = execute
+        self._config = config
         chosen = config.route(route)
         inputs: dict[Side, tuple[str, ...]] = {
             "requests": as_names(chosen.requests),
@@ -38,9 +43,9 @@ class RecordMaker:
         }
         self.topics = {side: names[0] for side, names in inputs.items() if names}
         defaults = config.inputs[next(iter(self.topics.values()))].defaults
-        self._to = to or read_envelope(headers.items()).to
-        self._default_to = read_envelope((), defaults=defaults).to or as_names(chosen.to)
-        self._translator = cache(lambda source, target: config.translator(route, source, target))
+        self._to = to or read_envelope(headers.items(), providers=config.providers).to
+        self._default_to = read_envelope((), defaults=defaults, providers=config.providers).to or as_names(chosen.to)
+        self._translator = cache(lambda source, target: config.request_translator(route, source, target))
         self._attempt = 0
 
     def unkeyed_records(self, exchange: Exchange) -> list[UnkeyedRecord]:
@@ -58,7 +63,7 @@ class RecordMaker:
             yield from self._answer(exchange, self._to, Context.decode(exchange.context).naming_providers_model())
             return
         targets = self._to or self._default_to
-        if not targets:
+        if not (targets or (self.execute and self._config.models and exchange.request is not None)):
             raise SetupError("Name the target format with --to, or give the route a `to`.")
         if exchange.request is None:
             yield from self._answer(exchange, targets, None)
@@ -67,9 +72,10 @@ class RecordMaker:
         request = Envelope("request", exchange.format, targets, model=exchange.model, stream=exchange.stream)
         if request.stream is None and exchange.chunks is not None and get_format(exchange.format).model_in_url():
             request.stream = True
+        request.execute = self.execute
         body = encode_value(exchange.request)
         yield UnkeyedRecord("requests", request, body)
-        if not exchange.answered:
+        if self.execute or not exchange.answered:
             return
         for target in targets:
             context = self._context(exchange, request, body, target)
@@ -81,7 +87,9 @@ class RecordMaker:
             result = self._translator(exchange.format, target).request(body, model=request.model, stream=request.stream)
         except TranslationError:
             return None  # The worker will reject the request too, and say why.
-        return result.context and result.context.for_logged_answer(exchange.answer_format, target)
+        return result.context and result.context.for_logged_answer(
+            exchange.answer_format, self._config.format_of(target)
+        )
 
     def _answer(self, exchange: Exchange, to: tuple[str, ...], context: Context | None) -> Iterator[UnkeyedRecord]:
         if exchange.response is not None:

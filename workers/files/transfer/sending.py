@@ -30,11 +30,13 @@ class SendTotals:
 class Send:
     """One run of `milena send`."""
 
-    def __init__(self, config: Config, route: str, to: tuple[str, ...], headers: Mapping[str, bytes]) -> None:
+    def __init__(
+        self, config: Config, route: str, to: tuple[str, ...], headers: Mapping[str, bytes], execute: bool = False
+    ) -> None:
         self.totals = SendTotals()
         self._config = config
         self._headers = headers
-        self._maker = RecordMaker(config, route, to, headers)
+        self._maker = RecordMaker(config, route, to, headers, execute)
         self._run = f"{time.time_ns() // 1_000_000:013d}-{os.urandom(4).hex()}"
 
     async def send(self, inputs: Inputs, report: Callable[[UnusableRecord], None]) -> dict[tuple[str, int], int]:
@@ -72,7 +74,7 @@ class Send:
             largest = {record.envelope.kind: record for record in by_size}
             for record in self._records(exchange, list(largest.values()), number=2**62, last=True):
                 sender.check(record)
-                read_envelope(record.headers)
+                read_envelope(record.headers, providers=self._config.providers)
         except Unsendable as error:
             raise Rejected("too-large", str(error)) from None
         except ContractError as error:
@@ -90,7 +92,7 @@ class Send:
     def _records(
         self, exchange: Exchange, unkeyed: list[UnkeyedRecord], number: int, last: bool
     ) -> Iterator[OutgoingRecord]:
-        paired = exchange.request is not None and exchange.answered
+        paired = exchange.request is not None and exchange.answered and not self._maker.execute
         label = Label(version=VERSION, run=self._run, number=number, side="requests", paired=paired, last=last)
         members = other_members(exchange)
         # An answer that comes out alone, or as a dead letter, must still say whose it is.

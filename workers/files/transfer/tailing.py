@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 
 from milena.topics.config import Config
+from milena.topics.contract import REJECTED, last_header
 from milena.topics.dead_letters import is_receipt
 from milena.topics.exceptions import SetupError
 from milena.topics.kafka.reader import TopicReader, TopicRecord
@@ -31,6 +32,7 @@ class Tail:
     limit: int | None = None
     stopping: bool = False  # Set it to end a `follow`.
     shortfall: Shortfall | None = None
+    rejected: int = 0  # Lines that hold a worker's error in place of the answer.
 
     async def lines(self) -> AsyncGenerator[list[bytes], None]:
         """Batches of lines."""
@@ -61,6 +63,7 @@ class Tail:
             if record.topic == self.config.losses_topic:
                 yield _loss_line(record)
             elif part := assembler.add(record):
+                self.rejected += self._reads_everything and last_header(record.headers, REJECTED) is not None
                 yield from self._join(part, joiner)
         except (NewerLabel, ReportError) as error:
             raise SetupError(f"{record.topic}[{record.partition}]@{record.offset}: {error}") from None

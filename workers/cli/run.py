@@ -1,0 +1,165 @@
+"""`milena run`"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from milena.workers.cli._kafka import header_option, kafka_options, read_targets, route_option
+from milena.workers.cli._translation import FILE, input_options, shown_errors
+
+if TYPE_CHECKING:
+    from milena.topics.config import Config
+    from milena.workers.files.read.inputs import Inputs
+    from milena.workers.files.transfer.run_journal import RunJournal
+    from milena.workers.files.transfer.running import PipelineRun
+
+_SHOWN_PROBLEMS = 20
+_SECONDS_BETWEEN_LINES = 10
+
+
+@click.command(short_help="Get answers from providers for the requests in files.")
+@click.option(
+    "--to", metavar="NAME", help="A provider, or PROVIDER/MODEL; several with commas.  [default: by [models]]"
+)
+@input_options
+@click.option("-o", "--output", type=FILE, required=True, help="Each request with its answer, one to a line.")
+@click.option("--journal", "journal_path", type=FILE, help="What a later run goes on from.  [default: .OUTPUT.run]")
+@click.option(
+    "--at-once", type=click.IntRange(1), default=1000, show_default=True, metavar="N", help="Calls in the pipeline."
+)
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=600,
+    show_default=True,
+    metavar="SECONDS",
+    help="Stop if no answer comes for so long.",
+)
+@click.option("--resend", is_flag=True, help="Stop waiting for an earlier run's calls, and make them again.")
+@header_option
+@route_option
+@kafka_options
+def command(
+    config: Config,
+    inputs: Inputs,
+    to: str | None,
+    output: Path,
+    journal_path: Path | None,
+    at_once: int,
+    timeout: float,
+    resend: bool,
+    headers: dict[str, bytes],
+    route: str,
+) -> None:
+    """Take the requests in files through the pipeline, and write each with its answer, in the request's own format.
+
+    A worker and an executor must be running. Every call is billed. Run the same command again to go on after an
+    interruption, or to retry what failed: nothing that was answered is asked for twice. The exit status is 1 if any
+    answer is missing or is an error.
+    """
+    from contextlib import closing
+
+    from milena.workers.files.read.listing import list_files
+    from milena.workers.files.transfer.run_journal import RunJournal
+    from milena.workers.files.transfer.run_lines import RunResults
+    from milena.workers.files.transfer.running import PipelineRun
+    from milena.workers.files.write.output_files import OutputFiles, is_regular
+
+    targets = read_targets(config, to) or _default_targets(config, route)
+    if journal_path is None and not is_regular(output):
+        raise click.UsageError("The output is not a file, so name a journal with --journal.")
+    journal_path = journal_path or output.with_name(f".{output.name}.run")
+
+    with shown_errors(), OutputFiles(list_files(inputs.paths).files, map(Path, inputs.paths)) as outputs:
+        outputs.claim(journal_path)
+        written = outputs.open(output)
+        with closing(RunJournal(journal_path, targets)) as journal:
+            rejected = _read(inputs, journal)
+            journal.forget_failures()
+            if resend:
+                journal.forget_unanswered("sent")
+            _ask(PipelineRun(config, route, journal, headers), journal, at_once, timeout)
+            results = RunResults(journal)
+            for line in results.lines():
+                written.write(line)
+    _summarise(results.counts, rejected, output)
+    if rejected or any(counts["failed"] or counts["missing"] for counts in results.counts.values()):
+        raise SystemExit(1)
+
+
+def _default_targets(config: Config, route: str) -> tuple[str, ...]:
+    from milena.topics.config.model import as_names
+
+    targets = as_names(config.route(route).to)
+    if not (targets or config.models):
+        raise click.UsageError("Name a provider with --to, or give the configuration a [models] table.")
+    return targets or ("",)
+
+
+def _read(inputs: Inputs, journal: RunJournal) -> int:
+    """Returns how many records were rejected."""
+    from milena.workers.files.exceptions import JobError
+    from milena.workers.files.exchange import Exchange
+    from milena.workers.files.read.parsing import UNUSABLE, file_records, problem_of, read_calls
+    from milena.workers.files.transfer.run_lines import add_exchange
+
+    rejected = 0
+    for record in file_records(inputs):
+        for own_record, item in read_calls(record, inputs):
+            if isinstance(item, Exchange):
+                try:
+                    add_exchange(journal, item)
+                    continue
+                except UNUSABLE as error:
+                    item = problem_of(own_record, error)
+            rejected += not item.skipped
+            if not item.skipped and rejected <= _SHOWN_PROBLEMS:
+                click.echo(str(item), err=True)
+    if not journal.formats():
+        raise JobError("the input holds no request")
+    return rejected
+
+
+def _ask(run: PipelineRun, journal: RunJournal, at_once: int, timeout: float) -> None:
+    import asyncio
+    import sys
+    import time
+
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    total, done = journal.count(), journal.count("answered")
+    if done == total:
+        click.echo("An earlier run has answered every request. Delete its journal to ask again.", err=True)
+        return
+    on_terminal, said_at = sys.stderr.isatty(), time.monotonic()
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not on_terminal) as bar:
+        task = bar.add_task("answers", total=total, completed=done)
+
+        def advance(answers: int) -> None:
+            nonlocal done, said_at
+            done += answers
+            bar.update(task, completed=done)
+            if not on_terminal and time.monotonic() - said_at > _SECONDS_BETWEEN_LINES:
+                said_at = time.monotonic()
+                click.echo(f"{done:,} of {total:,} answers", err=True)
+
+        if not asyncio.run(run.run(at_once, timeout, advance)):
+            advice = "Run it again to go on waiting, or with --resend if the calls are lost."
+            click.echo(f"No answer came for {timeout:g} s. Are a worker and an executor running? {advice}", err=True)
+
+
+def _summarise(counts_by_target: Mapping[str, Counter[str]], rejected: int, output: Path) -> None:
+    for target, counts in counts_by_target.items():
+        calls = ", ".join(f"{counts[name]:,} {name}" for name in ("answered", "failed", "missing"))
+        tokens = f"{counts['input']:,} input and {counts['output']:,} output tokens"
+        click.echo(f"{target + ': ' if target else ''}{calls}; {tokens}", err=True)
+    if rejected:
+        click.echo(f"{rejected:,} records could not be read.", err=True)
+    click.echo(f"Wrote {output}", err=True)
