@@ -1,5 +1,5 @@
 #!/bin/sh
-# Puts the programs that tests/deploy runs into a user cache: prometheus, promtool, docker-compose and kustomize.
+# Puts the programs that the tests run into a user cache: prometheus, promtool, docker-compose, kustomize, llama-server.
 # Needs no root and starts no service. A working program already on PATH is used as it is.
 # A program that cannot be had fails the script when CI=true; otherwise the tests that need it are skipped.
 set -eu
@@ -32,6 +32,12 @@ from_conda() {
         ln -sf "$tools/$1/bin/$1" "$tools/bin/$1"
 }
 
+llama_from_conda() {
+    rm -rf "${tools:?}/llama.cpp"
+    micromamba create -qy -p "$tools/llama.cpp" --override-channels -c conda-forge 'llama.cpp=*=cpu*' >/dev/null &&
+        ln -sf "$tools/llama.cpp/bin/$1" "$tools/bin/$1"
+}
+
 # provide CLIENT INSTALLER PROGRAM...: three tries, since a download may fail once.
 missing=
 provide() {
@@ -49,8 +55,9 @@ provide() {
 provide apt-get from_apt prometheus promtool
 provide micromamba from_conda docker-compose
 provide micromamba from_conda kustomize
+provide micromamba llama_from_conda llama-server
 
 if [ -n "$missing" ]; then
-    echo "Could not install:$missing. Put them on PATH to run every test in tests/deploy." >&2
+    echo "Could not install:$missing. Put them on PATH to run every test." >&2
     [ "${CI:-}" != true ]
 fi

@@ -125,7 +125,7 @@ class Scripted(contextlib.AbstractContextManager):
 
     async def _start(self):
         application = web.Application(client_max_size=64 << 20)
-        application.router.add_post("/{path:.*}", self._serve)
+        application.router.add_route("*", "/{path:.*}", self._serve)
         self._runner = web.AppRunner(application, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=4096).start()

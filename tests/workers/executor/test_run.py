@@ -1,0 +1,137 @@
+"""`milena run`, from files to answers."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+
+from tests.support.kafka import MILENA, milena, produce, wait_for
+from tests.support.pipeline import Pipeline, Scripted, chat_error, provider_table
+from tests.topics.samples import AUDIO, chat_request
+
+
+async def script(call):
+    if call.prompt == "once bad" and call.number == 1:
+        return chat_error(400, kind="invalid_request_error")
+    return await call.answer(pause=0.02)
+
+
+@pytest.fixture(scope="module")
+def provider():
+    with Scripted(script) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def pipeline(kafka, tmp_path_factory, provider):
+    toml = provider_table("a", provider.url, more="concurrency = 4") + provider_table("b", provider.url)
+    toml += provider_table("unserved", provider.url) + '[models]\n"*" = "b/chosen"'
+    with Pipeline(kafka, tmp_path_factory.mktemp("run"), toml, partitions=2) as pipeline:
+        for service in (pipeline.start("worker"), pipeline.start("execute", "--provider", "a", "--provider", "b")):
+            service.ready()
+        yield pipeline
+
+
+def write(path, *lines):
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return path
+
+
+def read(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_each_request_gets_its_answer_in_its_own_format(pipeline, provider, tmp_path):
+    gemini = {"contents": [{"role": "user", "parts": [{"text": "from gemini"}]}]}
+    example = {"messages": [{"role": "user", "content": "taught"}, {"role": "assistant", "content": "Old."}]}
+    log = write(
+        tmp_path / "in.jsonl",
+        {
+            "id": 7,
+            "team": "x",
+            "request": chat_request("twice", stream=True),
+            "status": 500,
+            "response": {"error": "Old."},
+        },
+        {"id": 8, "request": chat_request("twice", stream=True)},
+        {"model": "gemini-3.8-flash", "request": gemini},
+        example,
+    )
+    done = milena("run", *pipeline.flags, log, "-o", tmp_path / "out.jsonl")
+    first, second, third, fourth = read(tmp_path / "out.jsonl")
+    assert {name: first[name] for name in ("id", "team", "status", "provider", "provider_model")} == {
+        "id": 7,
+        "team": "x",
+        "status": 200,
+        "provider": "b",
+        "provider_model": "chosen",
+    }
+    assert [line["response"]["choices"][0]["message"]["content"] for line in (first, second, fourth)] == [
+        "twice",
+        "twice",
+        "taught",
+    ]
+    assert third["response"]["candidates"][0]["content"]["parts"] == [{"text": "from gemini"}]
+    assert (provider.calls["twice"], "4 answered, 0 failed, 0 missing; 12 input and 8 output" in done.stderr) == (
+        2,
+        True,
+    )
+    assert milena("translate", "--to", "anthropic", "--model", "m", tmp_path / "out.jsonl").stdout.count("\n") == 4
+
+
+def test_several_providers_stand_side_by_side_and_a_second_run_pays_only_for_what_failed(pipeline, provider, tmp_path):
+    log = write(tmp_path / "in.jsonl", chat_request("fine"), chat_request("once bad"))
+    command = ["run", *pipeline.flags, log, "--to", "a,b/other", "-o", tmp_path / "out.jsonl"]
+    assert milena(*command, check=False).returncode == 1
+    assert sorted(answer["status"] for answer in read(tmp_path / "out.jsonl")[1]["answers"].values()) == [200, 400]
+
+    write(log, chat_request("added"), chat_request("once bad"), chat_request("fine"))
+    milena(*command)
+    models = [
+        {name: answer["provider_model"] for name, answer in line["answers"].items()}
+        for line in read(tmp_path / "out.jsonl")
+    ]
+    assert models == [{"a": "gpt-4.1", "b/other": "other"}] * 3
+    assert [provider.calls[prompt] for prompt in ("fine", "once bad", "added")] == [2, 3, 2]
+
+
+@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_run_goes_on_without_paying_again(pipeline, provider, tmp_path, interruption):
+    prompts = [f"{interruption.name} {number}" for number in range(300)]
+    log = write(tmp_path / "in.jsonl", *map(chat_request, prompts))
+    command = [*map(str, ["run", *pipeline.flags, log, "--to", "a", "--at-once", 50, "-o", tmp_path / "out.jsonl"])]
+    with subprocess.Popen([*MILENA, *command], stderr=subprocess.DEVNULL) as process:
+        wait_for(lambda: provider.calls[prompts[60]])
+        process.send_signal(interruption)
+    assert not (tmp_path / "out.jsonl").exists()
+    milena(*command)
+    assert [line["response"]["choices"][0]["message"]["content"] for line in read(tmp_path / "out.jsonl")] == prompts
+    assert {provider.calls[prompt] for prompt in prompts} == {1}
+
+
+def test_a_missing_answer_or_an_unreadable_line_is_exit_status_1(pipeline, tmp_path):
+    log = write(tmp_path / "in.jsonl", chat_request("nobody"))
+    done = milena(
+        "run", *pipeline.flags, log, "--to", "unserved", "--timeout", 1, "-o", tmp_path / "a.jsonl", check=False
+    )
+    assert (done.returncode, "an executor running" in done.stderr, "1 missing" in done.stderr) == (1, True, True)
+    assert "response_missing" in read(tmp_path / "a.jsonl")[0]
+
+    log.write_text(log.read_text() + "{oops\n")
+    done = milena("run", *pipeline.flags, log, "-o", tmp_path / "b.jsonl", check=False)
+    assert (done.returncode, "in.jsonl:2" in done.stderr, "1 answered" in done.stderr) == (1, True, True)
+
+
+def test_another_file_is_never_taken_for_the_journal(pipeline, tmp_path):
+    log, other = write(tmp_path / "in.jsonl", chat_request(AUDIO)), write(tmp_path / "precious.json", {"keep": "me"})
+    done = milena("run", *pipeline.flags, log, "-o", tmp_path / "out.jsonl", "--journal", other, check=False)
+    assert (done.returncode, "not a run's journal" in done.stderr, read(other)) == (2, True, [{"keep": "me"}])
+
+
+def test_tail_exits_1_when_a_worker_rejected_an_answer(pipeline, tmp_path):
+    config = pipeline.config
+    headers = {"llm-format": "openai-chat", "llm-to": "bedrock"}
+    produce(config.kafka.bootstrap_servers, [(f"{config.prefix}.responses", b"k", {"choices": 7}, headers)])
+    done = wait_for(lambda: (run := milena("tail", *pipeline.flags, "--format", "bedrock", check=False)).stdout and run)
+    assert (done.returncode, "1 rejected by a worker" in done.stderr) == (1, True)
