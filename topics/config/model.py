@@ -16,12 +16,15 @@ from msgspec import Meta, Struct
 
 from milena import ir
 from milena.topics.config.kafka_settings import KafkaSettings
+from milena.topics.config.providers import Provider, split_target
 from milena.topics.contract import HEADERS, Header, Side
 from milena.topics.exceptions import SetupError
 
 DEFAULT_ROUTE: Final = "default"
 SIDES: Final[tuple[Side, Side]] = ("requests", "responses")
 MIB: Final = 1024 * 1024
+
+_LEAST_MESSAGE_BYTES: Final = 1_000_000  # just below Kafka's default cap
 
 Names = str | tuple[str, ...]
 _Positive = Annotated[int, Meta(gt=0)]
@@ -34,14 +37,20 @@ def as_names(names: Names) -> tuple[str, ...]:
 
 class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     record_bytes: Annotated[int, Meta(ge=1024, le=64 * MIB)] = 32 * MIB  # One record's key, value and headers.
+    record_seconds: Annotated[float, Meta(gt=0, le=3600)] = 30.0  # CPU time to translate one record.
     stream_bytes: _Positive = 16 * MIB  # Content that one stream may hold back.
     open_streams: _Positive = 100_000  # In one worker.
     state_bytes: _Positive = 1024 * MIB  # Saved state of all the open streams in one worker.
-    finished_streams: _Positive = 5_000  # Remembered in each input partition, to know their repeats and late chunks.
+    finished_streams: _Positive = 5_000  # That ended well, remembered in each input partition to know their repeats.
 
     @property
     def message_bytes(self) -> int:
         """The topics' `max.message.bytes`: a record at the limit still fits with a dead letter's headers."""
+        return max(self.record_bytes + min(self.record_bytes // 32, MIB), _LEAST_MESSAGE_BYTES)
+
+    @property
+    def largest_batch_bytes(self) -> int:
+        """The most that is written to a topic at once, however much the topic would take."""
         return self.record_bytes + MIB
 
 
@@ -71,6 +80,8 @@ class InputTopic(Struct, frozen=True):
     to: tuple[str, ...]
     defaults: dict[str, bytes]  # Contract headers, for `read_envelope`.
     extra_headers: tuple[Header, ...]  # The route's other headers, for records that lack them.
+    providers: dict[str, str]  # The format of each.
+    models: dict[str, tuple[str, ...]]
 
 
 class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict=True):
@@ -78,10 +89,13 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
     group: str = ""  # Empty means the prefix; read `group_id`.
     idle_timeout: Annotated[float, Meta(gt=0, le=7 * 24 * 3600)] = 300.0  # Seconds of silence that end a stream.
     stall_timeout: Annotated[float, Meta(gt=0)] = 60.0  # Seconds of lag without progress that fail /healthz.
+    formats: Names = ()  # Empty means every installed one; read `output_formats`.
     profiles: str | None = None
     limits: Limits = Limits()
     kafka: KafkaSettings = KafkaSettings()
     routes: dict[str, Route] = {}
+    providers: dict[str, Provider] = {}
+    models: dict[str, tuple[str, ...]] = {}
 
     @property
     def group_id(self) -> str:
@@ -105,6 +119,38 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
         """Named after the group, because stream state belongs with the offsets that it reflects."""
         return f"{self.group_id}.changelog"
 
+    @property
+    def output_formats(self) -> tuple[str, ...]:
+        """The formats that have output topics."""
+        return as_names(self.formats) or tuple(ir.format_names())
+
+    def standard_output(self, target: str, side: Side) -> str:
+        return f"{self.prefix}.{target}.{side}"
+
+    @property
+    def cancellations_topic(self) -> str:
+        return f"{self.prefix}.cancellations"
+
+    @property
+    def handovers_topic(self) -> str:
+        """Where executors tell each other of the calls that outlive a rebalance."""
+        return f"{self.group_id}.handovers"
+
+    def provider_topic(self, provider: str) -> str:
+        return f"{self.prefix}.{provider}.requests"
+
+    def executor_group(self, provider: str) -> str:
+        return f"{self.group_id}.executor.{provider}"
+
+    def answers_topic(self, route: str) -> str | None:
+        """Where an executor writes the answers to a route's requests: the route's own input, if it has one."""
+        routes = (self.all_routes[route], *self.all_routes.values())
+        return next((topic for each in routes for topic in as_names(each.responses)), None)
+
+    def format_of(self, target: str) -> str:
+        provider = self.providers.get(split_target(target)[0])
+        return provider.format if provider else target
+
     @cached_property
     def all_routes(self) -> dict[str, Route]:
         """The configured routes and the default one, whose topics are the standard two unless it names others."""
@@ -118,13 +164,16 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
     def inputs(self) -> dict[str, InputTopic]:
         """Every topic that a worker reads, by name."""
         inputs = {}
+        formats = {name: provider.format for name, provider in self.providers.items()}
         for name, route in self.all_routes.items():
             headers = {header: _header_value(value) for header, value in route.headers.items()}
             defaults = {header: value for header, value in headers.items() if header in HEADERS}
             extra = tuple((header, value) for header, value in headers.items() if header not in HEADERS)
             for side in SIDES:
                 for topic in as_names(getattr(route, side)):
-                    inputs[topic] = InputTopic(topic, side, name, as_names(route.to), defaults, extra)
+                    inputs[topic] = InputTopic(
+                        topic, side, name, as_names(route.to), defaults, extra, formats, self.models
+                    )
         return inputs
 
     @cached_property
@@ -132,9 +181,11 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
         """The topic for each (route, target format, side). Nothing in a record can add to this table."""
         outputs = {}
         for name, route in self.all_routes.items():
-            for target, side in product(ir.format_names(), SIDES):
+            for target, side in product(self.output_formats, SIDES):
                 configured = getattr(route.targets.get(target), side, None)
-                outputs[name, target, side] = configured or f"{self.prefix}.{target}.{side}"
+                outputs[name, target, side] = configured or self.standard_output(target, side)
+            for provider in self.providers:
+                outputs[name, provider, "requests"] = self.provider_topic(provider)
         return outputs
 
     def route(self, name: str) -> Route:
@@ -147,6 +198,8 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
         self.route(route)
         if target not in ir.format_names():
             raise SetupError(f"There is no format {target!r}; the formats are {', '.join(ir.format_names())}.")
+        if target not in self.output_formats:
+            raise SetupError(f"The format {target} has no topics, because `formats` leaves it out.")
         return self.outputs[route, target, side]
 
     def translator(self, route: str, source: str, target: str) -> ir.Translator:
@@ -156,6 +209,18 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
         return ir.Translator(
             source, target, profiles=self._profiles, max_kept_bytes=self.limits.stream_bytes, **options
         )
+
+    def request_translator(self, route: str, source: str, target: str) -> ir.Translator:
+        """For a target that may also be `provider` or `provider/model`. A provider's options override the route's."""
+        name, model = split_target(target)
+        if name not in self.providers:
+            return self.translator(route, source, target)
+        provider, general = self.providers[name], self.all_routes[route]
+        options = general.arguments() | general.targets.get(provider.format, Target()).arguments()
+        options |= {"profile": None} | provider.arguments()  # A profile describes one server, and not a route.
+        if model:
+            options["model"] = model
+        return ir.Translator(source, provider.format, profiles=self._profiles, **options)
 
     @cached_property
     def _profiles(self) -> ir.Profiles | None:

@@ -1,7 +1,7 @@
 """Reads committed records from existing topics. It joins no consumer group and commits nothing."""
 
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any, Literal, Protocol, Self
 
@@ -15,6 +15,7 @@ from milena.topics.kafka.internals.shutdown import stop_consumer
 from milena.topics.kafka.security import connection_options
 
 _POLL_MS = 200
+_METADATA_MS = 1000  # how soon a reader that follows a topic learns of new partitions
 
 
 class TopicRecord(Protocol):
@@ -36,8 +37,10 @@ class TopicReader:
         topics: Iterable[str],
         *,
         partition: int | None = None,
-        start: int | Literal["beginning", "end"] = "beginning",
+        start: int | Literal["beginning", "end"] | Mapping[tuple[str, int], int] = "beginning",
     ) -> None:
+        """A `start` that is a mapping gives the offsets of some partitions. The others start at their ends."""
+        self.starts: dict[TopicPartition, int] = {}
         self._kafka = config.kafka
         self._topics = list(topics)
         self._partition = partition
@@ -56,10 +59,10 @@ class TopicReader:
             # These ends include open transactions, so that a snapshot waits for what a worker is just committing.
             async with self._new_consumer("read_uncommitted") as probe:
                 self._ends = await probe.end_offsets(partitions)
-                starts = self._starts(await probe.beginning_offsets(partitions))
+                self.starts = self._starts(await probe.beginning_offsets(partitions))
             self._consumer = await self._resources.enter_async_context(self._new_consumer("read_committed"))
         self._consumer.assign(partitions)
-        for partition, offset in starts.items():
+        for partition, offset in self.starts.items():
             self._consumer.seek(partition, offset)
         return self
 
@@ -68,7 +71,11 @@ class TopicReader:
 
     async def follow(self) -> AsyncIterator[list[TopicRecord]]:
         """Batches of records, for ever. A batch is empty when nothing has come for a moment."""
+        next_look = 0.0
         while True:
+            if self._partition is None and time.monotonic() > next_look:
+                next_look = time.monotonic() + _POLL_MS / 1000
+                await self._add_new_partitions()
             yield [record for records in (await self._poll()).values() for record in records]
 
     async def snapshot(self) -> AsyncIterator[list[TopicRecord]]:
@@ -88,6 +95,20 @@ class TopicReader:
                 batch += [record for record in records if record.offset < self._ends[partition]]
             yield batch
 
+    async def _add_new_partitions(self) -> None:
+        """All that a new partition holds was written after this reader took its place, so it is read from the start."""
+        consumer, known = self._consumer, self._consumer.assignment()
+        existing = set()
+        for topic in self._topics:
+            existing |= {TopicPartition(topic, number) for number in consumer.partitions_for_topic(topic) or ()}
+        if added := existing - known:
+            with _explained():
+                positions = await consumer.beginning_offsets(list(added))
+            positions |= {partition: await consumer.position(partition) for partition in known}
+            consumer.assign(list(positions))  # This forgets every position.
+            for partition, offset in positions.items():
+                consumer.seek(partition, offset)
+
     async def _unfinished(self) -> dict[TopicPartition, int]:
         """The position in each partition that has not reached its end. The others are paused."""
         positions = {}
@@ -104,6 +125,9 @@ class TopicReader:
         return batches
 
     def _starts(self, beginnings: dict[TopicPartition, int]) -> dict[TopicPartition, int]:
+        if isinstance(self._start, Mapping):
+            given = self._start
+            return {name: min(max(given.get(name, end), beginnings[name]), end) for name, end in self._ends.items()}
         if not isinstance(self._start, int):
             return beginnings if self._start == "beginning" else self._ends
         for partition, first in beginnings.items():
@@ -123,6 +147,7 @@ class TopicReader:
             enable_auto_commit=False,
             auto_offset_reset="none",  # Records that expire while being read must not be skipped in silence.
             fetch_max_wait_ms=_POLL_MS,
+            metadata_max_age_ms=_METADATA_MS,
         )
         try:
             await consumer.start()

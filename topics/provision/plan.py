@@ -7,21 +7,24 @@ from msgspec import Struct
 from milena.topics.config import Config
 from milena.topics.config.model import MIB
 
-TopicRole = Literal["input", "output", "losses", "dead-letters", "changelog"]
+TopicRole = Literal["input", "output", "losses", "dead-letters", "changelog", "cancellations", "handovers"]
 
 CHANGELOG_RECORD_BYTES = 8 * MIB  # A worker cuts longer state into pieces, because a record must fit in a segment.
 
 _DAY_MS = 24 * 3600 * 1000
+_SET_BY_MANAGED_SERVICES = ("segment.bytes", "segment.ms", "min.insync.replicas")
 
 
 class TopicPlan(Struct, frozen=True):
     name: str
     role: TopicRole
     settings: dict[str, str]
+    partitions: int | None = None  # None leaves it to whoever provisions.
 
-    def settings_for(self, replicas: int) -> dict[str, str]:
+    def settings_for(self, replicas: int, managed: bool = False) -> dict[str, str]:
         """With three copies, two must hold a write: Kafka's default of one can lose a committed transaction."""
-        return self.settings | ({"min.insync.replicas": "2"} if replicas >= 3 else {})
+        settings = self.settings | ({"min.insync.replicas": "2"} if replicas >= 3 else {})
+        return {name: value for name, value in settings.items() if not (managed and name in _SET_BY_MANAGED_SERVICES)}
 
 
 class Acl(Struct, frozen=True):
@@ -57,3 +60,61 @@ def worker_acls(config: Config) -> list[Acl]:
         Acl("group", config.group_id, ("Read",)),
         Acl("transactionalId", config.transactional_id_prefix, ("Write",), "prefix"),
     ]
+
+
+def executor_topics(config: Config) -> list[TopicPlan]:
+    """What executors need besides a worker's topics. Each executor reads these whole, so one partition is enough."""
+    if not config.providers:
+        return []
+    # A handover must outlast the offsets that it stands in for, which Kafka keeps for a week.
+    kept = {"cleanup.policy": "compact,delete", "retention.ms": str(90 * _DAY_MS), "segment.ms": str(_DAY_MS)}
+    return [
+        TopicPlan(
+            config.cancellations_topic, "cancellations", {"retention.ms": str(_DAY_MS), "segment.ms": str(_DAY_MS)}, 1
+        ),
+        TopicPlan(config.handovers_topic, "handovers", kept, 1),
+    ]
+
+
+def all_topics(config: Config) -> list[TopicPlan]:
+    return [*planned_topics(config), *executor_topics(config)]
+
+
+def executor_outputs(config: Config) -> list[str]:
+    """Answers go to a route's input. A failover writes to another provider's topic, and reports its losses."""
+    answers = filter(None, map(config.answers_topic, config.all_routes))
+    requests = map(config.provider_topic, config.providers)
+    return list(dict.fromkeys([*answers, *requests, config.losses_topic, config.handovers_topic]))
+
+
+def executor_acls(config: Config) -> list[Acl]:
+    """The least that an executor of every provider runs with. It reads the callers' requests to fail over."""
+    originals = [topic for topic, source in config.inputs.items() if source.side == "requests"]
+    read = [
+        *map(config.provider_topic, config.providers),
+        *originals,
+        config.handovers_topic,
+        config.cancellations_topic,
+    ]
+    written = executor_outputs(config)
+    return [
+        *(
+            Acl("topic", name, (*["Read"] * (name in read), *["Write"] * (name in written), "DescribeConfigs"))
+            for name in dict.fromkeys([*read, *written])
+        ),
+        *(Acl("group", config.executor_group(name), ("Read",)) for name in config.providers),
+    ]
+
+
+def caller_acls(config: Config) -> list[Acl]:
+    """The least that a gateway or a `Client` needs, on every route."""
+    written = [topic for topic, source in config.inputs.items() if source.side == "requests"]
+    written += [config.cancellations_topic] if config.providers else []
+    read = dict.fromkeys(topic for (_, _, side), topic in config.outputs.items() if side == "responses")
+    return [
+        *(Acl("topic", name, ("Write", "DescribeConfigs")) for name in written),
+        *(Acl("topic", name, ("Read",)) for name in read),
+    ]
+
+
+ACLS = {"worker": worker_acls, "executor": executor_acls, "caller": caller_acls}
