@@ -12,7 +12,7 @@ import msgspec
 
 from milena import ir
 from milena.topics.config.kafka_settings import KafkaSettings, suggestion
-from milena.topics.config.model import DEFAULT_ROUTE, SIDES, Config, Limits, Route, Target, as_names
+from milena.topics.config.model import DEFAULT_ROUTE, LOG_FIELDS, SIDES, Config, Limits, Route, Target, as_names
 from milena.topics.config.providers import Provider, check_models, checked_provider, split_target
 from milena.topics.contract import ContractError, read_envelope
 from milena.topics.exceptions import SetupError
@@ -170,7 +170,7 @@ def _check_topics(config: Config) -> None:
     # Routes and targets may share an output, so each is listed once.
     roles += dict.fromkeys((topic, f"an output for {side}") for (_, _, side), topic in config.outputs.items())
     for name, route in config.all_routes.items():
-        for side in SIDES:
+        for side in (*SIDES, "logs"):
             roles += [(topic, f"an input in routes.{name}.{side}") for topic in as_names(getattr(route, side))]
     if not _TOPIC_NAME.fullmatch(config.prefix):
         raise SetupError(f"the prefix {config.prefix!r} must be {_TOPIC_RULE}")
@@ -187,7 +187,8 @@ def _check_route(config: Config, name: str) -> None:
     route, place = config.all_routes[name], f"routes.{name}"
     inputs = [source for source in config.inputs.values() if source.route == name]
     if not inputs:
-        raise SetupError(f"{place} reads nothing: name its input topics in `requests` or `responses`")
+        raise SetupError(f"{place} reads nothing: name its input topics in `requests`, `responses` or `logs`")
+    _check_logs(config, route, place)
     targets = (*(name for name in as_names(route.to) if split_target(name)[0] not in config.providers), *route.targets)
     _check_formats(targets, place)
     if unused := [target for target in targets if target not in config.output_formats]:
@@ -201,13 +202,23 @@ def _check_route(config: Config, name: str) -> None:
         _check_policy(config, name)
 
 
+def _check_logs(config: Config, route: Route, place: str) -> None:
+    if route.fields and not route.logs:
+        raise SetupError(f"{place}.fields is for the topics in `logs`, and it has none")
+    for name, path in route.fields.items():
+        if not path or not (name in LOG_FIELDS or name.startswith("request.")):
+            raise SetupError(f'{place}.fields takes a path for {", ".join(LOG_FIELDS)} or "request.MEMBER"')
+    if route.logs and not (route.to and set(as_names(route.to)) <= set(config.output_formats)):
+        raise SetupError(f"{place} has `logs`, and so needs `to`, with formats that are in `formats` and no provider")
+
+
 def _check_policy(config: Config, name: str) -> None:
     """A translator checks its own options, so one is made for each target that the route names, or else for any."""
     route = config.all_routes[name]
     default_targets = [name for name in as_names(route.to) if split_target(name)[0] not in config.providers]
     for target in (*default_targets, *route.targets) or tuple(ir.format_names())[:1]:
         # A route's own profile also reaches the callers' formats, which get only answers and need not fit it.
-        gets_requests = route.requests and target in default_targets
+        gets_requests = (route.requests or route.logs) and target in default_targets
         has_own_profile = route.targets.get(target, Target()).profile
         try:
             translator = config.translator(name, target, target)

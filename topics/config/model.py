@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from functools import cached_property
 from itertools import product
-from typing import Annotated, Final
+from typing import Annotated, Final, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -22,10 +22,12 @@ from milena.topics.exceptions import SetupError
 
 DEFAULT_ROUTE: Final = "default"
 SIDES: Final[tuple[Side, Side]] = ("requests", "responses")
+LOG_FIELDS: Final = ("id", "request", "response", "chunks", "status", "model", "stream", "format", "record")
 MIB: Final = 1024 * 1024
 
 _LEAST_MESSAGE_BYTES: Final = 1_000_000  # just below Kafka's default cap
 
+OutputKind = Side | Literal["exchanges"]
 Names = str | tuple[str, ...]
 _Positive = Annotated[int, Meta(gt=0)]
 
@@ -59,6 +61,7 @@ class Target(ir.Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     requests: str | None = None
     responses: str | None = None
+    exchanges: str | None = None
 
 
 class Route(ir.Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -66,6 +69,8 @@ class Route(ir.Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     requests: Names = ()
     responses: Names = ()
+    logs: Names = ()  # Topics of logged calls, in any layout that one record of a file may have.
+    fields: dict[str, str] = msgspec.field(default_factory=dict)  # For `logs`, as --field.
     to: Names = ()
     headers: dict[str, str | int | bool] = msgspec.field(default_factory=dict)
     targets: dict[str, Target] = msgspec.field(default_factory=dict)
@@ -82,6 +87,7 @@ class InputTopic(Struct, frozen=True):
     extra_headers: tuple[Header, ...]  # The route's other headers, for records that lack them.
     providers: dict[str, str]  # The format of each.
     models: dict[str, tuple[str, ...]]
+    logged: bool = False  # One of a route's `logs`, whose side only says how its headers are read.
 
 
 class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict=True):
@@ -124,7 +130,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
         """The formats that have output topics."""
         return as_names(self.formats) or tuple(ir.format_names())
 
-    def standard_output(self, target: str, side: Side) -> str:
+    def standard_output(self, target: str, side: OutputKind) -> str:
         return f"{self.prefix}.{target}.{side}"
 
     @property
@@ -174,18 +180,24 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
                     inputs[topic] = InputTopic(
                         topic, side, name, as_names(route.to), defaults, extra, formats, self.models
                     )
+            for topic in as_names(route.logs):
+                to = as_names(route.to)
+                inputs[topic] = InputTopic(topic, "responses", name, to, defaults, extra, formats, {}, logged=True)
         return inputs
 
     @cached_property
-    def outputs(self) -> dict[tuple[str, str, Side], str]:
+    def outputs(self) -> dict[tuple[str, str, OutputKind], str]:
         """The topic for each (route, target format, side). Nothing in a record can add to this table."""
-        outputs = {}
+        outputs: dict[tuple[str, str, OutputKind], str] = {}
         for name, route in self.all_routes.items():
             for target, side in product(self.output_formats, SIDES):
                 configured = getattr(route.targets.get(target), side, None)
                 outputs[name, target, side] = configured or self.standard_output(target, side)
             for provider in self.providers:
                 outputs[name, provider, "requests"] = self.provider_topic(provider)
+            for target in as_names(route.to) if route.logs else ():
+                configured = route.targets.get(target, Target()).exchanges
+                outputs[name, target, "exchanges"] = configured or self.standard_output(target, "exchanges")
         return outputs
 
     def route(self, name: str) -> Route:

@@ -27,7 +27,7 @@ from milena.workers.monitoring.transaction_stats import RecordLocation, Transact
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-KINDS = ("request", "response", "error", "chunk", "end")
+KINDS = ("request", "response", "error", "chunk", "end", "exchange")
 OUTCOMES = ("clean", "lossy", "rejected", "duplicate")
 SEVERITIES = ("material", "advisory", "info")
 STREAM_OUTCOMES = ("complete", "error", "cut", "gap", "timeout")

@@ -13,6 +13,7 @@ One record passes through these modules, in this order:
     publisher.py       puts the output, loss report or dead letter in the outbox
     driver/            commits the outbox, the table's changes (changelog.py) and the offset in one transaction
 
+A record of a route's `logs` goes from partition.py straight to logged_exchanges.py.
 A heavy record takes the same steps in a helper process (heavy_records.py). Only that and driver/ do any I/O.
 The rest turns records into records, and is tested with no broker.
 """

@@ -36,6 +36,7 @@ from milena.workers.monitoring.transaction_stats import RecordStats
 from milena.workers.translator.changelog import Announced, Change, Finished, Opening
 from milena.workers.translator.driver.outbox import Outbox
 from milena.workers.translator.heavy_job import HeavyJob, HeavyResult
+from milena.workers.translator.logged_exchanges import translate_logged
 from milena.workers.translator.open_stream import OpenStream
 from milena.workers.translator.publisher import Publisher
 from milena.workers.translator.record_errors import RecordError
@@ -106,6 +107,8 @@ class PartitionTranslator:
         return receive(record, self._topic, self._limits.record_bytes)
 
     def _translate(self, received: InputRecord, however_heavy: bool = False) -> Deferred | None:
+        if self._topic.logged:
+            return self._translate_logged(received, however_heavy)
         record, state = received.record, self._table.state_of(received.key)
         held = self._table.held.get(received.key)
         action = decide(state, received, Held(held.count, held.checksum) if held else None)
@@ -131,6 +134,13 @@ class PartitionTranslator:
             self._table.remember(key, replace(state, cut_another=False))
         else:
             self._table.remember(key, replace(state, closed=True))
+
+    def _translate_logged(self, received: InputRecord, however_heavy: bool) -> Deferred | None:
+        """A logged call is whole, so the table and the state machine have no part in it."""
+        if not (however_heavy or received.problem) and is_heavy(received.record):
+            return Deferred(received.record, heavy=True)
+        translate_logged(self._publisher, received, self._topic)
+        return None
 
     def _act(self, action: Action, received: InputRecord) -> None:
         match action:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 
 from milena.ir import Loss, Translator
 from milena.topics.config import Config
-from milena.topics.contract import Side
+from milena.topics.config.model import OutputKind
 from milena.topics.kafka.internals.cluster import Partition
 from milena.topics.kafka.internals.record_batches import FetchedRecord, Headers, record_size
 from milena.topics.reports import DeadLetter, LossReport
@@ -43,7 +43,7 @@ class Publisher:
     def translator(self, source: str, target: str) -> Translator:
         return self._translators[self.route, source, target]
 
-    def output_topic(self, target: str, side: Side) -> str:
+    def output_topic(self, target: str, side: OutputKind) -> str:
         """For a format that the deployment does not use, this is a topic that takes no record."""
         return self.config.outputs.get((self.route, target, side)) or self.config.standard_output(target, side)
 

@@ -84,7 +84,8 @@ def _split(record: FileRecord, value: Json, inputs: Inputs) -> list[tuple[FileRe
 
 def _read_call(record: FileRecord, value: Json, origin: rejects.Origin | FileRecord, inputs: Inputs) -> Exchange:
     """Take the bodies out of their envelope, and settle their format."""
-    exchange = read_fields(value, inputs.fields, origin.file) if inputs.fields else unwrap(value, origin.file)
+    file = record.file and origin.file  # A record that is from no file must not lead a source to one.
+    exchange = read_fields(value, inputs.fields, file) if inputs.fields else unwrap(value, file)
     exchange.envelope = record.envelope or exchange.envelope
     _parse_bodies(exchange)
     if exchange.request is None and not exchange.answered:

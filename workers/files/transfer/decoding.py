@@ -39,9 +39,12 @@ class Assembler:
 
     def __init__(self, config: Config) -> None:
         self._config = config
+        self._of_exchanges = {topic for (_, _, kind), topic in config.outputs.items() if kind == "exchanges"}
         self._streams: dict[tuple[str, int, bytes | None, int | None], _Stream] = {}
 
     def add(self, record: TopicRecord) -> PartialLine | None:
+        if record.topic in self._of_exchanges:
+            return PartialLine("responses", None, (record.value or b"") + b"\n")
         cause = self._cause(record)
         envelope = self._envelope(record, cause.topic if cause else record.topic)
         label = read_label(record.headers)

@@ -60,7 +60,7 @@ def _body(record: Json, side: str, file: str) -> Any:
     """A body over 100 KB is stored apart. It is found if the log's `data` folder was downloaded with it."""
     holder = as_object(record.get(side))
     inline, pointer = holder.get(f"{side}BodyJson"), as_text(holder.get(f"{side}BodyS3Path"))
-    if inline is not None or pointer is None:
+    if inline is not None or pointer is None or not file:
         return inline
     try:
         with xopen(Path(file).parent / "data" / PurePosixPath(pointer).name, "rb", threads=0) as stored:

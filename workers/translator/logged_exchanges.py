@@ -1,0 +1,148 @@
+"""Translates the records of a route's `logs`: calls that a gateway or a collector has logged, with no headers or key.
+
+The file job's readers take each record apart, so a topic may hold whatever one record of a file may. Each call becomes
+one line of the exchange log for each target. That needs no state, and goes into the outbox like any other output, so it
+is committed exactly once with the record's offset.
+
+A call that fails is a dead letter of its own, which holds that call alone. So a replay repeats none of its neighbours.
+"""
+
+from collections.abc import Iterator, Sequence
+from time import perf_counter
+
+import msgspec
+
+from milena.ir import Loss, Options, Translator
+from milena.topics.config.model import InputTopic, Target
+from milena.topics.contract import FORMAT, LOSSES, Header
+from milena.topics.kafka.internals.record_batches import FetchedRecord
+from milena.workers.files.convert import Converter, Translation, model_named
+from milena.workers.files.exchange import Exchange
+from milena.workers.files.read.inputs import Inputs
+from milena.workers.files.read.parsing import read_calls
+from milena.workers.files.records import FileRecord, UnusableRecord
+from milena.workers.monitoring.series import OTHER
+from milena.workers.translator.publisher import Publisher, loss_codes
+from milena.workers.translator.record_errors import REASONS, RecordError
+from milena.workers.translator.routing import InputRecord
+
+KIND = "exchange"
+
+_FRAMING_BYTES = 5  # a zero, and the schema's id in the registry
+_NOT_JSON = "the value is not JSON; Avro and Protobuf are not read, so have the producer write JSON, such as otlp_json"
+_REASON_FOR = {"unknown-envelope": "unknown-format", "invalid-encoding": "invalid-json"}
+_ROUTES_WORDS = {"--field request=PATH": "the route's fields", "--field": "`fields`", "--from": "the llm-format header"}
+
+
+def translate_logged(publisher: Publisher, received: InputRecord, topic: InputTopic) -> None:
+    record = received.record
+    if received.problem:
+        _reject(publisher, record, received.problem)
+        return
+    try:
+        texts = _json_records(record.value or b"")
+    except RecordError as problem:
+        _reject(publisher, record, problem)
+        return
+    if not texts:
+        publisher.count(record, OTHER, None, None).clean += 1
+    inputs = Inputs((), received.envelope.format, publisher.config.route(topic.route).fields)
+    for text in texts:
+        # With no file's name, no reader looks for a body beside the file.
+        whole = FileRecord(text, line=1, number=record.offset)
+        for own, item in read_calls(whole, inputs):
+            is_whole = own is whole and len(texts) == 1
+            alone = record if is_whole else _with_value(record, own.text)
+            if isinstance(item, Exchange):
+                _translate_call(publisher, received._replace(record=alone), item, received.envelope.to or topic.to)
+            elif item.skipped:
+                publisher.count(alone, OTHER, None, None).clean += 1
+            else:
+                _reject(publisher, alone, _problem(item))
+
+
+def _json_records(value: bytes) -> list[str]:
+    """None for a tombstone, and several for a producer that writes a list of records."""
+    if value.startswith(b"\0"):
+        value = value[_FRAMING_BYTES:]
+    try:
+        text = value.decode("utf-8-sig").strip()
+        if text.startswith("["):
+            return [bytes(each).decode() for each in msgspec.json.decode(text, type=list[msgspec.Raw])]
+    except (ValueError, RecursionError):
+        raise RecordError("invalid-json", _NOT_JSON) from None
+    if text and not text.startswith(("{", '"')):
+        raise RecordError("invalid-json", _NOT_JSON)
+    return [text] if text else []
+
+
+def _with_value(record: FetchedRecord, text: str) -> FetchedRecord:
+    return FetchedRecord(record.offset, record.timestamp, record.key, text.encode(), list(record.headers))
+
+
+def _translate_call(publisher: Publisher, received: InputRecord, exchange: Exchange, targets: Sequence[str]) -> None:
+    record, source = received.record, exchange.format
+    problems: dict[str, RecordError] = {}
+    translation = None
+    for target in targets:
+        started = perf_counter()
+        losses: Sequence[Loss]
+        try:
+            translation = _send(publisher, received, exchange, target)
+        except Exception as error:
+            problems[target] = RecordError.of(error)
+            losses = problems[target].losses
+            publisher.count(record, KIND, source, target).rejected += 1
+        else:
+            losses = translation.losses
+            counts = publisher.count(record, KIND, source, target)
+            counts.durations.append(perf_counter() - started)
+            counts.translated(losses)
+        if losses:
+            publisher.count_losses(record.offset, source, target, losses)
+            publisher.report_losses(received.key, record.offset, KIND, (source, target), losses, target in problems)
+    publisher.dead_letters(record, problems, len(targets))
+    if translation:  # The provider answered once, however many targets there are.
+        model = model_named([exchange.response, exchange.chunks, exchange.request]) or exchange.model
+        publisher.outbox.stats.tokens(publisher.route, model, translation.usage)
+
+
+def _send(publisher: Publisher, received: InputRecord, exchange: Exchange, target: str) -> Translation:
+    if exchange.training:
+        raise RecordError("invalid-shape", "workers do not take fine-tuning lines; use `milena translate`")
+    publisher.check_room(topic := publisher.output_topic(target, "exchanges"), None, None, [])
+    translation = _RouteConverter(publisher, target).translate(exchange, target)
+    headers = [*received.envelope.others, *_headers(target, translation.losses)]
+    publisher.send(topic, received.key, translation.exchange.to_line().rstrip(b"\n"), headers)
+    return translation
+
+
+def _headers(target: str, losses: Sequence[Loss]) -> Iterator[Header]:
+    yield FORMAT, target.encode()
+    if losses:
+        yield LOSSES, ",".join(loss_codes(losses)).encode()
+
+
+class _RouteConverter(Converter):
+    """Takes its translators from the worker, which has made them with the route's options."""
+
+    def __init__(self, publisher: Publisher, target: str) -> None:
+        route = publisher.config.route(publisher.route)
+        super().__init__(Options(profile=route.targets.get(target, Target()).profile or route.profile))
+        self._publisher = publisher
+
+    def translator(self, source: str, target: str, training: bool = False) -> Translator:
+        return self._publisher.translator(source, target)
+
+
+def _problem(unusable: UnusableRecord) -> RecordError:
+    cause = unusable.cause
+    for flag, words in _ROUTES_WORDS.items():
+        cause = cause.replace(flag, words)
+    code = _REASON_FOR.get(unusable.code, unusable.code)
+    return RecordError(code if code in REASONS else "invalid-shape", cause)
+
+
+def _reject(publisher: Publisher, record: FetchedRecord, problem: RecordError) -> None:
+    publisher.count(record, KIND, None, None).rejected += 1
+    publisher.dead_letter(record, problem)
