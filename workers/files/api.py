@@ -11,11 +11,12 @@ import msgspec
 from milena.ir import Options
 from milena.ir.model import Json
 from milena.workers.files.exceptions import JobError
+from milena.workers.files.exchange import as_object
 from milena.workers.files.outcome import RecordOutcome
 from milena.workers.files.read.containers.tables import row_text
 from milena.workers.files.read.inputs import Inputs
 from milena.workers.files.read.parsing import file_records, read_calls
-from milena.workers.files.read.rebuild.padding import without_padding
+from milena.workers.files.read.rebuild.padding import has_padded_tools, has_padded_turns, without_padding
 from milena.workers.files.records import FileRecord, UnusableRecord
 from milena.workers.files.run.options import Job, plan_step
 from milena.workers.files.write.lessons import LoggedExamples
@@ -138,7 +139,13 @@ def _records(records: Records, inputs: Inputs) -> Iterator[FileRecord]:
 def _row_text(row: Mapping[str, Any]) -> str:
     """A data frame pads its rows as Parquet does, and pandas holds lists and numbers in NumPy's types."""
     plain = msgspec.to_builtins(dict(row), enc_hook=_plain, str_keys=True)
-    return row_text(without_padding(plain))
+    request = as_object(plain.get("request")) or plain
+    if has_padded_tools(request) or has_padded_turns(request.get("messages")):
+        return row_text(without_padding(plain))
+    # Nothing shows padding, so a null within a cell may be meant.
+    nested = {name: cell for name, cell in plain.items() if isinstance(cell, dict | list)}
+    cells = without_padding(plain | dict.fromkeys(nested, ""))
+    return row_text(cells | nested)
 
 
 def _plain(value: Any) -> Any:

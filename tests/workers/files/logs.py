@@ -273,7 +273,13 @@ def claude_code(describes_requests):
         {"type": "api-request-shape", "sessionId": "s1", "shapeHash": "h"}
         | {"shape": {"system": [block(SYSTEM)], "tools": CLAUDE_TOOLS}},
         request | {"id": "m1", "keep": 0, "tail": [digest(turn("user", [block(QUESTION)]))]},
-        request | {"id": "m2", "base": "m1", "keep": 1, "tail": [digest(each) for each in MESSAGES[1:]]},
+        request
+        | {
+            "id": "m2",
+            "base": "m1",
+            "keep": 1,
+            "tail": [digest(MESSAGES[1]), digest(turn("user", RESULT_BLOCKS[::-1]))],
+        },
         *lines,
     ]
 

@@ -43,3 +43,8 @@ def test_the_rows_of_a_data_frame_lose_their_padding():
 def test_a_field_that_matches_nothing_is_an_error():
     with pytest.raises(api.JobError, match="response=rsp"):
         list(api.read([{"req": chat_request()}], fields={"request": "req", "response": "rsp"}))
+
+
+def test_a_null_that_is_no_padding_stays():
+    request = chat_request(tools=[{"type": "function", "function": {"name": "f", "parameters": {"default": None}}}])
+    assert [line["request"] for line in api.read([{"request": request, "status": float("nan")}])] == [request]

@@ -128,3 +128,20 @@ def test_a_moving_cache_mark_makes_no_new_conversation():
 
 def test_the_rows_of_a_data_set_are_not_merged():
     assert len(translate("gemini", "--as", "fine-tuning", stdin=jsonl(*rows("A")[:1] * 3)).lines) == 3
+
+
+@pytest.mark.parametrize("column", ["answer", "response", "output"])
+def test_a_column_beside_a_whole_conversation_is_no_further_answer(column):
+    assert trained(tune(rows("It is 4.")[0] | {column: "4"})) == ["It is 4."]
+
+
+def test_a_system_column_does_not_cost_the_weights():
+    turns = [turn("user", "a"), turn("assistant", "A", weight=0), turn("user", "b"), turn("assistant", "B")]
+    assert trained(tune({"system": "Be brief.", "messages": turns})) == ["B"]
+
+
+def test_a_prompt_beside_its_response_is_a_call():
+    assert trained(tune({"prompt": "Q", "response": "A"}, {"prompt": "R", "response": chat_response("B")})) == [
+        "A",
+        "B",
+    ]

@@ -36,7 +36,7 @@ def test_the_example_log_goes_to_anthropic_under_the_default_policy():
     tram, story, seeded = run.lines
     assert run.status == 0
     assert tram["response"]["content"][0]["input"] == {"stop": "Malostranská"}
-    assert (tram["request"]["model"], tram["response"]["model"]) == (CLAUDE, "gpt-4.1")
+    assert (tram["request"]["model"], tram["response"]["model"]) == (CLAUDE, "gpt-5.5")
     assert story["chunks"][-1] == {"type": "message_stop"}
     assert [(loss["path"], loss["severity"]) for loss in seeded["losses"]] == [("request.seed", "advisory")]
     assert "3 read = 3 written" in run.err

@@ -41,13 +41,14 @@ def test_every_trace_becomes_an_example(name):
 def test_every_session_gives_its_calls_and_none_of_its_notices(name):
     first, second = to_chat(*logs.SESSIONS[name])
     has_system = name in ("claude-code", "codex")
-    assert steps(second["request"]["messages"]) == CONVERSATION[0 if has_system else 1 :]
+    found = steps(second["request"]["messages"])
+    assert found[:-2] + sorted(found[-2:], key=str) == CONVERSATION[0 if has_system else 1 :]
     (choice,) = first["response"]["choices"]
     assert (steps([choice["message"]]), choice["finish_reason"]) == (CONVERSATION[2:5], "tool_calls")
     assert first["response"]["usage"]["completion_tokens"] == 6
     check_answer(second)
     (example,) = to_chat(*logs.SESSIONS[name], options=("--as", "fine-tuning"))
-    assert steps(example["messages"])[-2:] == [CONVERSATION[-1], ("assistant", ANSWER)]
+    assert steps(example["messages"])[-1] == ("assistant", ANSWER)
 
 
 def test_what_was_never_saved_is_said():
@@ -171,3 +172,22 @@ def test_a_field_that_matches_nothing_stops_the_run():
 def test_an_unknown_layout_lists_its_members_but_no_text():
     cause = read_one({"ts": 1, "req": {}, "Where is my tram today?": 2}).cause
     assert "ts, req, 1 more" in cause and "tram" not in cause
+
+
+def test_langfuse_may_hold_the_messages_of_a_span():
+    attributes = {name: json.loads(genai()[f"gen_ai.{name}.messages"]) for name in ("input", "output")}
+    (line,) = to_chat(logs.langfuse(attributes["input"], attributes["output"]))
+    assert steps(line["request"]["messages"]) == CONVERSATION[1:]
+    check_answer(line)
+
+
+def test_claude_codes_cache_marks_are_on_the_call_that_had_them():
+    lines = json.loads(json.dumps(logs.SESSIONS["claude-code"]))
+    lines[1]["cacheControl"] = [{"path": ["messages", 0, "content", 0], "value": {"type": "ephemeral"}}]
+    blocks = [each.request["messages"][0]["content"][0] for each in read(jsonl(*lines))]
+    assert [block.get("cache_control") for block in blocks] == [{"type": "ephemeral"}, None]
+
+
+def test_a_lost_setting_is_named_by_its_attribute():
+    (line,) = translate("anthropic", save("in.jsonl", span(genai() | {"gen_ai.request.seed": 7}))).lines
+    assert "request.gen_ai.request.seed" in [loss["path"] for loss in line["losses"]]

@@ -46,7 +46,7 @@ def test_a_key_and_other_headers_pass_and_losses_are_reported(worker):
     done = worker().send(("k", {"request": chat_request(seed=1), "response": chat_response()}, {"app": "a"}))
     (record,) = done.written["milena.anthropic.exchanges"]
     assert (record.key, record.headers) == (b"k", {"app": "a", "llm-format": "anthropic", "llm-losses": "setting"})
-    assert [(report.kind, report.losses[0].path) for report in done.loss_reports] == [("exchange", "request.seed")]
+    assert [(report.kind, report.losses[0]["path"]) for report in done.loss_reports] == [("exchange", "request.seed")]
 
 
 def test_a_rejected_call_is_a_dead_letter_of_its_own_whose_replay_repeats_nothing(worker):

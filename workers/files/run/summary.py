@@ -130,7 +130,7 @@ def _advice(report: Json) -> Iterator[str]:
 def places(group: Json, most: int | None = None) -> str:
     """`a.jsonl:1, 2, b.jsonl:7`."""
     places, previous = [], None
-    for sample in group["samples"][:most]:
-        places.append(str(sample["line"]) if sample["file"] == previous else f"{sample['file']}:{sample['line']}")
-        previous = sample["file"]
+    for file, line in dict.fromkeys((sample["file"], sample["line"]) for sample in group["samples"][:most]):
+        places.append(str(line) if file == previous else f"{file}:{line}")
+        previous = file
     return ", ".join(places)

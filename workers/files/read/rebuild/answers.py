@@ -114,6 +114,7 @@ def set_failure(exchange: Exchange, message: Any) -> None:
     status = _STATUS_IN_MESSAGE.search(text[:200])
     if not status:
         exchange.lacks("the error's HTTP status")
+    exchange.response_missing = None
     exchange.status = int(status[1]) if status else 500
     exchange.response, exchange.response_format = {"error": {"message": without_keys(text)}}, "openai-chat"
 

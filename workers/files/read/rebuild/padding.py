@@ -37,3 +37,9 @@ def _is_padded(schema: Any) -> bool:
         return True
     members = as_object(schema.get("properties")).values()
     return any(member is None or _is_padded(member) for member in members) or _is_padded(schema.get("items"))
+
+
+def has_padded_turns(turns: Any) -> bool:
+    """Only the assistant makes calls, so on another turn the member comes from a struct's padding."""
+    others = (turn for turn in map(as_object, as_list(turns)) if turn.get("role") != "assistant")
+    return any("tool_calls" in turn and not as_list(turn["tool_calls"]) for turn in others)

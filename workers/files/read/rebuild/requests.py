@@ -61,10 +61,17 @@ def logged_request(conversation: Any, members: Json, provider: Any = None) -> Ex
     return Exchange(format=format_name, request=_BODIES[format_name](turns, members))
 
 
+def has_typed_parts(turns: Any) -> bool:
+    """OpenTelemetry's turns have `parts` as Gemini's do, but each has a `type`."""
+    return any("type" in as_object(part) for turn in as_list(turns) for part in as_list(as_object(turn).get("parts")))
+
+
 def dialect(turns: list[Any], members: Json, provider: Any = None) -> str:
     objects = [as_object(turn) for turn in turns]
     parts = [as_object(part) for turn in objects for part in as_list(turn.get("content"))]
     tools = [as_object(tool) for tool in as_list(members.get("tools"))]
+    if has_typed_parts(turns):
+        raise Rejected("unknown-format", "the turns are in OpenTelemetry's words, which are read only from spans")
     if any("parts" in turn for turn in objects):
         return "gemini"
     if chat_turns.has_chat_calls(turns):
@@ -75,13 +82,16 @@ def dialect(turns: list[Any], members: Json, provider: Any = None) -> str:
         return "bedrock"
     if any(part.get("type") in _ANTHROPIC_PARTS for part in parts) or any("input_schema" in tool for tool in tools):
         return "anthropic"
-    if any("function" in tool for tool in tools):
+    has_chat_members = any(not turn.keys().isdisjoint(("weight", "name", "function_call")) for turn in objects)
+    if has_chat_members or any("function" in tool for tool in tools):
         return "openai-chat"
     has_responses_tools = any(tool.get("type") == "function" for tool in tools)
     if has_responses_tools or any(name in members for name in _RESPONSES_MEMBERS):
         return "openai-responses"
     if chat_turns.has_flat_tools(tools) or any(part.get("type") == "image_url" for part in parts):
         return "openai-chat"
+    if any(part.get("type") == "search_result" or "citations" in part for part in parts):
+        return "anthropic"
     return "anthropic" if provider == "anthropic" or any(n in members for n in _ANTHROPIC_MEMBERS) else "openai-chat"
 
 

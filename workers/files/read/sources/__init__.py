@@ -47,8 +47,8 @@ from milena.workers.files.read.sources.base import Batch, Session, Source, Wrapp
 _MODULES = (
     *(har, litellm, openai_batch, anthropic_batch, vertex_batch, gemini_batch, bedrock_batch, bedrock_log),
     *(cloudevents, kcat, mlflow, otel, langfuse, langsmith, braintrust),
-    *(sharegpt, llama_factory, alpaca, trl, flat, log),
-    *(gemini_cli, codex, claude_code, fine_tuning, bare),
+    *(sharegpt, llama_factory, alpaca, trl, flat, fine_tuning, log),
+    *(gemini_cli, codex, claude_code, bare),
 )
 SOURCES: tuple[Source | Wrapper | Session, ...] = tuple(module.SOURCE for module in _MODULES)
 BATCHES: dict[str, Batch] = {each.name: each.batch for each in SOURCES if isinstance(each, Source) and each.batch}

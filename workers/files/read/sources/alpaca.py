@@ -12,7 +12,8 @@ _READ = ("instruction", "input", "context", "system", "history", "rejected", *_E
 
 
 def _matches(record: Json) -> bool:
-    return "instruction" in record and "messages" not in record and any(name in record for name in _ENDINGS)
+    is_other = "messages" in record or "request" in record
+    return "instruction" in record and not is_other and any(name in record for name in _ENDINGS)
 
 
 def _read(record: Json, file: str) -> Exchange:

@@ -28,7 +28,9 @@ _LINES_WITH_NO_SESSION = {"summary": "leafUuid", "file-history-snapshot": "messa
 
 def _matches(record: Json) -> bool:
     kind = as_text(record.get("type"))
-    return kind is not None and ("sessionId" in record or _LINES_WITH_NO_SESSION.get(kind, "parentUuid") in record)
+    if kind is None or "messages" in record:
+        return False
+    return "sessionId" in record or _LINES_WITH_NO_SESSION.get(kind, "parentUuid") in record
 
 
 def _calls(lines: list[SessionLine]) -> Iterator[SessionCall]:
@@ -62,7 +64,7 @@ class _Tree:
     def __init__(self, lines: list[SessionLine]) -> None:
         self.answers: dict[str, list[SessionLine]] = {}
         self._lines: dict[str, Json] = {}
-        self._results: dict[str, Json] = {}  # the line that answers each call
+        self._results: dict[str, SessionLine] = {}  # the line that answers each call
         self._shapes: dict[str, Json] = {}
         self._messages: dict[str, Json] = {}  # by hash
         self._requests: dict[str, tuple[Json, list[Any]]] = {}  # each with the hashes of all its messages
@@ -79,7 +81,7 @@ class _Tree:
             self.answers.setdefault(answer_id, []).append(each)
         match line.get("type"):
             case "user":
-                self._results |= {str(block["tool_use_id"]): line for block in _blocks(line) if "tool_use_id" in block}
+                self._results |= {str(block["tool_use_id"]): each for block in _blocks(line) if "tool_use_id" in block}
             case "api-request-shape":
                 self._shapes[str(line.get("shapeHash"))] = as_object(line.get("shape"))
             case "api-request-blob":
@@ -99,6 +101,8 @@ class _Tree:
         sent = self._sent_messages(hashes, turns)
         members = request_members(as_object(described.get("params")) | (shape or {}))
         exchange.request = {"model": last.get("model")} | members | {"messages": sent or turns}
+        for mark in map(as_object, as_list(described.get("cacheControl")) if sent else ()):
+            exchange.request = _with_cache_mark(exchange.request, as_list(mark.get("path")), mark.get("value"))
         if shape is None:
             exchange.lacks("the system prompt, tool definitions and settings")
         if not sent:
@@ -142,7 +146,20 @@ class _Tree:
             return [line]
         answer = [each.value for each in self.answers.get(_answer_id(line) or "", ())]
         calls = (str(block.get("id")) for each in answer for block in _blocks(each) if block.get("type") == "tool_use")
-        return answer + [self._results[call] for call in calls if call in self._results]
+        results = [self._results[call] for call in calls if call in self._results]
+        return answer + [each.value for each in sorted(results, key=lambda each: each.line)]  # as they were sent
+
+
+def _with_cache_mark(value: Any, path: list[Any], mark: Any) -> Any:
+    """A copy, because the turns are shared with other calls, whose marks are elsewhere."""
+    if not path:
+        return value | {"cache_control": mark} if isinstance(value, dict) else value
+    step, *rest = path
+    if isinstance(value, dict) and isinstance(step, str) and step in value:
+        return value | {step: _with_cache_mark(value[step], rest, mark)}
+    if isinstance(value, list):
+        return [_with_cache_mark(item, rest, mark) if place == step else item for place, item in enumerate(value)]
+    return value
 
 
 def _as_text_alone(turn: Json) -> list[Json]:

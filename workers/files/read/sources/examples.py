@@ -5,9 +5,9 @@ from typing import Any
 
 from milena.ir.model import Json, Message
 from milena.workers.files.exceptions import Rejected
-from milena.workers.files.exchange import Exchange, as_list, as_object
+from milena.workers.files.exchange import Exchange
 from milena.workers.files.read.rebuild.conversations import Conversation
-from milena.workers.files.read.rebuild.padding import without_padding
+from milena.workers.files.read.rebuild.padding import has_padded_turns, without_padding
 from milena.workers.files.read.rebuild.requests import logged_request
 from milena.workers.files.read.sources.base import passed_on
 
@@ -29,14 +29,9 @@ def example(row: Json, read: Collection[str], format_name: str, request: Json, w
 def example_request(row: Json, turns: list[Any]) -> Exchange:
     """The turns with the row's tools and system text, in whichever dialect they are."""
     members = {name: row[name] for name in LEARNED if row.get(name) not in (None, "")}
-    if any(_is_padded(as_object(turn)) for turn in turns):
+    if has_padded_turns(turns):
         turns, members = without_padding(turns), without_padding(members)
     return logged_request(turns, members)
-
-
-def _is_padded(turn: Json) -> bool:
-    """Only the assistant makes calls, so on another turn the member comes from a struct's padding."""
-    return turn.get("role") != "assistant" and "tool_calls" in turn and not as_list(turn["tool_calls"])
 
 
 def leave_untrained(conversation: Conversation, message: Message) -> None:

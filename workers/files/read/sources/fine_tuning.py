@@ -29,7 +29,7 @@ def _matches(record: Json) -> bool:
     if "contents" in record and "completions" in record:
         return True
     turns = [as_object(turn) for turn in as_list(record.get(_turns_member(record)))]
-    if not turns or has_settings(record):
+    if not turns or has_settings(record) or "request" in record:
         return False
     if "model" in record and record.keys() <= {*REQUEST_MEMBERS, "messages", "contents"}:
         return False  # nothing shows that `model` is a column and not the request's

@@ -20,6 +20,7 @@ from milena.workers.files.read.rebuild.answers import (
 from milena.workers.files.read.rebuild.requests import CONVERSATION_MEMBERS, REQUEST_MEMBERS, is_turns, logged_request
 from milena.workers.files.read.recognition import is_error
 from milena.workers.files.read.sources.base import Source, passed_on
+from milena.workers.files.read.sources.fine_tuning import has_settings
 
 _ANSWERS = ("response", "completion", "output", "answer", "chunks")
 _OF_A_COMPLETION = ("id", "object", "created", "model", "choices", "usage", "system_fingerprint", "service_tier")
@@ -28,18 +29,26 @@ _OF_A_COMPLETION = ("id", "object", "created", "model", "choices", "usage", "sys
 def _matches(record: Json) -> bool:
     if record.get("request") is not None:
         return False
-    has_turns = any(isinstance(record.get(name), list) for name in ("messages", "contents"))
-    has_input = "model" in record and isinstance(record.get("input"), str | list) and "instruction" not in record
-    has_answer = any(record.get(name) for name in (*_ANSWERS, "choices", "error"))
-    return (has_turns or has_input) if has_answer else has_turns and any(name in record for name in _ANSWERS)
+    answer = next((record[name] for name in (*_ANSWERS, "choices", "error") if record.get(name)), None)
+    turns = as_list(record.get("messages") or record.get("contents"))
+    if turns and as_object(turns[-1]).get("role") in ("assistant", "model") and not has_settings(record):
+        # A data set often repeats its last turn, or the solution, in a column. Only a whole body shows a prefill.
+        return "choices" in record or is_whole_answer(decoded(answer))
+    if turns:
+        return answer is not None or any(name in record for name in _ANSWERS)
+    has_input = "model" in record and isinstance(record.get("input"), str | list)
+    return answer is not None and (has_input or (_has_prompt(record) and "format" not in record))
+
+
+def _has_prompt(record: Json) -> bool:
+    return isinstance(record.get("prompt"), str) and not any(record.get(name) for name in CONVERSATION_MEMBERS)
 
 
 def _read(record: Json, file: str) -> Exchange:
     is_stored = "choices" in record or record.get("object") == "response"
-    turns = decoded(record.get("input"))
-    exchange = logged_request(record | {"input": turns} if is_turns(turns) else record, {})
+    exchange = logged_request(_with_turns(record), {}, _provider(record))
     exchange.id = record.get("id")
-    taken = {*REQUEST_MEMBERS, *CONVERSATION_MEMBERS, *_ANSWERS}
+    taken = {*REQUEST_MEMBERS, *CONVERSATION_MEMBERS, *_ANSWERS, "prompt"}
     if is_stored:
         taken |= {*_OF_A_COMPLETION, "status"} - {"id"}
         exchange.response = {name: record[name] for name in (*_OF_A_COMPLETION, "status", "output") if name in record}
@@ -50,6 +59,18 @@ def _read(record: Json, file: str) -> Exchange:
         taken.add("status")
     exchange.members = passed_on({name: value for name, value in record.items() if name not in taken})
     return exchange
+
+
+def _with_turns(record: Json) -> Json:
+    given = record["prompt"] if _has_prompt(record) else record.get("input")
+    turns = decoded(given)
+    return record | {"input": turns if is_turns(turns) else given}
+
+
+def _provider(record: Json) -> Any:
+    """A plain conversation fits two formats, and then the row or its answer may tell."""
+    is_anthropics = "stop_reason" in as_object(decoded(record.get("response")))
+    return "anthropic" if is_anthropics else record.get("format")
 
 
 def _read_answer(record: Json, exchange: Exchange) -> None:

@@ -15,8 +15,9 @@ from milena.workers.files.read.rebuild.answers import (
     set_failure,
     token_usage,
 )
-from milena.workers.files.read.rebuild.requests import CONVERSATION_MEMBERS, is_turns, logged_request
+from milena.workers.files.read.rebuild.requests import CONVERSATION_MEMBERS, has_typed_parts, is_turns, logged_request
 from milena.workers.files.read.sources.base import NOT_A_CALL, Source
+from milena.workers.files.read.sources.conventions import genai
 
 _TYPES = "GENERATION SPAN EVENT AGENT TOOL CHAIN RETRIEVER EVALUATOR EMBEDDING GUARDRAIL".split()  # noqa: SIM905
 # The integration logs these for a setting that the caller never sent.
@@ -47,15 +48,34 @@ def _read(record: Json, file: str) -> Exchange:
     if "embedding" in str(model):  # older SDKs log an embedding as a generation
         raise Skipped(NOT_A_CALL)
     members = _settings(row) | {"model": model}
-    exchange = logged_request(_conversation(row.get("input")), members)
+    conversation = _conversation(row.get("input"))
+    usage = _usage(as_object(decoded(row.get("usage_details") or row.get("usage"))))
+    if has_typed_parts(conversation):
+        return _read_from_span(row, members, usage)
+    exchange = logged_request(conversation, members)
     exchange.id = row.get("id")
     if exchange.request.get("tools"):
         exchange.lacks("tool_choice")
     if row.get("level") == "ERROR":
         set_failure(exchange, row.get("status_message"))
     else:
-        usage = _usage(as_object(decoded(row.get("usage_details") or row.get("usage"))))
         set_answer(exchange, answer_in(row.get("output")), AnswerFacts(model=model, usage=usage))
+    return exchange
+
+
+def _read_from_span(row: Json, members: Json, usage: Usage | None) -> Exchange:
+    """What an OpenTelemetry instrumentation sent to Langfuse keeps the GenAI convention's messages."""
+    attributes = {f"gen_ai.request.{name}": value for name, value in members.items()}
+    attributes |= {"gen_ai.input.messages": row["input"], "gen_ai.output.messages": row.get("output")}
+    if usage:
+        attributes |= {
+            "gen_ai.usage.input_tokens": usage.input_tokens,
+            "gen_ai.usage.output_tokens": usage.output_tokens,
+        }
+    exchange = genai.read(attributes)
+    exchange.id = row.get("id")
+    if row.get("level") == "ERROR":
+        set_failure(exchange, row.get("status_message"))
     return exchange
 
 

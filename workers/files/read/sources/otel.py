@@ -66,7 +66,6 @@ def _read(span: Json, file: str) -> Exchange:
     exchange.id = _span_id(span)
     status = as_object(span.get("status"))
     if status.get("code", status.get("status_code")) in _FAILED:
-        exchange.response_missing = None
         set_failure(exchange, status.get("message") or status.get("description") or attributes.get("error.type"))
     return exchange
 

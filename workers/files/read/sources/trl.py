@@ -16,6 +16,8 @@ _READ = (*_PROMPTS, "completion", "chosen", "rejected", "system", "tools")
 
 
 def _matches(record: Json) -> bool:
+    if "request" in record:
+        return False
     is_pair = record.get("chosen") is not None and record.get("rejected") is not None
     return is_pair or (record.get("prompt") is not None and "completion" in record and "messages" not in record)
 

@@ -49,6 +49,7 @@ def read(attributes: Json) -> Exchange:
     request = conversation.request
     request.model = as_text(attributes.get("gen_ai.request.model"))
     request.settings = cast(Settings, settings(attributes))
+    request.spelling = {name: f"gen_ai.request.{name}" for name in request.settings}  # for the paths of losses
     request.output_format = _output_format(attributes, exchange)
     exchange.request = conversation.body()
     exchange.lacks("tool_choice" if request.tools else "any tool definitions")
