@@ -6,7 +6,17 @@ import pytest
 
 from tests.workers.files import logs
 from tests.workers.files.logs import ANSWER, CHAT, CONVERSATION, QUESTION, genai, otlp, span, steps, turn
-from tests.workers.files.support import chat_request, chat_response, jsonl, load, read, read_one, save, translate
+from tests.workers.files.support import (
+    chat_request,
+    chat_response,
+    gemini_response,
+    jsonl,
+    load,
+    read,
+    read_one,
+    save,
+    translate,
+)
 
 
 def to_chat(*records, options=()):
@@ -191,3 +201,31 @@ def test_claude_codes_cache_marks_are_on_the_call_that_had_them():
 def test_a_lost_setting_is_named_by_its_attribute():
     (line,) = translate("anthropic", save("in.jsonl", span(genai() | {"gen_ai.request.seed": 7}))).lines
     assert "request.gen_ai.request.seed" in [loss["path"] for loss in line["losses"]]
+
+
+def test_an_unknown_argument_is_a_loss_and_a_credential_is_not_copied():
+    arguments = chat_request(extra_body={"mood": ["a"]}, extra_headers={"Authorization": "sk-secret"})
+    run = translate("anthropic", save("in.jsonl", logs.mlflow((arguments, chat_response()))))
+    assert "request.mood" in [loss["path"] for loss in run.lines[0]["losses"]] and b"sk-secret" not in run.out
+
+
+def test_the_arguments_of_googles_sdk_are_a_request():
+    arguments = {"model": "gemini-3.8-flash", "contents": QUESTION}
+    arguments["config"] = {"system_instruction": logs.SYSTEM, "max_output_tokens": 90}
+    (line,) = to_chat(logs.mlflow((arguments, gemini_response())))
+    assert (steps(line["request"]["messages"]), line["request"]["max_completion_tokens"]) == (CONVERSATION[:2], 90)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        turn("assistant", logs.PLAN, tool_calls=logs.CHAT_CALLS, stop_reason="tool_use", id="msg_1"),
+        turn("assistant", [logs.block(logs.PLAN), *logs.USES], stop_reason="tool_use"),
+        [{"type": "reasoning", "id": "rs_1", "summary": []}, logs.said(logs.PLAN), *logs.CALL_ITEMS],
+        [{"index": 0, "message": CHAT[2], "finish_reason": "tool_calls"}],
+        [logs.block(logs.PLAN), *logs.USES],
+    ],
+)
+def test_every_piece_of_an_answer_keeps_its_calls(answer):
+    (choice,) = to_chat(logs.braintrust(CHAT[:2], answer, {}))[0]["response"]["choices"]
+    assert (steps([choice["message"]]), choice["finish_reason"]) == (CONVERSATION[2:5], "tool_calls")

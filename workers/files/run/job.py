@@ -93,7 +93,7 @@ def _keep_earlier_output(counts: RunCounts, outputs: OutputFiles, collector: Col
     earlier = outputs.earlier_file(apart_from=collector.rejects)
     counts.wrote_nothing = not (counts.rejected or counts.missing) and bool(counts.skipped or earlier)
     if earlier or counts.wrote_nothing:
-        outputs.withdraw(apart_from=collector.rejects)
+        outputs.withdraw(apart_from=None if counts.wrote_nothing else collector.rejects)
         return ["nothing was written" + (f", and {earlier} is as it was" if earlier else "")]
     return []
 

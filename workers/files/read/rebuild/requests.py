@@ -4,11 +4,12 @@ Such a log seldom says which API was called, and tracers move the system prompt 
 told from what only one of them has, and the turns are put back where that dialect keeps them.
 """
 
+import re
 from typing import Any
 
 from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected
-from milena.workers.files.exchange import Exchange, as_list, as_object
+from milena.workers.files.exchange import Exchange, as_list, as_object, as_text
 from milena.workers.files.read.json_text import decoded
 from milena.workers.files.read.rebuild import chat_turns
 
@@ -29,6 +30,13 @@ REQUEST_MEMBERS = frozenset(
     """.split()  # noqa: SIM905
 )
 
+# Arguments of an SDK or of LiteLLM, which were never in a body. Several hold credentials.
+_NOT_ON_THE_WIRE = re.compile(
+    r"(litellm|aws|vertex|azure)_.*|api_(key|base|version)|(extra_|default_)?headers|extra_(body|query)|(max|num)_retries"
+    r"|(request_|stream_)?timeout|custom_llm_provider|proxy_server_request|secret_fields|provider_specific_header"
+    r"|betas"
+)
+_OUTSIDE_GENERATION_CONFIG = ("system_instruction", "tools", "tool_config", "safety_settings", "cached_content")
 _RESPONSES_MEMBERS = ("instructions", "max_output_tokens", "previous_response_id")
 _RESPONSES_PARTS = ("input_text", "input_image", "input_file", "output_text")
 _ANTHROPIC_MEMBERS = ("system", "thinking", "stop_sequences", "anthropic_version")
@@ -39,6 +47,14 @@ def request_members(row: Json) -> Json:
     return {name: value for name, value in row.items() if name in REQUEST_MEMBERS and value is not None}
 
 
+def wire_members(arguments: Json) -> Json:
+    """Of the arguments of a call, those that were sent in its body."""
+    arguments = arguments | as_object(arguments.get("extra_body"))
+    return {
+        name: value for name, value in arguments.items() if value is not None and not _NOT_ON_THE_WIRE.fullmatch(name)
+    }
+
+
 def is_turns(value: Any) -> bool:
     """Whether this is a list of messages or items, and not some other list."""
     turns = as_list(value)
@@ -46,19 +62,29 @@ def is_turns(value: Any) -> bool:
 
 
 def logged_request(conversation: Any, members: Json, provider: Any = None) -> Exchange:
-    """`conversation` is text, a list of turns, or an object that holds them beside other members of the request."""
+    """`conversation` is text, a list of turns, or the arguments of the call, with the turns among them.
+
+    Of `members` only a request's own are taken. An unknown argument is kept, so that its loss is reported.
+    """
     members = request_members(members)
     if isinstance(conversation, dict) and "role" not in conversation:
-        members |= request_members(conversation)
-        conversation = next((conversation[name] for name in CONVERSATION_MEMBERS if conversation.get(name)), None)
+        members |= wire_members(conversation)
+        member = next((name for name in CONVERSATION_MEMBERS if members.get(name)), "messages")
+        conversation = members.pop(member, None)
+        provider = "gemini" if member == "contents" else provider
     if isinstance(conversation, str) and conversation:
-        conversation = {"role": "user", "content": conversation}
+        content = {"parts": [{"text": conversation}]} if provider == "gemini" else {"content": conversation}
+        conversation = {"role": "user"} | content
     turns = [conversation] if isinstance(conversation, dict) else as_list(conversation)
     if not turns:
         raise Rejected("not-replayable", "the log does not hold this call's messages")
     members = chat_turns.with_parsed_tools(members)
-    format_name = dialect(turns, members, provider)
-    return Exchange(format=format_name, request=_BODIES[format_name](turns, members))
+    exchange = Exchange(format=dialect(turns, members, provider))
+    if exchange.format in ("gemini", "bedrock"):  # These keep the two in the URL.
+        exchange.model = as_text(members.pop("model", None) or members.pop("modelId", None))
+        exchange.stream = members.pop("stream", None) is True or None
+    exchange.request = _BODIES[exchange.format](turns, members)
+    return exchange
 
 
 def has_typed_parts(turns: Any) -> bool:
@@ -119,7 +145,13 @@ def _with_system_apart(turns: list[Any], members: Json) -> Json:
 
 
 def _gemini(turns: list[Any], members: Json) -> Json:
-    return members | {"contents": turns}
+    """Google's SDK takes as `config` what the body keeps in several members."""
+    config = wire_members(as_object(members.pop("config", None)))
+    config.pop("http_options", None)
+    members |= {name: config.pop(name) for name in _OUTSIDE_GENERATION_CONFIG if name in config}
+    if isinstance(members.get("system_instruction"), str):
+        members["system_instruction"] = {"parts": [{"text": members["system_instruction"]}]}
+    return members | ({"generation_config": config} if config else {}) | {"contents": turns}
 
 
 def decoded_parts(content: Any) -> Any:

@@ -17,7 +17,13 @@ from milena.workers.files.read.rebuild.answers import (
     set_failure,
     token_usage,
 )
-from milena.workers.files.read.rebuild.requests import CONVERSATION_MEMBERS, REQUEST_MEMBERS, is_turns, logged_request
+from milena.workers.files.read.rebuild.requests import (
+    CONVERSATION_MEMBERS,
+    REQUEST_MEMBERS,
+    is_turns,
+    logged_request,
+    request_members,
+)
 from milena.workers.files.read.recognition import is_error
 from milena.workers.files.read.sources.base import Source, passed_on
 from milena.workers.files.read.sources.fine_tuning import has_settings
@@ -46,7 +52,7 @@ def _has_prompt(record: Json) -> bool:
 
 def _read(record: Json, file: str) -> Exchange:
     is_stored = "choices" in record or record.get("object") == "response"
-    exchange = logged_request(_with_turns(record), {}, _provider(record))
+    exchange = logged_request(_request_in(record), {}, _provider(record))
     exchange.id = record.get("id")
     taken = {*REQUEST_MEMBERS, *CONVERSATION_MEMBERS, *_ANSWERS, "prompt"}
     if is_stored:
@@ -61,10 +67,11 @@ def _read(record: Json, file: str) -> Exchange:
     return exchange
 
 
-def _with_turns(record: Json) -> Json:
-    given = record["prompt"] if _has_prompt(record) else record.get("input")
+def _request_in(record: Json) -> Json:
+    member = next((name for name in CONVERSATION_MEMBERS if record.get(name)), None)
+    given = record.get(member or "prompt")
     turns = decoded(given)
-    return record | {"input": turns if is_turns(turns) else given}
+    return request_members(record) | {member or "input": turns if is_turns(turns) else given}
 
 
 def _provider(record: Json) -> Any:

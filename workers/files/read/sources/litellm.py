@@ -9,6 +9,7 @@ from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected, Skipped
 from milena.workers.files.exchange import Exchange, as_object, as_text
 from milena.workers.files.read.json_text import parsed
+from milena.workers.files.read.rebuild.requests import wire_members
 from milena.workers.files.read.sources.base import Source, http_status
 
 _FORMATS = {"completion": "openai-chat", "anthropic_messages": "anthropic", "responses": "openai-responses"}
@@ -28,11 +29,6 @@ _RESPONSES_USAGE = {
     "completion_tokens": "output_tokens",
     "completion_tokens_details": "output_tokens_details",
 }
-# Settings of LiteLLM itself, which were never in a body. Several hold credentials.
-_NOT_ON_THE_WIRE = re.compile(
-    r"(litellm|aws|vertex|azure)_.*|api_(key|base|version)|(extra_|default_)?headers|extra_(body|query)|(max|num)_retries"
-    r"|(request_|stream_)?timeout|custom_llm_provider|proxy_server_request|secret_fields|provider_specific_header"
-)
 
 
 def _matches(record: Json) -> bool:
@@ -64,7 +60,7 @@ def _logged_request(record: Json, format_name: str) -> Json:
         raise Rejected("not-replayable", "LiteLLM did not log the messages of this request")
     model = as_text(record.get("model"))
     request = {"model": model.removeprefix(f"{record.get('custom_llm_provider')}/")} if model else {}
-    settings = _wire_members(as_object(_value(record["model_parameters"])))
+    settings = wire_members(as_object(_value(record["model_parameters"])))
     if format_name == "anthropic" and isinstance(messages, list) and as_object(messages[0]).get("role") == "system":
         settings["system"], messages = messages[0].get("content"), messages[1:]
     return settings | request | {"input" if format_name == "openai-responses" else "messages": messages}
@@ -72,18 +68,11 @@ def _logged_request(record: Json, format_name: str) -> Json:
 
 def _proxied_request(record: Json) -> Json:
     logged = as_object(_value(record["proxy_server_request"]))
-    request = _wire_members(as_object(logged.get("body")) or logged)
+    request = wire_members(as_object(logged.get("body")) or logged)
     request.pop("metadata", None)  # the proxy fills it with the caller's key, team and headers
     if not request.get("messages") and not request.get("input"):
         raise Rejected("not-replayable", "LiteLLM did not store the prompt; see its store_prompts_in_spend_logs")
     return request
-
-
-def _wire_members(settings: Json) -> Json:
-    settings = settings | as_object(settings.get("extra_body"))
-    return {
-        name: value for name, value in settings.items() if value is not None and not _NOT_ON_THE_WIRE.fullmatch(name)
-    }
 
 
 def _read_answer(record: Json, exchange: Exchange) -> None:
