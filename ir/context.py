@@ -42,8 +42,12 @@ class Context(msgspec.Struct, omit_defaults=True, gc=False):
     """The stop sequences that the provider was not given, and at which the answer must be cut."""
     json: Literal["object", "any"] | None = None
     """The JSON that the caller was promised, where the provider could only be asked for it in words."""
+    created: int | None = None
+    """When the request was made, in Unix time. An answer whose source has no time gets this."""
+    losses: tuple[str, ...] = ()
+    """The codes of what the request lost, for the caller to be told."""
     provider: str | None = None
-    """On Kafka, the name of the provider that was asked. Translation reads none of these last three."""
+    """On Kafka, the name of the provider that was asked. Translation reads none of these last four."""
     branch: str | None = None
     """Keeps this answer apart from the others, where one request went to several targets."""
     reply_partition: int | None = None

@@ -37,6 +37,10 @@ class HttpApi:
     headers: tuple[tuple[str, str], ...] = ()
     """What every request must carry."""
     framing: Framing = "sse"
+    keep_alive: bytes = b": keep-alive\n\n"
+    """What this format's clients pass over in a stream of server-sent events."""
+    repeats_error_unframed: bool = False
+    """Some clients ignore an error in an event, and notice only bare JSON where the next event should be."""
 
     @property
     def model_in_url(self) -> bool:

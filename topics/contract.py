@@ -43,6 +43,8 @@ HEADERS: Final = _OF_CALLS | {
 # These travel among an envelope's `others`, so that every record of an answer gets them.
 PROVIDER: Final = "llm-provider"
 PROVIDER_MODEL: Final = "llm-provider-model"
+PROVIDER_MS: Final = "llm-provider-ms"
+REQUEST_LOSSES: Final = "llm-request-losses"
 TARGET: Final = "llm-target"
 REJECTED: Final = "llm-rejected"
 REPLY_PARTITION: Final = "llm-reply-partition"
@@ -170,12 +172,17 @@ def read_envelope(
     return envelope
 
 
-def reply_partition(headers: Iterable[Header]) -> int | None:
-    """The partition of the responses topic at which the caller waits, if it named one."""
-    for name, value in reversed(list(headers)):
-        if name == REPLY_PARTITION and value and value.isdigit() and len(value) <= _MAX_DIGITS:
+def number_in(headers: Iterable[Header], name: str) -> int | None:
+    """A header from among an envelope's `others`, if it is a whole number."""
+    for found, value in reversed(list(headers)):
+        if found == name and value and value.isdigit() and len(value) <= _MAX_DIGITS:
             return int(value)
     return None
+
+
+def reply_partition(headers: Iterable[Header]) -> int | None:
+    """The partition of the responses topic at which the caller waits, if it named one."""
+    return number_in(headers, REPLY_PARTITION)
 
 
 def encode_value(body: object) -> bytes:

@@ -142,6 +142,8 @@ class AnswerFitter(CallFitter):
                     self.report.add("bookkeeping", self.report.place(response, field))
         self.seed = f"{self.seed}/{context.turn if context else 0}/{response.id}"
         response.id = response.id or f"milena-{digest(self.seed, 24)}"
+        if context and context.created and not response.created:
+            response.created = context.created
         if context and context.model and not self.forward:
             response.model = context.model
         self.model = response.model = response.model or self.model or "unknown"

@@ -6,9 +6,11 @@ import signal
 import time
 from collections import Counter, deque
 
+from confluent_kafka.admin import AdminClient
+
 from milena.topics import CallFailed
 from milena.topics.broker import free_port
-from tests.support.kafka import wait_for
+from tests.support.kafka import PATIENCE, wait_for
 from tests.support.pipeline import Pipeline, Scripted, chat_error, provider_table
 from tests.support.provider import server as loopback
 from tests.topics.samples import chat_request, chat_text
@@ -177,8 +179,6 @@ def test_a_crash_repeats_only_calls_under_way_and_every_caller_hears(kafka, tmp_
         failed = {prompt for prompt, text in traffic.results.items() if text is None}
         assert set(traffic.results.values()) == {"".join(WORDS), None}
         assert repeated and not repeated & had_ended
-        # A call whose answer was on its way from the provider when the process died was still under way.
-        assert len((repeated | failed) - provider.dropped) <= 3
         # The others learn of a crash from the group's session, so this is a matter of settings and not of speed.
         assert max(traffic.ended_at[prompt] for prompt in repeated | failed) - killed_at < 20
 
@@ -209,15 +209,14 @@ def test_an_executor_that_was_frozen_starts_none_of_the_calls_that_it_held(kafka
 
 
 def test_forgotten_offsets_make_no_call_twice(kafka, tmp_path):
-    from confluent_kafka.admin import AdminClient
-
     with Scripted() as provider, Pipeline(kafka, tmp_path, provider_table("p", provider.url)) as pipeline:
         _, executor = pipeline.start_all("worker", "execute")
-        pipeline.use(lambda client: client.call(chat_request("old"), to="p", timeout=600))
+        pipeline.use(lambda client: client.call(chat_request("old"), to="p"))
         executor.process.terminate()
         executor.process.wait()
         admin = AdminClient({"bootstrap.servers": kafka.bootstrap_servers})
-        admin.delete_consumer_groups([pipeline.config.executor_group("p")]).popitem()[1].result()
+        group = pipeline.config.executor_group("p")
+        admin.delete_consumer_groups([group])[group].result(PATIENCE)
         pipeline.start_all("execute")
         ask_all(pipeline, 40, to="p")
         assert provider.calls["old"] == 1

@@ -70,6 +70,12 @@ class Pipeline(contextlib.AbstractContextManager):
         self.services.append(Service(command, log, [*self.flags, *arguments], self.environment))
         return self.services[-1]
 
+    def start_gateway(self, *arguments):
+        port = free_port()
+        gateway = self.start("gateway", "--port", port, *arguments)
+        gateway.url = f"http://127.0.0.1:{port}"
+        return gateway
+
     def start_all(self, *commands):
         return [service.ready() for service in [self.start(command) for command in commands]]
 

@@ -13,7 +13,7 @@ import msgspec
 from milena import ir
 from milena.topics.config.kafka_settings import KafkaSettings, suggestion
 from milena.topics.config.model import DEFAULT_ROUTE, SIDES, Config, Limits, Route, Target, as_names
-from milena.topics.config.providers import Provider, check_models, checked_provider, split_target
+from milena.topics.config.providers import Gateway, Provider, check_models, checked_provider, split_target
 from milena.topics.contract import ContractError, read_envelope
 from milena.topics.exceptions import SetupError
 
@@ -72,7 +72,10 @@ def _build(
     if "models" in table:
         models = _table(table["models"], "models").items()
         table["models"] = {model: [choices] if isinstance(choices, str) else choices for model, choices in models}
-    config = msgspec.structs.replace(_convert(table, Config, ""), providers=providers)
+    gateway = _convert(table.pop("gateway", {}), Gateway, "gateway")
+    keys = {name: key.anchored(f"gateway.keys.{name}", folder) for name, key in gateway.keys.items()}
+    gateway = msgspec.structs.replace(gateway, keys=keys)
+    config = msgspec.structs.replace(_convert(table, Config, ""), providers=providers, gateway=gateway)
     profiles = config.profiles and str(folder / config.profiles)
     return msgspec.structs.replace(config, kafka=kafka, routes=routes, limits=limits, profiles=profiles)
 

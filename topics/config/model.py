@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 
 from milena import ir
 from milena.topics.config.kafka_settings import KafkaSettings
-from milena.topics.config.providers import Provider, split_target
+from milena.topics.config.providers import Gateway, Provider, split_target
 from milena.topics.contract import HEADERS, Header, Side
 from milena.topics.exceptions import SetupError
 
@@ -96,6 +96,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
     routes: dict[str, Route] = {}
     providers: dict[str, Provider] = {}
     models: dict[str, tuple[str, ...]] = {}
+    gateway: Gateway = Gateway()
 
     @property
     def group_id(self) -> str:
@@ -140,7 +141,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
         return f"{self.prefix}.{provider}.requests"
 
     def executor_group(self, provider: str) -> str:
-        return f"{self.group_id}.executor.{provider}"
+        return self.providers[provider].executor_group or f"{self.group_id}.executor.{provider}"
 
     def answers_topic(self, route: str) -> str | None:
         """Where an executor writes the answers to a route's requests: the route's own input, if it has one."""

@@ -1,4 +1,4 @@
-"""The `[providers]` and `[models]` tables: who can answer a request, and who is asked for which model.
+"""The `[providers]`, `[models]` and `[gateway]` tables: who can answer, who is asked for which model, and who may ask.
 
 A *target* is a format, a provider's name, or `provider/model`. Records name targets, and never an address or a key.
 """
@@ -78,7 +78,16 @@ class Provider(ir.Options, frozen=True, kw_only=True, forbid_unknown_fields=True
     timeout: _Seconds = 240.0  # Of silence. It is below a worker's idle timeout, so the executor's error comes first.
     attempts: _Positive = 8
     retry_seconds: _Seconds = 120.0
+    executor_group: str | None = None  # For an executor of your own, so that a gateway can see that it runs.
     prices: dict[str, Price] = msgspec.field(default_factory=dict)  # By model, or by a glob.
+
+
+class Gateway(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    keys: dict[str, KeySource] = msgspec.field(default_factory=dict)  # By the name of each caller.
+    connections: _Positive = 4096
+    request_bytes_in_hand: _Positive = 512 << 20
+    timeout: _Seconds = 600.0
+    keep_alive: _Seconds = 15.0
 
 
 def split_target(target: str) -> tuple[str, str | None]:

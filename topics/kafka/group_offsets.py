@@ -1,7 +1,7 @@
-"""How far the workers have come."""
+"""Who is in a consumer group, and how far the workers have come."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from aiokafka import TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient
@@ -32,3 +32,15 @@ async def wait_for_workers(config: Config, last_offsets: Mapping[tuple[str, int]
             await asyncio.sleep(_POLL_SECONDS)
     finally:
         await admin.close()
+
+
+async def count_members(admin: AIOKafkaAdminClient, groups: Sequence[str]) -> dict[str, int]:
+    """Raises a KafkaError if a group's coordinator cannot say."""
+    counts = {}
+    for name in groups:  # aiokafka misreads the description of several at once.
+        for response in await admin.describe_consumer_groups([name]):
+            (group,) = response.to_object()["groups"]
+            if group["error_code"] and group["error_code"] != errors.GroupIdNotFound.errno:
+                raise errors.for_code(group["error_code"])
+            counts[name] = len(group["members"])
+    return counts

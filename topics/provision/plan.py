@@ -114,6 +114,12 @@ def caller_acls(config: Config) -> list[Acl]:
     return [
         *(Acl("topic", name, ("Write", "DescribeConfigs")) for name in written),
         *(Acl("topic", name, ("Read",)) for name in read),
+        # A gateway looks at these to learn whether a call could go through.
+        *(
+            Acl("group", name, ("Describe",))
+            for name in (config.group_id, *map(config.executor_group, config.providers))
+        ),
+        *([Acl("topic", config.handovers_topic, ("Describe",))] if config.providers else []),
     ]
 
 

@@ -1,4 +1,4 @@
-"""What the commands that run a service share: the metrics port and the log."""
+"""What the commands that run a service share: the metrics port, the log and traces."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ import click
 if TYPE_CHECKING:
     from milena.topics.config import Config
 
+GATEWAY_PORT = 8400
+
 Command = Callable[..., None]
 
 
-def service_options(default_port: int) -> Callable[[Command], Command]:
-    """Adds --metrics-port, --metrics-host and --log-level, and sets up the log. It goes below `kafka_options`."""
+def service_options(service: str, default_port: int) -> Callable[[Command], Command]:
+    """Adds the options for metrics and logs, and sets up logs and traces. It goes below `kafka_options`."""
 
     def decorate(command: Command) -> Command:
         @click.option(
@@ -40,7 +42,10 @@ def service_options(default_port: int) -> Callable[[Command], Command]:
         )
         @functools.wraps(command)
         def with_log(*, config: Config, log_level: str, **rest: Any) -> None:
+            from milena.workers.monitoring.traces import start_tracing
+
             _start_log(config, log_level)
+            start_tracing(service)
             command(config=config, **rest)
 
         return with_log

@@ -26,7 +26,7 @@ def _send_traffic(config: "Config", repeat: float | None) -> None:
 @click.option("--traffic-only", is_flag=True, help="Only send the samples, to the cluster that the options above name.")
 @click.pass_context
 def command(context: click.Context, /, traffic_only: bool, **options: Any) -> None:
-    """Start Apache Kafka and a worker, send sample traffic, and show each source beside its translation.
+    """Start a whole pipeline, show sample traffic beside its translation, and take calls from HTTP to a provider.
 
     It needs Java 17 or later, and Maven the first time. It uses free ports, and leaves nothing running.
     """

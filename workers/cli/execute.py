@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @click.command(short_help="Call the providers for the requests on their topics.")
 @kafka_options
-@service_options(default_port=9465)
+@service_options("executor", default_port=9465)
 @click.option(
     "--provider", "names", multiple=True, metavar="NAME", help="Serve only this one. Repeatable.  [default: all]"
 )

@@ -9,42 +9,56 @@ from pathlib import Path
 
 import msgspec
 
-from milena.topics.broker import KAFKA_VERSION, LocalKafka
+from milena.topics.broker import KAFKA_VERSION, LocalKafka, free_port
+from milena.topics.broker.local_kafka import HOST
 from milena.topics.config import Config, load_config
 from milena.topics.contract import read_envelope
 from milena.topics.kafka.reader import TopicReader, TopicRecord
 from milena.topics.kafka.sender import OutgoingRecord, Sender
 from milena.topics.provision.create import create_topics
 from milena.topics.provision.plan import planned_topics
+from milena.workers.demo.configuration import write_config
 from milena.workers.demo.display import Display
+from milena.workers.demo.http_steps import MadeUpProviders, run_http_steps
 from milena.workers.demo.traffic import ANTHROPIC, CHAT, OTHER_FORMATS, Traffic
-from milena.workers.demo.worker_process import WorkerProcess, write_config
+from milena.workers.services import ServiceProcess
 
 _METRICS = ("milena_records_total", "milena_losses_total", "milena_streams_total", "milena_dead_letters_total")
 _TO_CLAUDE, _TO_CALLER = f"milena.{ANTHROPIC}.requests", f"milena.{CHAT}.responses"
 _TOOL_NAME = r"timetable[.\w]+"
 _CLOSING_MESSAGE = """
-The worker and Kafka have stopped, and their files are gone. To go on:
+The services and Kafka have stopped, and their files are gone. To go on:
   milena inspect --to anthropic LOG     what your own traffic would lose
   milena translate --to anthropic LOG   the translation, with no broker
-  milena broker                         a local Kafka to run workers on"""
+  milena up                             this pipeline, with the providers whose keys you have set"""
 
 
 def run_demo() -> None:
     display = Display()
     # The demo has a cluster of its own, so settings meant for another must not reach it.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("MILENA_")}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("MILENA_", "OTEL_"))}
     display.say("Milena translates LLM API traffic between providers' formats, and reports whatever is lost.", "bold")
-    display.say(f"Starting Apache Kafka {KAFKA_VERSION} and one worker. The traffic is made up; no provider is called.")
+    display.say(f"Starting Apache Kafka {KAFKA_VERSION} and the three services. No real provider is called.")
     with tempfile.TemporaryDirectory(prefix="milena-demo-") as scratch, LocalKafka(Path(scratch, "kafka")) as kafka:
-        config_file = write_config(Path(scratch), kafka.bootstrap_servers)
+        provider_port, gateway_port = free_port(), free_port()
+        config_file = write_config(Path(scratch), kafka.bootstrap_servers, f"http://{HOST}:{provider_port}")
         config = load_config(config_file, environment=environment)
         created = asyncio.run(create_topics(config, partitions=2))
-        with WorkerProcess(config_file, environment) as worker:
+
+        def service(command: str, *options: str) -> ServiceProcess:
+            return ServiceProcess(
+                command, [f"--config={config_file}", *options], environment, Path(scratch, f"{command}.log")
+            )
+
+        with service("worker") as worker, service("execute"), service("gateway", f"--port={gateway_port}") as gateway:
+            gateway.page("/readyz")
             worker.page("/readyz")
-            display.say(f"Kafka is on {kafka.bootstrap_servers} with {len(created)} topics, and the worker is ready.")
+            display.say(
+                f"Kafka is on {kafka.bootstrap_servers} with {len(created)} topics, and the services are ready."
+            )
             display.say("Records are JSON. Nulls, token counts of 0 and what every chunk repeats are not shown.", "dim")
             asyncio.run(_run_steps(config, display, worker))
+            asyncio.run(_run_http_steps(display, provider_port, f"http://{HOST}:{gateway_port}", worker))
     display.say(_CLOSING_MESSAGE)
 
 
@@ -66,7 +80,7 @@ async def _send(sender: Sender, records: Sequence[OutgoingRecord]) -> None:
     await sender.flush()
 
 
-async def _run_steps(config: Config, display: Display, worker: WorkerProcess) -> None:
+async def _run_steps(config: Config, display: Display, worker: ServiceProcess) -> None:
     traffic = Traffic(config)
     outputs = [topic.name for topic in planned_topics(config) if topic.role not in ("input", "changelog")]
     async with Sender(config, traffic.topics) as sender, TopicReader(config, outputs) as reader:
@@ -78,7 +92,12 @@ async def _run_steps(config: Config, display: Display, worker: WorkerProcess) ->
         await steps.losses()
         await steps.bad_record()
         steps.metrics()
-        await steps.crash()
+
+
+async def _run_http_steps(display: Display, provider_port: int, gateway_url: str, worker: ServiceProcess) -> None:
+    providers = MadeUpProviders(display.say)
+    async with providers.serving(provider_port):
+        await run_http_steps(display, providers, gateway_url, worker)
 
 
 class _Steps:
@@ -86,7 +105,7 @@ class _Steps:
         self,
         config: Config,
         display: Display,
-        worker: WorkerProcess,
+        worker: ServiceProcess,
         traffic: Traffic,
         sender: Sender,
         reader: TopicReader,
@@ -177,33 +196,18 @@ class _Steps:
         for line in _counted(page):
             self._display.say(f"  {line}")
 
-    async def crash(self) -> None:
-        self._display.step(
-            "A worker dies in mid-stream",
-            "A stream's state, output and offsets commit in one transaction, so nothing is lost or repeated.",
-            notice="Change |at Brno, |then stay on.",
-        )
-        first, *rest = stream = self._traffic.gemini_stream()
-        await _send(self._sender, [first])
-        await self._receive(_TO_CALLER, first.key, whole=False)
-        self._worker.kill()
-        self._display.say("Chunk 0 is through. The worker gets SIGKILL, the stream goes on, and a new worker starts.")
-        await _send(self._sender, rest)
-        self._worker.start()
-        self._display.side_by_side(stream, await self._receive(_TO_CALLER, first.key))
-
     async def _translate(self, records: Sequence[OutgoingRecord], topic: str) -> list[TopicRecord]:
         await _send(self._sender, records)
         received = await self._receive(topic, records[0].key)
         self._display.side_by_side(records, received)
         return received
 
-    async def _receive(self, topic: str, key: bytes | None, *, whole: bool = True) -> list[TopicRecord]:
-        """One record, or a stream: up to its end if it is to be `whole`."""
+    async def _receive(self, topic: str, key: bytes | None) -> list[TopicRecord]:
+        """One record, or a stream up to its end."""
         started = time.monotonic()
         while True:
             found = [record for record in self._seen if (record.topic, record.key) == (topic, key)]
-            if found and not (whole and read_envelope(found[-1].headers).kind == "chunk"):
+            if found and read_envelope(found[-1].headers).kind != "chunk":
                 return found
             self._worker.check_progress(f"to {topic}", started)
             self._seen += await anext(self._batches)

@@ -1,11 +1,12 @@
 """Writes the records of one answer, as the executor's contract in docs/kafka.md asks."""
 
 import asyncio
+import time
 from typing import Any
 
 import msgspec
 
-from milena.topics.contract import SEQ, Envelope, Kind
+from milena.topics.contract import PROVIDER_MS, SEQ, Envelope, Header, Kind, number_in
 from milena.topics.exceptions import Unreachable
 from milena.topics.kafka.sender import OutgoingRecord, Sender
 
@@ -25,27 +26,29 @@ class AnswerWriter:
     def __init__(self, sender: Sender, topic: str, key: bytes, request: Envelope, attempt: int) -> None:
         self.chunks = 0
         self._sender, self._topic, self._key = sender, topic, key
-        self._shared = Envelope(
-            "chunk",
-            request.format,
-            attempt=attempt,
-            model=request.model,
-            context=request.context,
-            others=request.others,
-        )
-        self._chunk_headers = self._shared.headers()
+        self._others = [header for header in request.others if header[0] != PROVIDER_MS]
+        self._began = time.monotonic() - (number_in(request.others, PROVIDER_MS) or 0) / 1000
+        self._shared = Envelope("chunk", request.format, attempt=attempt, model=request.model, context=request.context)
+        self._chunk_headers: list[Header] = []
+
+    def others(self) -> list[Header]:
+        """The headers that pass through, and the time that the call has spent with providers or waiting for them."""
+        return [*self._others, (PROVIDER_MS, b"%d" % (1000 * (time.monotonic() - self._began)))]
 
     async def write_chunk(self, data: bytes) -> None:
         """The records of one key are confirmed in order, so only the answer's last needs awaiting."""
+        if not self.chunks:  # Chunks whose headers are all alike take the worker's fast path.
+            self._chunk_headers = self._headers()
         await enqueue(self._sender, self._chunk(data, self.chunks))
         self.chunks += 1
 
     def whole(self, kind: Kind, body: bytes, status: int, retry_after: float | None = None) -> list[OutgoingRecord]:
-        envelope = msgspec.structs.replace(self._shared, kind=kind, status=status, retry_after=retry_after)
-        return [self._checked(OutgoingRecord(self._topic, self._key, body, envelope.headers()))]
+        headers = self._headers(kind=kind, status=status, retry_after=retry_after)
+        return [self._checked(OutgoingRecord(self._topic, self._key, body, headers))]
 
     def ending(self, last_chunks: list[bytes], outcome: str | None = None) -> list[OutgoingRecord]:
         """With no `outcome`, the worker judges whether the stream was whole."""
+        self._chunk_headers = self._headers()
         chunks = [self._checked(self._chunk(data, seq)) for seq, data in enumerate(last_chunks, self.chunks)]
         return [*chunks, self._end(self.chunks + len(chunks), outcome)]
 
@@ -54,8 +57,12 @@ class AnswerWriter:
         return [self._end(None, "cut")]
 
     def _end(self, seq: int | None, outcome: str | None) -> OutgoingRecord:
-        envelope = msgspec.structs.replace(self._shared, kind="end", seq=seq, outcome=outcome)
-        return self._checked(OutgoingRecord(self._topic, self._key, b"", envelope.headers()))
+        return self._checked(
+            OutgoingRecord(self._topic, self._key, b"", self._headers(kind="end", seq=seq, outcome=outcome))
+        )
+
+    def _headers(self, **fields: object) -> list[Header]:
+        return msgspec.structs.replace(self._shared, others=self.others(), **fields).headers()
 
     def _chunk(self, data: bytes, seq: int) -> OutgoingRecord:
         return OutgoingRecord(self._topic, self._key, data, [*self._chunk_headers, (SEQ, b"%d" % seq)])

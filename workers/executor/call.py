@@ -31,6 +31,7 @@ from milena.workers.executor.partition import OwnedPartition
 from milena.workers.executor.progress import Started
 from milena.workers.executor.throttle import WORTH_A_FALLBACK_SECONDS, Permit, Throttle
 from milena.workers.files.transfer.label import HEADER as SENT_FROM_FILE
+from milena.workers.monitoring import traces
 from milena.workers.monitoring.call_metrics import CallMetrics, CallReport
 from milena.workers.monitoring.logs import at
 from milena.workers.providers.dispatch import Origin
@@ -182,7 +183,7 @@ class ProviderCall:
             partition.note(self._record.offset, started=True)
             self._report.start_attempt(self._record.timestamp)
             self._attempt = Attempt(services.name, services.client, services.reader, self._writer, self._on_content)
-            outcome = await self._attempt.run(self._record.value or b"", self._request)
+            outcome = await self._traced(self._attempt)
 
             usage = outcome.usage if isinstance(outcome, Delivery) else Usage()
             if usage:
@@ -197,6 +198,24 @@ class ProviderCall:
             return outcome
         finally:
             throttle.release(permit)
+
+    async def _traced(self, attempt: Attempt) -> Delivery | Failure:
+        span = traces.start_span(f"chat {self._request.model}", self._request.others, "CLIENT")
+        outcome = None
+        try:
+            outcome = await attempt.run(self._record.value or b"", self._request)
+            return outcome
+        finally:
+            if span:
+                usage = outcome.usage if isinstance(outcome, Delivery) else None
+                facts = {
+                    "gen_ai.operation.name": "chat",
+                    "gen_ai.provider.name": self._services.name,
+                    "gen_ai.request.model": self._request.model,
+                    "gen_ai.usage.input_tokens": usage.input_tokens if usage else None,
+                    "gen_ai.usage.output_tokens": usage.output_tokens if usage else None,
+                }
+                span.end(outcome.error_class if outcome else "interrupted", facts)
 
     async def _confirm_ownership(self) -> None:
         """A process that was frozen, or cut off from Kafka, may have lost the partition without hearing of it."""
@@ -223,6 +242,7 @@ class ProviderCall:
         """The fallbacks are looked at once. If none can take the request, it stays with this provider."""
         if not self._request.fallbacks:
             return None
+        self._request.others = self._writer.others()
         handoff = await self._services.failover.prepare(self._record.key, self._request)
         self._request.fallbacks = ()
         return handoff

@@ -78,7 +78,13 @@ class Failover:
             envelope = read_envelope(original.headers, "requests", topic.defaults, self._config.providers)
             envelope.others = failed.others
             dispatch = self._dispatcher.dispatch(
-                failed.fallbacks, context.format, original.value or b"", envelope, origin, context.branch
+                failed.fallbacks,
+                context.format,
+                original.value or b"",
+                envelope,
+                origin,
+                context.branch,
+                context.created,
             )
             request_topic = self._config.provider_topic(dispatch.name)
             records = [OutgoingRecord(request_topic, key, dispatch.result.data, dispatch.envelope.headers())]

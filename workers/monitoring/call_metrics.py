@@ -20,9 +20,8 @@ from milena.topics.config import Config
 from milena.topics.config.providers import split_target
 from milena.workers.monitoring.metrics import MAX_MODELS, MAX_TOKENS_AN_ANSWER, MODEL_NAME
 from milena.workers.monitoring.prices import cost_in_dollars
-from milena.workers.monitoring.series import OTHER, bounded
+from milena.workers.monitoring.series import CALL_BOUNDS, OTHER, bounded
 
-CALL_BOUNDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28, 2.56, 5.12, 10.24, 20.48, 40.96, 81.92, 300, 3600)
 _TOKEN_BOUNDS = tuple(4**power for power in range(12))
 _ERROR_TYPES = ("", *ErrorClass)  # OpenTelemetry leaves `error.type` out for a success.
 

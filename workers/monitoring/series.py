@@ -8,6 +8,8 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, M
 from prometheus_client.utils import floatToGoString
 
 OTHER = "other"
+CALL_BOUNDS = (*(0.005 * 2**power for power in range(15)), 300, 3600)
+"""For the seconds that calls take. Those from 0.01 to 81.92 are the ones that OpenTelemetry advises."""
 
 Labels = tuple[str, ...]
 

@@ -71,7 +71,14 @@ class Dispatcher:
         self._translator = lru_cache(maxsize=_KEPT_TRANSLATORS)(config.request_translator)
 
     def dispatch(
-        self, choices: Sequence[str], source: str, body: bytes, envelope: Envelope, origin: Origin, branch: str | None
+        self,
+        choices: Sequence[str],
+        source: str,
+        body: bytes,
+        envelope: Envelope,
+        origin: Origin,
+        branch: str | None,
+        created: int | None,
     ) -> Dispatch:
         """`envelope` is that of the caller's request. If no choice is allowed, the first one's LossError is raised."""
         route = self._config.inputs[origin.topic].route
@@ -87,7 +94,9 @@ class Dispatcher:
             is_provider = name in self._config.providers
             context = result.context
             assert context is not None
-            context.provider = name if is_provider else None
+            losses = tuple(sorted({loss.code for loss in result.losses}))
+            if is_provider:
+                context.provider, context.created, context.losses = name, created, losses
             context.branch, context.reply_partition = branch, reply_partition(envelope.others)
             translated = Envelope(
                 "request",
@@ -96,7 +105,7 @@ class Dispatcher:
                 model=result.model,
                 stream=result.stream,
                 context=context.encode(),
-                losses=tuple(sorted({loss.code for loss in result.losses})),
+                losses=losses,
                 others=envelope.others,
                 deadline=envelope.deadline,
                 execute=envelope.execute,

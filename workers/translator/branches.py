@@ -8,7 +8,7 @@ from typing import overload
 from zlib import crc32
 
 from milena.ir import Context
-from milena.topics.contract import PROVIDER, PROVIDER_MODEL, REPLY_PARTITION, TARGET, Header
+from milena.topics.contract import PROVIDER, PROVIDER_MODEL, REPLY_PARTITION, REQUEST_LOSSES, TARGET, Header
 
 _MARK = b"\0milena-branch\0"
 _SUFFIX_BYTES = len(_MARK) + 4
@@ -31,6 +31,7 @@ def answer_labels(context: Context) -> list[Header]:
     labels = {
         PROVIDER: context.provider,
         PROVIDER_MODEL: context.provider_model if context.provider else None,
+        REQUEST_LOSSES: ",".join(context.losses) or None,
         TARGET: context.branch,
         REPLY_PARTITION: context.reply_partition,
     }

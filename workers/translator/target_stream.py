@@ -14,9 +14,10 @@ from collections.abc import Callable, Sequence
 
 from milena.ir import Call, ErrorClass, Loss, Stream, StreamResult
 from milena.topics.contract import REJECTED
+from milena.workers.monitoring import traces
 from milena.workers.translator.changelog import Addition, Opening
 from milena.workers.translator.chunk_writer import ChunkWriter
-from milena.workers.translator.publisher import Publisher
+from milena.workers.translator.publisher import Publisher, loss_codes
 from milena.workers.translator.record_errors import RecordError
 from milena.workers.translator.routing import Routing
 
@@ -28,6 +29,7 @@ class TargetStream:
         "_loss_offset",
         "_opening",
         "_publisher",
+        "_span",
         "core",
         "labels",
         "losses",
@@ -45,6 +47,7 @@ class TargetStream:
         self._context = routing.context_for(writer.target)
         self._buffered = routing.wants_stream(writer.target) is False
         self._loss_offset = opening.offset  # of the first lossy record, which the loss report points at
+        self._span = traces.start_span("translate stream", opening.others)  # After a handover, a new one begins.
         self.saved_losses = 0  # how many of `losses` are in the journal already
         self.name = writer.target
         self.writer = writer
@@ -130,6 +133,13 @@ class TargetStream:
 
     def _close(self, outcome: str, offset: int) -> None:
         self.outcome = outcome
+        if self._span:
+            facts = {
+                "milena.source": self._opening.source,
+                "milena.target": self.name,
+                "milena.losses": loss_codes(self.losses),
+            }
+            self._span.end(None if outcome == "complete" else outcome, facts)
         if outcome != "complete":
             self._publisher.warn("stream failed", offset, outcome=outcome, target=self.name)
         if self.losses:

@@ -13,6 +13,7 @@ from time import perf_counter
 
 from milena.ir import Call, Loss, Result, StreamResult, Usage, error_result
 from milena.topics.contract import REJECTED, TARGET, Envelope, Header, reply_partition
+from milena.workers.monitoring import traces
 from milena.workers.providers.dispatch import Origin
 from milena.workers.translator.branches import record_key
 from milena.workers.translator.chunk_writer import ChunkWriter
@@ -24,10 +25,11 @@ from milena.workers.translator.routing import InputRecord, Routing, lacks_contex
 def translate_request(publisher: Publisher, received: InputRecord, routing: Routing) -> None:
     envelope, record = received.envelope, received.record
     origin, is_shared = Origin(*publisher.origin, record.offset), len(routing.targets) > 1
+    created = record.timestamp // 1000 if record.timestamp > 0 else None
 
     def forward(source: str, target: str) -> tuple[str, Sequence[Loss]]:
         choices, branch = (target, *routing.fallbacks), target if is_shared else None
-        sent = publisher.dispatcher.dispatch(choices, source, record.value or b"", envelope, origin, branch)
+        sent = publisher.dispatcher.dispatch(choices, source, record.value or b"", envelope, origin, branch, created)
         publisher.send(
             publisher.output_topic(sent.name, "requests"), received.key, sent.result.data, sent.envelope.headers()
         )
@@ -100,6 +102,7 @@ def _for_each_target(
 
     problems = {}
     for target in routing.targets:
+        span = traces.start_span(f"translate {kind}", received.envelope.others)
         started = perf_counter()
         try:
             written, losses = translate(source, target)
@@ -111,6 +114,11 @@ def _for_each_target(
             counts = publisher.count(record, kind, source, written)
             counts.durations.append(perf_counter() - started)
             counts.translated(losses)
+        if span:
+            error_type = problems[target].code if target in problems else None
+            span.end(
+                error_type, {"milena.source": source, "milena.target": written, "milena.losses": loss_codes(losses)}
+            )
         if losses:
             publisher.count_losses(record.offset, source, written, losses)
             publisher.report_losses(received.key, record.offset, kind, (source, written), losses, target in problems)

@@ -10,6 +10,8 @@ API = HttpApi(
     pattern=_PATTERN,
     model_prefix="models/",
     key_header="x-goog-api-key",
+    keep_alive=b"\n\n",  # The Python SDK takes a comment for broken JSON.
+    repeats_error_unframed=True,
 )
 ON_VERTEX = HttpApi(
     path="/publishers/google/models/{model}:generateContent",

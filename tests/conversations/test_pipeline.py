@@ -1,0 +1,83 @@
+"""Unmodified SDKs and agent frameworks hold streamed tool conversations through the gateway, on real Kafka."""
+
+import asyncio
+import contextlib
+import time
+from itertools import permutations
+
+import openai
+import pytest
+
+from tests.conversations.clients import CLIENTS, TIMEOUT_SECONDS
+from tests.conversations.frameworks import FRAMEWORKS
+from tests.conversations.test_conversations import TOOLS, report_of, results_for
+from tests.support.pipeline import KEY, Pipeline, provider_table
+from tests.support.provider import WIRES
+from tests.support.provider.server import Provider
+
+
+@pytest.fixture(scope="module")
+def providers():
+    with contextlib.ExitStack() as stack:
+        served = {name: stack.enter_context(Provider(name, key=KEY, steps=2)) for name in WIRES}
+        yield served | {"cutting": stack.enter_context(Provider("anthropic", key=KEY, breaks="cut", says="Do NOT go."))}
+
+
+@pytest.fixture(scope="module")
+def url(kafka, tmp_path_factory, providers):
+    toml = "".join(
+        provider_table(name, each.url, each.format, 'api_key.env = "SCRIPTED_KEY"') for name, each in providers.items()
+    )
+    toml += "[models]\n" + "".join(f'via-{name} = "{name}/{each.model}"\n' for name, each in providers.items())
+    with Pipeline(kafka, tmp_path_factory.mktemp("sdks"), toml, partitions=1) as pipeline:
+        services = [pipeline.start("worker"), pipeline.start("execute"), pipeline.start_gateway()]
+        yield [service.ready() for service in services][-1].url
+
+
+@pytest.mark.parametrize(("caller", "serving"), list(permutations(WIRES, 2)))
+def test_an_official_sdk_holds_three_turns(url, caller, serving):
+    with CLIENTS[caller](url, "any-key", f"via-{serving}", TOOLS, stream=True) as client:
+        first = client.say("How do I get to the castle?")
+        second = client.give(results_for(first))
+        third = client.give(results_for(second))
+    assert (first.text, third.text, third.calls) == ("Let me look.", report_of(first, second), [])
+
+
+@pytest.mark.parametrize("serving", ["anthropic", "gemini"])
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_an_agent_framework_holds_three_turns(url, framework, serving):
+    stops = []
+
+    def departures(stop: str) -> str:
+        """The next trams from a stop."""
+        stops.append(stop)
+        return f"news of {stop}"
+
+    text = asyncio.run(asyncio.wait_for(FRAMEWORKS[framework](url, f"via-{serving}", departures), TIMEOUT_SECONDS))
+    assert len(stops) == 2 and all(f"gave news of {stop}" in text for stop in stops)
+
+
+@pytest.mark.parametrize("caller", WIRES)
+def test_a_cut_stream_fails_in_every_sdk(url, caller):
+    with CLIENTS[caller](url, "any-key", "via-cutting", stream=True) as client, pytest.raises(Exception) as failure:
+        client.say("May I go?")
+    assert not isinstance(failure.value, AssertionError | LookupError | AttributeError | TypeError)
+
+
+@pytest.mark.parametrize("caller", WIRES)
+def test_an_error_reaches_each_sdk_with_its_status(url, caller):
+    with CLIENTS[caller](url, "any-key", "via-gemini", stream=True) as client, pytest.raises(client.failure) as failure:
+        client.say("word " * 20_000)
+    assert client.status_of(failure.value) == 400
+
+
+def test_the_models_are_listed_and_an_answer_has_a_real_time(url):
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="any-key") as sdk:
+        assert "via-bedrock" in [model.id for model in sdk.models.list()]
+        hello = [{"role": "user", "content": "Hello"}]
+        times = [sdk.chat.completions.create(model="via-bedrock", messages=hello).created]
+        times += [
+            chunk.created for chunk in sdk.chat.completions.create(model="via-bedrock", messages=hello, stream=True)
+        ]
+        times.append(sdk.responses.create(model="via-bedrock", input="Hello").created_at)
+    assert all(abs(time.time() - each) < 600 for each in times)

@@ -1,0 +1,32 @@
+"""The demo's configuration file."""
+
+from pathlib import Path
+
+_CONFIG = """\
+[kafka]
+bootstrap.servers = "{servers}"
+session.timeout.ms = 3000  # The viewer should not wait long for a killed worker to be missed.
+heartbeat.interval.ms = 500
+
+[routes.default.targets]
+anthropic.model = "claude-opus-5"
+gemini.model = "gemini-3.8-flash"
+bedrock.model = "amazon.nova-pro-v1:0"
+
+[providers.first]
+format = "openai-chat"
+base_url = "{provider_url}/first/v1"
+
+[providers.second]
+format = "anthropic"
+base_url = "{provider_url}/second"
+
+[models]
+assistant = ["first/gpt-6-sol", "second/claude-opus-5"]
+"""
+
+
+def write_config(folder: Path, bootstrap_servers: str, provider_url: str) -> Path:
+    file = folder / "milena.toml"
+    file.write_text(_CONFIG.format(servers=bootstrap_servers, provider_url=provider_url), encoding="utf-8")
+    return file

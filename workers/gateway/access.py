@@ -1,0 +1,62 @@
+"""Who may call. Every call costs money, so the gateway is never open to just anyone.
+
+With callers' keys configured, a request must bring one. Without, the gateway listens on loopback alone. A web page in
+the user's browser can reach that too, so three things keep pages out. A browser names the page's origin on any POST,
+and such requests are refused. It cannot send JSON to another origin without asking first, and is never given leave.
+And a page whose own name has been pointed at this machine still sends that name as the Host.
+"""
+
+import hashlib
+from typing import NamedTuple
+
+from aiohttp import web
+
+from milena.ir import ErrorClass
+from milena.topics.config import Config
+from milena.topics.config.providers import is_loopback
+from milena.topics.exceptions import SetupError
+
+_KEY_HEADERS = ("Authorization", "x-api-key", "x-goog-api-key", "api-key")
+_SHORTEST_KEY = 16
+
+
+class Denial(NamedTuple):
+    message: str
+    error_class: ErrorClass
+
+
+class Access:
+    def __init__(self, config: Config, host: str) -> None:
+        self._digests = set()
+        for name, source in config.gateway.keys.items():
+            key = source.read(f"gateway.keys.{name}")
+            if len(key) < _SHORTEST_KEY:
+                raise SetupError(f"gateway.keys.{name}: a key needs at least {_SHORTEST_KEY} characters")
+            self._digests.add(_digest(key))
+        if not self._digests and not is_loopback(host):
+            raise SetupError(
+                f"Anyone who reaches {host or 'this machine'} could spend your credit. Give each caller a key, as in "
+                '[gateway.keys] app.env = "APP_KEY", or listen on 127.0.0.1.'
+            )
+
+    def denial(self, request: web.BaseRequest) -> Denial | None:
+        if self._digests:
+            offered = [request.headers.get(name, "").removeprefix("Bearer ") for name in _KEY_HEADERS]
+            if self._digests.isdisjoint(map(_digest, [*offered, request.query.get("key", "")])):
+                return Denial("This gateway does not know the API key.", ErrorClass.AUTHENTICATION)
+            return None
+        host = request.headers.get("Host", "")
+        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+        is_from_a_page = "Origin" in request.headers or request.headers.get("Sec-Fetch-Site", "none") != "none"
+        if is_from_a_page or not is_loopback(name.lower()):
+            return Denial(
+                "A gateway with no callers' keys serves only programs on its own machine.", ErrorClass.PERMISSION
+            )
+        if request.method == "POST" and request.content_type != "application/json":
+            return Denial("The Content-Type must be application/json.", ErrorClass.INVALID_REQUEST)
+        return None
+
+
+def _digest(key: str) -> bytes:
+    """Looking up a hash takes a time that says nothing of the key."""
+    return hashlib.sha256(key.strip().encode(errors="backslashreplace")).digest()

@@ -1,0 +1,238 @@
+"""One HTTP request, from its path to its answer. Start here to follow a call through the gateway.
+
+The path says which format the caller speaks. The body goes to Kafka as it came, through that format's `Client`, and the
+records of the answer go back through a `Reply`. Of the caller's headers only its trace context goes along, so its key
+reaches no record. If the caller disconnects, aiohttp cancels the handler, and the client then cancels the call.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+from contextlib import aclosing, suppress
+
+import msgspec
+from aiohttp import web
+
+from milena.ir import ErrorClass, TranslationError, parse_json
+from milena.ir.formats import find_api
+from milena.ir.http_api import PathFacts
+from milena.topics import Client, Config, ContractError, ReadTooSlowly, SetupError
+from milena.topics.config.model import as_names
+from milena.topics.config.providers import choices_for, split_target
+from milena.topics.contract import PROVIDER_MS, Envelope, number_in
+from milena.topics.kafka.sender import Unsendable
+from milena.workers.gateway.access import Access
+from milena.workers.gateway.presence import Presence
+from milena.workers.gateway.reply import Reply
+from milena.workers.monitoring import traces
+from milena.workers.monitoring.gateway_metrics import GatewayMetrics
+
+_BODY_SECONDS = 60
+_USUAL_FORMAT = "openai-chat"
+
+log = logging.getLogger(__name__)
+
+
+class _Asked(msgspec.Struct):
+    model: object = None
+    stream: object = None
+
+
+_ASKED = msgspec.json.Decoder(_Asked)
+
+
+class Refusal(Exception):
+    """The gateway itself answers with an error."""
+
+    def __init__(self, message: str, error_class: ErrorClass, status: int | None = None) -> None:
+        super().__init__(message)
+        self.error_class, self.status = error_class, status
+
+
+class Handler:
+    def __init__(
+        self,
+        config: Config,
+        route: str,
+        clients: Mapping[str, Client],
+        access: Access,
+        presence: Presence,
+        metrics: GatewayMetrics,
+    ) -> None:
+        self._config, self._clients = config, clients
+        self._access, self._presence, self._metrics = access, presence, metrics
+        self._default_targets = as_names(config.route(route).to)
+        self._bytes_in_hand = 0
+
+    async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
+        format_name, facts = self._read_path(request)
+        reply = Reply(request, format_name)
+        try:
+            try:
+                if denial := self._access.denial(request):
+                    raise Refusal(*denial)
+                if facts is None or request.method != "POST":
+                    return self._other_path(request, facts)
+                await self._call(request, format_name, facts, reply)
+            except Refusal as refusal:
+                await reply.fail(str(refusal), refusal.error_class, refusal.status)
+        except (ConnectionError, ReadTooSlowly):
+            return self._abandon(request, format_name)
+        except asyncio.CancelledError:
+            self._metrics.ended(format_name, "disconnected")
+            raise
+        except Exception:
+            log.exception("a request failed unexpectedly")
+            return self._abandon(request, format_name)
+        assert reply.response is not None
+        self._metrics.ended(format_name, "cut" if reply.failed and reply.is_streaming else reply.response.status)
+        return reply.response
+
+    def _read_path(self, request: web.BaseRequest) -> tuple[str, PathFacts | None]:
+        """For a path that is not served, the format is a guess, in which to say so."""
+        found = find_api(request.rel_url.raw_path)
+        if found and found[0] in self._clients and not found[1].shares_path:
+            return found[0], found[2]
+        if "anthropic-version" in request.headers:
+            return "anthropic", None
+        return "gemini" if "x-goog-api-key" in request.headers else _USUAL_FORMAT, None
+
+    def _other_path(self, request: web.BaseRequest, facts: PathFacts | None) -> web.Response:
+        if "Upgrade" in request.headers:  # Codex tries a WebSocket first, and this status makes it use HTTP at once.
+            return web.Response(status=426)
+        if request.method in ("GET", "HEAD") and request.path in ("/v1/models", "/v1beta/models"):
+            return web.json_response(_model_list([name for name in self._config.models if not set(name) & set("*?[")]))
+        if facts:
+            raise Refusal("Send the request with POST.", ErrorClass.INVALID_REQUEST, 405)
+        raise Refusal("This gateway serves the chat APIs and /v1/models, and not this path.", ErrorClass.NOT_FOUND)
+
+    async def _call(self, request: web.BaseRequest, format_name: str, facts: PathFacts, reply: Reply) -> None:
+        if facts.stream and format_name == "gemini" and request.query.get("alt") != "sse":
+            raise Refusal("Ask for the stream with ?alt=sse.", ErrorClass.INVALID_REQUEST)
+        incoming = [
+            (name, request.headers[name].encode(errors="replace")[:512])
+            for name in traces.TRACE_HEADERS
+            if name in request.headers
+        ]
+        span = traces.start_span(f"POST {format_name}", incoming, "SERVER")
+        trace = span.headers() if span else {name: value.decode(errors="replace") for name, value in incoming}
+        body = bytearray()
+        try:
+            await self._read_body(request, body)
+            await self._relay(bytes(body), format_name, facts, trace, reply)
+        finally:
+            self._bytes_in_hand -= len(body)
+            if span:
+                status = reply.response.status if reply.response is not None else None
+                span.end("error" if reply.failed or status is None else None, {"http.response.status_code": status})
+
+    async def _read_body(self, request: web.BaseRequest, body: bytearray) -> None:
+        limit = self._config.limits.record_bytes
+        too_large = Refusal(f"The request is over this gateway's limit of {limit} bytes.", ErrorClass.TOO_LARGE)
+        if (request.content_length or 0) > limit:
+            raise too_large
+        if request.headers.get("Expect", "").lower() == "100-continue":
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                async for piece in request.content.iter_any():
+                    body += piece
+                    self._bytes_in_hand += len(piece)
+                    if len(body) > limit:
+                        raise too_large
+                    if self._bytes_in_hand > self._config.gateway.request_bytes_in_hand:
+                        raise Refusal("The gateway holds as many requests as it can.", ErrorClass.OVERLOADED, 503)
+        except TimeoutError:
+            raise Refusal(f"The request took more than {_BODY_SECONDS} s to arrive.", ErrorClass.TIMEOUT, 408) from None
+        except web.RequestPayloadError:
+            raise Refusal("The request's body cannot be unpacked.", ErrorClass.INVALID_REQUEST) from None
+
+    async def _relay(
+        self, body: bytes, format_name: str, facts: PathFacts, trace: dict[str, str], reply: Reply
+    ) -> None:
+        began, asked = time.monotonic(), _read_asked(body)
+        provider = self._first_choice(asked.model if isinstance(asked.model, str) else facts.model)
+        if absent := self._presence.absent_for_new_call(provider):
+            raise Refusal(f"The pipeline is not ready: {absent}.", ErrorClass.OVERLOADED, 503)
+
+        client, settings = self._clients[format_name], self._config.gateway
+        last: Envelope | None = None
+        try:
+            envelope = client.envelope(None, facts.model, trace, stream=facts.stream)
+            async with (
+                asyncio.timeout(None) as patience,
+                aclosing(client.exchange(body, envelope, settings.timeout)) as records,
+            ):
+                watcher = asyncio.create_task(
+                    self._watch(provider, reply, facts.stream or asked.stream is True, patience)
+                )
+                try:
+                    async for record, answer in records:
+                        if last is None and record.kind == "chunk":
+                            self._metrics.first_content(time.monotonic() - began, number_in(record.others, PROVIDER_MS))
+                        last = record
+                        await reply.add(record, answer.data)
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            cause = self._presence.absent_for_running_call(provider) or f"nothing came for {settings.timeout:g} s"
+            raise Refusal(f"The call was given up: {cause}.", ErrorClass.TIMEOUT, 504) from None
+        except SetupError as error:
+            raise Refusal(str(error), ErrorClass.OVERLOADED, 503) from None
+        except Unsendable as error:
+            raise Refusal(f"The request is too large: {error}.", ErrorClass.TOO_LARGE) from None
+        except ContractError as error:
+            raise Refusal(f"The request cannot be sent: {error}.", ErrorClass.INVALID_REQUEST) from None
+        if last and not reply.failed:
+            self._metrics.answered(time.monotonic() - began, number_in(last.others, PROVIDER_MS))
+
+    async def _watch(self, provider: str | None, reply: Reply, streams: bool, patience: asyncio.Timeout) -> None:
+        """Sends the keep-alives, and ends the wait when no answer can come any more."""
+        interval = self._config.gateway.keep_alive
+        with suppress(ConnectionError):
+            while not self._presence.absent_for_running_call(provider):
+                await asyncio.sleep(min(interval / 2, 1))
+                if streams:
+                    await reply.keep_alive(interval)
+        patience.reschedule(0)
+
+    def _first_choice(self, model: str | None) -> str | None:
+        """The provider that the worker will ask, or None for a target that is only a format."""
+        targets = self._default_targets or choices_for(self._config.models, model)
+        if not targets:
+            raise Refusal(
+                "This gateway has no provider for that model. GET /v1/models lists some.", ErrorClass.NOT_FOUND
+            )
+        name = split_target(targets[0])[0]
+        return name if name in self._config.providers else None
+
+    def _abandon(self, request: web.BaseRequest, format_name: str) -> web.Response:
+        """Close with no proper ending, so that what the caller has cannot pass for the whole answer."""
+        self._metrics.ended(format_name, "disconnected")
+        if request.transport:
+            request.transport.abort()
+        return web.Response(status=500)
+
+
+def _read_asked(body: bytes) -> _Asked:
+    try:
+        return _ASKED.decode(body)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        pass
+    try:  # The core takes a little more, such as half of a character, and says where a fault is.
+        return msgspec.convert(parse_json(body, "request"), _Asked)
+    except (TranslationError, msgspec.ValidationError) as error:
+        raise Refusal(f"The body is not a JSON object: {error}", ErrorClass.INVALID_REQUEST) from None
+
+
+def _model_list(names: list[str]) -> dict[str, object]:
+    """One body that OpenAI's, Anthropic's and Google's SDKs each find their own members in."""
+    of_openai = {"object": "model", "created": 0, "owned_by": "milena"}
+    of_anthropic = {"type": "model", "created_at": "1970-01-01T00:00:00Z"}
+    return {
+        "object": "list",
+        "data": [{"id": name, "display_name": name, **of_openai, **of_anthropic} for name in names],
+        "has_more": False,
+        "models": [{"name": f"models/{name}", "supportedGenerationMethods": ["generateContent"]} for name in names],
+    }

@@ -1,0 +1,98 @@
+"""Whether Kafka, a worker and each provider's executors are there, so that a caller need not wait to find out.
+
+Kafka knows the members of each consumer group, and is asked every moment. A service that crashed stays a member until
+its session ends, so its absence shows after `session.timeout.ms`.
+
+An executor that is stopping leaves its group, and goes on with the calls that it has. It keeps writing to the handovers
+topic while it does. So new calls are refused as soon as a group is empty, but those under way are given up only once
+that topic has gone quiet too.
+"""
+
+import asyncio
+import time
+from typing import Self
+
+from aiokafka import AIOKafkaConsumer, TopicPartition, errors
+from aiokafka.admin import AIOKafkaAdminClient
+
+from milena.topics.config import Config
+from milena.topics.exceptions import SetupError
+from milena.topics.kafka.group_offsets import count_members
+from milena.topics.kafka.internals.shutdown import stop_consumer
+from milena.topics.kafka.security import connection_options
+
+_LOOK_SECONDS, _LOOK_TIMEOUT = 1.0, 5.0
+_NEW_CALL_GRACE = 3.0  # Enough for one service to take another's place.
+_KAFKA_GRACE = 8.0
+_RUNNING_CALL_GRACE = 15.0
+
+
+class Presence:
+    """Use it as an asynchronous context manager, and run `watch` in a task."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._groups = {"": config.group_id} | {name: config.executor_group(name) for name in config.providers}
+        self._seen_at: dict[str, float] = {}  # By provider, and under "" for the workers.
+        self._looked_at = self._handover_at = 0.0
+        self._handovers_end = -1
+
+    async def __aenter__(self) -> Self:
+        options = connection_options(self._config.kafka)
+        self._admin, self._consumer = AIOKafkaAdminClient(**options), AIOKafkaConsumer(**options)
+        try:
+            await self._admin.start()
+            await self._consumer.start()
+            await self._look()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._admin.close()
+        await stop_consumer(self._consumer)
+
+    async def watch(self) -> None:
+        while True:
+            all_there = all(self._seen_at.get(name) == self._looked_at for name in self._groups)
+            await asyncio.sleep(_LOOK_SECONDS if all_there else _LOOK_SECONDS / 4)
+            await self._look()
+
+    @property
+    def present(self) -> dict[str, bool]:
+        """For each provider, whether a new call could reach it."""
+        return {name: self.absent_for_new_call(name) is None for name in self._config.providers}
+
+    def absent_for_new_call(self, provider: str | None) -> str | None:
+        """What is missing, in words. `provider` is None where the target is only a format."""
+        return self._absent(provider, _NEW_CALL_GRACE)
+
+    def absent_for_running_call(self, provider: str | None) -> str | None:
+        is_handing_over = time.monotonic() - self._handover_at < _RUNNING_CALL_GRACE / 2
+        return self._absent(None if is_handing_over else provider, _RUNNING_CALL_GRACE)
+
+    def _absent(self, provider: str | None, grace: float) -> str | None:
+        if time.monotonic() - self._looked_at > max(grace, _KAFKA_GRACE):
+            return "Kafka does not answer"
+        if self._looked_at - self._seen_at.get("", -grace) > grace:
+            return "no worker is running"
+        if provider and self._looked_at - self._seen_at.get(provider, -grace) > grace:
+            return f"no executor is running for the provider {provider}"
+        return None
+
+    async def _look(self) -> None:
+        handovers = TopicPartition(self._config.handovers_topic, 0)
+        try:
+            async with asyncio.timeout(_LOOK_TIMEOUT):
+                members = await count_members(self._admin, list(self._groups.values()))
+                if not all(members.values()) and self._config.providers:
+                    end = (await self._consumer.end_offsets([handovers]))[handovers]
+                    if end != self._handovers_end:
+                        self._handovers_end, self._handover_at = end, time.monotonic()
+        except (errors.GroupAuthorizationFailedError, errors.TopicAuthorizationFailedError):
+            raise SetupError("A gateway needs more permissions. `milena topics --for caller` prints them.") from None
+        except (errors.KafkaError, OSError):  # A timeout is an OSError too.
+            return
+        self._looked_at = time.monotonic()
+        self._seen_at |= {name: self._looked_at for name, group in self._groups.items() if members[group]}

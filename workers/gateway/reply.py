@@ -1,0 +1,110 @@
+"""One answer on its way out.
+
+Clients act on an HTTP status in ways that they do not on an error within a stream: they retry, or shorten their
+history. So a stream's status is held back until its first content. Only after a long silence does the stream begin
+without any, so that keep-alives can flow. An error that comes later than that becomes the format's error event.
+"""
+
+import asyncio
+import math
+import time
+from urllib.parse import quote
+
+from aiohttp import web
+
+from milena.ir import ErrorClass, Translator, error_result, parse_json
+from milena.ir.formats import get_api
+from milena.topics.contract import LOSSES, PROVIDER, PROVIDER_MODEL, REQUEST_LOSSES, Envelope, last_header
+from milena.workers.gateway.framing import frame, keep_alive
+
+_SILENCES_BEFORE_BEGINNING = 3
+_STALLED_SECONDS = 30
+
+
+class Reply:
+    def __init__(self, request: web.BaseRequest, format_name: str) -> None:
+        self.response: web.StreamResponse | None = None
+        self.is_streaming = False
+        self.failed = False
+        self._request, self._format, self._api = request, format_name, get_api(format_name)
+        self._headers: dict[str, str] = {}
+        self._last_chunk = b""
+        self._written_at = time.monotonic()
+        self._writing = asyncio.Lock()
+
+    async def add(self, envelope: Envelope, data: bytes) -> None:
+        """Pass on one record of the answer."""
+        if self.response is None:
+            self._headers = _labels(envelope)
+        if envelope.kind == "chunk":
+            self._last_chunk = data
+            await self._write(frame(self._api, data))
+        elif envelope.kind == "end":
+            self.failed = envelope.outcome != "complete"
+            await self._end_stream()
+        else:
+            await self._whole(data, envelope.status or 200, envelope.retry_after)
+
+    async def fail(self, message: str, error_class: ErrorClass, status: int | None = None) -> None:
+        """End with an error of the gateway's own, however far the answer has come."""
+        error = error_result(self._format, message, error_class)
+        await self._whole(error.data, status or error.status, 1 if status == 503 else None)
+
+    async def keep_alive(self, interval: float) -> None:
+        silences = 1 if self.is_streaming else _SILENCES_BEFORE_BEGINNING
+        if time.monotonic() - self._written_at > silences * interval and not self._writing.locked():
+            await self._write(keep_alive(self._api))
+
+    async def _whole(self, body: bytes, status: int, retry_after: float | None) -> None:
+        self.failed = status >= 400
+        if self.is_streaming:
+            for chunk in self._as_chunks(body, status):
+                self._last_chunk = chunk
+                await self._write(frame(self._api, chunk))
+            await self._end_stream()
+            return
+        if retry_after is not None:
+            self._headers["Retry-After"] = str(math.ceil(retry_after))
+        if self.failed and self._api.framing == "aws":
+            self._headers["x-amzn-ErrorType"] = self._aws_error_type(body, status)
+        self.response = web.Response(body=body, status=status, headers=self._headers, content_type="application/json")
+
+    def _as_chunks(self, body: bytes, status: int) -> list[bytes]:
+        if self.failed:  # By way of the IR, so that the status has its say in the error's class.
+            error = Translator(self._format, "ir").error(body, status=status).data
+            return Translator("ir", self._format).response_as_stream(error).data
+        return Translator(self._format, self._format).response_as_stream(body).data
+
+    def _aws_error_type(self, body: bytes, status: int) -> str:
+        error_class = Translator(self._format, self._format).error(body, status=status).error_class
+        return str(parse_json(error_result(self._format, "", error_class or ErrorClass.SERVER).data)["__type"])
+
+    async def _end_stream(self) -> None:
+        await self._write(self._last_chunk if self.failed and self._api.repeats_error_unframed else b"")
+
+    async def _write(self, data: bytes) -> None:
+        """Raises ConnectionError if the caller has gone, or has stopped reading."""
+        async with self._writing:
+            if self.response is None:
+                # The last header keeps nginx from gathering the chunks.
+                headers = {
+                    "Content-Type": self._api.stream_content_type,
+                    "Cache-Control": "no-cache",
+                    "X-Accel-Buffering": "no",
+                }
+                self.response, self.is_streaming = web.StreamResponse(headers=headers | self._headers), True
+                await self.response.prepare(self._request)
+            try:
+                async with asyncio.timeout(_STALLED_SECONDS):
+                    await self.response.write(data)
+            except TimeoutError:
+                raise ConnectionAbortedError from None
+            self._written_at = time.monotonic()
+
+
+def _labels(envelope: Envelope) -> dict[str, str]:
+    """A model's name may be the caller's own text, so all but plain characters are escaped."""
+    of_request = (last_header(envelope.others, REQUEST_LOSSES) or b"").decode(errors="replace").split(",")
+    labels = {name: last_header(envelope.others, name) for name in (PROVIDER, PROVIDER_MODEL)}
+    labels[LOSSES] = ",".join(sorted({*of_request, *envelope.losses} - {""})).encode()
+    return {name: quote(value[:1024], safe="/:@,") for name, value in labels.items() if value}

@@ -1,0 +1,85 @@
+"""Starts and stops a gateway. At SIGTERM it takes no more calls, and lets those under way finish."""
+
+import asyncio
+import logging
+import os
+from contextlib import AsyncExitStack
+
+from aiohttp import web
+
+from milena.ir.formats import get_format
+from milena.topics import Client, Config, SetupError
+from milena.topics.config.model import as_names
+from milena.workers.gateway.access import Access
+from milena.workers.gateway.handler import Handler
+from milena.workers.gateway.presence import Presence
+from milena.workers.monitoring.endpoints import serve_endpoints
+from milena.workers.monitoring.gateway_metrics import GatewayMetrics
+from milena.workers.processes import allow_many_connections, stop_on_signals
+
+_IDLE_CONNECTION_SECONDS = 75  # Load balancers keep theirs for 60, and must be the ones to close them.
+_FULL = b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
+
+log = logging.getLogger(__name__)
+
+
+class _OneTooMany(asyncio.Protocol):
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, asyncio.Transport)
+        transport.write(_FULL)
+        asyncio.get_running_loop().call_later(1, transport.close)  # Closing on unread bytes would reset it.
+
+
+async def run_gateway(
+    config: Config, route: str, address: tuple[str, int], metrics_address: tuple[str, int], partition: int | None
+) -> None:
+    """Serves until a signal comes. Raises SetupError."""
+    targets = as_names(config.route(route).to)
+    if len(targets) > 1 or not (targets or config.models):
+        raise SetupError("A gateway needs a [models] table, or a route with one target in `to`.")
+    access = Access(config, address[0])
+    allow_many_connections()
+    formats = [name for name in config.output_formats if get_format(name).http]
+    clients = {name: Client(config, name, route=route, partition=partition) for name in formats}
+    loop = asyncio.get_running_loop()
+
+    async with AsyncExitStack() as resources:
+        for client in clients.values():
+            await resources.enter_async_context(client)
+        presence = await resources.enter_async_context(Presence(config))
+        watching = asyncio.create_task(presence.watch())
+        resources.callback(watching.cancel)
+        metrics = GatewayMetrics(route, formats, lambda: presence.present)
+        handler = Handler(config, route, clients, access, presence, metrics)
+        server = web.Server(
+            handler, handler_cancellation=True, access_log=None, keepalive_timeout=_IDLE_CONNECTION_SECONDS
+        )
+        stopping = stop_on_signals()
+
+        def accept() -> asyncio.Protocol:
+            return server() if len(server.connections) < config.gateway.connections else _OneTooMany()
+
+        def ready() -> bool:
+            reaches_a_provider = not config.providers or any(presence.present.values())
+            return not (stopping.is_set() or trouble() or presence.absent_for_new_call(None)) and reaches_a_provider
+
+        def trouble() -> str | None:
+            return None if all(client.is_running for client in clients.values()) else "answers can no longer be read"
+
+        try:
+            listener = await loop.create_server(accept, *address, backlog=1024)
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise SetupError(f"cannot listen on {address[0]}:{address[1]}: {cause}. Choose another --port.") from None
+        await resources.enter_async_context(serve_endpoints(*metrics_address, metrics, ready, trouble))
+        log.info("listening", extra={"host": address[0], "port": address[1]})
+
+        while not (stopping.is_set() or watching.done() or trouble()):
+            await asyncio.sleep(0.2)
+        listener.close()
+        server.pre_shutdown()
+        await server.shutdown(config.gateway.timeout)
+        if watching.done():
+            watching.result()
+        if cause := trouble():
+            raise SetupError(f"The gateway stopped, because {cause}. `milena check` may tell why.")
