@@ -60,7 +60,7 @@ def pipeline(kafka, tmp_path_factory, provider):
     with Pipeline(kafka, tmp_path_factory.mktemp("gateway"), toml, partitions=2) as pipeline:
         pipeline.start("worker"), pipeline.start("execute")
         pipeline.gateways = [pipeline.start_gateway("--partition", number) for number in range(2)]
-        pipeline.url = [gateway.ready().url for gateway in pipeline.gateways][0]
+        pipeline.url, _ = (gateway.ready().url for gateway in pipeline.gateways)
         yield pipeline
 
 
