@@ -60,8 +60,16 @@ OPERATIONS: Rows = {
         graph("Time without progress", "s", "How long a partition with records waiting has stood still.",
               {"{{topic}} {{partition}}": "max by (topic, partition) ((time() - milena_last_progress_timestamp_seconds)"
                                           " * (milena_consumer_lag_records > bool 0))"}),
-        graph("Rebalances", "short", "Rebalances joined in the last five minutes. Each pauses the worker briefly.",
+        graph("Rebalances", "short", "Rebalances joined in the last five minutes. Partitions that move pause.",
               {"{{instance}}": "round(increase(milena_rebalances_total[5m]))"}),
+    ],
+    "Topics and quotas": [
+        graph("Topic problems", "short", "Inputs wider than the changelog, and outputs that are missing or forbidden.",
+              {"{{problem}}": "max by (problem) (milena_topic_problems)"}),
+        graph("Input jumps", "short", "Times in the last five minutes that an input did not go on from where it stood.",
+              {"{{cause}}": "sum by (cause) (round(increase(milena_input_jumps_total[5m])))"}),
+        graph("Time throttled", "percentunit", "Share of the time for which a quota keeps a worker from writing.",
+              {"{{instance}}": rate("milena_throttled_seconds_total", "instance")}),
     ],
     "Transactions": [
         graph("Transactions", "ops", "Each commits output, state and offsets together. Aborted work is done again.",
@@ -72,7 +80,7 @@ OPERATIONS: Rows = {
               {"{{reason}}": active(rate("milena_produce_errors_total", "reason"), "reason")}),
     ],
     "Process": [
-        graph("CPU", "percentunit", "Share of one core. A worker uses one at most: near 100%, add workers.",
+        graph("CPU", "percentunit", "Share of one core. Helper processes are not counted. Near 100%, add workers.",
               {"{{instance}}": rate("process_cpu_seconds_total", "instance") + OF_WORKERS}),
         graph("Memory", "bytes", "Resident memory of each worker.",
               {"{{instance}}": "process_resident_memory_bytes" + OF_WORKERS}),

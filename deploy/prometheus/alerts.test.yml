@@ -207,3 +207,33 @@ tests:
             exp_annotations:
               summary: The workers keep rebalancing.
               runbook: docs/runbook.md#milenarebalancing
+
+  - name: partitions that nobody serves, but not an output that nobody uses
+    interval: 1m
+    input_series:
+      - {series: 'milena_topic_problems{job="eu",problem="unserved-partitions"}', values: 0x4 1x10}
+      - {series: 'milena_topic_problems{job="us",problem="closed-output"}', values: 2x15}
+    alert_rule_test:
+      - {eval_time: 6m, alertname: MilenaUnservedPartitions}
+      - eval_time: 10m
+        alertname: MilenaUnservedPartitions
+        exp_alerts:
+          - exp_labels: {severity: page, job: eu}
+            exp_annotations:
+              summary: An input has more partitions than the changelog, and nobody translates the extra ones.
+              runbook: docs/runbook.md#milenaunservedpartitions
+
+  - name: a worker finds records deleted before its first scrape
+    interval: 1m
+    input_series:
+      - {series: 'milena_input_jumps_total{cause="deleted"}', values: 1x40}
+      - {series: 'milena_input_jumps_total{cause="replaced"}', values: 0x40}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: MilenaInputJumped
+        exp_alerts:
+          - exp_labels: {severity: page, cause: deleted}
+            exp_annotations:
+              summary: "Input records may be lost: deleted."
+              runbook: docs/runbook.md#milenainputjumped
+      - {eval_time: 30m, alertname: MilenaInputJumped}

@@ -34,6 +34,26 @@ groups:
           summary: "Writes to Kafka keep failing: {{ $labels.reason }}."
           runbook: docs/runbook.md#milenaproduceerrors
 
+      - alert: MilenaUnservedPartitions
+        expr: max by (job) (milena_topic_problems{problem="unserved-partitions"}) > 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: An input has more partitions than the changelog, and nobody translates the extra ones.
+          runbook: docs/runbook.md#milenaunservedpartitions
+
+      # A new worker may meet the jump before its first scrape. The second half counts those, which increase() misses.
+      - alert: MilenaInputJumped
+        expr: |
+          sum by (job, cause) (
+            increase(milena_input_jumps_total[15m]) > 0
+            or (milena_input_jumps_total > 0 unless last_over_time(milena_input_jumps_total[1h] offset 15m))
+          )
+        labels: {severity: page}
+        annotations:
+          summary: "Input records may be lost: {{ $labels.cause }}."
+          runbook: docs/runbook.md#milenainputjumped
+
       - alert: MilenaRequestsRejected
         expr: |
           sum by (job, route) (increase(milena_records_total{kind="request",outcome="rejected"}[10m]))

@@ -1,6 +1,6 @@
 """Injects faults into workers and three Kafka nodes under traffic, and compares the output with `milena translate`.
 
-The long form:  python -m tests.faults.run --records 100000 --faults 24 --seed 1
+The long form:  python -m tests.faults.run --records 1000000 --faults 100 --seed 1
 """
 
 import argparse
@@ -16,6 +16,7 @@ from pathlib import Path
 from confluent_kafka import Producer
 
 from milena.topics.broker import LocalKafka
+from tests.faults.network import COMMIT_REQUESTS, MISHAPS, FaultyNetwork
 from tests.faults.workload import TARGETS, Feeder, exchanges, expected_output, verdict
 from tests.support.kafka import PATIENCE, consume, wait_for
 from tests.workers.translator.process import Worker, make_topics, set_topic
@@ -28,7 +29,8 @@ PARTITIONS = 4
 class Fleet:
     """The workers and brokers. Each fault returns once it is over; no worker is restarted except by its own fault."""
 
-    def __init__(self, kafka, folder, chance, arguments=()):
+    def __init__(self, kafka, network, folder, chance, arguments=()):
+        self.network = network
         self.kafka, self.folder, self.chance, self.arguments = kafka, folder, chance, arguments
         self.workers, self.started = [], 0
 
@@ -40,7 +42,7 @@ class Fleet:
         self.started += 1
         log = self.folder / f"worker-{self.started}.log"
         patient = ("--idle-timeout", 3600)  # the traffic pauses while the fleet settles, however long that takes
-        self.workers.append(Worker(self.kafka.bootstrap_servers, PREFIX, log, *patient, *self.arguments))
+        self.workers.append(Worker(self.network.bootstrap_servers, PREFIX, log, *patient, *self.arguments))
 
     def settle(self, workers=None):
         """Waits until these workers are ready and share all the partitions."""
@@ -97,6 +99,10 @@ class Fleet:
         self.kafka.kill()
         self.kafka.start()
 
+    def faulty_network(self):
+        """Each kind of mishap strikes two requests of a commit, while the traffic that follows it flows."""
+        self.network.plan((self.chance.choice(COMMIT_REQUESTS), mishap) for mishap in MISHAPS * 2)
+
     def recover_from_compacted_changelog(self):
         self._compact_changelog()
         self.close()
@@ -135,6 +141,7 @@ FAULTS = (
     Fleet.restart_broker,
     Fleet.lose_broker,
     Fleet.outage,
+    Fleet.faulty_network,
     Fleet.recover_from_compacted_changelog,
 )
 
@@ -150,7 +157,8 @@ def run(folder, seed, records, faults, worker_arguments=(), say=print):
 
     with (
         LocalKafka(folder / "kafka", nodes=3, properties={"log.cleaner.backoff.ms": 500}) as kafka,
-        contextlib.closing(Fleet(kafka, folder, chance, worker_arguments)) as fleet,
+        FaultyNetwork(kafka.bootstrap_servers, seed) as network,
+        contextlib.closing(Fleet(kafka, network, folder, chance, worker_arguments)) as fleet,
     ):
         servers = kafka.bootstrap_servers
         make_topics(servers, PREFIX, PARTITIONS)
@@ -166,18 +174,20 @@ def run(folder, seed, records, faults, worker_arguments=(), say=print):
             feeder.feed(next(shares), seconds=2)
             time.sleep(chance.uniform(0.5, 1.5))
             fault(fleet)
-            feeder.feed(next(shares), seconds=1)  # for the moment at which a worker wakes, or a broker is back
+            # For the moment at which a worker wakes or a broker is back, or for as long as the network takes.
+            feeder.feed(next(shares), seconds=1 if network.calm else 8)
             feeder.finish()
             say(f"{fault.__name__:<34} {time.monotonic() - started:5.1f} s")
 
         total = sum(map(len, expected.values()))
         with contextlib.suppress(AssertionError):  # too few records: the verdict says which
-            consume(servers, *outputs, count=total, log_level=0)
+            consume(servers, *outputs, count=total, timeout=PATIENCE + total / 5000, log_level=0)
         wait_for(lambda: not any(worker.metric("milena_consumer_lag_records") for worker in fleet.workers), "no lag")
-        found = verdict(expected, consume(servers, *outputs, log_level=0))
+        found = verdict(expected, consume(servers, *outputs, timeout=PATIENCE + total / 5000, log_level=0))
         found["dead letters"] = len(consume(servers, f"{PREFIX}.dead-letters", log_level=0))
     say(f"{len(mixed)} records in and {total} out, {len(traffic)} exchanges, {faults} faults:")
-    say(f"  {dict(Counter(fault.__name__ for fault in plan))}\n  {found}")
+    say(f"  {dict(Counter(fault.__name__ for fault in plan))}\n  {dict(network.done)}\n  {found}")
+    assert network.done or Fleet.faulty_network not in plan
     return found
 
 

@@ -64,7 +64,7 @@ def exchanges(seed, records):
 
 
 class Feeder:
-    """Sends what has no llm-seq in transactions, among aborted ones whose records would spoil any stream.
+    """Sends half the numbered streams plainly. All else goes in transactions, among aborted ones that would spoil it.
 
     Outside a transaction even an idempotent producer can write a record twice, when it raises its epoch after an
     outage. Only llm-seq lets the worker know such a repeat.
@@ -83,9 +83,9 @@ class Feeder:
 
     def feed(self, records, seconds):
         """Returns at once. The records are spread over `seconds`, after those of earlier calls."""
-        numbered = [record for record in records if "llm-seq" in record[3]]
-        others = [record for record in records if "llm-seq" not in record[3]]
-        self._work.append(self._threads[0].submit(self._feed_plainly, numbered, seconds))
+        plain = [record for record in records if _goes_plainly(record)]
+        others = [record for record in records if not _goes_plainly(record)]
+        self._work.append(self._threads[0].submit(self._feed_plainly, plain, seconds))
         self._work.append(self._threads[1].submit(self._feed_in_transactions, others, seconds))
 
     def finish(self):
@@ -126,6 +126,11 @@ class Feeder:
         for side, key, value, headers in records:
             producer.produce(f"{self._prefix}.{side}", value, key, headers=headers, on_delivery=note)
         producer.poll(0)
+
+
+def _goes_plainly(record):
+    _, key, _, headers = record
+    return "llm-seq" in headers and int(key[1:]) % 2 == 0
 
 
 def _paced(records, seconds):

@@ -2,7 +2,7 @@
 
 import argparse
 
-from tests.benchmarks.worker import scale, speed
+from tests.benchmarks.worker import hard_loads, scale, speed
 from tests.benchmarks.worker.harness import arena
 
 BENCHMARKS = {
@@ -13,6 +13,10 @@ BENCHMARKS = {
     "long-streams": scale.long_streams,
     "memory": scale.memory,
     "takeover": scale.takeover,
+    "partitions": hard_loads.partitions,
+    "compressed-backlog": hard_loads.compressed_backlog,
+    "heavy-records": hard_loads.heavy_records,
+    "quota": hard_loads.quota,
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
