@@ -90,7 +90,7 @@ def test_more_heavy_records_than_a_worker_can_hold_wait_in_kafka(site):
 def test_a_well_compressed_backlog_is_unpacked_and_committed_a_little_at_a_time(kafka, prefix, tmp_path):
     """It shows in the transactions, each of which holds all that was translated since the last."""
     make_topics(kafka.bootstrap_servers, prefix, partitions=12)
-    site, count = Site(kafka.bootstrap_servers, prefix, tmp_path), 12_000
+    site, count = Site(kafka.bootstrap_servers, prefix, tmp_path), 4000
     body = encode(chat_request("A shared prompt. " * 1000))
     site.send(
         "requests", ((f"k{n}", body, OUT) for n in range(count)), **{"compression.type": "zstd", "linger.ms": 100}

@@ -33,7 +33,7 @@ from milena.workers.translator.driver.failures import pause_after
 from milena.workers.translator.driver.input_batch import InputBatch, InputSlice
 from milena.workers.translator.driver.membership import Assignment
 from milena.workers.translator.driver.outbox import Outbox
-from milena.workers.translator.driver.recovery import recover
+from milena.workers.translator.driver.recovery import Recovery
 from milena.workers.translator.driver.resources import WorkerResources
 from milena.workers.translator.driver.task import LoopResources, PartitionTask
 
@@ -62,6 +62,7 @@ class CommitLoop:
         self._tick_due = 0.0
         self._shared: LoopResources
         self._fetcher: Fetcher
+        self._recovery: Recovery
 
     @property
     def ready(self) -> bool:
@@ -90,6 +91,7 @@ class CommitLoop:
             outbox = Outbox(resources.destinations, config.kafka.compression_type)
             self._fetcher = Fetcher(cluster)
             self._shared = LoopResources(resources, cluster, outbox, {}, self._fetcher.news)
+            self._recovery = Recovery(self._shared)
             try:
                 await resources.destinations.refresh(cluster)
                 own_number = min(self._assignment)
@@ -217,15 +219,16 @@ class CommitLoop:
         started, failures = time.monotonic(), 0
         while True:
             try:
+                if failures or not all(map(self._shared.cluster.leader, inputs)):
+                    await self._shared.cluster.refresh_metadata()
                 if not fenced:
                     await self._fence(number)
                     fenced = True
-                tasks = await recover(self._shared, number, inputs, progressing) if inputs else []
+                tasks = await self._recovery.tasks_for(number, inputs, progressing) if inputs else []
             except errors.KafkaError as error:
                 progressing(False)
                 failures += 1
                 await asyncio.sleep(pause_after(error, failures, [number], self._resources))
-                await self._shared.cluster.refresh_metadata()
             else:
                 progressing(False)
                 log.info("partition ready", extra={"partition": number, "seconds": time.monotonic() - started})

@@ -38,7 +38,10 @@ class UnfinishedStreams:
 
     def take(self, arrived_in: int, key: bytes | None, attempt: int) -> bool:
         """Whether the stream began in another partition. That is said once: the key's next answer is whole again."""
-        return bool(self._partitions.pop((key, attempt), set()) - {arrived_in})
+        partitions = self._partitions.get((key, attempt), set())
+        moved = bool(partitions - {arrived_in})
+        partitions &= {arrived_in}  # This entry stays, since this may be the beginning, with its tail yet to be seen.
+        return moved
 
     async def catch_up(self, partitions: int) -> None:
         async with self._one_at_a_time:

@@ -4,16 +4,16 @@ Two records say how far an input partition has been translated, and each commit 
 changelog is the one that counts, because it never expires and it names the topic's id. The *group's offset* is what
 tools show as lag, and what Kafka's fencing works on. It decides only in these cases:
 
-    There is no position        The group is new, or release 0.1 wrote the changelog.
-    It is further on, and an    The operator means to skip those records.
-    operator has set it
-    It is further on, and a     The changelog was read from a broker that is out of date, and is read again.
-    worker committed it
+    There is no position                        The group is new, or release 0.1 wrote the changelog.
+    It is further on, and an operator set it    The operator means to skip those records.
+    It is further on, and a worker set it       The changelog came from a broker that is out of date. It is read again.
 """
 
 import asyncio
 import logging
 from collections.abc import Callable
+
+from msgspec.structs import replace
 
 from milena.topics.kafka.internals.cluster import (
     EARLIEST,
@@ -37,69 +37,89 @@ _STREAMS_AT_ONCE = 200  # restored between two turns of the event loop
 log = logging.getLogger(__name__)
 
 
-async def recover(
-    shared: LoopResources, number: int, inputs: list[Partition], progressing: Callable[[bool], None]
-) -> list[PartitionTask]:
-    """Tasks for these inputs, which all have the partition `number`. A KafkaError leaves nothing half done."""
-    config, cluster = shared.worker.config, shared.cluster
-    # 1. Read the group's stable offsets. The answer waits for any transaction that holds offsets of these partitions.
-    #    No other transaction of an earlier owner can still commit, since the group would refuse its offsets.
-    committed = await cluster.committed(config.group_id, inputs, stable=True)
-    # 2. Read the changelog to its very end, since committed state may lie beyond a transaction that is still open.
-    stored = await read_changelog(cluster, Partition(config.changelog_topic, number), READ_UNCOMMITTED, progressing)
-    # 3. Settle where to go on.
-    tasks = [await _task_for(shared, source, stored[source.topic], committed.get(source)) for source in inputs]
-    # 4. Learn of the topics that open streams began on, which the configuration may no longer name.
-    destinations = shared.worker.destinations
-    outputs = {topic for source in inputs for topic in changelog.output_topics(stored[source.topic])}
-    if not all(map(destinations.knows, outputs)):
-        await destinations.refresh(cluster, outputs)
-    # 5. Restore the streams.
-    for task in tasks:
-        for count, _ in enumerate(task.translator.restore(stored[task.source.topic]), 1):
-            if count % _STREAMS_AT_ONCE == 0:
-                await asyncio.sleep(0)
-    return tasks
+class Recovery:
+    def __init__(self, shared: LoopResources) -> None:
+        self._shared = shared
+        self._config = shared.worker.config
+        self._cluster = shared.cluster
+        # What the changelog's partition 0 says of each input that it knows, and the inputs' widths when it was read.
+        self._oldest: dict[str, Position | None] = {}
+        self._oldest_read_at: list[int] = []
+        self._reading_oldest = asyncio.Lock()
 
+    async def tasks_for(
+        self, number: int, inputs: list[Partition], progressing: Callable[[bool], None]
+    ) -> list[PartitionTask]:
+        """The inputs all have the partition `number`. A KafkaError leaves nothing half done."""
+        config, cluster = self._config, self._cluster
+        # 1. Read the group's stable offsets. The answer waits for any transaction that holds offsets of these inputs.
+        #    No other transaction of an earlier owner can still commit, since the group would refuse its offsets.
+        committed = await cluster.committed(config.group_id, inputs, stable=True)
+        # 2. Read the changelog to its very end, since committed state may lie beyond a transaction that is still open.
+        stored = await read_changelog(cluster, Partition(config.changelog_topic, number), READ_UNCOMMITTED, progressing)
+        # 3. Settle where to go on.
+        tasks = [await self._task_for(source, stored[source.topic], committed.get(source)) for source in inputs]
+        # 4. Learn of the topics that open streams began on, which the configuration may no longer name.
+        destinations = self._shared.worker.destinations
+        outputs = {topic for source in inputs for topic in changelog.output_topics(stored[source.topic])}
+        if not all(map(destinations.knows, outputs)):
+            await destinations.refresh(cluster, outputs)
+        # 5. Restore the streams.
+        for task in tasks:
+            for count, _ in enumerate(task.translator.restore(stored[task.source.topic]), 1):
+                if count % _STREAMS_AT_ONCE == 0:
+                    await asyncio.sleep(0)
+        return tasks
 
-async def _task_for(
-    shared: LoopResources, source: Partition, stored: dict[bytes, bytes], committed: GroupOffset | None
-) -> PartitionTask:
-    position = changelog.read_position(stored)
-    if position is None:
-        return PartitionTask(source, await _first_position(shared, source, committed), shared)
+    async def _task_for(
+        self, source: Partition, stored: dict[bytes, bytes], committed: GroupOffset | None
+    ) -> PartitionTask:
+        position = changelog.read_position(stored)
+        if position is None:
+            return PartitionTask(source, await self._first_position(source, committed), self._shared)
 
-    task = PartitionTask(source, position, shared)
-    if committed is None or position.topic_id not in (None, shared.cluster.topic_id(source.topic)):
-        return task  # The offset has expired, or its topic has been replaced. The task's first commit sets it again.
-    if committed.offset == position.offset:
-        task.saved_position = changelog.read_position(stored)
-    elif committed.offset < position.offset:
-        facts = {**source._asdict(), "offset": committed.offset, "resume": position.offset}
-        log.warning("the group's offset was moved back, and is ignored", extra=facts)
-    elif committed.metadata == OFFSET_METADATA:
-        raise StaleChangelog
-    else:
-        task.cursor.jump_to(Jump("skipped", position.offset, committed.offset))
-    return task
+        task = PartitionTask(source, position, self._shared)
+        topic_id = self._cluster.topic_id(source.topic)
+        was_replaced = position.topic_id and topic_id and position.topic_id != topic_id
+        if committed is None or was_replaced:
+            return task  # The offset has expired, or is of no use. The task's first commit sets it again.
+        if committed.offset == position.offset:
+            task.saved_position = replace(position)
+        elif committed.offset < position.offset:
+            facts = {**source._asdict(), "offset": committed.offset, "resume": position.offset}
+            log.warning("the group's offset was moved back, and is ignored", extra=facts)
+        elif committed.metadata == OFFSET_METADATA:
+            raise StaleChangelog
+        else:
+            task.cursor.jump_to(Jump("skipped", position.offset, committed.offset))
+        return task
 
+    async def _first_position(self, source: Partition, committed: GroupOffset | None) -> Position:
+        cluster = self._cluster
+        partitions = max(cluster.partition_count(source.topic), source.partition + 1)
 
-async def _first_position(shared: LoopResources, source: Partition, committed: GroupOffset | None) -> Position:
-    config, cluster = shared.worker.config, shared.cluster
-    partitions = max(cluster.partition_count(source.topic), source.partition + 1)
+        # Partition 0 has been there from the start, so its position tells whether this one was added later.
+        oldest = await self._oldest_positions()
+        known = oldest.get(source.topic)
+        first_partitions = known.first_partitions if known else partitions
+        was_added = source.partition >= first_partitions
+        # Release 0.1 did not note the number, so partitions may have been added since it left its streams open.
+        keys_moving = was_added or (known.keys_moving if known else source.topic in oldest)
 
-    # Partition 0 has been there from the start, so its position tells whether this one was added later.
-    oldest = (await read_changelog(cluster, Partition(config.changelog_topic, 0), READ_COMMITTED))[source.topic]
-    known = changelog.read_position(oldest)
-    first_partitions = known.first_partitions if known else partitions
-    was_added = source.partition >= first_partitions
-    # Release 0.1 did not note the number, so partitions may have been added since it left its streams open.
-    keys_moving = was_added or (known.keys_moving if known else bool(oldest))
+        if committed:
+            offset = committed.offset
+        else:
+            # All that an added partition holds is newer than the group, whatever auto.offset.reset says.
+            start = EARLIEST if was_added else RESET_POLICIES[self._config.kafka.auto_offset_reset]
+            offset = (await cluster.offsets([source], start))[source]
+        return Position(offset, cluster.topic_id(source.topic), NO_EPOCH, first_partitions, partitions, keys_moving)
 
-    if committed:
-        offset = committed.offset
-    else:
-        # All that an added partition holds is newer than the group, whatever auto.offset.reset says.
-        start = EARLIEST if was_added else RESET_POLICIES[config.kafka.auto_offset_reset]
-        offset = (await cluster.offsets([source], start))[source]
-    return Position(offset, cluster.topic_id(source.topic), NO_EPOCH, first_partitions, partitions, keys_moving)
+    async def _oldest_positions(self) -> dict[str, Position | None]:
+        """It is read once for all the partitions that begin together."""
+        async with self._reading_oldest:
+            widths = [self._cluster.partition_count(topic) for topic in self._config.inputs]
+            if widths != self._oldest_read_at:
+                stored = await read_changelog(self._cluster, Partition(self._config.changelog_topic, 0), READ_COMMITTED)
+                self._oldest = {topic: changelog.read_position(entries) for topic, entries in stored.items()}
+                self._oldest_read_at = widths
+            return self._oldest
