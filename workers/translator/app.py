@@ -38,7 +38,7 @@ def create_app(config: Config, metrics: Metrics) -> TransactionalApp:
                         partition.complete_job(*piece.heavy)
                     piece.deferred = partition.handle(piece.records)
                     if not piece.deferred:
-                        partition.expire(piece.silent_before)
+                        piece.timeouts = partition.expire(piece.silent_before, piece.most_timeouts)
 
     async def measure_loop_lag() -> None:
         started = time.monotonic()

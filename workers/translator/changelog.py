@@ -79,7 +79,7 @@ class Head(Struct, array_like=True, tag=0, gc=False):
     targets: list[tuple[str, int, bytes]]  # for each target still open: its name, its next llm-seq, the core's head
     topics: list[str] = []  # for each of those: where its output goes, whatever the route says by now
     fingerprint: Fingerprint | None = None
-    cut_another: bool = False  # see Finished
+    displaced_another: bool = False  # see Finished
 
 
 class Finished(Struct, array_like=True, tag=1, gc=False):
@@ -92,14 +92,14 @@ class Finished(Struct, array_like=True, tag=1, gc=False):
     whole: bool = False  # the answer came as one record
     failed: bool = False
     closed: bool = False  # its sender's `end` has come
-    cut_another: bool = False  # it took the place of an unfinished stream, whose sender's `end` has not come
+    displaced_another: bool = False  # it has shut out another answer, whose sender's `end` has not come
     ended_at: int = 0  # Unix time
     fingerprint: Fingerprint | None = None
 
     @property
     def awaits_tail(self) -> bool:
         """Whether more of a failed stream may come under this key."""
-        return self.cut_another or (self.failed and not self.closed)
+        return self.displaced_another or (self.failed and not self.closed)
 
 
 class Announced(Struct, array_like=True, tag=2, gc=False):

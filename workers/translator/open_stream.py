@@ -38,7 +38,7 @@ class OpenStream:
         "_routing",
         "_seq_index",
         "closed",
-        "cut_another",
+        "displaced_another",
         "expected",
         "failed",
         "heard_at",
@@ -56,7 +56,7 @@ class OpenStream:
         self.targets: list[TargetStream] = []
         self.next_seq = 0
         self.heard_at = 0.0
-        self.failed = self.closed = self.cut_another = False  # as in `Finished`
+        self.failed = self.closed = self.displaced_another = False  # as in `Finished`
         # The parts of a `Fingerprint`, kept apart because each chunk changes them.
         self._checksum, self._next_mark = 0, 1
         self._checksum_before: int | None = None
@@ -88,7 +88,7 @@ class OpenStream:
             opening.first_chunk,
             failed=self.failed,
             closed=self.closed,
-            cut_another=self.cut_another,
+            displaced_another=self.displaced_another,
             ended_at=int(time()),
             fingerprint=self.fingerprint,
         )
@@ -284,7 +284,7 @@ class OpenStream:
 
     def _head(self, entries: int, pieces: int, targets: list[tuple[str, int, bytes]]) -> bytes:
         topics = [target.writer.topic for target in self.targets]
-        head = Head(self.next_seq, entries, pieces, targets, topics, self.fingerprint, self.cut_another)
+        head = Head(self.next_seq, entries, pieces, targets, topics, self.fingerprint, self.displaced_another)
         return changelog.encode_head(head)
 
     def export(self) -> dict[bytes, bytes]:
@@ -312,7 +312,7 @@ class OpenStream:
         partitions = dict(opening.partitions)
         context = Context.decode(opening.context) if opening.context else None
         stream = cls(publisher, key, opening, Routing(opening.source, tuple(partitions), context, None))
-        stream.next_seq, stream.cut_another = head.next_seq, head.cut_another
+        stream.next_seq, stream.displaced_another = head.next_seq, head.displaced_another
         # Version 1 knew only the first chunk's checksum, so later ones that come again will count as another answer.
         fingerprint = head.fingerprint or Fingerprint({1: opening.first_chunk}, None, opening.first_chunk)
         stream._marks, stream._next_mark = fingerprint.marks, 2 * max(fingerprint.marks, default=0)

@@ -48,6 +48,7 @@ from milena.workers.translator.state_machine import (
     checksum,
     decide,
     first_seq,
+    is_from_displaced_sender,
     is_keep_alive,
     is_late,
 )
@@ -58,7 +59,6 @@ from milena.workers.translator.whole_records import translate_answer, translate_
 
 REMEMBER_SECONDS = 600  # past the idle timeout, for a finished stream
 
-_TIMEOUTS_AT_ONCE = 2000  # the rest wait for the next batch or tick, so that the event loop is not held up
 _ADMISSION_SHARE = 0.9  # of limits.state_bytes; the rest is for open streams to grow into
 
 
@@ -113,24 +113,22 @@ class PartitionTranslator:
             return Deferred(record, heavy=False)
         if not (however_heavy or received.problem) and is_heavy(record):
             return Deferred(record, heavy=True)
-        self._note_late_record(state, received)
+        self._note_sender(state, received)
         self._act(action, received)
         return None
 
-    def _note_late_record(self, state: KeyState, received: InputRecord) -> None:
-        """Where one late record came more may follow, unless it is its sender's last."""
+    def _note_sender(self, state: KeyState, received: InputRecord) -> None:
+        """Keep track of who may still write under this key: its answer's own sender, and any that it has displaced."""
         key, is_end = received.key, received.envelope.kind == "end"
-        if isinstance(state, Open) and is_end and received.attempt < state.attempt:
-            self._table.open[key].cut_another = False
+        if key and isinstance(state, Open) and is_from_displaced_sender(state, received):
+            self._table.open[key].displaced_another = not is_end
             self._table.update(self._table.open[key])
-        elif not (key and isinstance(state, Finished) and is_late(state, received)):
-            return
-        elif not is_end:
-            self._table.keep_longer(key, state)
-        elif state.whole or received.attempt < state.attempt:
-            self._table.remember(key, replace(state, cut_another=False))
-        else:
-            self._table.remember(key, replace(state, closed=True))
+        elif key and isinstance(state, Finished) and is_late(state, received):
+            if is_from_displaced_sender(state, received) or (is_end and state.whole):
+                state = replace(state, displaced_another=not is_end)
+            elif is_end:
+                state = replace(state, closed=True)
+            self._table.remember(key, state)  # Where one late record came more may follow, so it is kept longer.
 
     def _act(self, action: Action, received: InputRecord) -> None:
         match action:
@@ -226,7 +224,7 @@ class PartitionTranslator:
         became_a_stream = is_response and any(map(routing.wants_stream, routing.targets))
         finished = Finished(routing.source, received.attempt, int(became_a_stream), checksum(received), whole=True)
         if (before := self._table.state_of(received.key)) and isinstance(before, Finished) and before.awaits_tail:
-            finished.cut_another, finished.ended_at = True, int(time.time())
+            finished.displaced_another, finished.ended_at = True, int(time.time())
         self._table.release_held(received.key)
         self._table.remember(received.key, finished)
 
@@ -259,7 +257,9 @@ class PartitionTranslator:
         problem = routing.problem or self._overload()
         stream = OpenStream(self._publisher, received.key, opening, routing._replace(problem=None))
         stream.next_seq = min(first_seq(before, received), envelope.seq or 0)
-        stream.cut_another = isinstance(before, Finished) and before.awaits_tail and before.attempt < received.attempt
+        stream.displaced_another = (
+            isinstance(before, Finished) and before.awaits_tail and before.attempt < received.attempt
+        )
         self._table.add(stream)
         problem = stream.start(envelope, problem)
         self._advance(stream, received, problem or gap)
@@ -362,17 +362,19 @@ class PartitionTranslator:
             stream.fail("Part of the provider's answer was lost in Kafka.", ErrorClass.SERVER, "gap", offset)
             self._table.finish(stream)
 
-    def expire(self, silent_before: Callable[[float], float]) -> None:
-        """End the streams that have been silent for too long, and forget those that finished long ago.
+    def expire(self, silent_before: Callable[[float], float], most: int) -> int:
+        """End up to `most` streams that have been silent for too long, and give their number. Forget old ones.
 
         `silent_before` turns a length of silence into a point in time. See `FetchCursor.silent_before`.
         """
         timeout = self._idle_timeout
-        for stream in self._table.silent_since(silent_before(timeout), _TIMEOUTS_AT_ONCE):
+        silent = self._table.silent_since(silent_before(timeout), most)
+        for stream in silent:
             message = f"The provider's stream was silent for {timeout:g} s."
             stream.fail(message, ErrorClass.TIMEOUT, "timeout", stream.opening.offset)
             self._table.finish(stream)
         self._table.forget_before(silent_before(timeout + REMEMBER_SECONDS), silent_before(0) - TAIL_SECONDS)
+        return len(silent)
 
     def changes(self, room: int) -> Iterable[Change]:
         """What to write to the changelog, in records of at most `room` bytes."""

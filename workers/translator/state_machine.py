@@ -59,7 +59,7 @@ if it was written out as chunks, because its caller asked for a stream.
     answered   newer                                              as for unknown
                older: an end, or numbered above 0                 as for a late record
                the same attempt: an end                           as for a late record
-               a chunk with no number, if it cut a stream short   as for a late record
+               a chunk with no number, if it displaced a stream   as for a late record
                the same attempt: its response again, if streamed  as for a late record
                anything else                                      as for unknown
 
@@ -158,6 +158,13 @@ def is_late(finished: Finished, received: InputRecord) -> bool:
     if finished.whole:
         return _is_late_for_whole_answer(finished, received)
     return _is_late_for_ended_stream(finished, received)
+
+
+def is_from_displaced_sender(stream: Open | Finished, received: InputRecord) -> bool:
+    """Whether the record is of an older attempt, or of an answer in another format that found the key in use."""
+    if received.attempt != stream.attempt:
+        return received.attempt < stream.attempt
+    return not _has_format(received, stream.source)
 
 
 def checksum(received: InputRecord) -> int:
@@ -270,7 +277,7 @@ def _is_late_for_ended_stream(finished: Finished, received: InputRecord) -> bool
 def _is_late_for_whole_answer(finished: Finished, received: InputRecord) -> bool:
     """Whole answers may share a key, such as a conversation's id. So only what cannot begin an answer is late."""
     envelope = received.envelope
-    if envelope.kind == "end" or (finished.cut_another and _is_unnumbered_chunk(received)):
+    if envelope.kind == "end" or (finished.displaced_another and _is_unnumbered_chunk(received)):
         return True
     if received.attempt < finished.attempt:
         return bool(envelope.seq)

@@ -89,12 +89,6 @@ class StreamTable:
         while len(self._ended_well) > self._limits.finished_streams:
             self._forget(next(iter(self._ended_well)))
 
-    def keep_longer(self, key: bytes, finished: Finished) -> None:
-        """Count a finished stream as heard from just now."""
-        last_heard = self._list_for(finished)
-        last_heard[key] = time.monotonic()
-        last_heard.move_to_end(key)
-
     def hold(self, key: bytes) -> HeldRepeats:
         """The key's held repeats, for the caller to add to."""
         self.unsaved[key] = None

@@ -66,14 +66,14 @@ class OfflineWorker:
             self._offset += 1
         for batch in [[record] for record in records] if restarting else [records]:
             self._handle(batch)
-            self.translator.expire(lambda seconds: -math.inf)
+            self.translator.expire(lambda seconds: -math.inf, 1)
             self.commit()
             if restarting:
                 self.restart()
         return self
 
     def fall_silent(self, seconds):
-        self.translator.expire(lambda needed: time.monotonic() + seconds - needed)
+        self.translator.expire(lambda needed: time.monotonic() + seconds - needed, 10_000)
         self.commit()
 
     def commit(self):

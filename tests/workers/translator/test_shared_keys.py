@@ -61,6 +61,15 @@ def test_the_tail_of_an_attempt_that_was_retried_stays_out_however_late(streamed
     assert not any(b"delete" in record.value for record in worker.answers())
 
 
+def test_the_tail_of_an_answer_that_found_its_key_in_use_stays_out_however_late():
+    worker = OfflineWorker().send(*bedrock(YES)[:2], *WARNING[:2], *bedrock(YES)[2:])
+    crowd_out(worker)
+    worker.send(*WARNING[2:])
+    assert heard_by(worker) == [("complete", "".join(YES))]
+    worker.fall_silent(1000)
+    assert worker.stored == {}
+
+
 def test_a_stream_without_its_formats_opening_event_has_a_gap():
     records = stream_records("s", anthropic_stream("s", ["delete it."])[1:], FROM_ANTHROPIC, numbered=False)
     worker = OfflineWorker().send(*records)

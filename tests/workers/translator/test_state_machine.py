@@ -23,7 +23,7 @@ STATES = {
     "open, with checksums": Open("anthropic", SAME, 3, crc32(FIRST), FINGERPRINT),
     "closed": Finished("anthropic", SAME, 3, crc32(FIRST), closed=True, fingerprint=FINGERPRINT),
     "failed": Finished("anthropic", SAME, 3, crc32(FIRST), failed=True, fingerprint=FINGERPRINT),
-    "answered over a stream": Finished("anthropic", SAME, 0, crc32(FIRST), whole=True, cut_another=True),
+    "answered over a stream": Finished("anthropic", SAME, 0, crc32(FIRST), whole=True, displaced_another=True),
     "unknown": None,
     "open": Open("anthropic", SAME, 3, crc32(FIRST)),
     "ended": Finished("anthropic", SAME, 3, crc32(FIRST)),

@@ -42,6 +42,7 @@ from milena.workers.translator.driver.task import LoopResources, PartitionTask
 HELD_BYTES = 64 << 20
 
 _EVENT_BYTES = 512 << 10  # Between two events, heartbeats and the web port get their turn.
+_TIMEOUT_BYTES = 1024  # what the ending of a silent stream counts for, as if it were input
 _TRANSLATING_SECONDS = 0.25  # for one transaction, so that a backlog delays other partitions' streams by little
 _TICK_SECONDS = 0.25  # how often the agent is shown a partition with nothing new, so that it can time streams out
 
@@ -60,6 +61,7 @@ class CommitLoop:
         self._recoveries: set[asyncio.Task[list[PartitionTask]]] = set()
         self._loading: set[int] = set()  # the partition numbers whose recovery is making progress
         self._tick_due = 0.0
+        self._most_timeouts = 1  # in one slice
         self._shared: LoopResources
         self._fetcher: Fetcher
         self._recovery: Recovery
@@ -135,6 +137,7 @@ class CommitLoop:
     async def _translate(self) -> tuple[set[PartitionTask], int]:
         """One transaction's worth, taken from the tasks in turn. Gives those that had a turn, and the bytes."""
         started, allowance = time.monotonic(), self._resources.pacing.input_bytes
+        self._most_timeouts = allowance // (_TIMEOUT_BYTES * max(len(self._tasks), 1)) + 1
         queue = deque(sorted((task for task in self._tasks.values() if task.has_work), key=attrgetter("served_at")))
         slices = self._ticks() if started >= self._tick_due else []
         served: set[PartitionTask] = set()
@@ -150,7 +153,7 @@ class CommitLoop:
                 task = self._tasks[piece.source]
                 task.advance(piece, may_hold=not piece.deferred or self._may_hold(task, piece))
                 served.add(task)
-                size += piece.size
+                size += piece.size + piece.timeouts * _TIMEOUT_BYTES
                 if task.has_work:
                     queue.append(task)
             if size >= allowance or time.monotonic() > started + _TRANSLATING_SECONDS:
@@ -162,7 +165,7 @@ class CommitLoop:
         moving = {source.topic for source, task in self._tasks.items() if task.position.keys_moving}
         for topic in self._shared.unfinished.keys() - moving:
             del self._shared.unfinished[topic]
-        return [task.tick() for task in self._tasks.values() if not task.cursor.paused]
+        return [task.tick(self._most_timeouts) for task in self._tasks.values() if not task.cursor.paused]
 
     async def _next_slices(self, queue: deque[PartitionTask], room: int) -> list[InputSlice]:
         slices = []
@@ -175,7 +178,7 @@ class CommitLoop:
                 queue.append(task)  # Others must first work off what they have unpacked.
                 continue
             unpacked -= task.unpacked_bytes
-            slices.append(await task.next_slice(room))
+            slices.append(await task.next_slice(room, self._most_timeouts))
             unpacked += task.unpacked_bytes
             room -= slices[-1].size
         return slices

@@ -18,11 +18,13 @@ class InputSlice:
     source: Partition
     translator: PartitionTranslator
     silent_before: Callable[[float], float]
+    most_timeouts: int  # The rest wait for the next slice, so that one transaction does not grow without bound.
     missing_before: int | None = None  # an offset that does not follow on from the last record
     heavy: tuple[HeavyJob, HeavyResult | RecordError] | None = None  # a record that is back from a helper process
     records: list[FetchedRecord] = field(default_factory=list)
     size: int = 0  # in bytes, roughly
     deferred: Deferred | None = None  # set by the agent, if it did not get through `records`
+    timeouts: int = 0  # set by the agent
 
 
 class InputBatch:

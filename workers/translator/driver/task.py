@@ -95,14 +95,14 @@ class PartitionTask:
         if self._waiting and not self._waiting.cancel() and not self._waiting.cancelled():
             self._waiting.exception()  # or asyncio would log it as never retrieved
 
-    def tick(self) -> InputSlice:
+    def tick(self, most_timeouts: int) -> InputSlice:
         """A slice with no records."""
-        return InputSlice(self.source, self.translator, self._silent_before)
+        return InputSlice(self.source, self.translator, self._silent_before, most_timeouts)
 
-    async def next_slice(self, room: int) -> InputSlice:
+    async def next_slice(self, room: int, most_timeouts: int) -> InputSlice:
         """About `room` bytes of records, and at least one if there is any."""
         self.served_at = time.monotonic()
-        piece = self.tick()
+        piece = self.tick(most_timeouts)
         if self._waiting:
             waited, self._waiting = self._waiting, None
             if heavy := waited.result():
