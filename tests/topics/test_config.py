@@ -95,6 +95,8 @@ def test_a_route_has_its_own_topics_headers_and_policy_for_each_target(load):
         ("profiles = 'absent.toml'", "absent.toml"),
         ("prefix =\u00a0'a'", "(at line 1, column 9); the file holds a no-break space"),
         ("prefix = ", "not valid TOML"),
+        ("formats = ['claude']", "formats: unknown format 'claude'"),
+        ("formats = ['ir']\nroutes.default.to = 'anthropic'", "has the target anthropic: add it to `formats`"),
         ("[limits]\nopen_streams = 0", "limits.open_streams: Expected `int` >= 1"),
         ("[[routes]]\nname = 'a'", "routes must be a table, written [routes.NAME]"),
         ("[routes.a]\nto = 'anthropic'", "routes.a reads nothing"),
