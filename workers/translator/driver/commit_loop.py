@@ -33,7 +33,7 @@ from milena.workers.translator.driver.failures import pause_after
 from milena.workers.translator.driver.input_batch import InputBatch, InputSlice
 from milena.workers.translator.driver.membership import Assignment
 from milena.workers.translator.driver.outbox import Outbox
-from milena.workers.translator.driver.recovery import recover
+from milena.workers.translator.driver.recovery import Recovery
 from milena.workers.translator.driver.resources import WorkerResources
 from milena.workers.translator.driver.task import LoopResources, PartitionTask
 
@@ -42,6 +42,7 @@ from milena.workers.translator.driver.task import LoopResources, PartitionTask
 HELD_BYTES = 64 << 20
 
 _EVENT_BYTES = 512 << 10  # Between two events, heartbeats and the web port get their turn.
+_TIMEOUT_BYTES = 1024  # what the ending of a silent stream counts for, as if it were input
 _TRANSLATING_SECONDS = 0.25  # for one transaction, so that a backlog delays other partitions' streams by little
 _TICK_SECONDS = 0.25  # how often the agent is shown a partition with nothing new, so that it can time streams out
 
@@ -60,8 +61,10 @@ class CommitLoop:
         self._recoveries: set[asyncio.Task[list[PartitionTask]]] = set()
         self._loading: set[int] = set()  # the partition numbers whose recovery is making progress
         self._tick_due = 0.0
+        self._most_timeouts = 1  # in one slice
         self._shared: LoopResources
         self._fetcher: Fetcher
+        self._recovery: Recovery
 
     @property
     def ready(self) -> bool:
@@ -90,6 +93,7 @@ class CommitLoop:
             outbox = Outbox(resources.destinations, config.kafka.compression_type)
             self._fetcher = Fetcher(cluster)
             self._shared = LoopResources(resources, cluster, outbox, {}, self._fetcher.news)
+            self._recovery = Recovery(self._shared)
             try:
                 await resources.destinations.refresh(cluster)
                 own_number = min(self._assignment)
@@ -133,6 +137,7 @@ class CommitLoop:
     async def _translate(self) -> tuple[set[PartitionTask], int]:
         """One transaction's worth, taken from the tasks in turn. Gives those that had a turn, and the bytes."""
         started, allowance = time.monotonic(), self._resources.pacing.input_bytes
+        self._most_timeouts = allowance // (_TIMEOUT_BYTES * max(len(self._tasks), 1)) + 1
         queue = deque(sorted((task for task in self._tasks.values() if task.has_work), key=attrgetter("served_at")))
         slices = self._ticks() if started >= self._tick_due else []
         served: set[PartitionTask] = set()
@@ -148,7 +153,7 @@ class CommitLoop:
                 task = self._tasks[piece.source]
                 task.advance(piece, may_hold=not piece.deferred or self._may_hold(task, piece))
                 served.add(task)
-                size += piece.size
+                size += piece.size + piece.timeouts * _TIMEOUT_BYTES
                 if task.has_work:
                     queue.append(task)
             if size >= allowance or time.monotonic() > started + _TRANSLATING_SECONDS:
@@ -160,7 +165,7 @@ class CommitLoop:
         moving = {source.topic for source, task in self._tasks.items() if task.position.keys_moving}
         for topic in self._shared.unfinished.keys() - moving:
             del self._shared.unfinished[topic]
-        return [task.tick() for task in self._tasks.values() if not task.cursor.paused]
+        return [task.tick(self._most_timeouts) for task in self._tasks.values() if not task.cursor.paused]
 
     async def _next_slices(self, queue: deque[PartitionTask], room: int) -> list[InputSlice]:
         slices = []
@@ -173,7 +178,7 @@ class CommitLoop:
                 queue.append(task)  # Others must first work off what they have unpacked.
                 continue
             unpacked -= task.unpacked_bytes
-            slices.append(await task.next_slice(room))
+            slices.append(await task.next_slice(room, self._most_timeouts))
             unpacked += task.unpacked_bytes
             room -= slices[-1].size
         return slices
@@ -217,15 +222,16 @@ class CommitLoop:
         started, failures = time.monotonic(), 0
         while True:
             try:
+                if failures or not all(map(self._shared.cluster.leader, inputs)):
+                    await self._shared.cluster.refresh_metadata()
                 if not fenced:
                     await self._fence(number)
                     fenced = True
-                tasks = await recover(self._shared, number, inputs, progressing) if inputs else []
+                tasks = await self._recovery.tasks_for(number, inputs, progressing) if inputs else []
             except errors.KafkaError as error:
                 progressing(False)
                 failures += 1
                 await asyncio.sleep(pause_after(error, failures, [number], self._resources))
-                await self._shared.cluster.refresh_metadata()
             else:
                 progressing(False)
                 log.info("partition ready", extra={"partition": number, "seconds": time.monotonic() - started})
