@@ -33,6 +33,7 @@ conformance: build/compiled
 bench: .venv/bench.stamp build/compiled
 	$(COMPILED) $(BIN)/python -m tests.benchmarks.core $(LOGS)
 	$(COMPILED) $(BIN)/python -m tests.benchmarks.worker
+	$(COMPILED) $(BIN)/python -m tests.benchmarks.pipeline
 	$(COMPILED) $(BIN)/python -m tests.benchmarks.files
 
 docs: .venv/dev.stamp

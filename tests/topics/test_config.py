@@ -199,6 +199,7 @@ def test_the_documented_examples_load(load, tmp_path, example):
 
 
 def test_every_setting_and_header_is_documented():
+    from milena.topics.config.providers import Gateway, Provider
     from milena.topics.contract import HEADERS
 
     keys = [field for section in (Config, Limits, Route, Target) for field in section.__struct_fields__]
@@ -206,4 +207,7 @@ def test_every_setting_and_header_is_documented():
     assert [
         key for key in (*keys, *KafkaSettings.__struct_encode_fields__) if not re.search(rf"`\[?{key}\b", manual)
     ] == []
+    for section, page in ((Provider, "providers.md"), (Gateway, "gateway.md")):
+        manual = (DOCS / page).read_text(encoding="utf-8")
+        assert [key for key in section.__struct_fields__ if f"`{key}" not in manual] == []
     assert [name for name in HEADERS if f"`{name}`" not in (DOCS / "kafka.md").read_text(encoding="utf-8")] == []

@@ -1,4 +1,4 @@
-"""Caller, worker, the example executor and a provider, together."""
+"""Caller, worker, an executor of the user's own and a provider, together."""
 
 import ast
 import asyncio
@@ -31,7 +31,7 @@ from tests.topics.samples import (
 )
 
 ROOT = Path(__file__).parents[2]
-EXECUTOR = ROOT / "deploy" / "executor" / "executor.py"
+EXECUTOR = ROOT / "tests" / "support" / "contract_executor.py"
 
 
 class ScriptedClaude(BaseHTTPRequestHandler):
@@ -258,3 +258,20 @@ def test_the_documented_client_runs(executed, tmp_path):
     assert (run.returncode, run.stderr) == (0, "")
     assert run.stdout.startswith("Echo: Hello")
     assert run.stdout.endswith("[DONE]\n")
+
+
+def test_the_answers_of_two_such_executors_to_one_request_stay_apart(served):
+    async def shadow():
+        async with Client(served, "openai-responses") as client:
+            body = {"model": "m", "max_output_tokens": 50, "input": "Hello"}
+            return [chunk async for chunk in client.stream(body, to="openai-chat,gemini", timeout=PATIENCE)]
+
+    with (
+        Provider("openai-chat") as chat,
+        Provider("gemini") as gemini,
+        running_executor(served, "openai-chat", chat.url),
+        running_executor(served, "gemini", gemini.url),
+    ):
+        chunks = asyncio.run(shadow())
+    finished = [chunk.target for chunk in chunks if chunk.json()["type"] == "response.completed"]
+    assert sorted(finished) == ["gemini", "openai-chat"]

@@ -57,6 +57,9 @@ class OwnedPartition:
     def admit(self, offset: int, timestamp: int) -> bool:
         """Take note of a record that was read. False if its call is finished."""
         progress = self.progress
+        if offset < progress.next_offset and timestamp > progress.newest_timestamp and not self.tasks:
+            # No record that was read before is this new, so the topic has been deleted and made again.
+            progress.next_offset, progress.unfinished, self._unread = offset, {}, {}
         while self._unread and (oldest := next(iter(self._unread))) <= offset:
             del self._unread[oldest]
             if oldest < offset:  # The topic's retention has deleted it.

@@ -7,16 +7,16 @@ import asyncio
 import sys
 
 
-async def copy_loop(servers, prefix):
+async def copy_loop(servers, prefix, input_name="responses", output_name="openai-chat.responses"):
     """The limit: aiokafka alone, one transaction for each poll, with no translation, state or metrics."""
     from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
     from aiokafka.producer import sender
 
-    output = f"{prefix}.openai-chat.responses"
+    output, group = f"{prefix}.{output_name}", prefix if input_name == "responses" else f"{prefix}.{input_name}"
     consumer = AIOKafkaConsumer(
-        f"{prefix}.responses",
+        f"{prefix}.{input_name}",
         bootstrap_servers=servers,
-        group_id=prefix,
+        group_id=group,
         enable_auto_commit=False,
         auto_offset_reset="earliest",
         isolation_level="read_committed",
@@ -24,7 +24,7 @@ async def copy_loop(servers, prefix):
     # At aiokafka's own back-offs, 20 and 100 ms, the loop would mostly sleep while its last transaction is finished.
     sender.BACKOFF_OVERRIDE = 0.001
     producer = AIOKafkaProducer(
-        bootstrap_servers=servers, transactional_id=prefix, max_batch_size=1 << 20, retry_backoff_ms=1
+        bootstrap_servers=servers, transactional_id=group, max_batch_size=1 << 20, retry_backoff_ms=1
     )
     async with consumer, producer:
         while True:
@@ -42,7 +42,18 @@ async def copy_loop(servers, prefix):
                             batch.append(timestamp=None, key=key, value=value, headers=headers)
                     sent.append(await producer.send_batch(batch, output, partition=source.partition))
                 offsets = {source: records[-1].offset + 1 for source, records in polled.items()}
-                await asyncio.gather(producer.send_offsets_to_transaction(offsets, prefix), *sent)
+                await asyncio.gather(producer.send_offsets_to_transaction(offsets, group), *sent)
+
+
+async def plain_copy_loop(servers, prefix, input_name, output_name):
+    """A hop with no transaction, as an executor's is."""
+    from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
+
+    options = {"bootstrap_servers": servers, "auto_offset_reset": "earliest", "isolation_level": "read_committed"}
+    consumer = AIOKafkaConsumer(f"{prefix}.{input_name}", **options)
+    async with consumer, AIOKafkaProducer(bootstrap_servers=servers, enable_idempotence=True) as producer:
+        async for record in consumer:
+            await producer.send(f"{prefix}.{output_name}", record.value, record.key)
 
 
 def stock_app(servers, prefix):
@@ -106,6 +117,8 @@ if __name__ == "__main__":
     name, *where = sys.argv[1:]
     if name == "copy_loop":
         asyncio.run(copy_loop(*where))
+    elif name == "plain_copy_loop":
+        asyncio.run(plain_copy_loop(*where))
     else:
         import faust
 

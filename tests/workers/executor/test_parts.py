@@ -9,6 +9,7 @@ import sseclient
 from milena.topics import SetupError, load_config
 from milena.workers.executor.breaker import Breaker
 from milena.workers.executor.pacing import Pace
+from milena.workers.executor.partition import OwnedPartition
 from milena.workers.executor.progress import PartitionProgress, Started
 from milena.workers.providers.events import SseDecoder
 
@@ -79,6 +80,13 @@ def test_progress_of_version_1_opens():
     assert PartitionProgress.decode("") is None
     with pytest.raises(SetupError, match="later release"):
         PartitionProgress.decode("milena:2:")
+
+
+def test_only_unfinished_calls_are_taken_up_again_unless_the_topic_is_a_new_one():
+    partition = OwnedPartition(("t", 0), PartitionProgress(2, False, 6, 1000, {1: None, 3: None}), lambda awaited: None)
+    assert [offset for offset in range(2, 8) if partition.admit(offset, 900)] == [3, 6, 7]
+    assert list(partition.progress.unfinished) == [3, 6, 7]  # Retention has taken the first.
+    assert partition.admit(0, 2000) and partition.admit(1, 2000)
 
 
 def test_2000_open_calls_on_one_partition_fit_a_commits_metadata():
