@@ -16,10 +16,22 @@ from tests.support.provider import WIRES
 from tests.support.provider.server import Provider
 
 
+SIGNING = ["anthropic", "gemini"]
+
+
+class Forgiving(Provider):
+    """Like the real ones, it lets a client drop its signatures: Claude then runs without thinking."""
+
+    def serve(self, incoming):
+        self._issued.clear()
+        return super().serve(incoming)
+
+
 @pytest.fixture(scope="module")
 def providers():
     with contextlib.ExitStack() as stack:
         served = {name: stack.enter_context(Provider(name, key=KEY, steps=2)) for name in WIRES}
+        served |= {f"real-{name}": stack.enter_context(Forgiving(name, key=KEY, steps=2)) for name in SIGNING}
         yield served | {"cutting": stack.enter_context(Provider("anthropic", key=KEY, breaks="cut", says="Do NOT go."))}
 
 
@@ -43,7 +55,7 @@ def test_an_official_sdk_holds_three_turns(url, caller, serving):
     assert (first.text, third.text, third.calls) == ("Let me look.", report_of(first, second), [])
 
 
-@pytest.mark.parametrize("serving", ["anthropic", "gemini"])
+@pytest.mark.parametrize("serving", SIGNING)
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_an_agent_framework_holds_three_turns(url, framework, serving):
     stops = []
@@ -53,7 +65,9 @@ def test_an_agent_framework_holds_three_turns(url, framework, serving):
         stops.append(stop)
         return f"news of {stop}"
 
-    text = asyncio.run(asyncio.wait_for(FRAMEWORKS[framework](url, f"via-{serving}", departures), TIMEOUT_SECONDS))
+    # Frameworks that speak Chat do not echo signatures.
+    model = f"via-{serving}" if framework == "openai-agents" else f"via-real-{serving}"
+    text = asyncio.run(asyncio.wait_for(FRAMEWORKS[framework](url, model, departures), TIMEOUT_SECONDS))
     assert len(stops) == 2 and all(f"gave news of {stop}" in text for stop in stops)
 
 

@@ -110,6 +110,7 @@ class KafkaNode:
                 stderr=log,
                 env={**os.environ, "LC_ALL": "C.UTF-8"},  # Under LC_ALL=C, Java cannot open a path like /home/zoë.
                 preexec_fn=die_with_parent(),
+                process_group=0,  # Ctrl-C must not stop the broker before the services that still need it.
             )
 
     def _output(self) -> bytes:

@@ -24,6 +24,7 @@ _GATHER_SECONDS = 0.02  # for changes that no call is waiting on
 _COPY_SECONDS = 60  # The handovers topic gets a copy, since it outlasts a group's offsets.
 _REPORT_SECONDS = 0.02
 _HANDOVER_SECONDS = 5
+_UNCONFIRMED_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
@@ -111,9 +112,14 @@ class ProgressSaver:
         while partition.tasks or partition.saved_version < partition.version:
             now, version = time.monotonic(), partition.version
             if partition.saved_version < version or now - reported_at > SILENCE_SECONDS / 5:
-                await (await self._report(partition))
-                partition.mark_saved(version, now)
-                reported_at = now
+                confirmation = await self._report(partition)
+                await asyncio.wait([confirmation], timeout=_UNCONFIRMED_SECONDS)
+                if confirmation.done():
+                    confirmation.result()
+                    partition.mark_saved(version, now)
+                    reported_at = now
+                elif not partition.tasks:
+                    return  # Kafka is away. The producer keeps trying, but an executor that is stopping must end.
             await asyncio.sleep(_REPORT_SECONDS)
 
     async def _report(self, partition: OwnedPartition) -> "asyncio.Future[object]":
