@@ -79,8 +79,8 @@ class Handler:
                 await reply.fail(str(refusal), refusal.error_class, refusal.status)
         except (ConnectionError, ReadTooSlowly):
             return self._abandon(request, format_name)
-        except asyncio.CancelledError:
-            self._metrics.ended(format_name, "disconnected")
+        except asyncio.CancelledError:  # An SDK may hang up as soon as it has read a stream's error.
+            self._metrics.ended(format_name, "cut" if reply.failed and reply.is_streaming else "disconnected")
             raise
         except Exception:
             log.exception("a request failed unexpectedly")

@@ -19,6 +19,7 @@ from milena.workers.gateway.framing import frame, keep_alive
 
 _SILENCES_BEFORE_BEGINNING = 3
 _STALLED_SECONDS = 30
+_APART_SECONDS = 0.25
 
 
 class Reply:
@@ -80,7 +81,12 @@ class Reply:
         return str(parse_json(error_result(self._format, "", error_class or ErrorClass.SERVER).data)["__type"])
 
     async def _end_stream(self) -> None:
-        await self._write(self._last_chunk if self.failed and self._api.repeats_error_unframed else b"")
+        if self.failed and self._api.repeats_error_unframed:
+            # Google's JavaScript SDK reads the error only if it arrives alone. Otherwise it blames "incomplete JSON".
+            await asyncio.sleep(_APART_SECONDS)
+            await self._write(self._last_chunk)
+        else:
+            await self._write(b"")
 
     async def _write(self, data: bytes) -> None:
         """Raises ConnectionError if the caller has gone, or has stopped reading."""
