@@ -14,9 +14,11 @@ from typing import NamedTuple
 from milena.topics.broker import LocalKafka
 from milena.topics.config import Config, load_config
 from milena.topics.config.kafka_settings import variable_for
+from milena.topics.config.model import DEFAULT_ROUTE
 from milena.topics.exceptions import SetupError
 from milena.topics.provision.create import create_topics
 from milena.workers.gateway.access import Access
+from milena.workers.gateway.service import check_routing
 from milena.workers.providers.credentials import credentials_for
 from milena.workers.services import ServiceProcess
 
@@ -130,6 +132,7 @@ def _check_before_starting(config: Config) -> None:
         raise SetupError("The configuration names no provider. Add a [providers.NAME] table, and a [models] table.")
     for name, provider in config.providers.items():
         credentials_for(name, provider)
+    check_routing(config, DEFAULT_ROUTE)
     Access(config, "127.0.0.1")
 
 

@@ -1,11 +1,13 @@
 """Executors under load, and while they join, leave, freeze and are killed."""
 
 import asyncio
+import json
 import random
 import signal
 import time
 from collections import Counter, deque
 
+from confluent_kafka import Producer
 from confluent_kafka.admin import AdminClient
 
 from milena.topics import CallFailed
@@ -181,6 +183,31 @@ def test_a_crash_repeats_only_calls_under_way_and_every_caller_hears(kafka, tmp_
         assert repeated and not repeated & had_ended
         # The others learn of a crash from the group's session, so this is a matter of settings and not of speed.
         assert max(traffic.ended_at[prompt] for prompt in repeated | failed) - killed_at < 20
+
+
+def test_a_takeover_behind_a_backlog_does_not_stall(kafka, tmp_path):
+    """The calls under way hold every slot, and lie behind more waiting requests than an executor reads."""
+
+    async def hold_the_first(call):
+        return await call.answer(pause=600 if call.prompt == "first" and call.number == 1 else 0)
+
+    with (
+        Scripted(hold_the_first) as provider,
+        Pipeline(kafka, tmp_path, provider_table("p", provider.url, more="concurrency = 1"), 2) as pipeline,
+    ):
+        topic, servers = pipeline.config.provider_topic("p"), kafka.bootstrap_servers
+        (executor,) = pipeline.start_all("execute")
+        producer = Producer({"bootstrap.servers": servers})
+        producer.produce(topic, json.dumps(chat_request("first")), b"first", partition=1)
+        producer.flush()
+        wait_for(lambda: provider.open)
+        for number in range(700):
+            producer.produce(topic, json.dumps(chat_request(f"q{number}")), f"q{number}", partition=0)
+        producer.flush()
+        wait_for(lambda: executor.metric("milena_calls_waiting") >= 700)
+        executor.kill()
+        pipeline.start("execute")
+        wait_for(lambda: len(provider.finished) == 701)
 
 
 def test_an_executor_that_was_frozen_starts_none_of_the_calls_that_it_held(kafka, tmp_path):

@@ -81,9 +81,7 @@ def command(
         with closing(RunJournal(journal_path, targets)) as journal:
             rejected = _read(inputs, journal)
             journal.forget_failures()
-            if resend:
-                journal.forget_unanswered("sent")
-            _ask(PipelineRun(config, route, journal, headers), journal, at_once, timeout)
+            _ask(PipelineRun(config, route, journal, headers, resend), journal, at_once, timeout)
             results = RunResults(journal)
             for line in results.lines():
                 written.write(line)

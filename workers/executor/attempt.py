@@ -16,6 +16,7 @@ from milena.ir import ErrorClass, Result, Stream, TranslationError, Translator, 
 from milena.topics.contract import Envelope
 from milena.topics.kafka.sender import OutgoingRecord, Unsendable
 from milena.workers.executor.answer import AnswerWriter
+from milena.workers.monitoring.metrics import MAX_TOKENS_AN_ANSWER
 from milena.workers.providers.http_client import Fault, HttpAnswer, ProviderClient, TransportError
 
 _LONGEST_CALL_SECONDS = 3600  # A server that sends only keep-alives is never silent.
@@ -73,6 +74,13 @@ class Delivery:
     records: list[OutgoingRecord]
     usage: Usage | None = None
     error_class: ErrorClass | None = None
+
+    def __post_init__(self) -> None:
+        # The counts come from outside, and absurd ones must not reach the limits or the metrics.
+        if usage := self.usage:
+            counts = (usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens)
+            if not all(0 <= (count or 0) <= MAX_TOKENS_AN_ANSWER for count in counts):
+                self.usage = None
 
 
 class Attempt:

@@ -16,12 +16,16 @@ class Breaker:
     def __init__(self) -> None:
         self.is_open = False
         self.rests_until = 0.0
-        self.trial_under_way = False
+        self.trial_until = 0.0
+        """While a trial is under way, the time at which another may join it. The first may be a very slow call."""
         self.outage_seconds = 0.0
         """From the opening to the latest trial that failed."""
         self._failures = 0
         self._opened_at = 0.0
         self._rest = _FIRST_REST_SECONDS
+
+    def begin_trial(self, now: float) -> None:
+        self.trial_until = now + _LONGEST_REST_SECONDS
 
     def answered(self) -> None:
         self.is_open, self._failures, self.outage_seconds = False, 0, 0.0

@@ -187,13 +187,12 @@ class RequestConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
             self._has_room.set()
             if self._claimed:
                 for partition in self._owned.values():
-                    partition.review_claims(self._services.notices)
+                    partition.review_claims(self._services.notices, self._saver.in_contact_since)
                 self._share_limits()
 
     async def _read(self) -> None:
         while True:
-            room = min(_MOST_WAITING - self.waiting, _READ_AT_ONCE) if self._held_bytes < _MOST_HELD_BYTES else 0
-            names = [name for name, partition in self._owned.items() if partition.metadata_size < _CROWDED_METADATA]
+            names, room = self._to_read()
             if room <= 0 or not names:
                 self._has_room.clear()
                 await self._has_room.wait()
@@ -206,6 +205,14 @@ class RequestConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
             if not batches:
                 await self._skip_markers()
             await asyncio.sleep(0)  # Lets the new calls start, so that they no longer count as waiting.
+
+    def _to_read(self) -> tuple[list[TopicPartition], int]:
+        """The partitions to read from, and how many records there is room for."""
+        # Claimed calls hold slots until they have been read and settled, so those never wait for room.
+        if inherited := [name for name, partition in self._owned.items() if partition.has_unread_calls]:
+            return inherited, _READ_AT_ONCE
+        room = min(_MOST_WAITING - self.waiting, _READ_AT_ONCE) if self._held_bytes < _MOST_HELD_BYTES else 0
+        return [name for name, partition in self._owned.items() if partition.metadata_size < _CROWDED_METADATA], room
 
     async def _skip_markers(self) -> None:
         for name, partition in list(self._owned.items()):

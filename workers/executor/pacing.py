@@ -6,7 +6,7 @@ corrected when the answer reports them.
 
 A 429 shows that the true limit is lower than the one in use, or that someone else shares it. After each second with
 refusals, the rate falls to just below what the provider accepted. After each second without, it rises, by more each
-time, until it no longer matters. If the provider refuses several calls in a row, all wait for as long as it asks.
+time, until it no longer matters. If the provider refuses several calls in a row, all calls pause.
 """
 
 import math
@@ -22,6 +22,7 @@ _WINDOW_SECONDS = 1.0
 _LOWEST_RATE = 1.0
 _FIRST_GROWTH, _LARGEST_GROWTH = 0.02, 0.5
 _REFUSALS_IN_A_ROW = 3
+_LONGEST_PAUSE_SECONDS = 30  # The refusals may be of one model alone.
 
 
 class Pace:
@@ -72,7 +73,7 @@ class Pace:
         self._refused += 1
         self._refused_in_a_row += 1
         if retry_after and self._refused_in_a_row >= _REFUSALS_IN_A_ROW:
-            self.paused_until = max(self.paused_until, now + retry_after)
+            self.paused_until = max(self.paused_until, now + min(retry_after, _LONGEST_PAUSE_SECONDS))
 
     def _charge(self, now: float, tokens: float) -> None:
         earliest = now - _TOKEN_BURST_SECONDS

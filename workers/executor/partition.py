@@ -50,6 +50,11 @@ class OwnedPartition:
         return not self.progress.handed_over
 
     @property
+    def has_unread_calls(self) -> bool:
+        """Some of the unfinished calls that came with the partition have not been read again yet."""
+        return bool(self._unread)
+
+    @property
     def claimed_calls(self) -> int:
         epoch = self.progress.epoch
         return sum(started is not None and started.epoch != epoch for started in self.progress.unfinished.values())
@@ -60,10 +65,8 @@ class OwnedPartition:
         if offset < progress.next_offset and timestamp > progress.newest_timestamp and not self.tasks:
             # No record that was read before is this new, so the topic has been deleted and made again.
             progress.next_offset, progress.unfinished, self._unread = offset, {}, {}
-        while self._unread and (oldest := next(iter(self._unread))) <= offset:
-            del self._unread[oldest]
-            if oldest < offset:  # The topic's retention has deleted it.
-                self.finish(oldest)
+        self._forget_deleted(before=offset)
+        self._unread.pop(offset, None)
         if offset < progress.next_offset:
             return offset in progress.unfinished and offset not in self.tasks
         progress.unfinished[offset] = None
@@ -73,7 +76,8 @@ class OwnedPartition:
 
     def skip_to(self, position: int) -> None:
         """Pass the markers of transactions, so that an idle executor shows no lag."""
-        if position > self.progress.next_offset and not self._unread:
+        self._forget_deleted(before=position)
+        if position > self.progress.next_offset:
             self.progress.next_offset = position
             self._changed()
 
@@ -118,7 +122,8 @@ class OwnedPartition:
         finally:
             del self._claims[offset]
 
-    def review_claims(self, notices: Notices) -> None:
+    def review_claims(self, notices: Notices, in_contact_since: float) -> None:
+        """An owner's silence counts only since `in_contact_since`. Before that, Kafka was away for us too."""
         now = time.monotonic()
         for offset, verdict in self._claims.items():
             started = self.progress.unfinished[offset]
@@ -131,8 +136,14 @@ class OwnedPartition:
                 verdict.set_result("finished")
             elif (latest := report.progress.unfinished[offset]) is None:
                 verdict.set_result("waiting")
-            elif now - report.heard_at > SILENCE_SECONDS:
+            elif now - max(report.heard_at, in_contact_since) > SILENCE_SECONDS:
                 verdict.set_result(latest)
+
+    def _forget_deleted(self, before: int) -> None:
+        """A record that reading has passed without meeting it was deleted by the topic's retention."""
+        while self._unread and (oldest := next(iter(self._unread))) < before:
+            del self._unread[oldest]
+            self.finish(oldest)
 
     def _changed(self) -> None:
         self.version += 1

@@ -40,6 +40,17 @@ class ProgressSaver:
         self._services, self._consumer, self._owned, self._tasks = services, consumer, owned, tasks
         self._changed, self._awaited = asyncio.Event(), asyncio.Event()
         self._commit_lock = asyncio.Lock()
+        self._committed_at = self._in_contact_since = time.monotonic()
+
+    @property
+    def in_contact_since(self) -> float:
+        """Since when commits have gone through without a gap."""
+        now = time.monotonic()
+        return now if now - self._committed_at > self._longest_gap else self._in_contact_since
+
+    @property
+    def _longest_gap(self) -> float:
+        return self._services.config.kafka.session_timeout_ms / 2000
 
     @property
     def trouble(self) -> str | None:
@@ -55,7 +66,7 @@ class ProgressSaver:
 
     async def run(self) -> None:
         # A commit also proves that the partition is still ours, so one is made even if nothing has changed.
-        renewal = self._services.config.kafka.session_timeout_ms / 6000
+        renewal = self._longest_gap / 3
         next_copy = time.monotonic() + _COPY_SECONDS
         while True:
             await _wait(self._changed, renewal / 2)
@@ -102,6 +113,7 @@ class ProgressSaver:
             except errors.KafkaError as error:
                 log.error("cannot commit", extra={"provider": self._services.name, "reason": describe(error)})
                 return False
+        self._in_contact_since, self._committed_at = self.in_contact_since, time.monotonic()
         for partition, version in versions.items():
             if partition.is_owned:  # Otherwise the next owner goes by the handovers topic.
                 partition.mark_saved(version, sent_at)

@@ -77,7 +77,7 @@ class Throttle:
         if permit.assignment == self._assignment:
             self.running -= 1
         if permit.is_trial:
-            self.breaker.trial_under_way = False
+            self.breaker.trial_until = 0.0
         self._review()
 
     def answered(self) -> None:
@@ -98,9 +98,9 @@ class Throttle:
             if self._queue[0].decision.done():
                 heapq.heappop(self._queue)
                 continue
-            if self.breaker.is_open and self.breaker.trial_under_way:
-                return
-            start = max(self.pace.next_start, self.breaker.rests_until if self.breaker.is_open else 0)
+            start = self.pace.next_start
+            if self.breaker.is_open:
+                start = max(start, self.breaker.rests_until, self.breaker.trial_until)
             if start > now:
                 self._timer = self._loop.call_at(start, self._review)
                 return
@@ -111,7 +111,7 @@ class Throttle:
             # The oldest call may be the very one that always fails.
             waiting = (waiter for waiter in self._queue if not waiter.decision.done())
             waiter = min(waiting, key=lambda waiter: waiter.failures)
-            self.breaker.trial_under_way = True
+            self.breaker.begin_trial(now)
         else:
             waiter = heapq.heappop(self._queue)
         self.running += 1
@@ -121,7 +121,7 @@ class Throttle:
     def _turn_away(self, now: float) -> None:
         breaker, pause = self.breaker, self.pace.paused_until - now
         resting = breaker.is_open and now < breaker.rests_until
-        if not (resting or (breaker.is_open and breaker.trial_under_way) or pause > WORTH_A_FALLBACK_SECONDS):
+        if not (resting or (breaker.is_open and now < breaker.trial_until) or pause > WORTH_A_FALLBACK_SECONDS):
             return
         too_long = (resting and breaker.outage_seconds > self._retry_seconds) or pause > self._retry_seconds
         for waiter in self._queue:

@@ -152,8 +152,8 @@ class Handler:
         self, body: bytes, format_name: str, facts: PathFacts, trace: dict[str, str], reply: Reply
     ) -> None:
         began, asked = time.monotonic(), _read_asked(body)
-        provider = self._first_choice(asked.model if isinstance(asked.model, str) else facts.model)
-        if absent := self._presence.absent_for_new_call(provider):
+        providers = self._providers_for(asked.model if isinstance(asked.model, str) else facts.model)
+        if absent := self._presence.absent_for_new_call(providers[0]):
             raise Refusal(f"The pipeline is not ready: {absent}.", ErrorClass.OVERLOADED, 503)
 
         client, settings = self._clients[format_name], self._config.gateway
@@ -165,10 +165,12 @@ class Handler:
                 aclosing(client.exchange(body, envelope, settings.timeout)) as records,
             ):
                 watcher = asyncio.create_task(
-                    self._watch(provider, reply, facts.stream or asked.stream is True, patience)
+                    self._watch(providers, reply, facts.stream or asked.stream is True, patience)
                 )
                 try:
                     async for record, answer in records:
+                        if answer.provider:  # From now on only the one that answers matters.
+                            providers[:] = [answer.provider]
                         if last is None and record.kind == "chunk":
                             self._metrics.first_content(time.monotonic() - began, number_in(record.others, PROVIDER_MS))
                         last = record
@@ -176,7 +178,7 @@ class Handler:
                 finally:
                     watcher.cancel()
         except TimeoutError:
-            cause = self._presence.absent_for_running_call(provider) or f"nothing came for {settings.timeout:g} s"
+            cause = self._absent(providers) or f"nothing came for {settings.timeout:g} s"
             raise Refusal(f"The call was given up: {cause}.", ErrorClass.TIMEOUT, 504) from None
         except SetupError as error:
             raise Refusal(str(error), ErrorClass.OVERLOADED, 503) from None
@@ -187,25 +189,29 @@ class Handler:
         if last and not reply.failed:
             self._metrics.answered(time.monotonic() - began, number_in(last.others, PROVIDER_MS))
 
-    async def _watch(self, provider: str | None, reply: Reply, streams: bool, patience: asyncio.Timeout) -> None:
+    async def _watch(self, providers: list[str | None], reply: Reply, streams: bool, patience: asyncio.Timeout) -> None:
         """Sends the keep-alives, and ends the wait when no answer can come any more."""
         interval = self._config.gateway.keep_alive
         with suppress(ConnectionError):
-            while not self._presence.absent_for_running_call(provider):
+            while not self._absent(providers):
                 await asyncio.sleep(min(interval / 2, 1))
                 if streams:
                     await reply.keep_alive(interval)
         patience.reschedule(0)
 
-    def _first_choice(self, model: str | None) -> str | None:
-        """The provider that the worker will ask, or None for a target that is only a format."""
+    def _absent(self, providers: list[str | None]) -> str | None:
+        """Until its answer begins, a call may be with any of its choices."""
+        causes = [self._presence.absent_for_running_call(provider) for provider in providers]
+        return causes[0] if all(causes) else None
+
+    def _providers_for(self, model: str | None) -> list[str | None]:
+        """The first choice and the fallbacks. None stands for a target that is only a format."""
         targets = self._default_targets or choices_for(self._config.models, model)
         if not targets:
-            raise Refusal(
-                "This gateway has no provider for that model. GET /v1/models lists some.", ErrorClass.NOT_FOUND
-            )
-        name = split_target(targets[0])[0]
-        return name if name in self._config.providers else None
+            served = ", ".join(self._config.models)
+            raise Refusal(f"This gateway has no provider for that model. It serves {served}.", ErrorClass.NOT_FOUND)
+        names = [split_target(target)[0] for target in targets]
+        return [name if name in self._config.providers else None for name in names]
 
     def _abandon(self, request: web.BaseRequest, format_name: str) -> web.Response:
         """Close with no proper ending, so that what the caller has cannot pass for the whole answer."""

@@ -30,13 +30,17 @@ class _OneTooMany(asyncio.Protocol):
         asyncio.get_running_loop().call_later(1, transport.close)  # Closing on unread bytes would reset it.
 
 
+def check_routing(config: Config, route: str) -> None:
+    targets = as_names(config.route(route).to)
+    if len(targets) > 1 or not (targets or config.models):
+        raise SetupError("A gateway needs a [models] table, or a route with one target in `to`.")
+
+
 async def run_gateway(
     config: Config, route: str, address: tuple[str, int], metrics_address: tuple[str, int], partition: int | None
 ) -> None:
     """Serves until a signal comes. Raises SetupError."""
-    targets = as_names(config.route(route).to)
-    if len(targets) > 1 or not (targets or config.models):
-        raise SetupError("A gateway needs a [models] table, or a route with one target in `to`.")
+    check_routing(config, route)
     access = Access(config, address[0])
     allow_many_connections()
     formats = [name for name in config.output_formats if get_format(name).http]

@@ -15,18 +15,18 @@ def cost_in_dollars(provider: Provider, model: str, usage: Usage) -> float | Non
     )
     if own:
         return _at_price(own, usage)
-    counts = genai_prices.Usage(
-        input_tokens=usage.input_tokens,
-        output_tokens=usage.output_tokens,
-        cache_read_tokens=usage.cache_read_tokens,
-        cache_write_tokens=usage.cache_write_tokens,
-    )
     try:
+        counts = genai_prices.Usage(
+            input_tokens=usage.input_tokens,
+            output_tokens=usage.output_tokens,
+            cache_read_tokens=usage.cache_read_tokens,
+            cache_write_tokens=usage.cache_write_tokens,
+        )
         try:
             price = genai_prices.calc_price(counts, model, provider_api_url=provider.base_url)
         except LookupError:  # A proxy, so the model's own maker sets the price.
             price = genai_prices.calc_price(counts, model, provider_id=provider.cloud)
-    except (LookupError, ValueError):
+    except Exception:  # An unknown model, or counts that contradict each other. Neither may stop an executor.
         return None
     return float(price.total_price)
 

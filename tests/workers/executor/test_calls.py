@@ -15,7 +15,7 @@ from tests.support.kafka import consume, milena, produce, wait_for
 from tests.support.pipeline import KEY, Pipeline, Scripted, chat_error, get, provider_table, sse
 from tests.support.provider import WIRES
 from tests.support.provider import server as loopback
-from tests.topics.samples import AUDIO, chat_chunks, chat_request, chat_text
+from tests.topics.samples import AUDIO, chat_chunks, chat_request, chat_response, chat_text
 
 WITH_KEY = 'api_key.env = "SCRIPTED_KEY"\n'
 
@@ -39,6 +39,9 @@ async def misbehave(call):
             return web.Response(text=f"<html>Signed in with {KEY}</html>", content_type="text/html")
         case "huge", _:
             return await call.answer("x" * 1_500_000)
+        case "absurd", _:
+            usage = {"prompt_tokens": 1, "completion_tokens": 10**400, "prompt_tokens_details": {"cached_tokens": -5}}
+            return web.json_response(chat_response({"content": "Fine."}) | {"usage": usage})
         case "hang", _:
             await asyncio.sleep(600)
         case "slow", _:
@@ -151,6 +154,10 @@ def test_a_failure_costs_its_caller_an_error_and_nothing_else(pipeline, scripted
 @pytest.mark.parametrize(("prompt", "outcome"), [("halfway", "error"), ("stall", "timeout")])
 def test_a_stream_with_content_is_never_retried(pipeline, scripted, prompt, outcome):
     assert (*ask_streamed(pipeline, prompt), scripted.calls[prompt]) == ("Do NOT ", outcome, 1)
+
+
+def test_absurd_token_counts_stop_nothing(pipeline):
+    assert [text_of(ask(pipeline, prompt, "twin/m")) for prompt in ("absurd", "absurd")] == ["Fine."] * 2
 
 
 def test_a_chunk_that_is_too_large_ends_only_its_stream(pipeline):

@@ -1,13 +1,17 @@
 """The executor's parts that need neither Kafka nor a clock."""
 
+import asyncio
 import bisect
 import random
+import time
+from types import SimpleNamespace
 
 import pytest
 import sseclient
 
 from milena.topics import SetupError, load_config
 from milena.workers.executor.breaker import Breaker
+from milena.workers.executor.notices import Handover
 from milena.workers.executor.pacing import Pace
 from milena.workers.executor.partition import OwnedPartition
 from milena.workers.executor.progress import PartitionProgress, Started
@@ -87,6 +91,27 @@ def test_only_unfinished_calls_are_taken_up_again_unless_the_topic_is_a_new_one(
     assert [offset for offset in range(2, 8) if partition.admit(offset, 900)] == [3, 6, 7]
     assert list(partition.progress.unfinished) == [3, 6, 7]  # Retention has taken the first.
     assert partition.admit(0, 2000) and partition.admit(1, 2000)
+
+
+@pytest.mark.parametrize(("in_contact_for", "verdicts"), [(60, [Started(1, True)]), (1, [])])
+def test_an_earlier_owners_silence_counts_only_while_kafka_is_there(in_contact_for, verdicts):
+    async def review():
+        report = Handover(PartitionProgress(1, True, 1, 0, {0: Started(1, True)}), time.monotonic() - 60)
+        partition = OwnedPartition(("t", 0), PartitionProgress(2, False, 1, 0, {0: Started(1)}), lambda awaited: None)
+        claim = asyncio.create_task(partition.verdict_on_claim(0))
+        await asyncio.sleep(0)
+        partition.review_claims(SimpleNamespace(handover=lambda *_: report), time.monotonic() - in_contact_for)
+        await asyncio.sleep(0)
+        return [claim.result()] if claim.done() else []
+
+    assert asyncio.run(review()) == verdicts
+
+
+def test_a_days_delay_for_one_model_pauses_the_others_only_briefly():
+    pace = Pace(None, None)
+    for _ in range(5):
+        pace.refused(0, 86_400)
+    assert pace.next_start == 30
 
 
 def test_2000_open_calls_on_one_partition_fit_a_commits_metadata():

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.support.kafka import MILENA, milena, produce, wait_for
+from tests.support.kafka import MILENA, consume, milena, produce, wait_for
 from tests.support.pipeline import Pipeline, Scripted, chat_error, provider_table
 from tests.topics.samples import AUDIO, chat_request
 
@@ -36,6 +36,11 @@ def pipeline(kafka, tmp_path_factory, provider):
 def write(path, *lines):
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))
     return path
+
+
+def answers_written(config):
+    topics = [f"{config.prefix}.{name}.responses" for name in ("openai-chat", "gemini")]
+    return len(consume(config.kafka.bootstrap_servers, *topics))
 
 
 def read(path):
@@ -105,6 +110,12 @@ def test_an_interrupted_run_goes_on_without_paying_again(pipeline, provider, tmp
         wait_for(lambda: provider.calls[prompts[60]])
         process.send_signal(interruption)
     assert not (tmp_path / "out.jsonl").exists()
+    if interruption == signal.SIGINT:  # What has been answered meanwhile is not among what is sent again.
+        config = pipeline.config
+        wait_for(
+            lambda: len(consume(config.kafka.bootstrap_servers, f"{config.prefix}.requests")) == answers_written(config)
+        )
+        command.append("--resend")
     milena(*command)
     assert [line["response"]["choices"][0]["message"]["content"] for line in read(tmp_path / "out.jsonl")] == prompts
     assert {provider.calls[prompt] for prompt in prompts} == {1}

@@ -101,11 +101,17 @@ class RunJournal:
     def forget_unanswered(self, state: str) -> None:
         self._db.execute("DELETE FROM calls WHERE state = ? AND state != 'answered'", (state,))
 
-    def keys(self, state: str) -> set[bytes]:
-        """Of this run's calls in a state other than `answered`."""
-        query = """SELECT key FROM calls WHERE state = ? AND state != 'answered' AND target IN targets AND EXISTS
+    def doubtful_keys(self) -> set[bytes]:
+        """Of every call that may or may not have reached Kafka."""
+        return {
+            key for (key,) in self._db.execute("SELECT key FROM calls WHERE state = 'sending' AND state != 'answered'")
+        }
+
+    def pending_keys(self) -> set[bytes]:
+        """Of this run's calls that have been sent and not answered."""
+        query = """SELECT key FROM calls WHERE state = 'sent' AND state != 'answered' AND target IN targets AND EXISTS
             (SELECT 1 FROM lines WHERE (lines.request, lines.occurrence) = (calls.request, calls.occurrence))"""
-        return {key for (key,) in self._db.execute(query, (state,))}
+        return {key for (key,) in self._db.execute(query)}
 
     def unsent(self) -> Iterator[tuple[RunLine, str]]:
         for line in self.lines():

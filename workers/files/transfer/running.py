@@ -24,7 +24,11 @@ _SENT_AT_ONCE = 100
 
 
 class PipelineRun:
-    def __init__(self, config: Config, route: str, journal: RunJournal, headers: Mapping[str, bytes]) -> None:
+    def __init__(
+        self, config: Config, route: str, journal: RunJournal, headers: Mapping[str, bytes], resend: bool
+    ) -> None:
+        """With `resend`, the calls of earlier runs that still have no answer are made again."""
+        self._resend = resend
         inputs = as_names(config.route(route).requests)
         if not inputs:
             raise SetupError(f"The route {route} has no input topic for requests.")
@@ -40,7 +44,13 @@ class PipelineRun:
         partition = journal.setting("partition", random.randrange(min(topic.partitions for topic in topics.values())))
         self._headers.append((REPLY_PARTITION, str(partition).encode()))
         await self._find_out_what_was_sent()
-        self._pending = journal.keys("sent")
+        self._pending = journal.pending_keys()
+        if self._resend:
+            async with TopicReader(self._config, self._replies, partition=partition, start=journal.offsets()) as reader:
+                async for records in reader.snapshot():
+                    on_answers(self._save(records))
+            journal.forget_unanswered("sent")
+            self._pending = set()
 
         reader = TopicReader(self._config, self._replies, partition=partition, start=journal.offsets())
         async with reader, Sender(self._config, [self._input]) as sender:
@@ -48,22 +58,16 @@ class PipelineRun:
             unsent, heard_at = journal.unsent(), time.monotonic()
             batches = reader.follow()
             while await self._send(sender, unsent, at_once, on_answers) or self._pending:
-                records = await anext(batches)
-                waiting = len(self._pending)
-                for record in records:
-                    self._receive(record)
-                journal.note_offsets({(record.topic, record.partition): record.offset + 1 for record in records})
-                journal.commit()
-                if len(self._pending) < waiting:
+                if answers := self._save(await anext(batches)):
                     heard_at = time.monotonic()
-                    on_answers(waiting - len(self._pending))
+                    on_answers(answers)
                 elif time.monotonic() - heard_at > patience:
                     return False
         return True
 
     async def _find_out_what_was_sent(self) -> None:
         journal = self._journal
-        doubtful = journal.keys("sending")
+        doubtful = journal.doubtful_keys()
         async with TopicReader(self._config, [self._input], start=journal.offsets() if doubtful else "end") as reader:
             async for records in reader.snapshot():
                 journal.note_sent(record.key for record in records if record.key and record.key in doubtful)
@@ -106,6 +110,15 @@ class PipelineRun:
             self._journal.note_answer(key, RunAnswer(error.status, None, None, "", error.data))
             return None
         return record
+
+    def _save(self, records: list[TopicRecord]) -> int:
+        """Returns how many of the pending calls these records answer."""
+        waiting = len(self._pending)
+        for record in records:
+            self._receive(record)
+        self._journal.note_offsets({(record.topic, record.partition): record.offset + 1 for record in records})
+        self._journal.commit()
+        return waiting - len(self._pending)
 
     def _receive(self, record: TopicRecord) -> None:
         """An answer to an earlier run with other lines or targets is kept too, since it has been paid for."""
