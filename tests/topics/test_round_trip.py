@@ -243,7 +243,10 @@ def test_answers_to_a_sent_file_come_back_in_its_order(executed):
         until=lambda seen: sum("milena-exchange" in r.headers for r in seen) == 20,
     )
 
-    tailed = map(json.loads, milena("tail", *flags(executed), "--format", "openai-chat").stdout.splitlines())
+    # Other tests' rejections are on this topic too, so the exit status says nothing here.
+    tailed = map(
+        json.loads, milena("tail", *flags(executed), "--format", "openai-chat", check=False).stdout.splitlines()
+    )
     answers = [(line["id"], line["response"]["choices"][0]["message"]["content"]) for line in tailed if "row" in line]
     assert answers == [(n, f"Echo: row {n}") for n in range(1000, 1020)]
 

@@ -169,9 +169,9 @@ class RequestConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
         return replace(last, epoch=epoch, handed_over=False, unfinished=dict(last.unfinished))
 
     async def _is_of_this_topic(self, name: TopicPartition, progress: PartitionProgress) -> bool:
-        """In a topic that was deleted and made again, newer records stand at the offsets that were read before."""
-        newer = (await self._consumer.offsets_for_times({name: progress.newest_timestamp + 1}))[name]
-        return newer is None or bool(newer.offset >= progress.next_offset)
+        """In a topic that was deleted and made again, even the first record is newer than any read before."""
+        first = (await self._consumer.offsets_for_times({name: 0}))[name]
+        return first is None or bool(first.timestamp <= progress.newest_timestamp)
 
     def _share_limits(self) -> None:
         """Calls that earlier owners still run on our partitions use up our slots. Ours elsewhere use up theirs."""
