@@ -10,4 +10,5 @@ def require(module: str, extra: str, feature: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise JobError(f"{feature} needs the extra `{extra}`: pip install 'milena-llm[{extra}]'") from None
+        advice = f"In Milena's folder, run: pip install '.[{extra}]'"
+        raise JobError(f"{feature} needs the extra `{extra}`. {advice}") from None

@@ -150,6 +150,6 @@ def test_a_missing_extra_is_named(monkeypatch):
     polars.DataFrame([{"request": "{}"}]).write_parquet("in.parquet")
     for module in ("pyarrow", "pyarrow.parquet", "fsspec"):
         monkeypatch.setitem(sys.modules, module, None)
-    assert "milena-llm[parquet]" in milena("inspect", "in.parquet").err
-    assert "milena-llm[parquet]" in translate("gemini", "-o", "out.parquet", stdin="").err
-    assert "milena-llm[stores]" in milena("inspect", "memory://logs").err
+    assert "pip install '.[parquet]'" in milena("inspect", "in.parquet").err
+    assert "pip install '.[parquet]'" in translate("gemini", "-o", "out.parquet", stdin="").err
+    assert "pip install '.[stores]'" in milena("inspect", "memory://logs").err
