@@ -239,16 +239,25 @@ def _fit_choice(fit: Fitting, choice: ToolChoice, named: dict[str, Tool]) -> Too
         return None
     if choice.names:
         _fit_chosen_names(fit, choice, choice.names, named)
+    if not named and not any(type(tool) is FunctionTool for tool in fit.request.tools):
+        # Gemini refuses a choice beside hosted tools alone, and every target can be told the same without one.
+        if choice.mode == "none":
+            _withhold_tools(fit)
+        return None
     if choice.mode == "none" and "none" not in accepted and not (fit.calls and fit.rules.tools_for_history):
         fit.report.add("setting", choice.path, "The target cannot forbid calls, so no tool is offered.", "approximated")
-        for tool in fit.request.tools:
-            fit.drop(tool, "tool-shape", "It is left out, since it may not be called.")
-        fit.request.tools = []
+        _withhold_tools(fit)
         return None
     if choice.mode != "auto" and choice.mode not in accepted:
         fit.report.add("tool-choice", choice.path)
         return None
     return choice
+
+
+def _withhold_tools(fit: Fitting) -> None:
+    for tool in fit.request.tools:
+        fit.drop(tool, "tool-shape", "It is left out, since it may not be called.")
+    fit.request.tools = []
 
 
 def _fit_chosen_names(fit: Fitting, choice: ToolChoice, names: list[str], named: dict[str, Tool]) -> None:

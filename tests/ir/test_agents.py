@@ -135,3 +135,13 @@ def test_earlier_texts_get_their_phase():
     )
     items = request(CHAT, RESPONSES, body, "gpt-6-luna")[0]["input"]
     assert [item["phase"] for item in items if item.get("role") == "assistant"] == ["commentary", "final_answer"]
+
+
+@pytest.mark.parametrize("target", [GEMINI, RESPONSES])
+@pytest.mark.parametrize(("mode", "searches"), [("auto", True), ("none", False)])
+def test_a_hosted_search_alone_goes_without_a_tool_choice(target, mode, searches):
+    """Claude Code searches the web in a request of its own. Gemini refuses a choice where there is no function."""
+    body = claude(tools=[{"type": "web_search_20250305", "name": "web_search"}], tool_choice={"type": mode})
+    sent, _ = request(ANTHROPIC, target, body)
+    assert ("tools" in sent, sent.keys() & {"toolConfig", "tool_choice"}) == (searches, set())
+    assert not material(ANTHROPIC, target, body)
