@@ -1,7 +1,7 @@
 """`milena check`: compares a cluster with what a configuration needs, and writes nothing to it.
 
-An *error* means that a worker could not run, or could not serve every partition. A *warning* means that it would, and
-could lose or refuse records. Each finding says what to change.
+An *error* means that a worker or an executor could not run, or could not serve every partition. A *warning* means that
+it would, and that records could be lost, be refused or wait. Each finding says what to change.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from milena.topics.kafka.internals.admin import (
     find_coordinator,
     supported_features,
 )
-from milena.topics.provision.plan import planned_topics, worker_acls
+from milena.topics.provision.plan import executor_topics, planned_topics, worker_acls
 from milena.topics.provision.requirements import setting_problems, unserved_partitions, without_outputs
 
 _REFUSED = (errors.GroupAuthorizationFailedError.errno, errors.TransactionalIdAuthorizationFailed.errno)
@@ -39,7 +39,7 @@ class Finding(Struct, frozen=True):
 
 
 async def check_cluster(config: Config) -> AsyncIterator[Finding]:
-    """Checks the connection, each broker, the topics and the coordinators. Only a failed connection ends it early."""
+    """Checks the connection, brokers, topics, coordinators and executors. Only a failed connection ends it early."""
     kafka = config.kafka
     try:
         cluster = await describe(kafka, (topic.name for topic in planned_topics(config)))
@@ -65,6 +65,10 @@ async def check_cluster(config: Config) -> AsyncIterator[Finding]:
         yield Finding("ok", "coordinators", f"transactional ids {config.transactional_id_prefix}* are served")
     except SetupError as error:
         yield Finding("error", "coordinators", str(error))
+    if config.providers:
+        yield await _check_executor_topics(config)
+    for finding in await asyncio.gather(*(_check_executors(config, name) for name in config.providers)):
+        yield finding
 
 
 async def _check_broker(config: Config, node: int, address: tuple[str, int]) -> Finding:
@@ -139,6 +143,43 @@ async def _check_group(config: Config) -> Finding:
     if not description.error_code and "Read" not in description.allowed:
         return Finding("error", "coordinators", f"This user lacks Read on the group {group}. {_SEE_ACLS}")
     return Finding("ok", "coordinators", f"the group {group} is served; workers in it now: {description.members}")
+
+
+async def _check_executor_topics(config: Config) -> Finding:
+    names = [topic.name for topic in executor_topics(config)]
+    try:
+        cluster = await describe(config.kafka, names)
+    except SetupError as error:
+        return Finding("error", "executors", str(error))
+    if cluster.missing:
+        missing = ", ".join(cluster.missing)
+        return Finding("error", "executors", f"No executor can run without {missing}. Run `milena topics create`.")
+    if cluster.forbidden:  # A worker's own ACLs need not reach them.
+        unseen = ", ".join(cluster.forbidden)
+        return Finding("warning", "executors", f"Without Describe on {unseen}, this user cannot tell if they exist.")
+    return Finding("ok", "executors", f"{' and '.join(names)} exist")
+
+
+async def _check_executors(config: Config, provider: str) -> Finding:
+    """An empty group is only a warning, because a cluster is also checked before anything is started on it."""
+    topic, group = config.provider_topic(provider), config.executor_group(provider)
+    unknown = f"It is not known whether anyone reads {topic}."
+    try:
+        async with connect(config.kafka, await _coordinator(config, group, GROUP_COORDINATOR)) as connection:
+            description = await describe_group(connection, group)
+    except SetupError as error:
+        return Finding("warning", "executors", f"{unknown} {str(error).replace(_SEE_ACLS, 'Grant Describe on it.')}")
+    if description.error_code not in (0, errors.GroupIdNotFound.errno):
+        cause = errors.for_code(description.error_code).__name__
+        return Finding("warning", "executors", f"{unknown} The group {group} cannot be described: {cause}.")
+    if not description.members:
+        return Finding(
+            "warning",
+            "executors",
+            f"Nobody reads {topic}, so requests for {provider} wait: the group {group} is empty. Run `milena execute`, "
+            f"or name your own executor's group in providers.{provider}.executor_group.",
+        )
+    return Finding("ok", "executors", f"{topic} is read; executors in the group {group} now: {description.members}")
 
 
 async def _coordinator(config: Config, key: str, kind: int) -> tuple[str, int]:
