@@ -11,14 +11,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from milena.ir import ErrorClass, Usage
 from milena.topics.config import Config
 from milena.topics.config.providers import split_target
-from milena.workers.monitoring.metrics import MAX_MODELS, MAX_TOKENS_AN_ANSWER, MODEL_NAME
+from milena.workers.monitoring.metrics import MAX_MODELS, MAX_TOKENS_AN_ANSWER, MODEL_NAME, last_request_gauge
 from milena.workers.monitoring.prices import cost_in_dollars
 from milena.workers.monitoring.series import CALL_BOUNDS, OTHER, bounded
 
@@ -63,6 +70,8 @@ class CallMetrics(Collector):
         self._config, self._status = config, status
         named = [split_target(choice) for choices in config.models.values() for choice in choices]
         self._models = {name: {model for each, model in named if each == name and model} for name in providers}
+        self._last_requests: dict[str, float] = {}
+        disable_created_metrics()  # type: ignore[no-untyped-call]  # They would double the counters' series.
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -109,6 +118,7 @@ class CallMetrics(Collector):
 
     def failed_over(self, call: CallReport, fallback: str) -> None:
         self._failovers.labels(call.route, call.provider, fallback).inc()
+        self._last_requests[fallback] = time.time()
 
     def ended(self, call: CallReport, usage: Usage | None, error_class: ErrorClass | None, cancelled: bool) -> None:
         known = self._models[call.provider]
@@ -148,6 +158,7 @@ class CallMetrics(Collector):
                 if math.isfinite(values[position]):
                     family.add_metric([provider], values[position])
             yield family
+        yield last_request_gauge(self._last_requests)
 
     def _start_at_zero(self, route: str, provider: str) -> None:
         """`increase()` cannot see the increment that creates a series."""
@@ -160,5 +171,10 @@ class CallMetrics(Collector):
             self._attempts.labels(route, provider, error_type)
             if error_type:
                 self._retries.labels(route, provider, error_type)
-            for model in (*self._models[provider], OTHER):
+        for model in (*self._models[provider], OTHER):
+            for family in (self._cost, self._durations, self._first_chunks):
+                family.labels(route, provider, model)
+            for token_type in ("input", "output"):
+                self._tokens.labels(route, provider, model, token_type)
+            for error_type in (*_ERROR_TYPES, "cancelled"):
                 self._calls.labels(route, provider, model, error_type)

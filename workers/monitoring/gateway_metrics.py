@@ -6,7 +6,14 @@ Milena's own share: the gateway, the workers, and six passages through Kafka.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -18,6 +25,7 @@ _OUTCOMES = ("ok", "4xx", "5xx", "cut", "disconnected")
 class GatewayMetrics(Collector):
     def __init__(self, route: str, formats: Sequence[str], present: Callable[[], Mapping[str, bool]]) -> None:
         self._route, self._present = route, present
+        disable_created_metrics()  # type: ignore[no-untyped-call]  # They would double the counters' series.
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)

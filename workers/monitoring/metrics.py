@@ -21,7 +21,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from milena.ir import LOSS_CODES, format_names
+from milena.ir import LOSS_CODES, ErrorClass, format_names
 from milena.workers.monitoring.series import OTHER, BoundedCounter, BoundedHistogram, Labels, bounded
 from milena.workers.monitoring.transaction_stats import RecordLocation, TransactionStats
 
@@ -89,6 +89,7 @@ class Metrics(Collector):
         self._models = {OTHER}
         self._loss_last_seen: dict[Labels, float] = {}
         self._loss_last_logged: dict[Labels, float] = {}
+        self._last_requests: dict[str, float] = {}
         self._build = (version("milena-llm"), platform.python_version())
 
         self._records = BoundedCounter(
@@ -108,6 +109,11 @@ class Metrics(Collector):
         )
         self._streams = BoundedCounter(
             "milena_streams_total", "Output streams closed.", {"route": routes, "outcome": STREAM_OUTCOMES}
+        )
+        self._provider_errors = BoundedCounter(
+            "milena_provider_errors_total",
+            "Answers that were errors, however well they were translated.",
+            {"route": routes, "error_type": tuple(ErrorClass)},
         )
         self._signatures = BoundedCounter(
             "milena_signatures_total",
@@ -175,6 +181,8 @@ class Metrics(Collector):
         self._publish_records(stats, now)
         self._losses.add_all(stats.loss_counts)
         self._streams.add_all(stats.stream_outcomes)
+        self._provider_errors.add_all(stats.provider_errors)
+        self._last_requests |= dict.fromkeys(stats.providers_asked, now)
         self._signatures.add_all(stats.signature_outcomes)
         self._dead_letters.add_all(stats.dead_letter_reasons)
         for route, count in stats.missing_contexts.items():
@@ -210,6 +218,7 @@ class Metrics(Collector):
             if isinstance(member, BoundedCounter | BoundedHistogram):
                 yield member.family()
         yield from _status_gauges(self.status())
+        yield last_request_gauge(self._last_requests)
         yield _gauge("milena_build_info", "The running release.", ("version", "python"), [(self._build, 1)])
         # A gauge needs no zero to start from, so this one can afford the pair of formats that the counter cannot.
         yield _gauge(
@@ -263,6 +272,16 @@ class Metrics(Collector):
             self._loss_last_logged[labels] = now
             fields = dict(zip(("source", "target", "code", "severity"), labels, strict=True))
             log.info("loss sample", extra={**fields, **origin._asdict()})
+
+
+def last_request_gauge(times: dict[str, float]) -> Metric:
+    """With no executor, nobody reports a provider's backlog. So whoever writes its requests says when they did."""
+    return _gauge(
+        "milena_provider_last_request_timestamp_seconds",
+        "When this process last wrote a request that the provider's executors should call.",
+        ("gen_ai_provider_name",),
+        [((provider,), seconds) for provider, seconds in times.copy().items()],
+    )
 
 
 def _status_gauges(status: WorkerStatus) -> Iterator[Metric]:

@@ -59,6 +59,8 @@ class TransactionStats:
         self.dead_letter_reasons: Counter[tuple[str, str]] = Counter()
         self.missing_contexts: Counter[str] = Counter()
         self.usages: list[tuple[str, str | None, Usage]] = []
+        self.provider_errors: Counter[tuple[str, str]] = Counter()
+        self.providers_asked: set[str] = set()
 
     def losses(
         self, route: str, source: str, target: str, losses: Iterable[Loss], origin: tuple[str, int, int]
@@ -79,6 +81,8 @@ class TransactionStats:
         self.dead_letter_reasons += other.dead_letter_reasons
         self.missing_contexts += other.missing_contexts
         self.usages += other.usages
+        self.provider_errors += other.provider_errors
+        self.providers_asked |= other.providers_asked
 
     def stream_ended(self, route: str, outcome: str) -> None:
         self.stream_outcomes[route, outcome] += 1
