@@ -6,7 +6,9 @@ COPY pyproject.toml setup.py constraints.txt README.md LICENSE ./
 COPY ir ir
 COPY topics topics
 COPY workers workers
-RUN python -m venv /opt/milena && /opt/milena/bin/pip install --no-cache-dir --constraint constraints.txt .
+# The extras let an executor sign in to the three clouds, and every service send traces.
+RUN python -m venv /opt/milena \
+    && /opt/milena/bin/pip install --no-cache-dir --constraint constraints.txt ".[aws,azure,google,otel]"
 
 FROM python:3.13-slim-bookworm
 RUN useradd --uid 10001 --no-create-home --home-dir /tmp --shell /usr/sbin/nologin milena
@@ -15,7 +17,8 @@ ENV PATH=/opt/milena/bin:$PATH PYTHONUNBUFFERED=1
 # By number, so that Kubernetes can verify runAsNonRoot.
 USER 10001
 WORKDIR /tmp
-EXPOSE 9464
+# The metrics of a worker, an executor and a gateway, and the gateway's port for callers.
+EXPOSE 9464 9465 9466 8400
 ENTRYPOINT ["milena"]
 # Every address of the container, not of its host: the port is reachable only where it is published.
 CMD ["worker", "--metrics-host", "0.0.0.0", "--metrics-port", "9464"]

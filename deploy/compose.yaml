@@ -1,13 +1,16 @@
 # A trial stack for one machine: docker compose -f deploy/compose.yaml up --build, then http://localhost:3000.
-# Nothing in it asks for a password, so every port is published on loopback only.
+# To call a real provider too, set ANTHROPIC_API_KEY and GATEWAY_KEY, and add `--profile calls` before `up`.
+# Only the gateway asks for a key, so every port is published on loopback only.
 name: milena
 
 x-milena: &milena
   build:
     context: ..
     dockerfile: deploy/Dockerfile
-  environment:
+  environment: &settings
+    MILENA_CONFIG: /etc/milena/milena.toml
     MILENA_KAFKA_BOOTSTRAP_SERVERS: kafka:19092
+  volumes: ["./compose:/etc/milena:ro"]
   init: true
   read_only: true
   tmpfs: [/tmp]
@@ -55,6 +58,41 @@ services:
     restart: unless-stopped
     depends_on:
       topics: {condition: service_completed_successfully}
+
+  executor:
+    <<: *milena
+    profiles: [calls]
+    command: [execute, --metrics-host, 0.0.0.0, --metrics-port, "9465"]
+    environment:
+      <<: *settings
+      ANTHROPIC_API_KEY: ${ANTHROPIC_API_KEY:-}
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:9465/readyz', timeout=3)"]
+      interval: 10s
+      start_period: 60s
+    stop_grace_period: 61m # It exits once its calls have finished, and a call may take an hour.
+    restart: unless-stopped
+    depends_on:
+      topics: {condition: service_completed_successfully}
+
+  gateway:
+    <<: *milena
+    profiles: [calls]
+    command: [gateway, --host, 0.0.0.0, --port, "8400", --metrics-host, 0.0.0.0, --metrics-port, "9466"]
+    ports: ["127.0.0.1:8400:8400"]
+    environment:
+      <<: *settings
+      GATEWAY_KEY: ${GATEWAY_KEY:-}
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:9466/readyz', timeout=3)"]
+      interval: 10s
+      start_period: 60s
+    stop_grace_period: 11m # It waits for its callers' answers for up to gateway.timeout.
+    restart: unless-stopped
+    # So that it is also stopped before them.
+    depends_on:
+      worker: {condition: service_healthy}
+      executor: {condition: service_healthy}
 
   traffic:
     <<: *milena

@@ -16,15 +16,25 @@ Panel = TypeVar("Panel", stat.Panel, table.Panel, timeseries.Panel)
 Rows = Mapping[str, Sequence[stat.Panel | table.Panel | timeseries.Panel]]
 
 DATA_SOURCE = options.DataSourceRef(type_val="prometheus", uid="${datasource}")
-SELECTOR = re.compile(r"\b((?:milena|process)_\w+)(?:\{([^}]*)\})?")
+SELECTOR = re.compile(r"\b((?:milena|process|gen_ai_client|gen_ai_server)_\w+)(?:\{([^}]*)\})?")
+# The metrics that have a `route` label. Asking any other for a route would find nothing.
+BY_ROUTE = re.compile(
+    r"milena_(records|losses|streams|signatures|tokens|dead_letters|context_missing|provider_errors)_total"
+    r"|milena_(calls|attempts|retries|failovers|provider_streams_cut|cost_dollars|unpriced_calls)_total"
+    r"|milena_(translate|record|call|gateway_added|gateway_requests)_\w+|gen_ai_\w+"
+)
 GRID_WIDTH = 24
 
 
 def query(expression: str) -> prometheus.Dataquery:
-    """A query with every metric in it narrowed to the chosen jobs and instances."""
-    scope = 'job=~"$job",instance=~"$instance"'
-    scoped = SELECTOR.sub(lambda match: f"{match[1]}{{{','.join(filter(None, (scope, match[2])))}}}", expression)
-    return prometheus.Dataquery().datasource(DATA_SOURCE).expr(scoped)
+    """A query with every metric in it narrowed to the chosen jobs, instances and routes."""
+
+    def narrowed(selector: re.Match[str]) -> str:
+        route = 'route=~"$route"' if BY_ROUTE.fullmatch(selector[1]) else None
+        matchers = filter(None, ('job=~"$job",instance=~"$instance"', route, selector[2]))
+        return f"{selector[1]}{{{','.join(matchers)}}}"
+
+    return prometheus.Dataquery().datasource(DATA_SOURCE).expr(SELECTOR.sub(narrowed, expression))
 
 
 def rate(metric: str, by: str = "") -> str:
@@ -110,7 +120,9 @@ def label_variable(name: str, series: str) -> dashboard.QueryVariable:
     )
 
 
-def build(name: str, description: str, rows: Rows) -> str:
+def build(name: str, description: str, rows: Rows, services: str) -> str:
+    """`services` matches the series whose jobs, instances and routes can be chosen."""
+    of_jobs = f'{{{services},job=~"$job"}}'
     links = dashboard.DashboardLink("Milena").type(model.DashboardLinkType.DASHBOARDS).tags(["milena"])
     # The SDK's default hides the link in a menu.
     links.build().placement = None  # type: ignore[assignment]
@@ -125,11 +137,13 @@ def build(name: str, description: str, rows: Rows) -> str:
         .tooltip(model.DashboardCursorSync.CROSSHAIR)
         .link(links.include_vars(True).keep_time(True))
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
-        .with_variable(label_variable("job", "milena_build_info"))
-        .with_variable(label_variable("instance", 'milena_build_info{job=~"$job"}').all_value(".+"))
+        .with_variable(label_variable("job", f"{{{services}}}"))
+        .with_variable(label_variable("instance", of_jobs).all_value(".+"))
+        .with_variable(label_variable("route", of_jobs).all_value(".+"))
     )
     for row_number, (title, panels) in enumerate(rows.items(), 1):
         board.with_row(dashboard.Row(title).id(row_number * 100))
-        for panel_id, panel in enumerate(panels, row_number * 100 + 1):
-            board.with_panel(panel.id(panel_id).span(GRID_WIDTH // len(panels)))
+        width, spare = divmod(GRID_WIDTH, len(panels))
+        for position, panel in enumerate(panels):
+            board.with_panel(panel.id(row_number * 100 + position + 1).span(width + (position < spare)))
     return json.dumps(board.build(), cls=JSONEncoder, indent=1, sort_keys=True) + "\n"

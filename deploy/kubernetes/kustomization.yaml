@@ -11,10 +11,12 @@ images:
 resources:
   - topics.yaml # the output of `milena topics --config milena.toml --as strimzi --partitions 12`
   - worker.yaml
+  - executor.yaml
+  - gateway.yaml
   - scaling.yaml
   - tools.yaml
 
-# A generated name holds a hash of the content, so a change rolls the workers.
+# A generated name holds a hash of the content, so a change rolls the pods.
 configMapGenerator:
   - name: milena
     files: [milena.toml]

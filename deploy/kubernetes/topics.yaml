@@ -197,6 +197,20 @@ spec:
 apiVersion: kafka.strimzi.io/v1
 kind: KafkaTopic
 metadata:
+  name: milena.claude.requests
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.claude.requests
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
   name: milena.losses
   labels:
     strimzi.io/cluster: kafka
@@ -238,6 +252,37 @@ spec:
     cleanup.policy: compact
     segment.bytes: '16777216'
     segment.ms: '600000'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.cancellations
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.cancellations
+  partitions: 12
+  replicas: 3
+  config:
+    retention.ms: '86400000'
+    segment.ms: '86400000'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.handovers
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.handovers
+  partitions: 12
+  replicas: 3
+  config:
+    cleanup.policy: compact,delete
+    retention.ms: '7776000000'
+    segment.ms: '86400000'
     min.insync.replicas: '2'
 ---
 apiVersion: kafka.strimzi.io/v1
@@ -346,6 +391,13 @@ spec:
     - resource:
         type: topic
         name: milena.openai-responses.responses
+        patternType: literal
+      operations:
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.claude.requests
         patternType: literal
       operations:
       - Write

@@ -237,3 +237,186 @@ tests:
               summary: "Input records may be lost: deleted."
               runbook: docs/runbook.md#milenainputjumped
       - {eval_time: 30m, alertname: MilenaInputJumped}
+
+  - name: one burst of requests, with no executor and no gateway ever, from a worker that is then replaced
+    interval: 1m
+    input_series:
+      - {series: 'milena_provider_last_request_timestamp_seconds{job="workers",gen_ai_provider_name="a"}', values: _ 30x20 stale}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: MilenaNoExecutor}
+      - eval_time: 4m
+        alertname: MilenaNoExecutor
+        exp_alerts:
+          - exp_labels: {severity: page, gen_ai_provider_name: a}
+            exp_annotations:
+              summary: Provider a has requests and no executor.
+              runbook: docs/runbook.md#milenanoexecutor
+      - eval_time: 3h
+        alertname: MilenaNoExecutor
+        exp_alerts:
+          - exp_labels: {severity: page, gen_ai_provider_name: a}
+            exp_annotations:
+              summary: Provider a has requests and no executor.
+              runbook: docs/runbook.md#milenanoexecutor
+
+  - name: executors that stop with a backlog or before a request, but not one that was done or that came back
+    interval: 1m
+    input_series:
+      - {series: 'milena_provider_last_request_timestamp_seconds{job="workers",gen_ai_provider_name="backlog"}', values: 0x30}
+      - {series: 'milena_calls_waiting{job="executors",gen_ai_provider_name="backlog"}', values: 300x10 0 stale}
+      - {series: 'milena_calls_running{job="executors",gen_ai_provider_name="backlog"}', values: 0x10 0 stale}
+      - {series: 'milena_partitions_owned{job="executors",gen_ai_provider_name="backlog"}', values: 4x10 0 stale}
+      - {series: 'milena_provider_last_request_timestamp_seconds{job="workers",gen_ai_provider_name="later"}', values: 0x14 900x15}
+      - {series: 'milena_calls_waiting{job="executors",gen_ai_provider_name="later"}', values: 0x10 stale}
+      - {series: 'milena_calls_running{job="executors",gen_ai_provider_name="later"}', values: 0x10 stale}
+      - {series: 'milena_partitions_owned{job="executors",gen_ai_provider_name="later"}', values: 4x10 stale}
+      - {series: 'milena_provider_last_request_timestamp_seconds{job="workers",gen_ai_provider_name="done"}', values: 0x30}
+      - {series: 'milena_calls_waiting{job="executors",gen_ai_provider_name="done"}', values: 0x10 stale}
+      - {series: 'milena_calls_running{job="executors",gen_ai_provider_name="done"}', values: 0x10 stale}
+      - {series: 'milena_partitions_owned{job="executors",gen_ai_provider_name="done"}', values: 4x10 stale}
+      - {series: 'milena_provider_last_request_timestamp_seconds{job="workers",gen_ai_provider_name="back"}', values: 0+60x30}
+      - {series: 'milena_calls_waiting{job="executors",gen_ai_provider_name="back"}', values: 0x10 stale 300x18}
+      - {series: 'milena_calls_running{job="executors",gen_ai_provider_name="back"}', values: 0x10 stale 0x18}
+      - {series: 'milena_partitions_owned{job="executors",gen_ai_provider_name="back"}', values: 4x10 stale 4x18}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: MilenaNoExecutor}
+      - eval_time: 14m
+        alertname: MilenaNoExecutor
+        exp_alerts:
+          - exp_labels: {severity: page, gen_ai_provider_name: backlog}
+            exp_annotations:
+              summary: Provider backlog has requests and no executor.
+              runbook: docs/runbook.md#milenanoexecutor
+      - eval_time: 20m
+        alertname: MilenaNoExecutor
+        exp_alerts:
+          - exp_labels: {severity: page, gen_ai_provider_name: backlog}
+            exp_annotations:
+              summary: Provider backlog has requests and no executor.
+              runbook: docs/runbook.md#milenanoexecutor
+          - exp_labels: {severity: page, gen_ai_provider_name: later}
+            exp_annotations:
+              summary: Provider later has requests and no executor.
+              runbook: docs/runbook.md#milenanoexecutor
+
+  - name: a gateway refuses calls for one provider, and vouches for another's own executor
+    interval: 1m
+    input_series:
+      - {series: 'milena_gateway_provider_reachable{job="gateways",instance="g",gen_ai_provider_name="a"}', values: 0x20}
+      - {series: 'milena_gateway_provider_reachable{job="gateways",instance="g",gen_ai_provider_name="own"}', values: 1x20}
+      - {series: 'milena_gateway_requests_total{job="gateways",instance="g",outcome="5xx"}', values: 0x9 5+5x10}
+      - {series: 'milena_provider_last_request_timestamp_seconds{job="workers",gen_ai_provider_name="own"}', values: 0+60x20}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: MilenaNoExecutor}
+      - eval_time: 15m
+        alertname: MilenaNoExecutor
+        exp_alerts:
+          - exp_labels: {severity: page, gen_ai_provider_name: a}
+            exp_annotations:
+              summary: Provider a has requests and no executor.
+              runbook: docs/runbook.md#milenanoexecutor
+
+  - name: providers that fail, rest or turn callers away, but not bad requests, a limit waited out or rare faults
+    interval: 1m
+    input_series:
+      - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="broken"}', values: 0+10x20}
+      - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="broken",error_type="server"}', values: 0+10x20}
+      - {series: 'milena_calls_total{job="executors",gen_ai_provider_name="broken",error_type="rate_limit"}', values: 0x20}
+      - {series: 'milena_provider_resting{job="executors",gen_ai_provider_name="resting"}', values: 1x20}
+      - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="full"}', values: 0+10x20}
+      - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="full",error_type="rate_limit"}', values: 0+30x20}
+      - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="full",error_type="server"}', values: 0x20}
+      - {series: 'milena_calls_total{job="executors",gen_ai_provider_name="full",error_type="rate_limit"}', values: 0+15x20}
+      - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="paced"}', values: 0+10x20}
+      - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="paced",error_type="rate_limit"}', values: 0+30x20}
+      - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="paced",error_type="server"}', values: 0x20}
+      - {series: 'milena_calls_total{job="executors",gen_ai_provider_name="paced",error_type="rate_limit"}', values: 0x20}
+      - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="misused"}', values: 0x20}
+      - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="misused",error_type="invalid_request"}', values: 0+10x20}
+      - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="misused",error_type="server"}', values: 0x20}
+      - {series: 'milena_calls_total{job="executors",gen_ai_provider_name="misused",error_type="rate_limit"}', values: 0x20}
+      - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="busy"}', values: 0+500x20}
+      - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="busy",error_type="server"}', values: 0+10x20}
+      - {series: 'milena_calls_total{job="executors",gen_ai_provider_name="busy",error_type="rate_limit"}', values: 0x20}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: MilenaProviderFailing}
+      - eval_time: 10m
+        alertname: MilenaProviderFailing
+        exp_alerts:
+          - exp_labels: {severity: page, job: executors, gen_ai_provider_name: broken}
+            exp_annotations:
+              summary: Provider broken keeps failing.
+              runbook: docs/runbook.md#milenaproviderfailing
+          - exp_labels: {severity: page, job: executors, gen_ai_provider_name: resting}
+            exp_annotations:
+              summary: Provider resting keeps failing.
+              runbook: docs/runbook.md#milenaproviderfailing
+          - exp_labels: {severity: page, job: executors, gen_ai_provider_name: full}
+            exp_annotations:
+              summary: Provider full keeps failing.
+              runbook: docs/runbook.md#milenaproviderfailing
+
+  - name: lasting failover, but not one burst
+    interval: 1m
+    input_series:
+      - {series: 'milena_failovers_total{job="executors",gen_ai_provider_name="a",fallback="b"}', values: 0+2x20}
+      - {series: 'milena_failovers_total{job="executors",gen_ai_provider_name="c",fallback="b"}', values: 0x3 50x17}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: MilenaFailoverInUse}
+      - eval_time: 15m
+        alertname: MilenaFailoverInUse
+        exp_alerts:
+          - exp_labels: {severity: ticket, job: executors, gen_ai_provider_name: a, fallback: b}
+            exp_annotations:
+              summary: Calls for a keep going to b.
+              runbook: docs/runbook.md#milenafailoverinuse
+
+  - name: cut streams fire once for a route, but not a single one, nor callers who leave
+    interval: 1m
+    input_series:
+      - {series: 'milena_provider_streams_cut_total{job="executors",gen_ai_provider_name="a",route="chat"}', values: 0x4 4x30}
+      - {series: 'milena_gateway_requests_total{job="gateways",route="chat",outcome="cut"}', values: 0x4 4x30}
+      - {series: 'milena_gateway_requests_total{job="gateways",route="crash",outcome="cut"}', values: 0x4 9x30}
+      - {series: 'milena_provider_streams_cut_total{job="executors",gen_ai_provider_name="a",route="calm"}', values: 0x4 1x30}
+      - {series: 'milena_streams_total{job="workers",route="calm",outcome="cut"}', values: 0+9x34}
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: MilenaStreamsCut
+        exp_alerts:
+          - exp_labels: {severity: ticket, job: executors, route: chat, gen_ai_provider_name: a}
+            exp_annotations:
+              summary: Streams on route chat failed after they had begun.
+              runbook: docs/runbook.md#milenastreamscut
+          - exp_labels: {severity: ticket, job: gateways, route: crash}
+            exp_annotations:
+              summary: Streams on route crash failed after they had begun.
+              runbook: docs/runbook.md#milenastreamscut
+      - {eval_time: 25m, alertname: MilenaStreamsCut}
+
+  - name: errors that were translated cleanly are errors all the same
+    interval: 1m
+    input_series:
+      - {series: 'milena_provider_errors_total{route="a",error_type="server"}', values: 0+30x20}
+      - {series: 'milena_records_total{route="a",kind="error",outcome="clean"}', values: 0+30x20}
+      - {series: 'milena_records_total{route="a",kind="end",outcome="clean"}', values: 0+30x20}
+      - {series: 'milena_provider_errors_total{route="b",error_type="server"}', values: 0+30x20}
+      - {series: 'milena_records_total{route="b",kind="response",outcome="clean"}', values: 0+900x20}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: MilenaErrorAnswers
+        exp_alerts:
+          - exp_labels: {severity: ticket, route: a}
+            exp_annotations:
+              summary: 50% of answers on route a are errors.
+              runbook: docs/runbook.md#milenaerroranswers
+
+  - name: the jobs of executors and gateways are not taken for workers
+    interval: 1m
+    input_series:
+      - {series: 'milena_ready{job="workers",instance="w"}', values: 1x30}
+      - {series: 'milena_partitions_owned{job="executors",instance="e"}', values: 4x5 stale}
+      - {series: 'up{job="executors",instance="e"}', values: 1x5 0x25}
+      - {series: 'up{job="gateways",instance="g"}', values: 0x30}
+    alert_rule_test:
+      - {eval_time: 25m, alertname: MilenaNoWorker}
+      - {eval_time: 25m, alertname: MilenaWorkerDown}

@@ -1,5 +1,5 @@
 # No rule names a job, so the file works under any scrape configuration. Deployments that share a job
-# are judged as one.
+# are judged as one. MilenaNoExecutor compares services whose jobs may differ, so it goes by the provider's name alone.
 groups:
   - name: milena-page
     rules:
@@ -73,6 +73,52 @@ groups:
           summary: "More than 1% of records on route {{ $labels.route }} wait over 5 s."
           runbook: docs/runbook.md#milenarecordslate
 
+      # With no executor, nobody reports a backlog. So a request counts as waiting unless the provider's executors were
+      # seen idle after it was written; the minute allows for the age of a scrape. A gateway writes no request that
+      # nobody would read, so its refusals count too. It also vouches for an executor that is not Milena's.
+      - alert: MilenaNoExecutor
+        expr: |
+          (
+            max by (gen_ai_provider_name) (max_over_time(milena_provider_last_request_timestamp_seconds[1d]))
+              > time() - 86400
+            unless
+            max by (gen_ai_provider_name) (max_over_time(milena_provider_last_request_timestamp_seconds[1d])) + 60
+              < max_over_time(timestamp(
+                sum by (gen_ai_provider_name) (milena_calls_waiting + milena_calls_running) == 0
+                and sum by (gen_ai_provider_name) (milena_partitions_owned) > 0
+              )[1d:30s])
+            or
+            max by (gen_ai_provider_name) (
+              milena_gateway_provider_reachable == 0
+              and on (job, instance) increase(milena_gateway_requests_total{outcome="5xx"}[5m]) > 0
+            )
+          )
+          unless sum by (gen_ai_provider_name) (milena_partitions_owned) > 0
+          unless max by (gen_ai_provider_name) (milena_gateway_provider_reachable) == 1
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "Provider {{ $labels.gen_ai_provider_name }} has requests and no executor."
+          runbook: docs/runbook.md#milenanoexecutor
+
+      # Attempts, because failover hides a provider's failures from its calls. A resting provider gets too few to count.
+      # A request's own faults are left out, and so is a rate limit, unless its caller got it.
+      - alert: MilenaProviderFailing
+        expr: |
+          (
+            sum by (job, gen_ai_provider_name) (increase(
+              milena_attempts_total{error_type!~"|invalid_request|context_overflow|too_large|rate_limit"}[5m]
+            ))
+            + sum by (job, gen_ai_provider_name) (increase(milena_calls_total{error_type="rate_limit"}[5m]))
+            >= 5
+          ) / sum by (job, gen_ai_provider_name) (increase(milena_attempts_total[5m])) > 0.2
+          or max by (job, gen_ai_provider_name) (milena_provider_resting) == 1
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "Provider {{ $labels.gen_ai_provider_name }} keeps failing."
+          runbook: docs/runbook.md#milenaproviderfailing
+
   - name: milena-ticket
     interval: 1m
     rules:
@@ -143,3 +189,34 @@ groups:
         annotations:
           summary: "Worker {{ $labels.instance }} is unreachable or not ready."
           runbook: docs/runbook.md#milenaworkerdown
+
+      # One burst has left the window before the wait is over.
+      - alert: MilenaFailoverInUse
+        expr: sum by (job, gen_ai_provider_name, fallback) (increase(milena_failovers_total[5m])) > 0
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "Calls for {{ $labels.gen_ai_provider_name }} keep going to {{ $labels.fallback }}."
+          runbook: docs/runbook.md#milenafailoverinuse
+
+      # Not the workers' count, which includes every caller who left. A gateway also sees the cuts of a lost executor.
+      - alert: MilenaStreamsCut
+        expr: |
+          sum by (job, route, gen_ai_provider_name) (increase(milena_provider_streams_cut_total[15m])) >= 3
+          or on (route) sum by (job, route) (increase(milena_gateway_requests_total{outcome="cut"}[15m])) >= 3
+        labels: {severity: ticket}
+        annotations:
+          summary: "Streams on route {{ $labels.route }} failed after they had begun."
+          runbook: docs/runbook.md#milenastreamscut
+
+      # The workers count these, so it holds for any executor, and for errors that are the callers' own fault.
+      - alert: MilenaErrorAnswers
+        expr: |
+          (sum by (job, route) (increase(milena_provider_errors_total[10m])) >= 20)
+            / sum by (job, route) (increase(milena_records_total{kind=~"response|error|end"}[10m]))
+            > 0.1
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of answers on route {{ $labels.route }} are errors."
+          runbook: docs/runbook.md#milenaerroranswers

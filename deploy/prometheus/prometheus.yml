@@ -13,3 +13,15 @@ scrape_configs:
         type: A
         port: 9464
         refresh_interval: 5s
+  - job_name: milena-executor
+    dns_sd_configs:
+      - names: [executor]
+        type: A
+        port: 9465
+        refresh_interval: 5s
+  - job_name: milena-gateway
+    dns_sd_configs:
+      - names: [gateway]
+        type: A
+        port: 9466
+        refresh_interval: 5s

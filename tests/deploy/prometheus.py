@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import subprocess
 import urllib.parse
 import urllib.request
@@ -9,7 +10,7 @@ import urllib.request
 import yaml
 
 from milena.topics.broker import free_port
-from tests.deploy.support import DEPLOY
+from tests.deploy.support import DEPLOY, interpolate
 from tests.support.kafka import wait_for
 
 
@@ -39,6 +40,12 @@ class Prometheus:
         rows = self.query(f"sum by ({','.join(labels)}) (last_over_time({metric}[1h])) > 0")
         return {tuple(found[label] for label in labels): value for found, value in rows}
 
+    def panel_numbers(self, expression):
+        return [value for _, value in self.query(interpolate(expression)) if math.isfinite(value)]
+
+    def rules(self):
+        return [rule for group in self.api("rules")["groups"] for rule in group["rules"]]
+
     def alerts(self, name):
         alerts = self.api("alerts")["alerts"]
         return [
@@ -47,14 +54,20 @@ class Prometheus:
 
 
 @contextlib.contextmanager
-def running_prometheus(program, folder, worker):
-    """Scrapes a `running_worker` each second. It is ready once it has seen the counters at zero."""
+def running_prometheus(program, folder, *processes, at_once=()):
+    """Scrapes services each second. It is ready once it has seen their counters at zero.
+
+    The alerts named in `at_once` fire without their wait of some minutes, which promtool's tests cover.
+    """
     server, log = Prometheus(free_port()), folder / "prometheus.log"
     # Prometheus itself stands for the other pods that share a job in Kubernetes.
-    targets = [f"127.0.0.1:{port}" for port in (metrics_port(worker), server.port)]
+    targets = [f"127.0.0.1:{port}" for port in (*map(metrics_port, processes), server.port)]
     rules = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())
     for group in rules["groups"]:
         group["interval"] = "1s"
+        for rule in group["rules"]:
+            if rule["alert"] in at_once:
+                rule.pop("for", None)
     settings = {
         "global": {"scrape_interval": "1s"},
         "rule_files": ["alerts.yml"],
@@ -73,7 +86,7 @@ def running_prometheus(program, folder, worker):
     def has_scraped():
         assert process.poll() is None, log.read_text()
         with contextlib.suppress(OSError):
-            return server.query("milena_ready == 1")
+            return server.query("milena_ready == 1") and len(server.query("up == 1")) == len(targets)
 
     try:
         wait_for(has_scraped, "Prometheus's first scrape")

@@ -12,7 +12,14 @@ DEPLOY = ROOT / "deploy"
 KUBERNETES = DEPLOY / "kubernetes"
 DASHBOARDS = {path.name: json.loads(path.read_text()) for path in sorted(DEPLOY.glob("grafana/dashboards/*.json"))}
 PANELS = [panel for board in DASHBOARDS.values() for panel in board["panels"] if panel["type"] != "row"]
-QUERIES = [(panel["title"], target["expr"]) for panel in PANELS for target in panel["targets"]]
+
+
+def queries_of(*dashboards):
+    panels = [panel for name in dashboards for panel in DASHBOARDS[name]["panels"]]
+    return [(panel["title"], target["expr"]) for panel in panels for target in panel.get("targets", ())]
+
+
+QUERIES = queries_of(*DASHBOARDS)
 
 
 def read_yaml(name):
@@ -22,9 +29,9 @@ def read_yaml(name):
 ALERTS = [rule for group in read_yaml("prometheus/alerts.yml")["groups"] for rule in group["rules"]]
 
 
-def interpolate(expression):
+def interpolate(expression, route=".+"):
     """Fills in Grafana's variables as it does with "All" chosen."""
-    values = {"job": "milena", "instance": ".+", "__rate_interval": "1h", "__range": "3600s"}
+    values = {"job": "milena", "instance": ".+", "route": route, "__rate_interval": "1h", "__range": "3600s"}
     return re.sub(r"\$(\w+)", lambda match: values[match[1]], expression)
 
 

@@ -77,6 +77,8 @@ def test_from_an_alert_to_the_record_and_its_replay(broker, pods, tool, tmp_path
         return milena(*arguments, env=pods["milena-tools"], **options)
 
     wait_for(lambda: milena("check", env=pods["milena"], check=False).returncode == 0, "`milena check` to pass")
+    # The workers' user may not see the executors' group, which must not pass for an empty one.
+    assert "not known whether anyone reads milena.claude.requests" in milena("check", env=pods["milena"]).stdout
     log, bodies = tmp_path / "worker.log", [CLEAN, CLEAN, DENIED, CLEAN]
     with (
         running_worker(log, env=pods["milena"]) as worker,
@@ -101,7 +103,7 @@ def test_from_an_alert_to_the_record_and_its_replay(broker, pods, tool, tmp_path
         worker.send_signal(signal.SIGTERM)
         assert worker.wait(PATIENCE) == 0
 
-    [policy] = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/operations.md").read_text(), re.DOTALL)
+    [policy] = re.findall(r"```toml\n(\[routes.*?)```", (ROOT / "docs/operations.md").read_text(), re.DOTALL)
     with Path(pods["milena"]["MILENA_CONFIG"]).open("a") as config:
         config.write(policy)
     with running_worker(log, env=pods["milena"]):

@@ -1,25 +1,33 @@
 """The image, the Compose file and the manifests: real validators first, then agreement with Milena itself."""
 
 import json
+import os
 import re
+import tomllib
 from pathlib import Path
 
 import click
 import kubernetes_validate
 import pytest
+import yaml
 from cloudcoil.models.keda import v1alpha1 as keda
 
 from milena.topics.config import load_config
 from milena.workers.cli import main
+from milena.workers.gateway.access import Access
+from milena.workers.providers.credentials import credentials_for
 from tests.deploy.support import DEPLOY, KUBERNETES, ROOT, mount_pod, named, pod_of, read_yaml
 from tests.support.kafka import milena
 
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
+KEY = "a-key-of-sixteen-or-more"
 
 
 @pytest.fixture(scope="module")
 def services(run):
-    return json.loads(run("docker-compose", "-f", DEPLOY / "compose.yaml", "config", "--format", "json"))["services"]
+    arguments = ["-f", DEPLOY / "compose.yaml", "--profile", "calls", "config", "--format", "json"]
+    keys = {"ANTHROPIC_API_KEY": KEY, "GATEWAY_KEY": KEY}
+    return json.loads(run("docker-compose", *arguments, env=os.environ | keys))["services"]
 
 
 def parsed(arguments):
@@ -34,7 +42,14 @@ def test_the_image_passes_hadolint_and_runs_a_worker_without_root(run):
     run("hadolint", DEPLOY / "Dockerfile")
     assert re.findall(r"^USER (.*)", DOCKERFILE, re.MULTILINE) == ["10001"]
     options = parsed(json.loads(re.search(r"^CMD (.*)", DOCKERFILE, re.MULTILINE)[1]))
-    assert f"EXPOSE {options['metrics_port']}\n" in DOCKERFILE
+    ports = [options["metrics_port"], *(parsed([name])["metrics_port"] for name in ("execute", "gateway"))]
+    assert f"EXPOSE {' '.join(map(str, ports))} {parsed(['gateway'])['port']}\n" in DOCKERFILE
+
+
+def test_the_image_installs_every_extra_but_those_for_files():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    [installed], [every] = (re.findall(r"\w*\[([\w,]+)\]", text) for text in (DOCKERFILE, extras["all"][0]))
+    assert set(installed.split(",")) == set(every.split(",")) - {"parquet", "stores"}
 
 
 def test_the_image_copies_files_that_exist_and_are_in_its_context():
@@ -49,12 +64,33 @@ def test_compose_publishes_on_loopback_only(services):
 
 def test_compose_runs_commands_that_exist(services):
     options = {name: parsed(service["command"]) for name, service in services.items() if "build" in service}
-    assert set(options) == {"topics", "worker", "traffic"}
+    assert set(options) == {"topics", "worker", "executor", "gateway", "traffic"}
     assert options["topics"]["partitions"] >= services["worker"]["deploy"]["replicas"] == 2
-    [scraped] = read_yaml("prometheus/prometheus.yml")["scrape_configs"][0]["dns_sd_configs"]
-    assert (scraped["names"], scraped["port"]) == (["worker"], options["worker"]["metrics_port"])
+    scraped = [job["dns_sd_configs"][0] for job in read_yaml("prometheus/prometheus.yml")["scrape_configs"]]
+    ports = {name: each["metrics_port"] for name, each in options.items() if "metrics_port" in each}
+    assert {target["names"][0]: target["port"] for target in scraped} == ports
+    for name, port in ports.items():
+        assert options[name]["metrics_host"] == "0.0.0.0"
+        assert f":{port}/readyz" in services[name]["healthcheck"]["test"][-1]
+    assert [port["target"] for port in services["gateway"]["ports"]] == [options["gateway"]["port"]]
     bootstrap = services["worker"]["environment"]["MILENA_KAFKA_BOOTSTRAP_SERVERS"]
     assert f"://{bootstrap}" in services["kafka"]["environment"]["KAFKA_ADVERTISED_LISTENERS"]
+
+
+def test_compose_gives_each_key_to_the_one_service_that_reads_it(services):
+    [mount] = services["executor"]["volumes"]
+    file = Path(services["executor"]["environment"]["MILENA_CONFIG"]).relative_to(mount["target"])
+    config = load_config(mount["source"] / file)
+    holders = {
+        name: [variable for variable, value in service.get("environment", {}).items() if value == KEY]
+        for name, service in services.items()
+    }
+    assert {name: variables for name, variables in holders.items() if variables} == {
+        "executor": [provider.api_key.env for provider in config.providers.values()],
+        "gateway": [source.env for source in config.gateway.keys.values()],
+    }
+    # They cannot start without keys, and the rest of the stack should.
+    assert {name for name, service in services.items() if "profiles" in service} == {"executor", "gateway"}
 
 
 def test_grafana_finds_its_dashboards_and_prometheus(services):
@@ -90,18 +126,52 @@ def test_the_topics_are_those_that_milena_prints(manifests):
     printed = milena(*arguments, cwd=KUBERNETES).stdout
     assert printed == (KUBERNETES / "topics.yaml").read_text(), "print it again, as kustomization.yaml says"
     partitions = {topic["spec"]["partitions"] for topic in manifests["KafkaTopic"]}
-    assert partitions == {manifests["ScaledObject"][0]["spec"]["maxReplicaCount"]}
+    assert max(partitions) == manifests["ScaledObject"][0]["spec"]["maxReplicaCount"]
 
 
-def test_the_probes_ask_the_port_that_the_worker_serves(manifests):
-    pod = pod_of(manifests, "milena")
-    [worker] = pod["containers"]
-    options = parsed(worker["args"])
+@pytest.mark.parametrize("service", ["executor", "gateway"])
+def test_a_services_user_is_the_one_that_milena_prints(service):
+    text = (KUBERNETES / f"{service}.yaml").read_text()
+    printed = milena(*re.search(r"`milena (topics .*)`", text)[1].split(), cwd=KUBERNETES).stdout
+    assert list(yaml.safe_load_all(text))[-1] == list(yaml.safe_load_all(printed))[-1], "print it again"
+
+
+@pytest.mark.parametrize(
+    ("name", "readiness"), [("milena", "/readyz"), ("milena-executor", "/readyz"), ("milena-gateway", "/healthz")]
+)
+def test_probes_and_scrapes_ask_the_port_that_the_service_serves(manifests, name, readiness):
+    pod = pod_of(manifests, name)
+    [container] = pod["containers"]
+    options = parsed(container["args"])
     assert options["metrics_host"] == "0.0.0.0"
-    assert worker["ports"] == [{"name": "metrics", "containerPort": options["metrics_port"]}]
-    assert worker["livenessProbe"]["httpGet"] == {"path": "/healthz", "port": "metrics"}
-    assert worker["readinessProbe"]["httpGet"] == {"path": "/readyz", "port": "metrics"}
+    assert container["ports"][0] == {"name": "metrics", "containerPort": options["metrics_port"]}
+    assert container["livenessProbe"]["httpGet"] == {"path": "/healthz", "port": "metrics"}
+    assert container["readinessProbe"]["httpGet"] == {"path": readiness, "port": "metrics"}
+    metadata = named(manifests, "Deployment", name)["spec"]["template"]["metadata"]
+    assert metadata["annotations"]["prometheus.io/port"] == str(options["metrics_port"])
+    assert named(manifests, "Service", name)["spec"]["selector"] == metadata["labels"]
     assert f"USER {pod['securityContext']['runAsUser']}\n" in DOCKERFILE
+
+
+def test_the_executor_and_the_gateway_find_their_keys_and_have_time_to_finish(manifests, tmp_path):
+    secrets = {"milena-provider-keys": {"claude": KEY}, "milena-caller-keys": {"app": KEY}}
+    secrets |= {"kafka-cluster-ca-cert": {"ca.crt": ""}}
+
+    def config_in(name):
+        environment = mount_pod(manifests, name, tmp_path / name, secrets | {name: {"password": "its own"}})
+        file = Path(environment["MILENA_CONFIG"])
+        file.write_text(file.read_text().replace('"/etc/', f'"{tmp_path / name}/etc/'))
+        config = load_config(file, environment=environment)
+        assert (config.kafka.sasl_username, config.kafka.sasl_password) == (name, "its own")
+        assert pod_of(manifests, name)["terminationGracePeriodSeconds"] > config.gateway.timeout
+        return config
+
+    assert KEY in credentials_for("claude", config_in("milena-executor").providers["claude"]).secrets
+    [gateway] = pod_of(manifests, "milena-gateway")["containers"]
+    options = parsed(gateway["args"])
+    Access(config_in("milena-gateway"), options["host"])  # raises if it has no callers' keys
+    [port] = named(manifests, "Service", "milena-api")["spec"]["ports"]
+    assert {"name": port["targetPort"], "containerPort": options["port"]} in gateway["ports"]
 
 
 def test_the_pods_log_in_as_their_users_and_keda_watches_the_same_group(manifests, tmp_path):

@@ -1,6 +1,5 @@
 """Apache Kafka, a worker and Prometheus, all real, under traffic whose counts are known."""
 
-import math
 import subprocess
 import uuid
 from collections import Counter
@@ -11,9 +10,10 @@ import pytest
 
 from milena.ir import Translator
 from tests.deploy.prometheus import get, metrics_port, running_prometheus
-from tests.deploy.support import ALERTS, QUERIES, interpolate, log_lines, read_yaml, summed
+from tests.deploy.support import ALERTS, DEPLOY, interpolate, log_lines, queries_of, read_yaml, summed
 from tests.support.kafka import MILENA, consume, milena, produce, running_worker, wait_for
 
+QUERIES = queries_of("fidelity.json", "operations.json")
 PROMPT = "a-very-private-prompt"
 CLEAN = {"model": "claude-sonnet-4-5", "max_tokens": 64, "messages": [{"role": "user", "content": PROMPT}]}
 LOSSY = CLEAN | {"added_tomorrow": PROMPT}
@@ -30,6 +30,7 @@ TO_CHAT = FROM_CLAUDE | {"llm-to": "openai-chat"}
 MESSAGE = {"id": "msg_1", "type": "message", "role": "assistant", "model": "claude-sonnet-4-5", "content": []}
 USAGE = {"input_tokens": 11, "output_tokens": 3}
 ANSWER = MESSAGE | {"content": [{"type": "text", "text": PROMPT}], "stop_reason": "end_turn", "usage": USAGE}
+OVERLOADED = {"type": "error", "error": {"type": "overloaded_error", "message": PROMPT}}
 CHUNKS = [
     {"type": "message_start", "message": MESSAGE | {"usage": USAGE | {"output_tokens": 1}}},
     {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
@@ -47,13 +48,14 @@ def with_context(**members):
 
 
 def bodies(prefix):
-    """22 requests, and answers: 2 with a context, 1 that names its target, and 4 with neither."""
+    """22 requests, and answers: 2 with a context, 1 that names its target, 4 with neither, and 1 error."""
     requests = [CLEAN] * 10 + [LOSSY] * 6 + [DENIED] * 3 + [f'{{"text": "{PROMPT}'.encode()] * 2
     for number, body in enumerate(requests):
         yield f"{prefix}.requests", f"request-{number}", body, TO_CLAUDE | {"authorization": PROMPT}
     yield f"{prefix}.requests", "unsigned", UNSIGNED, TO_CLAUDE | {"llm-to": "gemini"}
     for number, headers in enumerate([with_context()] * 2 + [TO_CHAT] + [FROM_CLAUDE] * 4):
         yield f"{prefix}.responses", f"answer-{number}", ANSWER, headers | {"llm-kind": "response"}
+    yield f"{prefix}.responses", "error", OVERLOADED, with_context() | {"llm-kind": "error", "llm-status": "529"}
 
 
 def streams(prefix):
@@ -100,6 +102,7 @@ def test_record_counts_equal_what_was_sent(stack):
         ("request", "rejected"): 5,
         ("response", "clean"): 3,
         ("response", "lossy"): 4,
+        ("error", "clean"): 1,
         ("chunk", "clean"): 23,
         ("chunk", "duplicate"): 1,
         ("end", "clean"): 4,
@@ -107,6 +110,7 @@ def test_record_counts_equal_what_was_sent(stack):
     assert totals("milena_dead_letters_total", "reason") == {("loss-denied",): 3, ("invalid-json",): 2}
     assert totals("milena_streams_total", "outcome") == {("complete",): 3, ("cut",): 1}
     assert totals("milena_signatures_total", "outcome") == {("placeholder",): 1}
+    assert totals("milena_provider_errors_total", "error_type") == {("overloaded",): 1}
     assert totals("milena_streams_open") == {(): 1}
     assert totals('milena_translate_duration_seconds_count{kind="request"}') == {(): 17}
     wait_for(lambda: stack.prometheus.query("sum(milena_consumer_lag_records) == 0"), "the lag to clear")
@@ -141,12 +145,8 @@ def test_every_panel_gets_data(stack, title, expression):
     measured = expression.partition(" or ")[0]
     if "milena_produce_errors_total" in measured:  # the one thing that a healthy run leaves at zero
         measured = measured.replace(" > 0", "")
-
-    def numbers(query):
-        return [value for _, value in stack.prometheus.query(interpolate(query)) if math.isfinite(value)]
-
-    assert wait_for(lambda: numbers(measured), title, timeout=60)
-    assert wait_for(lambda: numbers(expression), title, timeout=60)
+    assert wait_for(lambda: stack.prometheus.panel_numbers(measured), title, timeout=60)
+    assert wait_for(lambda: stack.prometheus.panel_numbers(expression), title, timeout=60)
 
 
 def test_the_process_panels_show_workers_only(stack):
@@ -158,10 +158,7 @@ def test_the_process_panels_show_workers_only(stack):
 
 def test_the_alerts_evaluate_and_only_the_right_ones_fire(stack):
     expected = {"MilenaNewLossCode", "MilenaDeadLetters", "MilenaContextMissing"}
-
-    def rules():
-        return [rule for group in stack.prometheus.api("rules")["groups"] for rule in group["rules"]]
-
+    rules = stack.prometheus.rules
     wait_for(lambda: {rule["name"] for rule in rules() if rule["state"] == "firing"} == expected, "three alerts")
     wait_for(lambda: [rule["health"] for rule in rules()] == ["ok"] * len(ALERTS), "every rule's evaluation")
 
@@ -175,6 +172,7 @@ def test_the_commands_of_the_compose_file_work_together(kafka, prefix, tmp_path,
     services = read_yaml("compose.yaml")["services"]
     monkeypatch.setenv("MILENA_KAFKA_BOOTSTRAP_SERVERS", kafka.bootstrap_servers)
     monkeypatch.setenv("MILENA_PREFIX", prefix)
+    monkeypatch.setenv("MILENA_CONFIG", str(DEPLOY / "compose/milena.toml"))
     milena(*services["topics"]["command"])
 
     def hold_both_causes(letters):
@@ -189,3 +187,4 @@ def test_the_commands_of_the_compose_file_work_together(kafka, prefix, tmp_path,
             traffic.kill()
             traffic.wait()
     assert len({request.key for request in requests}) == len(requests)
+    assert consume(kafka.bootstrap_servers, f"{prefix}.claude.requests") == [], "samples would be paid for"

@@ -6,19 +6,31 @@ import sys
 
 from grafana_foundation_sdk.models import units
 
+from milena.topics.config import Config
+from milena.topics.config.providers import Provider
+from milena.workers.monitoring.call_metrics import CallMetrics
+from milena.workers.monitoring.gateway_metrics import GatewayMetrics
 from milena.workers.monitoring.metrics import Metrics
-from tests.deploy.support import ALERTS, DASHBOARDS, DEPLOY, PANELS, QUERIES, ROOT, read_yaml
+from tests.deploy.support import ALERTS, DASHBOARDS, DEPLOY, PANELS, QUERIES, ROOT, read_yaml, samples
 
-EXPORTED = set(re.findall(r"# TYPE (milena_\w+)", Metrics(["default"], []).render().decode()))
+CONFIG = Config(providers={"one": Provider(format="anthropic", base_url="http://127.0.0.1:9")})
+SCRAPES = [
+    Metrics(["default"], ["invalid-json"]).render(),
+    CallMetrics(CONFIG, ["one"], dict).render(),
+    GatewayMetrics("default", ["anthropic"], dict).render(),
+]
+NAME = r"\b(?:milena|gen_ai_client|gen_ai_server)_\w+"
+EXPORTED = {name for scrape in SCRAPES for name in re.findall(f"# TYPE ({NAME})", scrape.decode())}
 
 
 def metric_names(text):
-    return {name.removesuffix("_bucket") for name in re.findall(r"\bmilena_\w+", text)}
+    return {re.sub("_(bucket|sum)$", "", name) for name in re.findall(NAME, text)}
 
 
 def test_the_dashboards_are_current(tmp_path):
     subprocess.run([sys.executable, DEPLOY / "grafana/generate.py", tmp_path], check=True)
-    assert sorted(path.name for path in tmp_path.iterdir()) == list(DASHBOARDS) == ["fidelity.json", "operations.json"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == list(DASHBOARDS)
+    assert list(DASHBOARDS) == ["fidelity.json", "operations.json", "pipeline.json"]
     for name in DASHBOARDS:
         committed = (DEPLOY / "grafana/dashboards" / name).read_text()
         assert committed == (tmp_path / name).read_text(), "run python deploy/grafana/generate.py"
@@ -49,8 +61,17 @@ def test_panels_have_their_own_id_and_place():
 
 def test_every_selector_follows_the_job_and_instance_variables():
     for title, expression in QUERIES:
-        selectors = re.findall(r"\b(?:milena|process)_\w+(\{[^}]*\})?", expression)
+        selectors = re.findall(rf"(?:{NAME}|process_\w+)(\{{[^}}]*\}})?", expression)
         assert selectors and all('job=~"$job",instance=~"$instance"' in selector for selector in selectors), title
+
+
+def test_the_route_variable_narrows_exactly_the_series_that_have_a_route():
+    routed = {sample.name for scrape in SCRAPES for sample in samples(scrape) if "route" in sample.labels}
+    for title, expression in QUERIES:
+        for name, matchers in re.findall(r"(\w+)\{([^}]*)\}", expression):
+            assert ('route=~"$route"' in matchers) == (name in routed), title
+    for board in DASHBOARDS.values():
+        assert [each["name"] for each in board["templating"]["list"]] == ["datasource", "job", "instance", "route"]
 
 
 def test_dashboards_alerts_and_the_manual_name_the_exported_metrics():
@@ -74,7 +95,7 @@ def test_every_alert_has_a_runbook_entry_and_a_test_in_which_it_fires():
     assert {case["alertname"] for case in cases if case.get("exp_alerts")} == set(names)
 
 
-def test_the_log_messages_in_the_manual_are_ones_that_the_worker_writes():
+def test_the_log_messages_in_the_manual_are_ones_that_the_services_write():
     table = (ROOT / "docs/operations.md").read_text().partition("| `message` |")[2].partition("\n\n")[0]
     messages = [message for row in table.splitlines()[2:] for message in re.findall("`(.+?)`", row.split("|")[1])]
     source = "".join(path.read_text() for folder in ("topics", "workers") for path in ROOT.glob(f"{folder}/**/*.py"))
