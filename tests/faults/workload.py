@@ -8,7 +8,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from confluent_kafka import KafkaException, Producer
+from confluent_kafka import KafkaError, KafkaException, Producer
 
 from tests.support.kafka import PATIENCE, milena
 from tests.workers.translator.outputs import by_key
@@ -74,12 +74,23 @@ class Feeder:
         settings = {"bootstrap.servers": servers, "message.timeout.ms": 600_000, "log_level": 0}
         settings |= {"reconnect.backoff.max.ms": 500, "retry.backoff.ms": 10, "error_cb": lambda error: None}
         self._plain = Producer(settings | {"enable.idempotence": True})
-        self._transactional = Producer(settings | {"transactional.id": "feeder", "transaction.timeout.ms": 600_000})
-        self._transactional.init_transactions(PATIENCE)
+        self._transactional_settings = settings | {"transactional.id": "feeder", "transaction.timeout.ms": 600_000}
+        self._start_transactional()
         self._prefix = prefix
         self._failures = []
         self._threads = [ThreadPoolExecutor(1), ThreadPoolExecutor(1)]
         self._work = []
+
+    def _start_transactional(self):
+        """This aborts any transaction that the last producer left open."""
+        self._transactional = Producer(self._transactional_settings)
+        _insist(self._transactional.init_transactions)
+
+    def _abort(self):
+        try:
+            _insist(self._transactional.abort_transaction)
+        except KafkaException:
+            self._start_transactional()
 
     def feed(self, records, seconds):
         """Returns at once. The records are spread over `seconds`, after those of earlier calls."""
@@ -101,8 +112,8 @@ class Feeder:
         self._transactional.begin_transaction()
         with contextlib.suppress(KafkaException):  # a fault may spoil this transaction before its own abort does
             self._produce(self._transactional, [(side, key, b"aborted", more) for side, key, _, more in records[:50]])
-        self._transactional.flush(PATIENCE)
-        _insist(self._transactional.abort_transaction)
+            self._transactional.flush(PATIENCE)
+        self._abort()
         for portion in _paced(records, seconds):
             self._commit(portion)
 
@@ -111,12 +122,19 @@ class Feeder:
             self._transactional.begin_transaction()
             try:
                 self._produce(self._transactional, records)
+                self._transactional.flush(PATIENCE)
+            except KafkaException:
+                # After an outage librdkafka can lose track of its sequence numbers. No commit has been asked for yet.
+                self._start_transactional()
+                continue
+            try:
                 _insist(self._transactional.commit_transaction)
                 return
             except KafkaException as failure:
-                if not failure.args[0].txn_requires_abort():
+                error = failure.args[0]
+                if not (error.txn_requires_abort() or error.code() == KafkaError.OUT_OF_ORDER_SEQUENCE_NUMBER):
                     raise
-                _insist(self._transactional.abort_transaction)
+                self._abort()
 
     def _produce(self, producer, records):
         def note(error, message):

@@ -36,7 +36,7 @@ def as_names(names: Names) -> tuple[str, ...]:
 
 class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     record_bytes: Annotated[int, Meta(ge=1024, le=64 * MIB)] = 32 * MIB  # One record's key, value and headers.
-    record_seconds: Annotated[float, Meta(gt=0, le=3600)] = 30.0  # CPU time to translate one record.
+    record_seconds: Annotated[float, Meta(gt=0, le=3600)] = 60.0  # CPU time to translate one record.
     stream_bytes: _Positive = 16 * MIB  # Content that one stream may hold back.
     open_streams: _Positive = 100_000  # In one worker.
     state_bytes: _Positive = 1024 * MIB  # Saved state of all the open streams in one worker.

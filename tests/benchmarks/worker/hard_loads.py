@@ -8,13 +8,21 @@ from types import SimpleNamespace
 
 from confluent_kafka import Producer
 
-from tests.benchmarks.worker.harness import cpu_seconds, memory_mb, streams
+from tests.benchmarks.worker.harness import PARTITIONS, cpu_seconds, memory_mb, streams
 from tests.faults.test_overload import set_producer_quota, union_request
 from tests.support.kafka import PATIENCE, produce, wait_for
 from tests.workers.translator.site import OUT, Site
 from tests.workers.translator.traffic import chat_request, encode, interleave
 
 CHUNK_RATES = (100, 1000)
+
+
+def _topics_of_width(place, count):
+    """Only the topics that the traffic touches are widened, since the broker takes long to make partitions."""
+    site = Site(place.servers, place.new_topics(), place.folder)
+    for name in ("changelog", "requests", "responses", "openai-chat.responses") if count > PARTITIONS else ():
+        site.widen(name, count)
+    return site.prefix
 
 
 def _send_paced(place, prefix, records, rate):
@@ -34,12 +42,12 @@ def _await_records(worker, count):
 
 
 def partitions(place, rounds):
-    """The same light traffic, spread over few partitions and over many. Every topic has that many."""
+    """The same light traffic, spread over few partitions and over many."""
     for rate in CHUNK_RATES:
         seconds = {4: [], 64: []}
         for _ in range(rounds):
             for count, found in seconds.items():
-                prefix, records = place.new_topics(count), list(interleave(streams(rate, 4), width=100))
+                prefix, records = _topics_of_width(place, count), list(interleave(streams(rate, 4), width=100))
                 with place.worker(prefix) as worker:
                     worker.await_ready()
                     before = cpu_seconds(worker.process)
@@ -54,7 +62,7 @@ def partitions(place, rounds):
 
 def compressed_backlog(place, rounds):
     """Requests that share a 16 kB prompt, in zstd batches on 12 partitions."""
-    prefix, count, prompt = place.new_topics(12), 200_000, "A shared prompt. " * 1000
+    prefix, count, prompt = _topics_of_width(place, 12), 150_000, "A shared prompt. " * 1000
     records = ((f"{prefix}.requests", f"k{n}", encode(chat_request(f"{prompt}{n}")), OUT) for n in range(count))
     produce(place.servers, records, **{"compression.type": "zstd", "linger.ms": 200, "log_level": 0})
     toml = place.folder / "zstd.toml"

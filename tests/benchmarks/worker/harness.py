@@ -26,9 +26,9 @@ class Arena:
     def __init__(self, servers, folder):
         self.servers, self.folder = servers, folder
 
-    def new_topics(self, partitions=PARTITIONS):
+    def new_topics(self):
         prefix = f"b{uuid.uuid4().hex[:8]}"
-        make_topics(self.servers, prefix, partitions)
+        make_topics(self.servers, prefix, PARTITIONS)
         return prefix
 
     def send(self, prefix, records, **settings):
