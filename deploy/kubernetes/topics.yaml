@@ -262,7 +262,7 @@ metadata:
     strimzi.io/cluster: kafka
 spec:
   topicName: milena.cancellations
-  partitions: 12
+  partitions: 1
   replicas: 3
   config:
     retention.ms: '86400000'
@@ -277,7 +277,7 @@ metadata:
     strimzi.io/cluster: kafka
 spec:
   topicName: milena.handovers
-  partitions: 12
+  partitions: 1
   replicas: 3
   config:
     cleanup.policy: compact,delete

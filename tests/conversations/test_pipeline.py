@@ -15,7 +15,6 @@ from tests.support.pipeline import KEY, Pipeline, provider_table
 from tests.support.provider import WIRES
 from tests.support.provider.server import Provider
 
-
 SIGNING = ["anthropic", "gemini"]
 
 

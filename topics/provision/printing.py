@@ -48,7 +48,7 @@ def as_json(config: Config, sizing: Sizing) -> str:
         {
             "name": topic.name,
             "role": topic.role,
-            "partitions": sizing.partitions,
+            "partitions": topic.partitions or sizing.partitions,
             "replicas": sizing.replicas,
             "config": topic.settings_for(sizing.replicas, sizing.managed),
         }
@@ -60,9 +60,14 @@ def as_json(config: Config, sizing: Sizing) -> str:
 def as_shell(config: Config, sizing: Sizing) -> str:
     """A script that hands its own arguments, such as `--command-config admin.properties`, to each command."""
     server = ["--bootstrap-server", config.kafka.bootstrap_servers]
-    size = ["--partitions", str(sizing.partitions), "--replication-factor", str(sizing.replicas)]
     commands = []
     for topic in all_topics(config):
+        size = [
+            "--partitions",
+            str(topic.partitions or sizing.partitions),
+            "--replication-factor",
+            str(sizing.replicas),
+        ]
         settings = _repeated("--config", _assignments(topic.settings_for(sizing.replicas, sizing.managed)))
         commands.append(
             ["kafka-topics.sh", *server, "--create", "--if-not-exists", "--topic", topic.name, *size, *settings]
@@ -80,12 +85,16 @@ def as_strimzi(config: Config, sizing: Sizing) -> str:
         metadata = {"name": _kubernetes_name(name), "labels": {"strimzi.io/cluster": sizing.cluster}}
         return {"apiVersion": "kafka.strimzi.io/v1", "kind": kind, "metadata": metadata, "spec": spec}
 
-    size = {"partitions": sizing.partitions, "replicas": sizing.replicas}
     topics = [
         resource(
             "KafkaTopic",
             topic.name,
-            {"topicName": topic.name, **size, "config": topic.settings_for(sizing.replicas, sizing.managed)},
+            {
+                "topicName": topic.name,
+                "partitions": topic.partitions or sizing.partitions,
+                "replicas": sizing.replicas,
+                "config": topic.settings_for(sizing.replicas, sizing.managed),
+            },
         )
         for topic in all_topics(config)
     ]

@@ -21,7 +21,7 @@ def command(config: Config, offline: bool) -> None:
     """Check the configuration, then the connection, brokers, topics, ACLs and coordinators.
 
     Run it with the worker's configuration and credentials. It writes no record, creates none of the topics and prints
-    no secret. The exit status is 1 if a worker could not run.
+    no secret. The exit status is 1 if a worker or an executor could not run.
     """
     import asyncio
 

@@ -73,7 +73,7 @@ def _print_plan(
 )
 @click.pass_context
 def command(context: click.Context, /, **options: Any) -> None:
-    """Print the topics and ACLs that a worker needs. This contacts no broker."""
+    """Print the topics and ACLs that the services need. This contacts no broker."""
     if context.invoked_subcommand is None:
         _print_plan(**options)
     elif any(context.get_parameter_source(name) is ParameterSource.COMMANDLINE for name in options):
@@ -97,7 +97,7 @@ def create(config: Config, partitions: int | None, replication_factor: int | Non
 
     from milena.topics.exceptions import Unreachable
     from milena.topics.provision.create import create_topics
-    from milena.topics.provision.plan import planned_topics
+    from milena.topics.provision.plan import all_topics
 
     deadline = time.monotonic() + wait
     while True:
@@ -108,5 +108,5 @@ def create(config: Config, partitions: int | None, replication_factor: int | Non
             if time.monotonic() >= deadline:
                 raise
             time.sleep(1)
-    for topic in planned_topics(config):
+    for topic in all_topics(config):
         click.echo(f"{'created' if topic.name in created else 'exists '}  {topic.name}")

@@ -30,11 +30,10 @@ from milena.workers.executor.notices import Notices
 from milena.workers.executor.partition import OwnedPartition
 from milena.workers.executor.progress import Started
 from milena.workers.executor.throttle import WORTH_A_FALLBACK_SECONDS, Permit, Throttle
-from milena.workers.files.transfer.label import HEADER as SENT_FROM_FILE
 from milena.workers.monitoring import traces
 from milena.workers.monitoring.call_metrics import CallMetrics, CallReport
 from milena.workers.monitoring.logs import at
-from milena.workers.providers.dispatch import Origin
+from milena.workers.providers.dispatch import Origin, is_to_be_executed
 from milena.workers.providers.http_client import ProviderClient
 
 _FIRST_BACK_OFF_SECONDS, _LONGEST_BACK_OFF_SECONDS = 0.25, 20.0
@@ -82,7 +81,7 @@ class ProviderCall:
     async def run(self) -> None:
         partition, offset = self._partition, self._record.offset
         verdict = await partition.verdict_on_claim(offset) if partition.progress.unfinished[offset] else "waiting"
-        if verdict == "finished" or not self._is_to_be_executed():
+        if verdict == "finished" or not is_to_be_executed(self._request):
             partition.finish(offset)
             return
         try:
@@ -250,12 +249,6 @@ class ProviderCall:
     def _has_time(self, delay: float, give_up_at: float) -> bool:
         deadline = self._request.deadline
         return time.monotonic() + delay < give_up_at and (deadline is None or time.time() + delay < deadline / 1000)
-
-    def _is_to_be_executed(self) -> bool:
-        """What `milena send` read from a log has been answered already."""
-        if self._request.execute is not None:
-            return self._request.execute
-        return last_header(self._request.others, SENT_FROM_FILE) is None
 
     def _stopped(self, message: str, error_class: ErrorClass, outcome: str) -> Delivery | Failure:
         if self._attempt and self._writer.chunks:

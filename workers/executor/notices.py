@@ -36,7 +36,7 @@ class Handover(NamedTuple):
 
 def handover_record(config: Config, partition: TopicPartition, progress: PartitionProgress) -> OutgoingRecord:
     key = f"{partition.topic}/{partition.partition}/{progress.epoch}"
-    return OutgoingRecord(config.handovers_topic, key.encode(), progress.encode().encode(), [])
+    return OutgoingRecord(config.handovers_topic, key.encode(), progress.encode().encode(), [], partition=0)
 
 
 class Notices:

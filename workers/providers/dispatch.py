@@ -14,7 +14,8 @@ import msgspec
 from milena.ir import LossError, Result
 from milena.topics.config import Config
 from milena.topics.config.providers import choices_for, split_target
-from milena.topics.contract import Envelope, reply_partition
+from milena.topics.contract import Envelope, last_header, reply_partition
+from milena.workers.files.transfer.label import HEADER as SENT_FROM_FILE
 
 _KEPT_TRANSLATORS = 1024  # A record may name any model, so they cannot all be kept.
 
@@ -63,6 +64,13 @@ def model_asked_for(envelope: Envelope, body: bytes) -> str | None:
         return envelope.model  # The translation will say what is wrong with the body.
     model = (named.request or named).model
     return model if isinstance(model, str) and model else envelope.model
+
+
+def is_to_be_executed(request: Envelope) -> bool:
+    """What `milena send` read from a log has been answered already. Release 0.1 marked that with its label alone."""
+    if request.execute is not None:
+        return request.execute
+    return last_header(request.others, SENT_FROM_FILE) is None
 
 
 class Dispatcher:

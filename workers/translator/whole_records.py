@@ -12,10 +12,9 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 
 from milena.ir import Call, Loss, Result, StreamResult, Usage, error_result
-from milena.topics.contract import REJECTED, TARGET, Envelope, Header, last_header, reply_partition
-from milena.workers.files.transfer.label import HEADER as SENT_FROM_FILE
+from milena.topics.contract import REJECTED, TARGET, Envelope, Header, reply_partition
 from milena.workers.monitoring import traces
-from milena.workers.providers.dispatch import Origin
+from milena.workers.providers.dispatch import Origin, is_to_be_executed
 from milena.workers.translator.branches import record_key
 from milena.workers.translator.chunk_writer import ChunkWriter
 from milena.workers.translator.publisher import Publisher, loss_codes
@@ -35,7 +34,7 @@ def translate_request(publisher: Publisher, received: InputRecord, routing: Rout
             publisher.output_topic(sent.name, "requests"), received.key, sent.result.data, sent.envelope.headers()
         )
         publisher.outbox.stats.signatures(publisher.route, sent.result.signatures)
-        if sent.name in publisher.config.providers and _is_to_be_executed(envelope):
+        if sent.name in publisher.config.providers and is_to_be_executed(envelope):
             publisher.outbox.stats.providers_asked.add(sent.name)
         return sent.format, sent.result.losses
 
@@ -86,10 +85,6 @@ def translate_answer(publisher: Publisher, received: InputRecord, routing: Routi
         _send_error(publisher, received, target, problem)
     if usages:  # The provider answered once, however many targets there are.
         publisher.outbox.stats.tokens(publisher.route, *usages[0])
-
-
-def _is_to_be_executed(request: Envelope) -> bool:
-    return last_header(request.others, SENT_FROM_FILE) is None if request.execute is None else request.execute
 
 
 def _for_each_target(
