@@ -7,7 +7,7 @@ SOURCES := $(shell find ir topics workers -type f -not -name '*.pyc')
 # .venv runs the sources as they are. This runs the package as users install it, with its core compiled.
 COMPILED := PYTHONPATH=$(CURDIR)/build/compiled
 
-.PHONY: demo test lint conformance bench docs clean
+.PHONY: demo test agents lint conformance bench docs clean
 
 demo: .venv/run.stamp
 	$(BIN)/milena demo
@@ -16,6 +16,12 @@ test: lint build/compiled
 	sh scripts/install-test-tools.sh
 	$(BIN)/pytest -q tests/ir tests/properties
 	$(COMPILED) $(BIN)/pytest -q
+
+# Real coding agents, and all that they talk to, in a network namespace with only loopback. Needs Linux and Node 20+.
+# Kafka's jars are fetched first, since nothing can be once inside.
+agents: .venv/dev.stamp build/agents/installed.stamp
+	$(BIN)/python -c 'from milena.topics.broker.install import find_jars; find_jars()'
+	unshare --map-root-user --net sh -c 'PATH=$$PATH:/usr/sbin:/sbin; ip link set lo up && $(BIN)/pytest -q tests/agents'
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -65,7 +71,13 @@ $(BIN)/pip:
 	touch $@
 
 build/compiled: $(SOURCES) setup.py .venv/dev.stamp
-	@echo "Compiling the core, which takes about three minutes."
+	@echo "Compiling the core, which takes about four minutes."
 	rm -rf $@
 	$(INSTALL) --no-deps --target $@ .
+	touch $@
+
+build/agents/installed.stamp: tests/agents/package.json
+	mkdir -p $(@D)
+	cp $< $(@D)
+	cd $(@D) && npm install --no-package-lock --no-audit --no-fund
 	touch $@
