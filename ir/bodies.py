@@ -58,8 +58,8 @@ def _given_twice(path: str) -> TranslationError:
 def _find_duplicate(data: bytes, value: Any, root: str) -> str | None:
     # Each member has a colon, so a parser that dropped one writes fewer colons than it read. That costs a fraction of
     # the search below. Only a colon that the source spelled as an escape could make up the number.
-    written = dump_body(value, len(data))
-    if written.count(b":") == data.count(b":") and not (b"\\u003a" in data or b"\\u003A" in data):
+    may_hide_a_colon = b"\\" in data and (b"\\u003a" in data or b"\\u003A" in data)
+    if not may_hide_a_colon and dump_body(value, len(data)).count(b":") == data.count(b":"):
         return None
     repeated: list[tuple[dict[str, Any], str]] = []
 

@@ -124,14 +124,14 @@ class Translator:
 
         mode = choose_mode(source, target, request.stripped)
         fit = Fitting(request, source, target, rules, report, context, mode, self._training)
-        if mode is Mode.FIT:
+        if mode == "fit":
             fit_request(fit, self._auto_cache)
-        elif mode is Mode.RESTORE:
+        elif mode == "restore":
             edited = self._fit_own(fit, data, new_model is not None) or edited
         if not edited and request.model == asked and self._can_pass(source, mode):
-            mode = Mode.PASS
-        if mode is not Mode.PASS:
-            data = dump_body(target.write_request(request, mode is Mode.RESTORE, rules, report), len(data))
+            mode = "pass"
+        if mode != "pass":
+            data = dump_body(target.write_request(request, mode == "restore", rules, report), len(data))
 
         losses = report.losses
         if losses:
@@ -171,14 +171,14 @@ class Translator:
         fitter = AnswerFitter(self._source, target, report, context, key, model)
         fitter.source = source
         usage, edited = response.usage, bool(parsing.losses)
-        if mode is Mode.FIT:
+        if mode == "fit":
             fitter.fit_response(response)
         elif source is target and not fitter.forward:
             edited = fitter.restore_own_response(response) or edited
         if not edited and self._can_pass(source, mode):
-            mode = Mode.PASS
-        if mode is not Mode.PASS:
-            data = dump_body(target.write_response(response, mode is Mode.RESTORE, report), len(data))
+            mode = "pass"
+        if mode != "pass":
+            data = dump_body(target.write_response(response, mode == "restore", report), len(data))
         return Result(data, self._checked(report.losses, stripped), None, response.model or model, usage=usage)
 
     def error(
@@ -250,7 +250,7 @@ class Translator:
 
     def _can_pass(self, origin: Format, mode: Mode) -> bool:
         """Whether the source's own bytes will do, if nothing was edited."""
-        return self._source is origin is self._target and (mode is Mode.RESTORE or mode is Mode.TO_IR)
+        return self._source is origin is self._target and mode in ("restore", "to-ir")
 
     def _choose_model(self, asked: str | None) -> tuple[str | None, Rules]:
         """The model that the user's map gives, if any, and the rules of the model that will answer."""

@@ -9,7 +9,6 @@ For a buffered answer, `fit_response` runs all the steps in order. For a stream,
 from typing import Final
 
 from milena.ir.jsonio import digest
-from milena.ir.mode import Mode
 from milena.ir.model import (
     NORMAL_ENDINGS,
     Choice,
@@ -150,7 +149,8 @@ class AnswerFitter(CallFitter):
 
     def begin(self, part: Part, calls_before: int) -> Part | None:
         """What can be settled before a part's text is known. None if the target has no place for it."""
-        self.sweep(part)
+        if part.rest:
+            self.sweep(part)
         if part.cache:
             self.report.add("cache-control", part.cache.path)
             part.cache = None
@@ -169,7 +169,7 @@ class AnswerFitter(CallFitter):
             self.report.add("refusal", part.path)
             return Text(part.text, path=part.path)
         if type(part) is Compaction:
-            if self.mode is Mode.RESTORE:
+            if self.mode == "restore":
                 return part
             self.report.add("content-reshaped", part.path, "The summary of the conversation arrives as reasoning.")
             return Reasoning(part.text, None, True, path=part.path)
@@ -179,7 +179,7 @@ class AnswerFitter(CallFitter):
                 return part
             self.report.add("media", part.path, "The target's answers hold no such media.")
         elif type(part) is Raw:
-            if self.mode is Mode.RESTORE:
+            if self.mode == "restore":
                 return part
             report_raw(part, self.report)
         else:
@@ -190,15 +190,15 @@ class AnswerFitter(CallFitter):
         """Wrap a signature that is not the caller's provider's own."""
         signature = part.signature
         if signature is None:
-            if part.text and self.target.needs_signature and self.mode is Mode.FIT:
+            if part.text and self.target.needs_signature and self.mode == "fit":
                 part.signature = Signature(WRAPPER, UNSIGNED)
         elif signature.issuer != self.target.issuer(self.model) and not (
-            self.mode is Mode.RESTORE and self.target.needs_signature
+            self.mode == "restore" and self.target.needs_signature
         ):
             part.signature = wrap(signature, part.text, part.summary)
 
     def keeps_citation(self, citation: Citation) -> bool:
-        if self.mode is Mode.RESTORE:
+        if self.mode == "restore":
             return True
         if not citation.url:
             self.report.add("citation", citation.path, "It points into something that only the provider holds.")
@@ -246,14 +246,14 @@ class AnswerFitter(CallFitter):
             self.report.add("finish-detail", self.report.place(finish, "sequence"))
             finish.sequence = None
         is_normal = finish.reason in NORMAL_ENDINGS
-        if finish.message and self.mode is Mode.FIT:
+        if finish.message and self.mode == "fit":
             code = "bookkeeping" if is_normal or finish.reason == "length" else "finish-detail"
             self.report.add(code, self.report.place(finish, "message"))
             finish.message = None
         if has_broken_call and is_normal:
             # A target with no word for this writes its word for an answer that was cut off.
             return Finish("malformed", path=finish.path)
-        if finish.reason not in self.target.finish_reasons and self.mode is Mode.FIT:
+        if finish.reason not in self.target.finish_reasons and self.mode == "fit":
             if finish.reason not in _NEAREST_REASON:
                 self.report.add("finish-reason", self.report.place(finish, "reason"))
             finish.reason = _NEAREST_REASON.get(finish.reason, finish.reason)

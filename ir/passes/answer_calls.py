@@ -35,28 +35,28 @@ class CallFitter:
         """What made-up ids derive from."""
         self.model = model
         """The model, as the caller will know it."""
-        self.mode = Mode.FIT
-        """RESTORE for a stream that returns to its own format, whose parts still need ids and signatures."""
+        self.mode: Mode = "fit"
+        """`restore` for a stream that returns to its own format, whose parts still need ids and signatures."""
         self.call_ids: list[int] = []
         """Checksums of the ids that the answer's calls have so far."""
 
     def name_call(self, call: ToolCall, calls_before: int) -> None:
-        context, call.legacy = self.context, call.legacy and self.mode is Mode.RESTORE
+        context, call.legacy = self.context, call.legacy and self.mode == "restore"
         in_history = context is not None and not self.forward and call.id in context.call_ids
         reused = bool(call.id) and (in_history or crc32(call.id.encode()) in self.call_ids)
         if reused:
             self.report.add("tool-id", self.report.place(call, "id"), "An earlier call has this id.")
-        if reused or not (call.id or (self.mode is Mode.RESTORE and self.target.optional_call_ids)):
+        if reused or not (call.id or (self.mode == "restore" and self.target.optional_call_ids)):
             call.id = f"call_{digest(f'{self.seed}/{calls_before}/{call.name}', 24)}"
         self.call_ids.append(crc32(call.id.encode()))
         del self.call_ids[:-_REMEMBERED_CALLS]
-        if call.search and self.mode is Mode.FIT:
+        if call.search and self.mode == "fit":
             self.report.add("tool-shape", call.path, "A tool search arrives as the call of a function.")
             call.search = False
         if context and not self.forward and (tool := context.tools.get(call.name)):
             call.name, call.namespace, call.legacy = tool.name, tool.namespace, tool.legacy and not calls_before
             call.search = tool.search
-        elif self.mode is Mode.FIT and (call.namespace or (context and self.forward and context.tools)):
+        elif self.mode == "fit" and (call.namespace or (context and self.forward and context.tools)):
             self._flatten_name(call)
 
     def _flatten_name(self, call: ToolCall) -> None:
@@ -72,7 +72,7 @@ class CallFitter:
 
     def wants_custom(self, call: ToolCall) -> bool:
         """Whether the caller expects free text from a call that `begin` has named."""
-        if self.mode is Mode.RESTORE:
+        if self.mode == "restore":
             return call.custom
         if self.context and not self.forward:
             return CallerTool(call.name, call.namespace, custom=True) in self.context.tools.values()

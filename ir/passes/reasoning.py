@@ -9,7 +9,6 @@ is still of use without it. Any setting that does not come out as it went in is 
 from typing import Final, cast
 
 from milena.ir.losses.codes import LossKind
-from milena.ir.mode import Mode
 from milena.ir.model import Json, Message, Reasoning, ToolCall, ToolResult
 from milena.ir.passes.fitting import Fitting
 
@@ -42,7 +41,7 @@ def fit_reasoning(fit: Fitting, limit_given: bool) -> None:
         detail = need_for_off
         if not asked:
             fit.report.add("reasoning-setting", "request.reasoning", detail, "synthesized")
-    elif fit.mode is Mode.RESTORE and rules.reasoning == "budget" and asked == {"reasoning_budget": -1}:
+    elif fit.mode == "restore" and rules.reasoning == "budget" and asked == {"reasoning_budget": -1}:
         settings["reasoning_budget"] = -1
     elif asked and rules.reasoning == "budget":
         if obstacle := _ask_for_budget(fit, settings, budget or BUDGET_OF_EFFORT.get(effort or "", 8192), limit_given):
@@ -145,7 +144,7 @@ def _fit_summary(fit: Fitting, settings: Json) -> None:
     if carried and (settings.get("reasoning") in ("enabled", "adaptive") or not fit.rules.manual_thinking):
         # A format either chooses a summary's length, or has a switch.
         exact = ("auto", "none") if "Request.summary_length" in fit.target.lacks else ("auto", "concise", "detailed")
-        if fit.mode is Mode.RESTORE or summary in exact:
+        if fit.mode == "restore" or summary in exact:
             settings["reasoning_summary"] = summary
             return
         if summary != "none":

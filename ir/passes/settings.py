@@ -3,7 +3,6 @@
 from typing import Any, Final, cast
 
 from milena.ir.jsonio import digest
-from milena.ir.mode import Mode
 from milena.ir.model import Json
 from milena.ir.passes.fitting import Fitting
 from milena.ir.wire.reading import spell
@@ -57,9 +56,9 @@ def fit_settings(fit: Fitting) -> None:
         _fit_stop(fit, settings, "stop" in placed and "stop" not in refused)
     if "logprobs" in refused:
         refused += ("top_logprobs",)
-    if fit.mode is Mode.FIT and ("speed" in settings or "service_tier" in settings):
+    if fit.mode == "fit" and ("speed" in settings or "service_tier" in settings):
         _fit_tier(fit, settings, "speed" in placed and "speed" not in refused)
-    for name in [name for name in settings if name in refused or not (name in placed or fit.mode is Mode.RESTORE)]:
+    for name in [name for name in settings if name in refused or not (name in placed or fit.mode == "restore")]:
         _drop(fit, settings, name)
     if not _LIMITED.isdisjoint(settings):
         _fit_sampling(fit, settings)
@@ -123,7 +122,7 @@ def _fit_tier(fit: Fitting, settings: Json, takes_speed: bool) -> None:
 def _fit_extras(fit: Fitting, settings: Json) -> None:
     if settings.get("choices") == 1:
         del settings["choices"]  # OpenAI's newer models refuse even that.
-    if fit.mode is Mode.RESTORE:
+    if fit.mode == "restore":
         return
     user = settings.get("user", "")
     if len(user) > _MAX_USER_LENGTH or "@" in user:

@@ -8,7 +8,6 @@ Otherwise the signature is dropped, and the text too unless the target takes uns
 
 from typing import Final
 
-from milena.ir.mode import Mode
 from milena.ir.model import Message, Part, Reasoning, Signature, Text, ToolCall, ToolResult
 from milena.ir.passes.fitting import Fitting
 from milena.ir.signatures import UNSIGNED, WRAPPED_PREFIX, unwrap
@@ -27,7 +26,7 @@ _PLACEHOLDERS: Final = (
 
 def fit_signatures(fit: Fitting, message: Message) -> bool:
     """Keep the reasoning that the target's provider takes back. False if that leaves the message empty."""
-    if fit.mode is Mode.RESTORE:
+    if fit.mode == "restore":
         _drop_made_up_citations(fit, message)
         if not any(_is_wrapped(part) for part in message.parts):
             return True
@@ -43,7 +42,7 @@ def fit_signatures(fit: Fitting, message: Message) -> bool:
             continue
         signature = part.signature
         if signature and (
-            signature.issuer in fit.rules.signatures or (fit.mode is Mode.RESTORE and id(part) not in unwrapped)
+            signature.issuer in fit.rules.signatures or (fit.mode == "restore" and id(part) not in unwrapped)
         ):
             fit.count_signature("restored")
             kept.append(part)
@@ -63,7 +62,7 @@ def fit_signatures(fit: Fitting, message: Message) -> bool:
     copies = _found_in(whole, [part for part in shown if id(part) not in unwrapped]) if whole else set()
     for part in shown:
         if not (part.text and fit.rules.reasoning_member):
-            if fit.mode is Mode.FIT:
+            if fit.mode == "fit":
                 fit.sweep(part)
             fit.drop_marker(part)
             if part.text and id(part) not in copies:

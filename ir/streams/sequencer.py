@@ -32,9 +32,9 @@ class Sequencer(PartSequencer):
     def __init__(self, state: StreamState, source: Format, target: Format, writer: StreamWriter, out: Output) -> None:
         self.source, self.target, self.model = source, target, state.model
         self.error: ApiError | None = None
-        self.mode = Mode.PASS if state.passing else choose_mode(source, target, state.stripped)
+        self.mode: Mode = "pass" if state.passing else choose_mode(source, target, state.stripped)
         fitter = None
-        if self.mode is Mode.FIT or self.mode is Mode.RESTORE:
+        if self.mode in ("fit", "restore"):
             model = state.head.model if state.head else state.model
             fitter = AnswerFitter(source, target, out.report, state.context, state.seed, model)
             fitter.call_ids = state.call_ids
@@ -47,9 +47,9 @@ class Sequencer(PartSequencer):
         if self.state.origin:
             self.source = get_format(self.state.origin)
             self.out.report.members = self.source.members
-        if self.mode is not Mode.PASS:
+        if self.mode != "pass":
             self.mode = choose_mode(self.source, self.target, self.state.stripped)
-        self.out.own = self.mode is Mode.RESTORE
+        self.out.own = self.mode == "restore"
         if self.fitter:
             self.fitter.source, self.fitter.mode = self.source, self.mode
 
@@ -78,7 +78,7 @@ class Sequencer(PartSequencer):
             self.fitter.fit_head(head)
             state.seed, state.start_owed = self.fitter.seed, True
         else:
-            head.stripped = self.mode is Mode.TO_STRIPPED_IR
+            head.stripped = self.mode == "to-stripped-ir"
             self.writer.start(head, self.out)
         state.head = Response([], head.id, head.model, head.created)
 
@@ -92,7 +92,7 @@ class Sequencer(PartSequencer):
             self.start(Response([]))
         if part.rest and not self.fitter:
             may_stay_empty = type(part) is Text or type(part) is Reasoning  # The writer would never hear of it.
-            if may_stay_empty or self.mode is Mode.TO_STRIPPED_IR:
+            if may_stay_empty or self.mode == "to-stripped-ir":
                 self.leftover(part.rest, part.path)
                 part.rest = None
         super().open(key, part)
@@ -153,7 +153,7 @@ class Sequencer(PartSequencer):
 
     def fail(self, error: ApiError, outcome: Outcome = "error") -> None:
         state = self.state
-        if error.rest and self.mode is not Mode.TO_IR:
+        if error.rest and self.mode != "to-ir":
             ERROR_REMAINDERS.sweep(error.rest, error.path, self.out.report)
             error.rest, error.spelling = None, None
         # Whole calls that were only waiting for their turn are still delivered. Half a call never is.
@@ -173,9 +173,9 @@ class Sequencer(PartSequencer):
         state.slots, state.waiting = {}, []
 
     def leftover(self, rest: Json, path: str) -> None:
-        if not rest or self.mode is Mode.PASS:
+        if not rest or self.mode == "pass":
             return
-        if self.mode is not Mode.TO_IR:
+        if self.mode != "to-ir":
             self.source.answer_remainders.sweep(rest, path, self.out.report)
             return
         would_lose = Report()

@@ -25,7 +25,6 @@ from milena.ir.jsonio import Body, as_bytes, decode_as, dump, keep_digits, parse
 from milena.ir.losses.loss import Loss, without_positions
 from milena.ir.losses.policy import LossPolicy
 from milena.ir.losses.report import Report
-from milena.ir.mode import Mode
 from milena.ir.model import ApiError, ErrorClass, Json, Response, Usage
 from milena.ir.results import StreamResult
 from milena.ir.streams.constraints import ConstrainingSequencer
@@ -156,7 +155,7 @@ class Stream:
             slot.length += len(text)
             if slot.kept:
                 self._journal.add(slot.log, text)
-            if self._sequencer.mode is Mode.PASS:
+            if self._sequencer.mode == "pass":
                 return StreamResult([self._with_callers_model(data)], [])
             return StreamResult([self._writer.delta(text)], [])
         state.chunks += 1
@@ -256,7 +255,7 @@ class Stream:
             sequencer.fail(read_error(chunk, None, path))
         else:
             raise wrong_shape(path, dict, chunk)
-        if sequencer.mode is Mode.PASS:
+        if sequencer.mode == "pass":
             self._out.chunks = [self._with_callers_model(data)]
 
     def _parse(self, data: bytes, path: str) -> Any:
@@ -278,7 +277,7 @@ class Stream:
         if terminator or (state.finish and self._reader.finish_is_enough):
             self._reader.flush(self._sequencer)
             self._sequencer.end()
-        passing = self._sequencer.mode is Mode.PASS
+        passing = self._sequencer.mode == "pass"
         if passing and state.outcome == "complete":
             self._out.chunks = [terminator] if terminator else []
         elif passing or not state.outcome:
@@ -296,7 +295,7 @@ class Stream:
 
     def _take_over(self) -> None:
         """A stream that was passed on needs a real writer for its error."""
-        if self._sequencer.mode is Mode.PASS:
+        if self._sequencer.mode == "pass":
             self._writer = self._target.stream_writer()
             self._sequencer.stop_passing(self._writer)
 
@@ -316,7 +315,7 @@ class Stream:
     def _new_losses(self, found: list[Loss]) -> list[Loss]:
         """Each kind of loss is reported once: the same code at the same member, in whichever chunk."""
         self._out.report.losses = []
-        if self._sequencer.mode is Mode.PASS:
+        if self._sequencer.mode == "pass":
             return []
         reported, fresh = self._state.reported, []
         for loss in found:
