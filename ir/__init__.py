@@ -2,13 +2,13 @@
 
 from milena.ir.call import Call
 from milena.ir.context import Context
-from milena.ir.detection import detect_format
+from milena.ir.detection import detect_format, detect_operation
 from milena.ir.exceptions import LossError, OptionNames, TranslationError
 from milena.ir.formats import format_names
 from milena.ir.jsonio import MAX_BODY_BYTES, MAX_DEPTH, parse_json
 from milena.ir.losses.codes import LOSS_CODES
 from milena.ir.losses.loss import Loss, is_lossy
-from milena.ir.model import ErrorClass, Usage
+from milena.ir.model import ErrorClass, Operation, Usage
 from milena.ir.options import Options
 from milena.ir.profiles import Profiles
 from milena.ir.results import Result, StreamResult
@@ -26,6 +26,7 @@ __all__ = [
     "ErrorClass",
     "Loss",
     "LossError",
+    "Operation",
     "OptionNames",
     "Options",
     "Profiles",
@@ -36,6 +37,7 @@ __all__ = [
     "Translator",
     "Usage",
     "detect_format",
+    "detect_operation",
     "error_result",
     "format_names",
     "is_lossy",

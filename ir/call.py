@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 from milena.ir.context import Context, as_context
 from milena.ir.exceptions import TranslationError
 from milena.ir.jsonio import Body
+from milena.ir.model import Operation
 from milena.ir.results import Result, StreamResult
 from milena.ir.streams.stream import Stream
 
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 class Call:
     """`Translator.begin` makes one from a request. `Call(back, context)` makes the same one again from its context."""
 
-    __slots__ = ("_back", "_key", "_model", "_request", "context", "wants_stream")
+    __slots__ = ("_back", "_key", "_model", "_request", "context", "operation", "wants_stream")
 
     def __init__(
         self,
@@ -36,11 +37,13 @@ class Call:
         *,
         model: str | None = None,
         key: str = "",
+        operation: Operation = "chat",
         request: Result | None = None,
     ) -> None:
         """`back` translates from the provider's format to the caller's. `model` is the one that answers."""
         self._back, self._model, self._key, self._request = back, model, key, request
         self.context = as_context(context)
+        self.operation: Operation = self.context.operation if self.context and operation == "chat" else operation
         self.wants_stream = self.context.stream if self.context and self.context.format == back.target else None
         """The caller's wish. A copy of the answer in any other format has none."""
 
@@ -57,17 +60,21 @@ class Call:
         """Translate an answer that came as one body. `failed` marks an error that its status does not show."""
         if failed or status >= 400:
             return self.error(body, status=status, retry_after=retry_after)
-        if self.wants_stream:
+        if self.wants_stream and self.operation == "chat":
             return self._back.response_as_stream(body, context=self.context, model=self._model, key=self._key)
         return self.response(body)
 
     def response(self, body: Body) -> Result:
-        return self._back.response(body, context=self.context, model=self._model, key=self._key)
+        return self._back.response(
+            body, context=self.context, model=self._model, key=self._key, operation=self.operation
+        )
 
     def error(self, body: Body, *, status: int = 500, retry_after: float | None = None) -> Result:
         return self._back.error(body, status=status, retry_after=retry_after, context=self.context)
 
     def stream(self) -> Stream:
         """Begin an answer that comes as a stream. For a caller that wants it whole, the last step gives one body."""
+        if self.operation != "chat":
+            raise TranslationError("invalid-shape", "only a chat is answered with a stream", "chunks")
         buffered = self.wants_stream is False
         return self._back.stream(context=self.context, model=self._model, key=self._key, buffered=buffered)

@@ -8,6 +8,7 @@ import msgspec
 
 from milena.ir.exceptions import TranslationError
 from milena.ir.jsonio import decode_as, dump
+from milena.ir.model import Operation
 
 _VERSION = "v1"
 MAX_CONTEXT_BYTES = 1 << 20
@@ -21,6 +22,15 @@ class CallerTool(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     custom: bool = False
     legacy: bool = False
     search: bool = False
+
+
+class EmbeddingWish(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """The vectors that a caller expects."""
+
+    inputs: int
+    dimensions: int | None = None
+    is_single: bool = False
+    encoding: str | None = None
 
 
 class Context(msgspec.Struct, omit_defaults=True, gc=False):
@@ -46,8 +56,10 @@ class Context(msgspec.Struct, omit_defaults=True, gc=False):
     """When the request was made, in Unix time. An answer whose source has no time gets this."""
     losses: tuple[str, ...] = ()
     """The codes of what the request lost, for the caller to be told."""
+    operation: Operation = "chat"
+    embedding: EmbeddingWish | None = None
     provider: str | None = None
-    """On Kafka, the name of the provider that was asked. Translation reads none of these last four."""
+    """On Kafka, the name of the provider that was asked. Translation reads none of these last three."""
     branch: str | None = None
     """Keeps this answer apart from the others, where one request went to several targets."""
     reply_partition: int | None = None

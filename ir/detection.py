@@ -1,11 +1,12 @@
 """Telling a body's format. Where several fit, each reads it, and only a real difference is an ambiguity.
 
-Bodies of other APIs, such as embeddings, are refused first. Then each format says whether the body could be its own.
+Bodies of other APIs, such as speech, are refused first. Then each format says whether the body could be its own.
 Answers and chunks have marks that decide it. A short request may fit Chat, Anthropic and Bedrock alike, so each of
 those reads it, and a reader is ruled out if another understood all that it did and more. If the readers that are left
 agree on the meaning, it does not matter which is named.
 """
 
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -16,15 +17,40 @@ from milena.ir.formats import format_names, get_format
 from milena.ir.jsonio import as_bytes, parse_json
 from milena.ir.losses.remainders import nodes_of
 from milena.ir.losses.report import Report
-from milena.ir.model import Raw, Request
+from milena.ir.model import Operation, Raw, Request
+from milena.ir.operations.endpoints import OperationEndpoint
 from milena.ir.wire.other_apis import is_bare_input, refuse_other_answer, refuse_other_request
 
 _MOST_USUAL = "openai-chat"
 
 
-def detect_format(body: Any, kind: BodyKind) -> str:
+@cache
+def _formats() -> list[Format]:
+    return [get_format(name) for name in sorted(format_names(), key=lambda name: name != _MOST_USUAL)]
+
+
+@cache
+def _endpoints() -> list[tuple[Operation, str, OperationEndpoint]]:
+    found: list[tuple[Operation, str, OperationEndpoint]] = []
+    found += [("count_tokens", each.name, each.counts) for each in _formats() if each.counts]
+    found += [("embeddings", each.name, each.embeddings) for each in _formats() if each.embeddings]
+    return found
+
+
+def detect_operation(body: Any, kind: BodyKind) -> tuple[Operation, str] | None:
+    """The operation and format of a body that is plainly no chat's. Most requests for a count do look like one."""
+    if type(body) is dict and kind in ("request", "response"):
+        for operation, name, endpoint in _endpoints():
+            if endpoint.is_request(body) if kind == "request" else endpoint.is_answer(body):
+                return operation, name
+    return None
+
+
+def detect_format(body: Any, kind: BodyKind, operation: Operation = "chat") -> str:
     """For `chunk`, the body is one chunk or a list of them."""
-    formats = [get_format(name) for name in sorted(format_names(), key=lambda name: name != _MOST_USUAL)]
+    if operation != "chat" and (found := detect_operation(body, kind)):
+        return found[1]
+    formats = _formats()
     for sample in body if type(body) is list else [body]:
         if type(sample) is not dict:
             continue

@@ -12,6 +12,7 @@ ErrorCode: TypeAlias = Literal[
     "too-deep",
     "unknown-format",
     "ambiguous-format",
+    "unsupported-operation",
     "invalid-option",
     "invalid-context",
     "invalid-state",
@@ -73,7 +74,9 @@ class LossError(TranslationError):
             codes.remove("model-missing")
             advice.append(f"name the target's model with {options.model}")
         if "provider-state" in codes:
-            advice.append("send the whole conversation, as clients of Responses do with `store: false`")
+            advice.append(
+                "send the whole conversation, as clients of Responses and Interactions do with `store: false`"
+            )
         if codes:
             advice.append(f"to accept that, {options.allow_loss}{','.join(sorted(codes))}")
         return "; ".join([self.cause, *advice])

@@ -4,11 +4,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from milena.ir.exceptions import TranslationError
 from milena.ir.http_api import HttpApi
 from milena.ir.losses.remainders import Remainders
 from milena.ir.losses.report import Report
-from milena.ir.model import ApiError, ErrorClass, FinishReason, Json, MediaKind, Request, Response
+from milena.ir.model import (
+    OPERATIONS,
+    ApiError,
+    ErrorClass,
+    FinishReason,
+    Json,
+    MediaKind,
+    Operation,
+    Request,
+    Response,
+)
 from milena.ir.model.fields import Lack, check_fields, check_lacks
+from milena.ir.operations.endpoints import CountEndpoint, EmbeddingEndpoint, OperationEndpoint
 from milena.ir.profiles.rules import Rules
 from milena.ir.streams.grammar import StreamReader, StreamWriter
 
@@ -36,10 +48,16 @@ class Format:
     stream_reader: type[StreamReader]
     stream_writer: type[StreamWriter]
 
+    opens_stream: Callable[[Json], bool] = lambda chunk: False
+    """Whether a chunk is the event with which every stream begins, by which a file's streams are told apart."""
     http: HttpApi | None = None
     """None for a format that no server speaks."""
     http_by_profile: dict[str, HttpApi] = field(default_factory=dict)
     """For clouds that serve this format at other paths, by the name of each one's profile."""
+    counts: CountEndpoint | None = None
+    embeddings: EmbeddingEndpoint | None = None
+    """With `counts`, None for a format that lacks the operation."""
+
     rules: Rules = field(default_factory=Rules)
     """The safest rules, for a model that no profile knows."""
     settings: frozenset[str] = frozenset()
@@ -87,6 +105,41 @@ class Format:
 
     def http_for(self, profile: str | None) -> HttpApi | None:
         return self.http_by_profile.get(profile or "", self.http)
+
+    def apis_for(self, operation: Operation, profile: str | None) -> tuple[HttpApi, ...]:
+        """Empty where a server of this format and profile has no such endpoint."""
+        if operation == "chat":
+            api = self.http_for(profile)
+            return (api,) if api else ()
+        endpoint = self.counts if operation == "count_tokens" else self.embeddings
+        if endpoint is None:
+            return ()
+        return endpoint.http_by_profile.get(profile or "", ()) if profile in self.http_by_profile else endpoint.http
+
+    def check_operation(self, operation: Operation, profile: str | None) -> None:
+        if operation not in OPERATIONS:
+            raise TranslationError("invalid-option", f"the operations are {', '.join(OPERATIONS)}")
+        if not (operation == "chat" or self.neutral or self.apis_for(operation, profile)):
+            raise self._lacking(operation, profile if profile in self.http_by_profile else None)
+
+    def endpoint(self, operation: Operation) -> OperationEndpoint:
+        return self.endpoint_for_counts() if operation == "count_tokens" else self.endpoint_for_embeddings()
+
+    def endpoint_for_counts(self) -> CountEndpoint:
+        if self.counts is None:
+            raise self._lacking("count_tokens", None)
+        return self.counts
+
+    def endpoint_for_embeddings(self) -> EmbeddingEndpoint:
+        if self.embeddings is None:
+            raise self._lacking("embeddings", None)
+        return self.embeddings
+
+    def _lacking(self, operation: Operation, profile: str | None) -> TranslationError:
+        what = "counting tokens" if operation == "count_tokens" else operation
+        if profile:
+            return TranslationError("unsupported-operation", f"Milena knows no endpoint for {what} on {profile}")
+        return TranslationError("unsupported-operation", f"the format {self.name} has no endpoint for {what}")
 
     def model_in_url(self, profile: str | None = None) -> bool:
         """Whether the model and the wish for a stream travel beside the body."""

@@ -2,11 +2,14 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from functools import cache
+from typing import Any, Literal, NamedTuple, TypeAlias
 from urllib.parse import quote, unquote
 
+import msgspec
+
 Framing: TypeAlias = Literal["sse", "named-sse", "aws"]
-"""Server-sent events, the same with each event named after its `type`, or AWS's binary event stream."""
+"""Server-sent events, the same with each event named after one of its members, or AWS's binary event stream."""
 
 SSE_CONTENT_TYPE = "text/event-stream"
 AWS_CONTENT_TYPE = "application/vnd.amazon.eventstream"
@@ -31,16 +34,22 @@ class HttpApi:
     """Finds this API at the end of any server's path, with the groups `model` and `stream` where the path has them."""
     shares_path: bool = False
     """Bodies of other formats are posted to the same path."""
+    body_member: str | None = None
+    """Where an operation has several paths, the member of a request by which it belongs to this one."""
     model_prefix: str = ""
     """A start of a model's name that the path holds already."""
     key_header: str = "Authorization"
     headers: tuple[tuple[str, str], ...] = ()
     """What every request must carry."""
     framing: Framing = "sse"
+    event_name_member: str = "type"
+    """The member of a chunk that names its event, where the framing is `named-sse`."""
     keep_alive: bytes = b": keep-alive\n\n"
     """What this format's clients pass over in a stream of server-sent events."""
     repeats_error_unframed: bool = False
     """Some clients ignore an error in an event, and notice only bare JSON where the next event should be."""
+    hangs_up_after_error: bool = False
+    """The SDK hands an error event to its caller like any other, and raises only if the connection then breaks."""
 
     @property
     def model_in_url(self) -> bool:
@@ -65,6 +74,12 @@ class HttpApi:
             headers[self.key_header] = f"Bearer {key}" if self.key_header == "Authorization" else key
         return headers
 
+    def server_sent_event(self, chunk: bytes) -> bytes:
+        """`chunk` holds no line break."""
+        is_named = self.framing == "named-sse" and chunk.startswith(b"{")
+        name = _name_reader(self.event_name_member).decode(chunk).name if is_named else None
+        return server_sent_event(chunk, name if isinstance(name, str) else None)
+
     def read_path(self, path: str) -> PathFacts | None:
         """None if the path, which has no query, is not this API's."""
         found = re.search(f"(?:{self.pattern})/?$", path)
@@ -72,7 +87,12 @@ class HttpApi:
             return None
         if not self.model_in_url:
             return PathFacts(None, None)
-        return PathFacts(unquote(found["model"]), found["stream"] is not None)
+        return PathFacts(unquote(found["model"]), found.groupdict().get("stream") is not None)
+
+
+@cache
+def _name_reader(member: str) -> "msgspec.json.Decoder[Any]":
+    return msgspec.json.Decoder(msgspec.defstruct("Named", [("name", object, None)], rename={"name": member}))
 
 
 def server_sent_event(data: bytes, name: str | None = None) -> bytes:

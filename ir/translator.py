@@ -6,6 +6,9 @@ A request or an answer is translated in four steps:
 2. The mode (mode.py) says how much is left to do. Between two formats, the passes fit the IR to the target's rules.
 3. The target's writer writes the IR, unless nothing changed and the source's own bytes can go on.
 4. The loss policy judges what the passes reported.
+
+A request to count tokens holds a chat request, and takes the same steps. Its answer, and embeddings, are the work of
+operations/translator.py.
 """
 
 from collections.abc import Iterable, Mapping
@@ -25,7 +28,9 @@ from milena.ir.losses.policy import LossPolicy
 from milena.ir.losses.remainders import Remainders, strip
 from milena.ir.losses.report import Report
 from milena.ir.mode import Mode, choose_mode
-from milena.ir.model import ApiError, Document, ErrorClass
+from milena.ir.model import ApiError, Document, ErrorClass, Operation
+from milena.ir.operations.counts import drop_uncounted_settings, losses_of_count, read_counted_request
+from milena.ir.operations.translator import OperationTranslator
 from milena.ir.passes.answer import AnswerFitter
 from milena.ir.passes.constraints import enforce
 from milena.ir.passes.fitting import Fitting
@@ -75,6 +80,7 @@ class Translator:
         self._max_kept_bytes, self._fast_path = max_kept_bytes, fast_path
         self._choose = lru_cache(maxsize=256)(self._choose_model)
         self._back: Translator | None = None
+        self._operations = OperationTranslator(self._source, self._target, self._policy, strip)
 
     def __reduce__(self) -> tuple[Any, ...]:
         for_requests: dict[str, Any] = {
@@ -86,9 +92,17 @@ class Translator:
         }
         return partial(Translator, **self._arguments_for_answers(), **for_requests), (self.source, self.target)
 
-    def begin(self, body: Body, *, model: str | None = None, stream: bool | None = None, key: str = "") -> Call:
+    def begin(
+        self,
+        body: Body,
+        *,
+        model: str | None = None,
+        stream: bool | None = None,
+        key: str = "",
+        operation: Operation = "chat",
+    ) -> Call:
         """Translate a request, and get ready for its answer. `key`, the call's id, seeds any id that is made up."""
-        request = self.request(body, model=model, stream=stream)
+        request = self.request(body, model=model, stream=stream, operation=operation)
         if self._back is None:
             self._back = Translator(self.target, self.source, **self._arguments_for_answers())
         return Call(self._back, request.context, key=key, request=request)
@@ -97,14 +111,23 @@ class Translator:
         """Raises now what every request would, if the profile is for another format. Answers use no profile."""
         self._choose(None)
 
-    def request(self, body: Body, *, model: str | None = None, stream: bool | None = None) -> Result:
-        """`model` and `stream` are for what HTTP keeps outside the body."""
+    def request(
+        self, body: Body, *, model: str | None = None, stream: bool | None = None, operation: Operation = "chat"
+    ) -> Result:
+        """`model`, `stream` and `operation` are for what HTTP keeps outside the body."""
         data = as_bytes(body, "request")
         parsing = Report()
         parsed = parse_body(data, "request", parsing)
         if type(parsed) is not dict:
             raise wrong_shape("request", dict, parsed)
-        request = self._source.read_request(parsed, model)
+        is_count = operation == "count_tokens"
+        if operation != "chat":
+            self._target.check_operation(operation, self._profile)
+            if not is_count:
+                return self._operations.embedding_request(data, parsed, model, self._mapped_model, parsing)
+            request, stream = read_counted_request(parsed, model, self._source), None
+        else:
+            request = self._source.read_request(parsed, model)
         source, target = self._origin(request), self._target
         report = Report(source.members, request.respelled)
         stripped = self._stripped(request, source.request_remainders, report) if self._strip else None
@@ -123,6 +146,10 @@ class Translator:
         context.turn = len(request.messages)
 
         mode = choose_mode(source, target, request.stripped)
+        if is_count:
+            context.operation, context.stream = operation, False
+            if mode == "fit":
+                drop_uncounted_settings(request, report)
         fit = Fitting(request, source, target, rules, report, context, mode, self._training)
         if mode == "fit":
             fit_request(fit, self._auto_cache)
@@ -131,9 +158,12 @@ class Translator:
         if not edited and request.model == asked and self._can_pass(source, mode):
             mode = "pass"
         if mode != "pass":
-            data = dump_body(target.write_request(request, mode == "restore", rules, report), len(data))
+            written = target.write_request(request, mode == "restore", rules, report)
+            if is_count:
+                written = target.endpoint_for_counts().wrap(written, request, mode == "restore", self._profile, report)
+            data = dump_body(written, len(data))
 
-        losses = report.losses
+        losses = losses_of_count(report.losses, request) if is_count else report.losses
         if losses:
             self._policy.check_request(losses)
         if stripped:
@@ -141,18 +171,30 @@ class Translator:
         return Result(data, fold_repeats(losses), context, context.provider_model, context.stream, fit.signatures)
 
     def response(
-        self, body: Body, *, context: Context | str | bytes | None = None, model: str | None = None, key: str = ""
+        self,
+        body: Body,
+        *,
+        context: Context | str | bytes | None = None,
+        model: str | None = None,
+        key: str = "",
+        operation: Operation = "chat",
     ) -> Result:
-        """`key`, the exchange's id, seeds any id that must be made up. An error in place of the answer stays one."""
-        data = as_bytes(body, "response")
+        """`key`, the exchange's id, seeds any id that must be made up. An error in place of the answer stays one.
+
+        A context names the operation, so `operation` is only for an answer that has none.
+        """
+        data, context = as_bytes(body, "response"), as_context(context)
+        model = model or (context.provider_model if context else None)
+        if context and context.operation != "chat":
+            operation = context.operation
+        if operation != "chat":
+            return self._other_answer(data, context, model, operation)
         parsing = Report()
         parsed = parse_body(data, "response", parsing)
         if is_error(parsed):
             return self._error(data, parsed, None, None)
         if type(parsed) is not dict:
             raise wrong_shape("response", dict, parsed)
-        context = as_context(context)
-        model = model or (context.provider_model if context else None)
         response = self._source.read_response(parsed, model)
         source, target = self._origin(response), self._target
         report = Report(source.members, response.respelled)
@@ -230,6 +272,17 @@ class Translator:
             raise wrong_shape("response", dict, parsed)
         return stream.replay(self._source.read_response(parsed, stream.model))
 
+    def _other_answer(self, data: bytes, context: Context | None, model: str | None, operation: Operation) -> Result:
+        self._target.check_operation(operation, None)
+        parsed = parse_json(data, "response")  # A vector is many thousands of floats, whose spelling means nothing.
+        if is_error(parsed):
+            return self._error(data, parsed, None, None)
+        if type(parsed) is not dict:
+            raise wrong_shape("response", dict, parsed)
+        if operation == "embeddings":
+            return self._operations.embedding_answer(data, parsed, context, model)
+        return self._operations.count_answer(data, parsed, model)
+
     def _open_stream(
         self, context: Context | None, model: str | None, key: str, buffered: bool, passing: bool
     ) -> Stream:
@@ -252,11 +305,14 @@ class Translator:
         """Whether the source's own bytes will do, if nothing was edited."""
         return self._source is origin is self._target and mode in ("restore", "to-ir")
 
-    def _choose_model(self, asked: str | None) -> tuple[str | None, Rules]:
-        """The model that the user's map gives, if any, and the rules of the model that will answer."""
-        mapped = self._models.get(asked or "") or next(
+    def _mapped_model(self, asked: str | None) -> str | None:
+        return self._models.get(asked or "") or next(
             (name for glob, name in self._models.items() if fnmatchcase(asked or "", glob)), None
         )
+
+    def _choose_model(self, asked: str | None) -> tuple[str | None, Rules]:
+        """The model that the user's map gives, if any, and the rules of the model that will answer."""
+        mapped = self._mapped_model(asked)
         return mapped, self._profiles.rules(self.target, self._target.rules, mapped or asked, self._profile)
 
     def _origin(self, document: Document) -> Format:

@@ -42,6 +42,7 @@ MODELS = {
     "openai-responses": "gpt-6-sol",
     "anthropic": "claude-opus-5",
     "gemini": "gemini-3.8-flash",
+    "gemini-interactions": "gemini-3.8-flash",
     "bedrock": "us.anthropic.claude-sonnet-5",
 }
 SCHEMA = {"type": "object", "properties": {}, "required": [], "additionalProperties": False}

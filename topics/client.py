@@ -176,13 +176,14 @@ class Client:
         model: str | None = None,
         headers: Mapping[str, str] | None = None,
         timeout: float = DEFAULT_TIMEOUT,
+        operation: ir.Operation = "chat",
     ) -> Answer:
         """The whole response. Raises CallFailed, or TimeoutError after `timeout` seconds of silence.
 
         `to` is a provider or a format, unless the route or `[models]` decides. `model` is for formats that keep it in
         the URL.
         """
-        request = self.envelope(to, model, headers, stream=False)
+        request = self.envelope(to, model, headers, stream=False, operation=operation)
         if len(request.to or self._input.to) > 1:
             raise ValueError("`call` needs exactly one target; `call_each` takes several")
         (result,) = (await self._collect(body, request, timeout)).values()
@@ -198,9 +199,10 @@ class Client:
         model: str | None = None,
         headers: Mapping[str, str] | None = None,
         timeout: float = DEFAULT_TIMEOUT,
+        operation: ir.Operation = "chat",
     ) -> dict[str, Answer | CallFailed]:
         """One request to several targets, and what became of it at each. A failure is returned, and not raised."""
-        request = self.envelope(to, model, headers, stream=False)
+        request = self.envelope(to, model, headers, stream=False, operation=operation)
         results = await self._collect(body, request, timeout)
         return {target: results.get(target) or results[None] for target in request.to}
 
@@ -239,11 +241,13 @@ class Client:
         headers: Mapping[str, str] | None,
         *,
         stream: bool | None,
+        operation: ir.Operation = "chat",
     ) -> Envelope:
         """A request's headers, checked."""
         targets = as_names(to) if isinstance(to, str) else tuple(to or ())
         others = [(name, value.encode()) for name, value in (headers or {}).items()]
         written = Envelope("request", self._format, targets, model=model, stream=stream, others=[*others])
+        written.operation = operation
         envelope = read_envelope(written.headers(), "requests", self._input.defaults, self._config.providers)
         if not (envelope.to or self._input.to or self._config.models):
             raise ValueError("a call needs exactly one target: pass `to`")

@@ -7,10 +7,12 @@ from typing import Final, Literal
 import msgspec
 
 from milena import ir
+from milena.ir.model import OPERATIONS
 
 FORMAT: Final = "llm-format"
 TO: Final = "llm-to"
 KIND: Final = "llm-kind"
+OPERATION: Final = "llm-operation"
 SEQ: Final = "llm-seq"
 ATTEMPT: Final = "llm-attempt"
 MODEL: Final = "llm-model"
@@ -29,6 +31,7 @@ HEADERS: Final = _OF_CALLS | {
     FORMAT,
     TO,
     KIND,
+    OPERATION,
     SEQ,
     ATTEMPT,
     MODEL,
@@ -65,6 +68,7 @@ _KINDS: Final[dict[bytes, Kind]] = {
     b"end": "end",
 }
 _OUTCOMES: Final = {outcome.encode(): outcome for outcome in OUTCOMES}
+_OPERATIONS: Final = {operation.encode(): operation for operation in OPERATIONS}
 _BOOLEANS: Final = {b"true": True, b"1": True, b"false": False, b"0": False}
 _MAX_DIGITS: Final = 18  # Fits a signed 64-bit integer in any consumer's language.
 
@@ -97,6 +101,7 @@ class Envelope(msgspec.Struct, gc=False):
     execute: bool | None = None
     fallbacks: tuple[str, ...] = ()
     origin: str | None = None
+    operation: ir.Operation = "chat"
 
     def headers(self) -> list[Header]:
         """The headers that `read_envelope` reads back as this envelope."""
@@ -104,6 +109,7 @@ class Envelope(msgspec.Struct, gc=False):
             (FORMAT, self.format),
             (TO, ",".join(self.to) or None),
             (KIND, self.kind),
+            (OPERATION, None if self.operation == "chat" else self.operation),
             (SEQ, self.seq),
             (ATTEMPT, self.attempt),
             (MODEL, self.model),
@@ -147,6 +153,10 @@ def read_envelope(
         envelope.format = _format(value)
     if value := get(TO):
         envelope.to = _targets(TO, value, providers)
+    if value := get(OPERATION):
+        if value not in _OPERATIONS:
+            raise _bad(OPERATION, f"one of {', '.join(OPERATIONS)}")
+        envelope.operation = _OPERATIONS[value]
     if value := get(SEQ):
         envelope.seq = _count(SEQ, value)
     if value := get(ATTEMPT):

@@ -33,7 +33,11 @@ class _UsualProvider(NamedTuple):
 
 _USUAL_PROVIDERS = (
     _UsualProvider(
-        "openai", "openai-responses", "https://api.openai.com/v1", ("OPENAI_API_KEY",), ("gpt-*", "o[1-9]*")
+        "openai",
+        "openai-responses",
+        "https://api.openai.com/v1",
+        ("OPENAI_API_KEY",),
+        ("gpt-*", "o[1-9]*", "text-embedding-*"),
     ),
     _UsualProvider("anthropic", "anthropic", "https://api.anthropic.com", ("ANTHROPIC_API_KEY",), ("claude-*",)),
     _UsualProvider(

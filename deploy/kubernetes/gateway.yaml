@@ -157,6 +157,12 @@ spec:
       - Read
     - resource:
         type: topic
+        name: milena.gemini-interactions.responses
+        patternType: literal
+      operations:
+      - Read
+    - resource:
+        type: topic
         name: milena.ir.responses
         patternType: literal
       operations:

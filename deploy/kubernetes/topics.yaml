@@ -113,6 +113,34 @@ spec:
 apiVersion: kafka.strimzi.io/v1
 kind: KafkaTopic
 metadata:
+  name: milena.gemini-interactions.requests
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.gemini-interactions.requests
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.gemini-interactions.responses
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.gemini-interactions.responses
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
   name: milena.ir.requests
   labels:
     strimzi.io/cluster: kafka
@@ -349,6 +377,20 @@ spec:
     - resource:
         type: topic
         name: milena.gemini.responses
+        patternType: literal
+      operations:
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.gemini-interactions.requests
+        patternType: literal
+      operations:
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.gemini-interactions.responses
         patternType: literal
       operations:
       - Write

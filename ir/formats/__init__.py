@@ -2,17 +2,23 @@
 
 import importlib
 import pkgutil
+from collections.abc import Iterable
 from functools import cache
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from milena.ir.exceptions import TranslationError
 from milena.ir.format import Format
 from milena.ir.http_api import HttpApi, PathFacts
+from milena.ir.jsonio import decode_as
+from milena.ir.model import Operation
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 ENTRY_POINT_GROUP = "milena.formats"
+_MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 @cache
@@ -46,13 +52,16 @@ def get_format(name: str) -> Format:
     return found
 
 
-def find_api(path: str) -> tuple[str, HttpApi, PathFacts] | None:
+def find_api(
+    path: str, operation: Operation = "chat", among: Iterable[str] | None = None
+) -> tuple[str, HttpApi, PathFacts] | None:
     """The format whose API a URL's path belongs to, that API, and what the path says."""
-    for name in format_names():
+    for name in format_names() if among is None else among:
         wire_format = get_format(name)
-        for api in (wire_format.http, *wire_format.http_by_profile.values()):
-            if api and (facts := api.read_path(path)):
-                return name, api, facts
+        for profile in (None, *wire_format.http_by_profile):
+            for api in wire_format.apis_for(operation, profile):
+                if facts := api.read_path(path):
+                    return name, api, facts
     return None
 
 
@@ -61,3 +70,12 @@ def get_api(name: str, profile: str | None = None) -> HttpApi:
     if api is None:
         raise TranslationError("invalid-option", f"no server speaks the format {name}")
     return api
+
+
+def api_for_request(name: str, profile: str | None, operation: Operation, body: bytes) -> HttpApi:
+    """Where a request is to be posted."""
+    wire_format = get_format(name)
+    wire_format.check_operation(operation, profile)
+    usual, *others = wire_format.apis_for(operation, profile)
+    members = decode_as(_MEMBERS, body, "invalid-json", "a JSON object", "request") if others else {}
+    return next((api for api in others if api.body_member in members), usual)

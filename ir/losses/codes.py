@@ -73,7 +73,7 @@ _MATERIAL: dict[str, tuple[LossKind, str, str]] = {
     "provider-state": (
         "unsupported",
         "History, a prompt or a container that the source's provider holds is out of the target's reach.",
-        "Send the whole conversation in each request. Clients of Responses do that when given `store: false`.",
+        "Send the whole conversation in each request. Many clients do that when given `store: false`.",
     ),
     "tool-choice": (
         "unsupported",
@@ -181,6 +181,11 @@ _ADVISORY: dict[str, tuple[LossKind, str, str]] = {
         "synthesized",
         "The source reported no usage and the target requires it, so the counts are zero.",
         "Do not bill from this answer.",
+    ),
+    "vector-scaled": (
+        "approximated",
+        "An embedding was scaled to length one, which the caller's format promises. Its direction is the same.",
+        _NOTHING,
     ),
     "usage-total": (
         "approximated",

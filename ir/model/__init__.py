@@ -21,6 +21,15 @@ from milena.ir.model.content import (
     ToolResult,
 )
 from milena.ir.model.node import Block, Cache, Document, Json, Node, Raw
+from milena.ir.model.operations import (
+    OPERATIONS,
+    Embedding,
+    EmbeddingInput,
+    EmbeddingRequest,
+    EmbeddingResponse,
+    Operation,
+    TokenCount,
+)
 from milena.ir.model.request import OutputFormat, Request, Settings
 from milena.ir.model.tools import (
     TOOL_SEARCH_NAME,
@@ -38,6 +47,7 @@ from milena.ir.model.tools import (
 
 __all__ = [
     "NORMAL_ENDINGS",
+    "OPERATIONS",
     "TOOL_SEARCH_NAME",
     "ApiError",
     "Block",
@@ -47,6 +57,10 @@ __all__ = [
     "Compaction",
     "CustomTool",
     "Document",
+    "Embedding",
+    "EmbeddingInput",
+    "EmbeddingRequest",
+    "EmbeddingResponse",
     "ErrorClass",
     "Finish",
     "FinishReason",
@@ -61,6 +75,7 @@ __all__ = [
     "Message",
     "Namespace",
     "Node",
+    "Operation",
     "OutputFormat",
     "Part",
     "Raw",
@@ -73,6 +88,7 @@ __all__ = [
     "Settings",
     "Signature",
     "Text",
+    "TokenCount",
     "Tool",
     "ToolCall",
     "ToolChange",

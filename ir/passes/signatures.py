@@ -96,14 +96,17 @@ def lead_with_reasoning(parts: list[Part]) -> list[Part]:
 
 def add_placeholders(fit: Fitting) -> None:
     """Gemini wants a signature on the first call of each step. Earlier turns get one too, to keep the prefix."""
-    step_has_call = False
+    is_settled = False
     for message in fit.request.messages:
         if message.role != "assistant":
-            step_has_call = False
+            is_settled = False
             continue
-        for index, part in enumerate(message.parts):
-            if type(part) is ToolCall and not step_has_call:
-                step_has_call = True
+        for index, part in enumerate([] if is_settled else message.parts):
+            if type(part) is Reasoning and part.signature and not fit.rules.signature_on_call:
+                is_settled = True
+                break
+            if type(part) is ToolCall:
+                is_settled = True
                 before = message.parts[index - 1] if index else None
                 if not (type(before) is Reasoning and before.signature and before.signature.signs == "next"):
                     placeholder = Signature(fit.rules.signatures[0], fit.rules.placeholder_signature, signs="next")

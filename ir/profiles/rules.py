@@ -103,6 +103,8 @@ class Rules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The issuers whose signatures this provider verifies."""
     placeholder_signature: str = ""
     """What stands in where the first call of a step has no signature."""
+    signature_on_call: bool = True
+    """That call must be signed itself. Otherwise a signed thought before it will do."""
     reasoning_member: str = ""
     """Chat: the member in which earlier reasoning goes back. Empty for none."""
 

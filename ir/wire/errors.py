@@ -17,7 +17,7 @@ from milena.ir.wire.reading import json_text, leave
 from milena.ir.wire.writing import put, restore
 
 ERROR_REMAINDERS: Final = Remainders(
-    silent="type code status status_code object __type retry_after",
+    silent="type event_type event_id code status status_code object __type retry_after",
     containers="error",
     codes={"metadata": "param details metadata failed_generation errors", "bookkeeping": "request_id user_id"},
 )
@@ -45,7 +45,7 @@ _WORDS: Final = {
     ErrorClass.CONTEXT_OVERFLOW: "contextlengthexceeded contextwindowexceeded exceedcontextsize",
     ErrorClass.QUOTA: """insufficientquota billing billinghardlimitreached billingnotactive insufficientbalance
         insufficientcredits enforcedspendlimitreached exceededcurrentquota servicequotaexceeded usagelimitreached
-        budgetexceeded paymentrequired""",
+        budgetexceeded paymentrequired quotaexceeded""",
     ErrorClass.RATE_LIMIT: "ratelimit ratelimitexceeded resourceexhausted throttling toomanyrequests",
     ErrorClass.AUTHENTICATION: "authentication invalidapikey unauthenticated unrecognizedclient expiredtoken",
     ErrorClass.PERMISSION: "permission permissiondenied accessdenied dataresidencymismatch",
@@ -55,7 +55,10 @@ _WORDS: Final = {
     ErrorClass.TIMEOUT: "timeout deadlineexceeded modeltimeout vectorstoretimeout",
 }
 _CLASS_OF_WORD: Final = {word: name for name, words in _WORDS.items() for word in words.split()}
-_CALLER_WORD: Final = re.compile(r"^invalid|^validation|^failedprecondition|^unsupported|image|policy|contentfilter")
+_CALLER_WORD: Final = re.compile(
+    r"^invalid|^validation|^failedprecondition|^unsupported|^parameterunknown|^outofrange|image|policy|contentfilter"
+    r"|^(safety|recitation|language|prohibitedcontent|spii|blocklist|contentblocked)$"
+)
 
 # Providers file these under a plain 400, so only the wording tells.
 _OVERFLOW: Final = re.compile(
@@ -106,7 +109,10 @@ def read_error(body: Any, status: int | None, path: str) -> ApiError:
     # With no message to be found, the body itself says most.
     message = holder.pop(member) if member else json_text(body.get("error") or body)
     if not (member or body.get("error")) and body.get("status") == "failed":
-        message = "The response failed."  # The body is an answer, which repeats its request.
+        # The body is an answer, which repeats its request. An interaction lists its errors.
+        listed = body["errors"][0] if type(body.get("errors")) is list and body["errors"] else None
+        has_message = type(listed) is dict and type(listed.get("message")) is str
+        holder, message = (listed, listed["message"]) if listed and has_message else (body, "The response failed.")
     spelling["message"] = "" if member is None else member if holder is body else f"error.{member}"
     if holder is not body and member:
         leave(body, "error", body.pop("error"))

@@ -1,7 +1,7 @@
-"""Bodies of other APIs that look like a chat's.
+"""Telling apart the APIs whose requests are `{"model": ..., "input": ...}`.
 
-Embeddings, speech, moderation and Gemini Interactions all send `{"model": ..., "input": ...}`, as Responses does. Read
-as a chat, their input would be sent to a model as a prompt. So they are refused by name.
+Responses and Gemini Interactions are chats of that shape. Embeddings, speech and moderation have it too, and read as a
+chat, their input would be sent to a model as a prompt. So the readers of chats refuse them by name.
 """
 
 import re
@@ -10,29 +10,27 @@ from typing import Any, Final
 from milena.ir.exceptions import TranslationError
 from milena.ir.model import Json
 
-_EMBEDDINGS: Final = "an embeddings request"
-_INTERACTIONS: Final = "a Gemini Interactions request"
-_SPEECH: Final = "a speech request"
-_MODERATION: Final = "a moderation request"
+_EMBEDDINGS: Final = "an embeddings request, and not a chat; name its operation, `embeddings`"
+_SPEECH: Final = "a speech request, which Milena does not translate"
+_MODERATION: Final = "a moderation request, which Milena does not translate"
 
 _API_OF_MEMBER: Final = {
     "encoding_format": _EMBEDDINGS,
     "dimensions": _EMBEDDINGS,
     "input_type": _EMBEDDINGS,
     "output_dimension": _EMBEDDINGS,
-    "system_instruction": _INTERACTIONS,
-    "generation_config": _INTERACTIONS,
-    "previous_interaction_id": _INTERACTIONS,
-    "agent": _INTERACTIONS,
-    "agent_config": _INTERACTIONS,
-    "response_modalities": _INTERACTIONS,
-    "response_mime_type": _INTERACTIONS,
     "voice": _SPEECH,
 }
 _API_OF_MODEL: Final = (
     (re.compile(r"embed|minilm|mpnet|voyage|(^|[/_-])(bge|gte|e5)([:_-]|$)", re.IGNORECASE), _EMBEDDINGS),
     (re.compile(r"(^|-)tts(-|$)", re.IGNORECASE), _SPEECH),
     (re.compile(r"moderation", re.IGNORECASE), _MODERATION),
+)
+_INTERACTIONS_MEMBERS: Final = frozenset(
+    {
+        *("system_instruction", "generation_config", "previous_interaction_id", "continuation_token", "agent"),
+        *("agent_config", "response_modalities", "response_mime_type"),
+    }
 )
 _INTERACTIONS_STEPS: Final = (
     *("user_input", "model_output", "system_input", "thought", "function_result"),
@@ -53,14 +51,36 @@ def refuse_other_request(body: Json) -> None:
     if body.get("input") is None or "messages" in body or "contents" in body:
         return
     if api := _other_api(body):
-        raise TranslationError("unknown-format", f"this is {api}, which Milena does not translate", "request")
+        raise TranslationError("unknown-format", f"this is {api}", "request")
+
+
+def is_embeddings(body: Json) -> bool:
+    if body.get("input") is None or "messages" in body or "contents" in body:
+        return False
+    return _other_api(body) == _EMBEDDINGS
+
+
+def is_interaction(body: Json) -> bool:
+    """A request with none of these marks means the same in Responses, and is taken for that."""
+    given = body.get("input")
+    if given is None or "messages" in body or "contents" in body:
+        return type(body.get("previous_interaction_id")) is str
+    if any(body[member] is not None for member in _INTERACTIONS_MEMBERS.intersection(body)):
+        return True
+    if type(body.get("response_format")) in (dict, list) and "text" not in body:
+        return not _has_type([body["response_format"]], ("json_schema", "json_object"))  # Those are Chat's words.
+    return _has_type(body.get("tools"), _INTERACTIONS_TOOLS) or _is_typed_content(given)
+
+
+def _is_typed_content(given: Any) -> bool:
+    return _has_type([given] if type(given) is dict else given, _INTERACTIONS_STEPS)
 
 
 def is_bare_input(body: Json) -> bool:
     """Whether a text stands beside members that no chat has, and beside none that only a chat has."""
     if type(body.get("input")) is not str or "messages" in body or "contents" in body:
         return False
-    return _ONLY_IN_CHATS.isdisjoint(body) and not _IN_ANY_API.issuperset(body)
+    return _ONLY_IN_CHATS.isdisjoint(body) and not (_IN_ANY_API.issuperset(body) or is_interaction(body))
 
 
 def refuse_other_answer(body: Json, path: str) -> None:
@@ -77,16 +97,13 @@ def _other_api(body: Json) -> str | None:
         if member in _API_OF_MEMBER and value is not None:
             return _API_OF_MEMBER[member]
     given = body["input"]
-    if _has_type(body.get("tools"), _INTERACTIONS_TOOLS):
-        return _INTERACTIONS
     if type(given) is list and given and type(given[0]) in (str, int, list):
         return _EMBEDDINGS
-    is_content = _has_type([given] if type(given) is dict else given, _INTERACTIONS_STEPS)
-    if type(given) is str or is_content:
+    if type(given) is str or _is_typed_content(given):
         for pattern, api in _API_OF_MODEL:
             if pattern.search(str(body.get("model"))):
                 return api
-    return _INTERACTIONS if is_content else None
+    return None
 
 
 def _has_type(items: Any, types: tuple[str, ...]) -> bool:

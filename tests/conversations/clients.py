@@ -9,6 +9,7 @@ import botocore.exceptions
 import botocore.session
 import openai
 from google import genai
+from google.genai._interactions import APIStatusError
 
 from tests.support.provider.talk import Call, Usage
 
@@ -187,6 +188,78 @@ class GeminiClient(Client):
         return failure.code
 
 
+class StreamFailed(Exception):
+    """The SDK hands an error event to its caller like any other."""
+
+
+class InteractionsClient(Client):
+    """The SDK has no accumulator, so a stream's steps are put together here."""
+
+    failure = APIStatusError
+
+    def connect(self, url, key):
+        options = {"base_url": url, "timeout": TIMEOUT_SECONDS * 1000, "retry_options": {"attempts": 1}}
+        return genai.Client(vertexai=False, api_key=key, http_options=options)
+
+    def say(self, text):
+        self.history.append({"type": "user_input", "content": [{"type": "text", "text": text}]})
+        return self.ask()
+
+    def give(self, results):
+        self.history += [
+            {"type": "function_result", "call_id": call.id, "name": call.name, "result": output}
+            for call, output in results
+        ]
+        return self.ask()
+
+    def ask(self):
+        request = {
+            "model": self.model,
+            "system_instruction": SYSTEM,
+            "input": self.history,
+            "generation_config": {"thinking_level": "low", "thinking_summaries": "auto"},
+            "store": False,
+            **self.extra,
+        }
+        if self.tools:
+            request["tools"] = [{"type": "function", "name": name, "parameters": SCHEMA} for name in self.tools]
+        if self.stream:
+            interaction, steps = _fold_steps(self.sdk.interactions.create(**request, stream=True))
+        else:
+            interaction = self.sdk.interactions.create(**request)
+            steps = [step.model_dump(mode="json", exclude_none=True) for step in interaction.steps]
+        self.history += steps
+
+        calls = [Call(x["id"], x["name"], x["arguments"]) for x in steps if x["type"] == "function_call"]
+        assert interaction.status == ("requires_action" if calls else "completed")
+        usage, text = interaction.usage, "".join(part["text"] for step in steps for part in step.get("content", []))
+        output = usage.total_output_tokens + usage.total_thought_tokens
+        return Reply(text, calls, Usage(usage.total_input_tokens, output, usage.total_cached_tokens), interaction.model)
+
+
+def _fold_steps(events):
+    interaction, steps, arguments = None, {}, {}
+    for event in events:
+        if event.event_type == "error":
+            raise StreamFailed(event.error.message)
+        if event.event_type == "interaction.completed":
+            interaction = event.interaction
+        elif event.event_type == "step.start":
+            steps[event.index] = event.step.model_dump(mode="json", exclude_none=True)
+        elif event.event_type == "step.delta":
+            step, delta = steps[event.index], event.delta
+            if delta.type == "arguments_delta":
+                arguments[event.index] = arguments.get(event.index, "") + delta.arguments
+            elif delta.type == "thought_signature":
+                step["signature"] = delta.signature
+            else:
+                member, piece = ("content", delta) if delta.type == "text" else ("summary", delta.content)
+                step.setdefault(member, [{"type": "text", "text": ""}])[0]["text"] += piece.text
+    for index, text in arguments.items():
+        steps[index]["arguments"] = json.loads(text)
+    return interaction, list(steps.values())
+
+
 class BedrockClient(Client):
     """botocore has no accumulator, so a stream's blocks are put together here."""
 
@@ -272,5 +345,6 @@ CLIENTS = {
     "openai-responses": ResponsesClient,
     "anthropic": AnthropicClient,
     "gemini": GeminiClient,
+    "gemini-interactions": InteractionsClient,
     "bedrock": BedrockClient,
 }

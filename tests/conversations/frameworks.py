@@ -22,6 +22,20 @@ async def pydantic_ai(url, model, tool):
     return (await agent.run(QUESTION, event_stream_handler=read_all)).output
 
 
+async def pydantic_ai_on_interactions(url, model, tool):
+    from pydantic_ai import Agent
+    from pydantic_ai.models.google_interactions import GoogleInteractionsModel
+    from pydantic_ai.providers.google import GoogleProvider
+
+    async def read_all(context, events):
+        async for _ in events:
+            pass
+
+    provider = GoogleProvider(base_url=url, api_key="any-key")
+    agent = Agent(GoogleInteractionsModel(model, provider=provider), tools=[tool])
+    return (await agent.run(QUESTION, event_stream_handler=read_all)).output
+
+
 async def langchain(url, model, tool):
     from langchain.agents import create_agent
     from langchain_openai import ChatOpenAI
@@ -47,4 +61,9 @@ async def openai_agents(url, model, tool):
         return run.final_output
 
 
-FRAMEWORKS = {"pydantic-ai": pydantic_ai, "langchain": langchain, "openai-agents": openai_agents}
+FRAMEWORKS = {
+    "pydantic-ai": pydantic_ai,
+    "pydantic-ai-interactions": pydantic_ai_on_interactions,
+    "langchain": langchain,
+    "openai-agents": openai_agents,
+}

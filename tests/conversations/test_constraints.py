@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from tests.conversations.clients import CLIENTS
+from tests.conversations.clients import CLIENTS, StreamFailed
 from tests.conversations.gateway import Gateway
 from tests.support.provider.server import KEY, Provider
 
@@ -13,12 +13,14 @@ STOPS = {
     "openai-chat": {"stop": ["END"]},
     "anthropic": {"stop_sequences": ["END"]},
     "gemini": {"stop_sequences": ["END"]},
+    "gemini-interactions": {"generation_config": {"stop_sequences": ["END"]}},
     "bedrock": {"inferenceConfig": {"maxTokens": 4096, "stopSequences": ["END"]}},
 }
 JSON_MODES = {
     "openai-chat": {"response_format": {"type": "json_object"}},
     "openai-responses": {"text": {"format": {"type": "json_object"}}},
     "gemini": {"response_mime_type": "application/json"},
+    "gemini-interactions": {"response_format": {"type": "text", "mime_type": "application/json"}},
 }
 streamed_and_not = pytest.mark.parametrize("stream", [False, True], ids=["buffered", "streamed"])
 
@@ -52,5 +54,5 @@ def test_json_comes_without_its_fence(caller, serving, stream):
 @streamed_and_not
 @pytest.mark.parametrize("caller", JSON_MODES)
 def test_text_that_is_not_json_fails_in_the_sdk(caller, stream):
-    with pytest.raises((openai.APIError, CLIENTS[caller].failure), match="JSON was asked for"):
+    with pytest.raises((openai.APIError, StreamFailed, CLIENTS[caller].failure), match="JSON was asked for"):
         ask(caller, "anthropic", "Take the 22.", stream, JSON_MODES[caller])

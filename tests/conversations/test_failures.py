@@ -6,6 +6,7 @@ import openai
 import pytest
 from google import genai
 
+from tests.conversations.clients import StreamFailed
 from tests.conversations.test_conversations import conversation, every_route
 from tests.support.provider.server import Provider
 
@@ -15,6 +16,7 @@ OVERFLOW_WORDING = {
     "openai-responses": "context_length_exceeded",
     "anthropic": "prompt is too long",
     "gemini": "input token count",
+    "gemini-interactions": "input token count",
     "bedrock": "too long",
 }
 STREAM_FAILURES = {
@@ -22,6 +24,7 @@ STREAM_FAILURES = {
     "openai-responses": (openai.APIError, RuntimeError),  # The SDK's word for a stream with no response.completed.
     "anthropic": anthropic.APIStatusError,
     "gemini": genai.errors.APIError,
+    "gemini-interactions": StreamFailed,
     "bedrock": botocore.exceptions.EventStreamError,
 }
 

@@ -65,7 +65,7 @@ def test_an_agent_framework_holds_three_turns(url, framework, serving):
         return f"news of {stop}"
 
     # Frameworks that speak Chat do not echo signatures.
-    model = f"via-{serving}" if framework == "openai-agents" else f"via-real-{serving}"
+    model = f"via-{serving}" if framework in ("openai-agents", "pydantic-ai-interactions") else f"via-real-{serving}"
     text = asyncio.run(asyncio.wait_for(FRAMEWORKS[framework](url, model, departures), TIMEOUT_SECONDS))
     assert len(stops) == 2 and all(f"gave news of {stop}" in text for stop in stops)
 

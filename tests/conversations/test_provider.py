@@ -93,4 +93,4 @@ def test_it_refuses_a_signature_that_is_not_its_own(provider, fault):
 
 
 def is_reasoning(part):
-    return part.get("type") in ("thinking", "reasoning") or "reasoningContent" in part
+    return part.get("type") in ("thinking", "reasoning", "thought") or "reasoningContent" in part

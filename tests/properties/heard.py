@@ -208,7 +208,45 @@ def _fold_bedrock(chunks):
     return body | {"output": {"message": {"content": [*blocks.values()]}}}
 
 
+def _hear_interactions(body):
+    finished = body["status"] != "in_progress"
+    heard = Heard(finish=body["status"] if finished else None, usage=_counts(body.get("usage")))
+    for step in body.get("steps", []):
+        heard.add("thought", "".join(part.get("text", "") for part in step.get("summary", [])))
+        heard.sign(step["type"] in ("thought", "function_call") and step.get("signature"))
+        for part in step.get("content", []):
+            heard.add("text", part.get("text"))
+            heard.add("media", part.get("data"))
+            heard.sources += [annotation.get("url") for annotation in part.get("annotations", [])]
+        if step["type"] == "function_call":
+            heard.call(step["id"], step["name"], step["arguments"])
+    return heard
+
+
+def _fold_interactions(chunks):
+    body, steps = {"status": "in_progress"}, {}
+    for event in (chunk for chunk in chunks if chunk != "[DONE]"):
+        body |= event.get("interaction", {})
+        if event["event_type"] == "step.start":
+            assert event["index"] == len(steps)
+            steps[event["index"]] = event["step"]
+        elif event["event_type"] == "step.delta":
+            step, delta = steps[event["index"]], event["delta"]
+            if delta["type"] == "arguments_delta":
+                _append(step, {"json": delta["arguments"]})
+            elif delta["type"] == "thought_summary":
+                _append(step, {"summary": [delta["content"]]})
+            elif step["type"] == "model_output":
+                _append(step, {"content": [delta]})
+            else:
+                step |= delta | {"type": step["type"]}
+    for step in steps.values():
+        step |= {"arguments": _arguments(step["json"])} if "json" in step else {}
+    return body | {"steps": [*steps.values()]}
+
+
 _READERS = {
+    "gemini-interactions": (_hear_interactions, _fold_interactions),
     "openai-chat": (_hear_chat, _fold_chat),
     "openai-responses": (_hear_responses, _fold_responses),
     "anthropic": (_hear_anthropic, _fold_anthropic),

@@ -28,7 +28,7 @@ def with_an_unknown_member(body, seen):
         if isinstance(node, dict):
             within = body[path[0]] if isinstance(body, list) and path else body
             shape = (
-                within.get("type"),
+                within.get("type") or within.get("event_type"),
                 *(step for step in path if isinstance(step, str)),
                 str(node.get("type")),
                 *node,
@@ -61,7 +61,7 @@ def is_hosted(node):
     if not isinstance(node, dict) or node.keys() & {"executableCode", "codeExecutionResult"}:
         return isinstance(node, dict)
     return re.search(
-        r"(?<!function)(?<!custom_tool)(?<!image_generation)_call|_tool_use|_tool_result|mcp_|tool_search",
+        r"(?<!function)(?<!custom_tool)(?<!image_generation)_call|_tool_use|_tool_result|mcp_|tool_search|search_result",
         str(node.get("type")),
     )
 
@@ -72,6 +72,9 @@ def in_a_hosted_step(chunks, path):
     if chunk.get("type") == "content_block_delta" and len(path) > 1:
         starts = (x for x in chunks if x["type"] == "content_block_start" and x["index"] == chunk["index"])
         return is_hosted(next(starts)["content_block"])
+    if chunk.get("event_type") == "step.delta" and len(path) > 1:
+        starts = (x for x in chunks if x["event_type"] == "step.start" and x["index"] == chunk["index"])
+        return is_hosted(next(starts)["step"])
     return any(is_hosted(reduce(getitem, path[:depth], chunks)) for depth in range(1, len(path) + 1))
 
 

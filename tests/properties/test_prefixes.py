@@ -9,12 +9,13 @@ from tests.properties.running import case, every_route, translate, translator
 from tests.properties.traffic import exchanges
 
 _HISTORIES = ("messages", "input", "contents")
-_BEFORE_THE_HISTORY = {"tools", "toolConfig", "system", "systemInstruction", "instructions"}
+_BEFORE_THE_HISTORY = {"tools", "toolConfig", "system", "systemInstruction", "system_instruction", "instructions"}
 OTHER_MODELS = {
     "openai-chat": "mistral-large-latest",
     "openai-responses": "gpt-4.1",
     "anthropic": "claude-opus-4-8",
     "gemini": "gemini-2.5-flash",
+    "gemini-interactions": "gemini-2.5-flash",
     "bedrock": "us.amazon.nova-pro-v1:0",
 }
 
@@ -26,7 +27,8 @@ def history_member(request):
 def is_the_models(entry):
     if "role" in entry:
         return entry["role"] in ("assistant", "model")
-    return not entry.get("type", "").endswith("_output")
+    kind = entry.get("type", "")
+    return kind == "model_output" or not kind.endswith(("_output", "_input", "function_result"))
 
 
 def earlier_turns(request):

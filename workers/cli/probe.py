@@ -13,14 +13,13 @@ from milena.workers.cli._kafka import setup_errors_as_messages
 if TYPE_CHECKING:
     from milena.workers.providers.probe.checks import CheckResult
 
-FORMATS = ("openai-chat", "openai-responses", "anthropic", "gemini", "bedrock")
 CHECKS = ("completion", "tool-call", "second-turn", "stream", "bad-key", "oversized-context")
 KEY_VARIABLE = "MILENA_PROBE_KEY"
 _COLOURS = {"pass": "green", "fail": "red", "skip": "yellow"}
 
 
 @click.command(short_help="Check a live provider through Milena's translation.")
-@click.option("--format", "format_name", required=True, type=click.Choice(FORMATS), help="What the provider speaks.")
+@click.option("--format", "format_name", required=True, metavar="FORMAT", help="What the provider speaks.")
 @click.option("--base-url", required=True, metavar="URL", help="As the format's official SDK takes it.")
 @click.option("--model", "models", required=True, multiple=True, metavar="NAME", help="Repeat it for more columns.")
 @click.option("--key-env", metavar="NAME", help=f"The variable that holds the API key.  [default: {KEY_VARIABLE}]")
@@ -58,6 +57,7 @@ def command(
     import msgspec
 
     from milena.ir import Profiles, TranslationError, Translator
+    from milena.ir.formats import get_api
     from milena.topics.config.providers import check_base_url
     from milena.workers.providers.probe.caller import Caller
     from milena.workers.providers.probe.checks import Probe
@@ -70,6 +70,7 @@ def command(
         raise click.BadParameter(str(error), param_hint="--base-url") from None
     try:
         known = Profiles.load(profiles) if profiles else None
+        get_api(format_name)  # It refuses a format that no server speaks.
         Translator(format_name, format_name, profile=profile, profiles=known)  # It refuses an unknown profile.
     except TranslationError as error:
         raise click.UsageError(str(error)) from None

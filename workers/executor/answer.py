@@ -29,6 +29,7 @@ class AnswerWriter:
         self._others = [header for header in request.others if header[0] != PROVIDER_MS]
         self._began = time.monotonic() - (number_in(request.others, PROVIDER_MS) or 0) / 1000
         self._shared = Envelope("chunk", request.format, attempt=attempt, model=request.model, context=request.context)
+        self._shared.operation = request.operation
         self._chunk_headers: list[Header] = []
 
     def others(self) -> list[Header]:

@@ -108,25 +108,27 @@ class Attempt:
         try:
             async with (
                 asyncio.timeout(_LONGEST_CALL_SECONDS),
-                self._client.post(body, request.model or "", bool(request.stream)) as answer,
+                self._client.post(body, request.model or "", bool(request.stream), request.operation) as answer,
             ):
-                if answer.is_stream:
+                if answer.is_stream and request.operation == "chat":
                     return await self._relay(answer, request.model)
                 self._is_paid_for = answer.status < 400
-                return self._whole(answer, await answer.read(), request.model)
+                return self._whole(answer, await answer.read(), request)
         except TransportError as error:
             return self._broke(error.fault, str(error))
         except TimeoutError:
             return self._broke("silent", f"the answer took more than {_LONGEST_CALL_SECONDS} s")
+        except TranslationError as error:  # The provider has no path for this request.
+            return Failure.own(self._reader.source, f"Milena rejected the request: {error}", ErrorClass.INVALID_REQUEST)
         except Unsendable as error:
             return self._broke("too-large", f"the answer is too large for Kafka: {error}")
 
-    def _whole(self, answer: HttpAnswer, body: bytes, model: str | None) -> Delivery | Failure:
+    def _whole(self, answer: HttpAnswer, body: bytes, request: Envelope) -> Delivery | Failure:
         try:
             if answer.status >= 400:
                 result = self._reader.error(body, status=answer.status, retry_after=answer.retry_after)
             else:
-                result = self._reader.response(body, model=model)
+                result = self._reader.response(body, model=request.model, operation=request.operation)
         except TranslationError:
             records = self._writer.whole(
                 "error" if answer.status >= 400 else "response", self._redacted(body), min(answer.status, 599)

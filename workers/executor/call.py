@@ -67,6 +67,7 @@ class ProviderCall:
         origin = Origin.parse(self._request.origin)
         source = services.config.inputs.get(origin.topic) if origin else None
         self._report = CallReport(source.route if source else DEFAULT_ROUTE, services.name, self._request.model)
+        self._report.is_count = self._request.operation == "count_tokens"
         self._writer = self._new_writer(partition.progress.epoch)
         self._interruption: asyncio.Timeout | None = None
         self._is_cancelled = False
@@ -184,7 +185,7 @@ class ProviderCall:
             self._attempt = Attempt(services.name, services.client, services.reader, self._writer, self._on_content)
             outcome = await self._traced(self._attempt)
 
-            usage = outcome.usage if isinstance(outcome, Delivery) else Usage()
+            usage = outcome.usage if isinstance(outcome, Delivery) and not self._report.is_count else Usage()
             if usage:
                 throttle.pace.settle(clock(), permit.tokens, usage.input_tokens, usage.output_tokens)
             if isinstance(outcome, Delivery) or outcome.error_class not in _PROVIDER_TROUBLE:
@@ -199,7 +200,7 @@ class ProviderCall:
             throttle.release(permit)
 
     async def _traced(self, attempt: Attempt) -> Delivery | Failure:
-        span = traces.start_span(f"chat {self._request.model}", self._request.others, "CLIENT")
+        span = traces.start_span(f"{self._request.operation} {self._request.model}", self._request.others, "CLIENT")
         outcome = None
         try:
             outcome = await attempt.run(self._record.value or b"", self._request)
@@ -208,7 +209,7 @@ class ProviderCall:
             if span:
                 usage = outcome.usage if isinstance(outcome, Delivery) else None
                 facts = {
-                    "gen_ai.operation.name": "chat",
+                    "gen_ai.operation.name": self._request.operation,
                     "gen_ai.provider.name": self._services.name,
                     "gen_ai.request.model": self._request.model,
                     "gen_ai.usage.input_tokens": usage.input_tokens if usage else None,

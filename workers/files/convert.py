@@ -68,7 +68,10 @@ class Converter:
         if source.response is None and source.chunks is None:
             return translation
         context = _answer_context(source, target, translation.context)
-        call = Call(self.translator(source.answer_format, target), context, model=source.model, key=source.key)
+        model = source.model if source.operation == "chat" else source.model or model_named(source.request)
+        back = self.translator(source.answer_format, target)
+        call = Call(back, context, model=model, key=source.key, operation=source.operation)
+        exchange.operation = call.operation
         call.wants_stream = answer.value
         if source.response is not None:
             self._response(source, translation, call)
@@ -82,7 +85,7 @@ class Converter:
         if stream is None and source.chunks is not None and get_format(source.format).model_in_url():
             stream = True
         translator = self.translator(source.format, exchange.format, source.training)
-        result = translator.request(source.request, model=source.model, stream=stream)
+        result = translator.request(source.request, model=source.model, stream=stream, operation=source.operation)
         exchange.request = _raw(result.data)
         translation.losses += result.losses
         translation.model, translation.context = result.model, result.context
@@ -164,7 +167,8 @@ def model_named(body: Any) -> str | None:
         return None
     model = body.get("model") or body.get("modelVersion")
     ir_request = body.get("request") if IR_MARK in body else None
-    return model if isinstance(model, str) else model_named(body.get("message") or body.get("response") or ir_request)
+    inner = body.get("message") or body.get("response") or body.get("interaction") or ir_request
+    return model if isinstance(model, str) else model_named(inner)
 
 
 def _embedded(chunk: bytes) -> msgspec.Raw | str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from milena.ir import Loss
+from milena.ir import Loss, Operation
 from milena.ir.model import Json
 
 CONTEXT_MEMBER = "milena_context"
@@ -16,6 +16,7 @@ class Exchange(msgspec.Struct, kw_only=True):
 
     id: Any = None
     format: str = ""
+    operation: Operation = "chat"
     model: str | None = None
     stream: bool | None = None
     status: int | None = None
@@ -57,6 +58,7 @@ class Exchange(msgspec.Struct, kw_only=True):
         own = {
             "id": self.id,
             "format": self.format or None,
+            "operation": None if self.operation == "chat" else self.operation,
             "model": self.model,
             "stream": self.stream,
             "status": self.status,

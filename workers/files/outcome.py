@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from milena.ir import Loss, Usage
+from milena.ir import Loss, Operation, Usage
 from milena.workers.files.batch.side_file import LossyEntry
 from milena.workers.files.records import FileRecord
 
@@ -23,6 +23,7 @@ class RecordOutcome(msgspec.Struct, gc=False):
     failed: bool = False  # its answer is an error or a broken stream, which a retry may make good
     envelope: str | None = None
     format: str | None = None
+    operation: Operation = "chat"
     model: str | None = None
     kept_model: bool = False  # the request changed format, and names a model that nobody chose for the target
     notes: list[str] = []  # what was already wrong in the source

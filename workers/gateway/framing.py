@@ -5,16 +5,11 @@ import zlib
 
 import msgspec
 
-from milena.ir.http_api import HttpApi, server_sent_event
+from milena.ir.http_api import HttpApi
 
 _STRING_HEADER = 7
 
 
-class _Typed(msgspec.Struct):
-    type: object = None
-
-
-_TYPED = msgspec.json.Decoder(_Typed)
 _AWS_EVENT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
@@ -24,9 +19,7 @@ def frame(api: HttpApi, chunk: bytes) -> bytes:
         event, payload = next(iter(events.items()))
         return _aws_message(event, bytes(payload))
     # A chunk that was passed on untouched may have been spread over lines. In JSON that is only white space.
-    line = chunk.replace(b"\n", b" ").replace(b"\r", b" ")
-    name = _TYPED.decode(line).type if api.framing == "named-sse" and line.startswith(b"{") else None
-    return server_sent_event(line, name if isinstance(name, str) else None)
+    return api.server_sent_event(chunk.replace(b"\n", b" ").replace(b"\r", b" "))
 
 
 def keep_alive(api: HttpApi) -> bytes:

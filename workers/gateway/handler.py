@@ -14,12 +14,13 @@ from contextlib import aclosing, suppress
 import msgspec
 from aiohttp import web
 
-from milena.ir import ErrorClass, TranslationError, parse_json
+from milena.ir import ErrorClass, Operation, TranslationError, parse_json
 from milena.ir.formats import find_api
 from milena.ir.http_api import PathFacts
+from milena.ir.model import OPERATIONS
 from milena.topics import Client, Config, ContractError, ReadTooSlowly, SetupError
 from milena.topics.config.model import as_names
-from milena.topics.config.providers import choices_for, split_target
+from milena.topics.config.providers import choices_for, choices_for_operation, split_target
 from milena.topics.contract import PROVIDER_MS, Envelope, number_in
 from milena.topics.kafka.sender import Unsendable
 from milena.workers.gateway.access import Access
@@ -27,6 +28,7 @@ from milena.workers.gateway.presence import Presence
 from milena.workers.gateway.reply import Reply
 from milena.workers.monitoring import traces
 from milena.workers.monitoring.gateway_metrics import GatewayMetrics
+from milena.workers.providers.dispatch import choose_model
 
 _BODY_SECONDS = 60
 _USUAL_FORMAT = "openai-chat"
@@ -66,7 +68,7 @@ class Handler:
         self._bytes_in_hand = 0
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
-        format_name, facts = self._read_path(request)
+        format_name, facts, operation = self._read_path(request)
         reply = Reply(request, format_name)
         try:
             try:
@@ -74,7 +76,7 @@ class Handler:
                     raise Refusal(*denial)
                 if facts is None or request.method != "POST":
                     return self._other_path(request, facts)
-                await self._call(request, format_name, facts, reply)
+                await self._call(request, format_name, facts, operation, reply)
             except Refusal as refusal:
                 await reply.fail(str(refusal), refusal.error_class, refusal.status)
         except (ConnectionError, ReadTooSlowly):
@@ -89,14 +91,15 @@ class Handler:
         self._metrics.ended(format_name, "cut" if reply.failed and reply.is_streaming else reply.response.status)
         return reply.response
 
-    def _read_path(self, request: web.BaseRequest) -> tuple[str, PathFacts | None]:
+    def _read_path(self, request: web.BaseRequest) -> tuple[str, PathFacts | None, Operation]:
         """For a path that is not served, the format is a guess, in which to say so."""
-        found = find_api(request.rel_url.raw_path)
-        if found and found[0] in self._clients and not found[1].shares_path:
-            return found[0], found[2]
+        for operation in OPERATIONS:
+            found = find_api(request.rel_url.raw_path, operation, self._clients)
+            if found and not found[1].shares_path:
+                return found[0], found[2], operation
         if "anthropic-version" in request.headers:
-            return "anthropic", None
-        return "gemini" if "x-goog-api-key" in request.headers else _USUAL_FORMAT, None
+            return "anthropic", None, "chat"
+        return "gemini" if "x-goog-api-key" in request.headers else _USUAL_FORMAT, None, "chat"
 
     def _other_path(self, request: web.BaseRequest, facts: PathFacts | None) -> web.Response:
         if "Upgrade" in request.headers:  # Codex tries a WebSocket first, and this status makes it use HTTP at once.
@@ -105,9 +108,14 @@ class Handler:
             return web.json_response(_model_list([name for name in self._config.models if not set(name) & set("*?[")]))
         if facts:
             raise Refusal("Send the request with POST.", ErrorClass.INVALID_REQUEST, 405)
-        raise Refusal("This gateway serves the chat APIs and /v1/models, and not this path.", ErrorClass.NOT_FOUND)
+        raise Refusal(
+            "This gateway serves chats, token counts, embeddings and /v1/models, and not this path.",
+            ErrorClass.NOT_FOUND,
+        )
 
-    async def _call(self, request: web.BaseRequest, format_name: str, facts: PathFacts, reply: Reply) -> None:
+    async def _call(
+        self, request: web.BaseRequest, format_name: str, facts: PathFacts, operation: Operation, reply: Reply
+    ) -> None:
         if facts.stream and format_name == "gemini" and request.query.get("alt") != "sse":
             raise Refusal("Ask for the stream with ?alt=sse.", ErrorClass.INVALID_REQUEST)
         incoming = [
@@ -120,7 +128,7 @@ class Handler:
         body = bytearray()
         try:
             await self._read_body(request, body)
-            await self._relay(bytes(body), format_name, facts, trace, reply)
+            await self._relay(bytes(body), format_name, facts, operation, trace, reply)
         finally:
             self._bytes_in_hand -= len(body)
             if span:
@@ -149,17 +157,17 @@ class Handler:
             raise Refusal("The request's body cannot be unpacked.", ErrorClass.INVALID_REQUEST) from None
 
     async def _relay(
-        self, body: bytes, format_name: str, facts: PathFacts, trace: dict[str, str], reply: Reply
+        self, body: bytes, format_name: str, facts: PathFacts, operation: Operation, trace: dict[str, str], reply: Reply
     ) -> None:
         began, asked = time.monotonic(), _read_asked(body)
-        providers = self._providers_for(asked.model if isinstance(asked.model, str) else facts.model)
+        providers = self._providers_for(choose_model(asked.model, facts.model), operation)
         if absent := self._presence.absent_for_new_call(providers[0]):
             raise Refusal(f"The pipeline is not ready: {absent}.", ErrorClass.OVERLOADED, 503)
 
         client, settings = self._clients[format_name], self._config.gateway
         last: Envelope | None = None
         try:
-            envelope = client.envelope(None, facts.model, trace, stream=facts.stream)
+            envelope = client.envelope(None, facts.model, trace, stream=facts.stream, operation=operation)
             async with (
                 asyncio.timeout(None) as patience,
                 aclosing(client.exchange(body, envelope, settings.timeout)) as records,
@@ -204,13 +212,17 @@ class Handler:
         causes = [self._presence.absent_for_running_call(provider) for provider in providers]
         return causes[0] if all(causes) else None
 
-    def _providers_for(self, model: str | None) -> list[str | None]:
+    def _providers_for(self, model: str | None, operation: Operation) -> list[str | None]:
         """The first choice and the fallbacks. None stands for a target that is only a format."""
         targets = self._default_targets or choices_for(self._config.models, model)
         if not targets:
             served = ", ".join(self._config.models)
             raise Refusal(f"This gateway has no provider for that model. It serves {served}.", ErrorClass.NOT_FOUND)
-        names = [split_target(target)[0] for target in targets]
+        able = choices_for_operation(targets, operation, self._config.providers)
+        if not able:
+            what = "count tokens" if operation == "count_tokens" else "make embeddings"
+            raise Refusal(f"The provider {split_target(targets[0])[0]} cannot {what}.", ErrorClass.NOT_FOUND)
+        names = [split_target(target)[0] for target in able]
         return [name if name in self._config.providers else None for name in names]
 
     def _abandon(self, request: web.BaseRequest, format_name: str) -> web.Response:

@@ -85,6 +85,8 @@ class Reply:
             # Google's JavaScript SDK reads the error only if it arrives alone. Otherwise it blames "incomplete JSON".
             await asyncio.sleep(_APART_SECONDS)
             await self._write(self._last_chunk)
+        elif self.failed and self._api.hangs_up_after_error and self._request.transport:
+            self._request.transport.close()  # What was written still goes out, but not the body's proper end.
         else:
             await self._write(b"")
 

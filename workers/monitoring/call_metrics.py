@@ -40,6 +40,8 @@ class CallReport:
     route: str
     provider: str
     model: str | None
+    is_count: bool = False
+    """A count of tokens is answered at once, which says nothing of how fast the model is."""
     waited: float | None = None
     """From the request's arrival on the provider's topic to the first attempt."""
     attempt_started: float = 0.0
@@ -131,7 +133,7 @@ class CallMetrics(Collector):
         if call.first_content is not None:
             self._first_chunks.labels(*labels).observe(call.first_content)
             self._cuts.labels(*labels[:2]).inc(bool(error_class) and not cancelled)
-        if not error_class:
+        if not (error_class or call.is_count):
             self._durations.labels(*labels).observe(time.monotonic() - call.attempt_started)
         if usage and all(0 <= count <= MAX_TOKENS_AN_ANSWER for count in (usage.input_tokens, usage.output_tokens)):
             self._tokens.labels(*labels, "input").observe(usage.input_tokens)

@@ -13,7 +13,7 @@ import msgspec
 
 from milena.ir import LossError, Result
 from milena.topics.config import Config
-from milena.topics.config.providers import choices_for, split_target
+from milena.topics.config.providers import choices_for, choices_for_operation, split_target
 from milena.topics.contract import Envelope, last_header, reply_partition
 from milena.workers.files.transfer.label import HEADER as SENT_FROM_FILE
 
@@ -51,6 +51,8 @@ class Dispatch(NamedTuple):
 class _NamesModel(msgspec.Struct):
     model: Any = None
     request: "_NamesModel | None" = None  # The IR wraps its request.
+    count_request: "_NamesModel | None" = None
+    embedding_request: "_NamesModel | None" = None
 
 
 _NAMES_MODEL = msgspec.json.Decoder(_NamesModel)
@@ -62,8 +64,14 @@ def model_asked_for(envelope: Envelope, body: bytes) -> str | None:
         named = _NAMES_MODEL.decode(body)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return envelope.model  # The translation will say what is wrong with the body.
-    model = (named.request or named).model
-    return model if isinstance(model, str) and model else envelope.model
+    inner = named.request or named.count_request or named.embedding_request or named
+    return choose_model(inner.model, envelope.model)
+
+
+def choose_model(in_body: object, beside_body: str | None) -> str | None:
+    """Gemini's bodies may repeat the URL's model, with a prefix."""
+    is_own_name = isinstance(in_body, str) and in_body not in ("", f"models/{beside_body}")
+    return str(in_body) if is_own_name else beside_body
 
 
 def is_to_be_executed(request: Envelope) -> bool:
@@ -90,11 +98,15 @@ class Dispatcher:
     ) -> Dispatch:
         """`envelope` is that of the caller's request. If no choice is allowed, the first one's LossError is raised."""
         route = self._config.inputs[origin.topic].route
+        # If none has the operation, the first one's translation says so.
+        choices = choices_for_operation(choices, envelope.operation, self._config.providers) or choices[:1]
         refusals = []
         for position, choice in enumerate(choices):
             translator = self._translator(route, source, self._with_model(choice, envelope, body))
             try:
-                result = translator.request(body, model=envelope.model, stream=envelope.stream)
+                result = translator.request(
+                    body, model=envelope.model, stream=envelope.stream, operation=envelope.operation
+                )
             except LossError as refusal:
                 refusals.append(refusal)
                 continue
@@ -117,6 +129,7 @@ class Dispatcher:
                 others=envelope.others,
                 deadline=envelope.deadline,
                 execute=envelope.execute,
+                operation=envelope.operation,
                 fallbacks=tuple(choices[position + 1 :]),
                 origin=str(origin) if is_provider else None,
             )

@@ -17,7 +17,8 @@ from typing import Literal, Self
 import aiohttp
 from yarl import URL
 
-from milena.ir.formats import get_api
+from milena.ir import Operation
+from milena.ir.formats import api_for_request, get_api
 from milena.ir.http_api import AWS_CONTENT_TYPE, SSE_CONTENT_TYPE
 from milena.topics.config.providers import Provider, is_loopback
 from milena.workers.providers.credentials import Credentials, SignInError
@@ -90,9 +91,8 @@ class ProviderClient:
         """`max_bytes` is the limit for a whole answer, and for each event of a stream."""
         self.credentials = credentials
         self._provider, self._max_bytes = provider, max_bytes
-        self._api = get_api(provider.format, provider.profile)
         self._proxy = _proxy_for(URL(provider.base_url))
-        if self._api.framing == "aws":
+        if get_api(provider.format, provider.profile).framing == "aws":
             AwsDecoder()  # It says now, and not in the first stream, if its extra is missing.
 
     async def __aenter__(self) -> Self:
@@ -109,10 +109,13 @@ class ProviderClient:
         await self._session.close()
 
     @asynccontextmanager
-    async def post(self, body: bytes, model: str, stream: bool) -> AsyncIterator[HttpAnswer]:
+    async def post(
+        self, body: bytes, model: str, stream: bool, operation: Operation = "chat"
+    ) -> AsyncIterator[HttpAnswer]:
         """Leaving the block before the answer's end closes the connection, which tells the provider to stop."""
-        url = self._api.url(self._provider.base_url, model, stream)
-        headers = self._api.request_headers(None) | self._provider.headers
+        api = api_for_request(self._provider.format, self._provider.profile, operation, body)
+        url = api.url(self._provider.base_url, model, stream)
+        headers = api.request_headers(None) | self._provider.headers
         with _explained("no answer", "unreachable"):
             await self.credentials.sign(url, headers, body)
             # The timeout for reading starts only once the request is written, which a dead peer can put off for ever.

@@ -11,6 +11,7 @@ REASONS = (
     "missing-key",
     "unknown-format",
     "ambiguous-format",
+    "unsupported-operation",
     "no-target",
     "invalid-context",
     "invalid-json",

@@ -137,7 +137,7 @@ def resolve_routing(received: InputRecord, topic: InputTopic) -> Routing:
     unparsable = received.problem is not None and (received.problem.code == "too-large" or is_heavy(received.record))
     if source is None and envelope.kind != "end" and not unparsable:
         try:
-            source = detect_format(parse_json(received.record.value or b""), envelope.kind)
+            source = detect_format(parse_json(received.record.value or b""), envelope.kind, envelope.operation)
         except Exception as error:
             problem = problem or RecordError.of(error)
     return Routing(source, targets, context, problem, fallbacks if len(targets) == 1 else ())

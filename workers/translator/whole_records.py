@@ -58,10 +58,13 @@ def translate_answer(publisher: Publisher, received: InputRecord, routing: Routi
     status = (envelope.status or 500) if failed else 200
     # A translated answer names the model as its caller did, and tokens belong to the one that answered.
     answered_by = envelope.model or (routing.context.provider_model if routing.context else None)
+    if routing.context and envelope.operation == "chat":  # An executor need only copy the context.
+        envelope.operation = routing.context.operation
     usages: list[tuple[str | None, Usage | None]] = []
 
     def deliver(source: str, target: str) -> tuple[str, Sequence[Loss]]:
-        call = Call(publisher.translator(source, target), routing.context_for(target), model=envelope.model, key=seed)
+        back, context = publisher.translator(source, target), routing.context_for(target)
+        call = Call(back, context, model=envelope.model, key=seed, operation=envelope.operation)
         if not received.key:
             call.wants_stream = False  # Chunks with no key would have no order.
         result = call.answer(body, status=status, retry_after=envelope.retry_after, failed=failed)
@@ -147,6 +150,7 @@ def _send_answer(
         status=result.status,
         retry_after=result.retry_after,
         losses=loss_codes(losses),
+        operation=received.envelope.operation,
         others=[*received.envelope.others, *labels],
     )
     topic = publisher.output_topic(target, "responses")

@@ -2,6 +2,7 @@
 
 from milena.ir.format import BodyKind, Format
 from milena.ir.formats.anthropic import answer, http, request
+from milena.ir.formats.anthropic.counts import COUNTS
 from milena.ir.formats.anthropic.errors import write_error
 from milena.ir.formats.anthropic.stream_reader import MessagesReader
 from milena.ir.formats.anthropic.stream_writer import MessagesWriter
@@ -32,8 +33,10 @@ FORMAT = Format(
     write_error=write_error,
     stream_reader=MessagesReader,
     stream_writer=MessagesWriter,
+    opens_stream=lambda chunk: chunk.get("type") == "message_start",
     http=http.API,
     http_by_profile={"claude-vertex": http.ON_VERTEX, "claude-bedrock": http.ON_BEDROCK},
+    counts=COUNTS,
     rules=Rules(
         merge_turns=True,
         opens_with_user=True,

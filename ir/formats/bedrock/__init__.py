@@ -3,6 +3,7 @@
 from milena.ir.format import BodyKind, Format
 from milena.ir.formats.bedrock import answer, http, request
 from milena.ir.formats.bedrock.content import issuer_of
+from milena.ir.formats.bedrock.counts import COUNTS
 from milena.ir.formats.bedrock.errors import write_error
 from milena.ir.formats.bedrock.stream_reader import EVENTS, ConverseReader
 from milena.ir.formats.bedrock.stream_writer import ConverseWriter
@@ -36,7 +37,9 @@ FORMAT = Format(
     write_error=write_error,
     stream_reader=ConverseReader,
     stream_writer=ConverseWriter,
+    opens_stream=lambda chunk: "messageStart" in chunk,
     http=http.API,
+    counts=COUNTS,
     rules=Rules(
         merge_turns=True,
         opens_with_user=True,

@@ -2,6 +2,8 @@
 
 from milena.ir.format import BodyKind, Format
 from milena.ir.formats.gemini import answer, http, request
+from milena.ir.formats.gemini.counts import COUNTS
+from milena.ir.formats.gemini.embeddings import EMBEDDINGS
 from milena.ir.formats.gemini.errors import write_error
 from milena.ir.formats.gemini.stream import GeminiReader, GeminiWriter
 from milena.ir.losses.remainders import ANSWER_BOOKKEEPING, Remainders
@@ -33,6 +35,8 @@ FORMAT = Format(
     stream_writer=GeminiWriter,
     http=http.API,
     http_by_profile={"vertex": http.ON_VERTEX},
+    counts=COUNTS,
+    embeddings=EMBEDDINGS,
     rules=Rules(
         opens_with_user=True,
         inline_media=("image/*", "audio/*", "video/*", "text/*", "application/pdf"),

@@ -3,6 +3,7 @@
 from typing import Final
 
 from milena.ir.model import ApiError, ErrorClass, Json
+from milena.ir.wire.google import in_googles_words
 
 _STATUSES: Final = {
     ErrorClass.INVALID_REQUEST: "INVALID_ARGUMENT",
@@ -17,14 +18,10 @@ _STATUSES: Final = {
     ErrorClass.TIMEOUT: "DEADLINE_EXCEEDED",
     ErrorClass.SERVER: "INTERNAL",
 }
-# An overflow has no status of its own, so clients go by these words.
-_OVERFLOW: Final = "The input token count exceeds the maximum number of tokens allowed"
 
 
 def write_error(error: ApiError) -> Json:
-    message = error.message
-    if error.error_class is ErrorClass.CONTEXT_OVERFLOW and "input token count" not in message:
-        message = f"{_OVERFLOW}: {message}"
+    message = in_googles_words(error, error.message)
     inner: Json = {"code": error.status, "message": message, "status": _STATUSES[error.error_class]}
     if error.retry_after is not None:
         delay = f"{error.retry_after:.3f}".rstrip("0").rstrip(".")

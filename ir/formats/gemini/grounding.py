@@ -2,10 +2,10 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
-from itertools import accumulate
 from typing import Any
 
 from milena.ir.model import Citation, Json, Part, Text
+from milena.ir.wire.google import byte_ends
 from milena.ir.wire.writing import present
 
 
@@ -35,16 +35,12 @@ def _member(holder: Any, key: str, kind: type[Any]) -> Any:
 
 def attach(citations: list[tuple[int, Citation]], parts: list[Part]) -> None:
     texts = {part.path.rpartition(".")[2]: part for part in parts if type(part) is Text and part.text}
-    byte_ends = {
-        number: list(accumulate([len(character.encode()) for character in text.text]))
-        for number, text in texts.items()
-        if citations and not text.text.isascii()
-    }
+    ends_of = {number: byte_ends(text.text) for number, text in texts.items() if citations and not text.text.isascii()}
     first = next(iter(texts), None)
     for index, citation in citations if first is not None else ():
         number = str(index) if str(index) in texts else str(first)
         text = texts[number]
-        if citation.end and (ends := byte_ends.get(number)):
+        if citation.end and (ends := ends_of.get(number)):
             citation.start, citation.end = bisect_right(ends, citation.start or 0), bisect_right(ends, citation.end)
         if (citation.end or 0) > len(text.text):
             citation.start = citation.end = None

@@ -8,6 +8,7 @@ from milena.ir.formats.gemini.spelling import put_listed, take_listed, to_camel_
 from milena.ir.losses.report import Report
 from milena.ir.model import HostedTool, Json, Message, OutputFormat, Request, Role, Text
 from milena.ir.profiles.rules import Rules
+from milena.ir.wire.google import asks_for_images
 from milena.ir.wire.reading import leave, one_of, spell, take, take_filled, take_inside, take_usual, wrong_shape
 from milena.ir.wire.settings import SettingsTable
 from milena.ir.wire.writing import lone_text, parts_of, put, restore, spelled
@@ -91,7 +92,7 @@ def _take_config(body: Json, request: Request) -> None:
         request.output_format = _take_output_format(config)
     elif config.get("responseFormat"):
         request.output_format = _take_response_format(config)
-    if _asks_for_images(config.get("responseModalities")):
+    if asks_for_images(config.get("responseModalities")):
         tool = HostedTool("image_generation", path=f"{_CONFIG}.responseModalities")
         spell(tool, "modalities", " ".join(config.pop("responseModalities")))
         request.tools.append(tool)
@@ -99,12 +100,6 @@ def _take_config(body: Json, request: Request) -> None:
         settings["reasoning_summary"] = "auto" if shown else "none"
         spell(request, "reasoning_summary", f"{_THINKING}.includeThoughts")
     leave(body, "generationConfig", body.pop("generationConfig"))
-
-
-def _asks_for_images(modalities: object) -> bool:
-    if type(modalities) is not list or not all(type(each) is str for each in modalities):
-        return False
-    return {each.upper() for each in modalities} - {"TEXT"} == {"IMAGE"}
 
 
 def _take_response_format(config: Json) -> OutputFormat | None:

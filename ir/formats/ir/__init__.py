@@ -1,7 +1,7 @@
 """The IR itself, as versioned JSON."""
 
 from milena.ir.format import Format
-from milena.ir.formats.ir import documents
+from milena.ir.formats.ir import documents, operations
 from milena.ir.formats.ir.events import EventReader, EventWriter
 from milena.ir.model import Settings
 
@@ -16,6 +16,8 @@ FORMAT = Format(
     read_error=documents.read_error,
     stream_reader=EventReader,
     stream_writer=EventWriter,
+    counts=operations.COUNTS,
+    embeddings=operations.EMBEDDINGS,
     settings=Settings.__optional_keys__,
     needs_model=False,
     neutral=True,

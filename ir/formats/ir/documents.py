@@ -45,7 +45,7 @@ def check_codes(root: Node, path: str) -> None:
 
 
 def read_request(body: Json) -> Request:
-    request = _read(body, "request", _REQUEST, "request")
+    request = read_document(body, "request", _REQUEST, "request")
     # The decoder passes over a TypedDict's unknown members.
     if unknown := body["request"].get("settings", {}).keys() - request.settings.keys():
         raise TranslationError(
@@ -55,16 +55,16 @@ def read_request(body: Json) -> Request:
 
 
 def read_response(body: Json) -> Response:
-    return _read(body, "response", _RESPONSE, "response")
+    return read_document(body, "response", _RESPONSE, "response")
 
 
 def read_error(body: Any, path: str = "response") -> ApiError:
     if type(body) is not dict:
         raise wrong_shape(path, dict, body)
-    return _read(body, "error", _ERROR, path)
+    return read_document(body, "error", _ERROR, path)
 
 
-def _read(body: Json, kind: str, decoder: msgspec.json.Decoder[D], path: str) -> D:
+def read_document(body: Json, kind: str, decoder: msgspec.json.Decoder[D], path: str) -> D:
     check_version(body, path)
     if unknown := body.keys() - {kind}:
         raise TranslationError("invalid-shape", f"an IR {kind} has no such member", f"{path}.{min(unknown)}")

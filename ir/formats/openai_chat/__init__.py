@@ -7,6 +7,7 @@ from milena.ir.formats.openai_chat.stream_reader import ChatReader
 from milena.ir.formats.openai_chat.stream_writer import ChatWriter
 from milena.ir.model import Json
 from milena.ir.profiles.rules import Rules
+from milena.ir.wire.openai.embeddings import EMBEDDINGS
 from milena.ir.wire.openai.errors import write_error
 from milena.ir.wire.openai.members import OPENAI_MEDIA, OPENAI_STATUSES
 from milena.ir.wire.reading import SHARED_TIERS
@@ -33,6 +34,7 @@ FORMAT = Format(
     stream_reader=ChatReader,
     stream_writer=ChatWriter,
     http=http.API,
+    embeddings=EMBEDDINGS,
     rules=Rules(
         late_system="keep",
         inline_media=(*OPENAI_MEDIA, "audio/wav", "audio/mpeg"),

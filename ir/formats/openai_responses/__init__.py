@@ -2,19 +2,23 @@
 
 from milena.ir.format import BodyKind, Format
 from milena.ir.formats.openai_responses import answer, http, request
+from milena.ir.formats.openai_responses.counts import COUNTS
 from milena.ir.formats.openai_responses.remainders import ANSWER_REMAINDERS, REQUEST_REMAINDERS
 from milena.ir.formats.openai_responses.stream_reader import ResponsesReader
 from milena.ir.formats.openai_responses.stream_writer import ResponsesWriter
 from milena.ir.model import Json
 from milena.ir.profiles.rules import Rules
+from milena.ir.wire.openai.embeddings import EMBEDDINGS
 from milena.ir.wire.openai.errors import write_error
 from milena.ir.wire.openai.members import OPENAI_MEDIA, OPENAI_STATUSES
+from milena.ir.wire.other_apis import is_interaction
 from milena.ir.wire.reading import SHARED_TIERS
 
 
 def _recognises(body: Json, kind: BodyKind) -> bool:
     if kind == "request":
-        return "input" in body or "previous_response_id" in body or type(body.get("prompt")) is dict
+        has_input = "input" in body and not is_interaction(body)
+        return has_input or "previous_response_id" in body or type(body.get("prompt")) is dict
     if kind == "chunk":
         return str(body.get("type")).startswith("response.")
     return kind == "response" and (body.get("object") == "response" or type(body.get("output")) is list)
@@ -30,7 +34,10 @@ FORMAT = Format(
     write_error=write_error,
     stream_reader=ResponsesReader,
     stream_writer=ResponsesWriter,
+    opens_stream=lambda chunk: chunk.get("type") == "response.created",
     http=http.API,
+    counts=COUNTS,
+    embeddings=EMBEDDINGS,
     rules=Rules(
         late_system="keep",
         developer_role=True,

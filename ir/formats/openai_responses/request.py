@@ -2,13 +2,14 @@
 
 from typing import Final
 
+from milena.ir.exceptions import TranslationError
 from milena.ir.formats.openai_responses.items import read_item, write_items
 from milena.ir.formats.openai_responses.tools import read_tool, take_choice, write_choice, write_tool
 from milena.ir.losses.report import Report
 from milena.ir.model import Json, Message, OutputFormat, Request, Text
 from milena.ir.profiles.rules import Rules
 from milena.ir.wire.openai.members import SHARED_SETTINGS, read_schema_format, write_schema_format
-from milena.ir.wire.other_apis import refuse_other_request
+from milena.ir.wire.other_apis import is_interaction, refuse_other_request
 from milena.ir.wire.reading import leave, spell, split_system, take, take_filled, take_objects, wrong_shape
 from milena.ir.wire.settings import SettingsTable
 from milena.ir.wire.writing import begin_request, lone_text, put, restore, spelled, spelled_count
@@ -32,6 +33,8 @@ _IN_PLACE_OF_INPUT: Final = ("input", "instructions", "prompt", "previous_respon
 
 def read_request(body: Json, model: str | None) -> Request:
     refuse_other_request(body)
+    if is_interaction(body):
+        raise TranslationError("unknown-format", "this is a Gemini Interactions request, and not Responses", "request")
     if body.keys().isdisjoint(_IN_PLACE_OF_INPUT):
         raise wrong_shape(_INPUT, "a string or a list", None)
     if type(body.get("input")) is str:

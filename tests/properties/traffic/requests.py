@@ -4,7 +4,7 @@ import json
 import re
 
 from tests.properties.traffic.plots import text
-from tests.support.provider import anthropic, bedrock, chat, gemini, responses
+from tests.support.provider import anthropic, bedrock, chat, gemini, interactions, responses
 from tests.support.provider.talk import Image, Result, Text
 
 
@@ -160,7 +160,35 @@ def _bedrock(prompt, rng):
     return body | {"inferenceConfig": _some(rng, maxTokens=4096, temperature=1, stopSequences=["END"])}
 
 
+def _interactions(prompt, rng):
+    steps = []
+    for turn in prompt.turns:
+        if turn.role == "assistant":
+            steps += map(interactions.write_step, turn.parts)
+            continue
+        for part in turn.all(Result):
+            result = rng.choice([part.text, [interactions.write_content(part)], {"news": part.text}])
+            named = {"call_id": part.id, "name": part.name, **_some(rng, is_error=True)}
+            steps.append({"type": "function_result", "result": result, **named})
+        if others := [interactions.write_content(part) for part in turn.parts if type(part) is not Result]:
+            steps.append({"type": "user_input", "content": others})
+
+    body = {"model": prompt.model, "input": steps, "stream": prompt.stream}
+    config = _some(rng, max_output_tokens=9000, temperature=0.5, seed=7, stop_sequences=["END"])
+    if prompt.tools:
+        functions = [_declaration(rng, name, parameters=schema) for name, schema in prompt.tools.items()]
+        choice = rng.choice(
+            ["auto", "validated", "any", {"allowed_tools": {"mode": "any", "tools": [min(prompt.tools)]}}]
+        )
+        body["tools"] = [{"type": "function", **function} for function in functions]
+        config |= _some(rng, tool_choice=choice)
+    config |= {"thinking_level": "high", **_some(rng, thinking_summaries="auto")} if prompt.thinking else {}
+    body |= {"system_instruction": prompt.system} if prompt.system else {}
+    return body | {"generation_config": config} | _some(rng, store=False)
+
+
 REQUEST_WRITERS = {
+    interactions.NAME: _interactions,
     chat.NAME: _chat,
     responses.NAME: _responses,
     anthropic.NAME: _anthropic,

@@ -9,14 +9,17 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote
 
+from tests.support.provider import operations
+
 _PATHS = {
     "openai-chat": ("/v1/chat/completions",),
     "openai-responses": ("/v1/responses",),
     "anthropic": ("/v1/messages",),
     "gemini": ("/v1/models/{}:generateContent", "/v1/models/{}:streamGenerateContent?alt=sse"),
+    "gemini-interactions": ("/v1/interactions",),
     "bedrock": ("/model/{}/converse", "/model/{}/converse-stream"),
 }
-_KEY_HEADERS = {"anthropic": "x-api-key", "gemini": "x-goog-api-key"}
+_KEY_HEADERS = {"anthropic": "x-api-key", "gemini": "x-goog-api-key", "gemini-interactions": "x-goog-api-key"}
 _BEDROCK_ERRORS = {400: "Validation", 403: "AccessDenied", 429: "Throttling", 503: "ServiceUnavailable"}
 
 
@@ -27,6 +30,7 @@ class Incoming:
     model: str | None
     stream: bool | None
     """With `model`, set only by the formats that keep it in the URL."""
+    operation: str = "chat"
 
 
 def path_for(format_name, model, stream):
@@ -41,7 +45,8 @@ def headers_for(format_name, key):
 def _server_sent_event(format_name, chunk):
     if chunk == "[DONE]":
         return b"data: [DONE]\n\n"
-    name = f"event: {chunk['type']}\n" if format_name in ("anthropic", "openai-responses") else ""
+    member = {"anthropic": "type", "openai-responses": "type", "gemini-interactions": "event_type"}.get(format_name)
+    name = f"event: {chunk[member]}\n" if member else ""
     return f"{name}data: {json.dumps(chunk, ensure_ascii=False)}\n\n".encode()
 
 
@@ -64,11 +69,15 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         bearer = self.headers.get("Authorization", "").removeprefix("Bearer ")
         key = self.headers.get(_KEY_HEADERS.get(endpoint.format, ""), bearer)
-        asked = self.path.replace("/v1beta/models/", "/v1/models/")
+        asked = self.path.replace("/v1beta/", "/v1/")
         for streams, path in enumerate(_PATHS[endpoint.format]):
             if found := re.fullmatch(re.escape(path).replace(r"\{\}", "([^/]+)"), asked):
                 in_url = (unquote(found[1]), bool(streams)) if found.groups() else (None, None)
                 return self._send(endpoint.format, *endpoint.serve(Incoming(body, key, *in_url)))
+        for path, operation in operations.PATHS.get(endpoint.format, {}).items():
+            if found := re.fullmatch(re.escape(path).replace(r"\{\}", "([^/]+)"), asked):
+                model = unquote(found[1]) if found.groups() else None
+                return self._send(endpoint.format, *endpoint.serve(Incoming(body, key, model, False, operation)))
         return self._send(endpoint.format, 404, {"error": {"message": f"No such path: {self.path}"}})
 
     def _send(self, format_name, status, body):

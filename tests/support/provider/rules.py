@@ -4,10 +4,11 @@ import base64
 import hashlib
 import re
 
-from tests.support.provider.gemini import PLACEHOLDER
+from tests.support.provider import gemini, interactions
 from tests.support.provider.talk import Call, Result, Text, Thought, require
 
 _NONCE_BYTES = 9
+_PLACEHOLDERS = {wire.ISSUER: wire.PLACEHOLDER for wire in (gemini, interactions)}
 
 
 def sign(issuer, thought, nonce):
@@ -82,14 +83,14 @@ def check_signatures(issuer, prompt, issued):
     """
     for turn in prompt.turns:
         for thought in turn.all(Thought):
-            excused = issuer == "gemini" and thought.signature == PLACEHOLDER
+            excused = issuer in _PLACEHOLDERS and thought.signature == _PLACEHOLDERS[issuer]
             require(excused or _verifies(issuer, thought), "Invalid signature.")
         for call in turn.all(Call):
             if signatures := issued.get((call.name, call.json)):
                 held = {_standard(issuer, thought.signature) for thought in _signing(issuer, turn, call)}
                 require(held & signatures, "A call is missing the signature that it came with.")
     steps = [step for step in open_steps(prompt) if step.all(Call)]
-    if issuer == "gemini":
+    if issuer in _PLACEHOLDERS:
         require(all(_signing(issuer, step, step.all(Call)[0]) for step in steps), "A call is missing its signature.")
     if issuer == "claude" and prompt.thinking and steps:
         require(type(steps[0].parts[0]) is Thought, "With thinking on, a tool turn is missing its signature.")

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 
-from tests.support.provider import WIRES, rules
+from tests.support.provider import WIRES, operations, rules
 from tests.support.provider.http import Endpoint
 from tests.support.provider.talk import Answer, Call, Refusal, Text, Thought, Usage
 
@@ -30,6 +30,8 @@ class Provider(Endpoint):
 
     def serve(self, incoming):
         try:
+            if incoming.operation != "chat":
+                return 200, self._other_operation(incoming)
             prompt = self._accept(incoming)
         except Refusal as refusal:
             self.refusals.append(refusal.message)
@@ -46,6 +48,14 @@ class Provider(Endpoint):
         if self.breaks == "error":
             chunks.append(self.wire.write_stream_error(Refusal("", "overloaded"), len(chunks)))
         return 200, chunks
+
+    def _other_operation(self, incoming):
+        if incoming.key != self.key:
+            raise Refusal(incoming.key, "key")
+        body = json.loads(incoming.body)
+        if incoming.operation == "count":
+            return operations.count(self.wire, body, incoming.model)
+        return operations.embed(self.wire, body, incoming.model, incoming.operation == "embed one")
 
     def _accept(self, incoming):
         if incoming.key != self.key:

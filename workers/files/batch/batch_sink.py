@@ -45,7 +45,8 @@ class BatchSink:
         entry = outcome.entry
         assert entry is not None
         entry.sent_id = self._legal_id(entry.key)
-        line = msgspec.json.encode(self._batch.request_line(entry.sent_id, msgspec.Raw(outcome.data), self._target))
+        body = msgspec.Raw(outcome.data)
+        line = msgspec.json.encode(self._batch.request_line(entry.sent_id, body, self._target, outcome.operation))
         entry.part = self._parts.write(line, entry.model)
         entry.file, entry.line = printable(record.file), record.line
         self._side.write(json_line(entry))

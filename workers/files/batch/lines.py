@@ -24,6 +24,7 @@ def batch_request(batch: Batch, converter: Converter, source: Exchange, target: 
             name: value for name, value in alone.request.items() if name not in ("stream", "stream_options")
         }
     translation = converter.translate(alone, target)
+    _check_operation(batch, translation)
     _check_model(batch, converter.options.model, source, translation)
     return Rendered(bytes(translation.exchange.request), translation)
 
@@ -33,6 +34,7 @@ def batch_result(entry: SideFileEntry, converter: Converter, source: Exchange, a
     answer = msgspec.structs.replace(
         source, id=entry.id, request=None, context=entry.context, model=source.model or entry.model, members={}
     )
+    answer.operation = entry.operation
     translation = converter.translate(answer, entry.format, AnswerForm.WHOLE)
     exchange = translation.exchange
     batch = BATCHES.get(entry.envelope) or BATCHES.get(OWN_BATCH.get(entry.format, ""))
@@ -41,6 +43,18 @@ def batch_result(entry: SideFileEntry, converter: Converter, source: Exchange, a
         return Rendered(exchange.to_line(), translation)
     exchange.key, exchange.request = entry.key, entry.request
     return Rendered(json_line(batch.result_line(exchange)), translation, batch.errors_apart and exchange.failed)
+
+
+def _check_operation(batch: Batch, translation: Translation) -> None:
+    operation, context = translation.exchange.operation, translation.context
+    if operation not in batch.operations:
+        raise Rejected("unsupported-operation", f"this provider's batches hold no {operation} requests")
+    if context and context.embedding and not batch.several_inputs and "requests" in _members(translation):
+        raise Rejected("unsupported-layout", "a line of this provider's batch holds one input; give each its own line")
+
+
+def _members(translation: Translation) -> dict[str, msgspec.Raw]:
+    return msgspec.json.decode(translation.exchange.request, type=dict[str, msgspec.Raw])
 
 
 def _check_model(

@@ -75,6 +75,7 @@ def _add_request(index: Index, record: FileRecord, exchange: Exchange) -> None:
         line=record.line,
         envelope=exchange.envelope,
         format=exchange.format,
+        operation=exchange.operation,
         model=exchange.model,
         request=exchange.request,
     )
@@ -110,6 +111,7 @@ def with_request(exchange: Exchange, entry: SideFileEntry) -> Exchange:
         exchange,
         request=entry.request,
         format=entry.format,
+        operation=entry.operation,
         model=entry.model or exchange.model,
         response_format=answer_format if answer_format != entry.format else None,
     )

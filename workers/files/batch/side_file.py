@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from milena.ir import Context, Loss
+from milena.ir import Context, Loss, Operation
 from milena.workers.files.exceptions import JobError
 from milena.workers.files.exchange import as_object
 from milena.workers.files.read.containers import FileRecords
@@ -29,6 +29,7 @@ class SideFileEntry(msgspec.Struct, kw_only=True, omit_defaults=True):
     part: int = 0
     envelope: str
     format: str  # the source's
+    operation: Operation = "chat"
     model: str | None = None  # the target's
     context: str | None = None
     request: Any = None  # only where the source's own result files echo it

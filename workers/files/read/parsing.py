@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from milena.ir import TranslationError, detect_format
+from milena.ir import TranslationError, detect_format, detect_operation
 from milena.ir.model import Json
 from milena.workers.files import rejects
 from milena.workers.files.exceptions import COMMAND_LINE, Rejected, Skipped
@@ -92,6 +92,8 @@ def _read_call(record: FileRecord, value: Json, origin: rejects.Origin | FileRec
         raise Rejected("invalid-shape", "the record's request and response are both empty")
     _undo_table_shapes(exchange)
     exchange.key = _made_up_key(exchange, origin.number) if exchange.id in (None, "") else id_text(exchange.id)
+    if exchange.operation == "chat" and exchange.chunks is None:
+        _detect_operation(exchange, inputs)
     exchange.format = exchange.format or inputs.format or _detect(exchange)
     if exchange.response_format == exchange.format:
         exchange.response_format = None
@@ -170,6 +172,12 @@ def _parse_answer(text: str, path: str) -> Any:
     return sse_chunks(text) if looks_like_sse(text.lstrip("\ufeff\r\n ")) else _parse_cell(text, path)
 
 
+def _detect_operation(exchange: Exchange, inputs: Inputs) -> None:
+    if found := detect_operation(exchange.response, "response") or detect_operation(exchange.request, "request"):
+        exchange.operation = found[0]
+        exchange.format = exchange.format or inputs.format or found[1]
+
+
 def _detect(exchange: Exchange) -> str:
     """The format of the first body that shows one. If none does, the last body's error says why."""
     clues = _clues(exchange)
@@ -177,9 +185,9 @@ def _detect(exchange: Exchange) -> str:
         raise Rejected("unknown-format", "nothing in this record shows its format; name it with --from")
     for body, kind in clues[:-1]:
         with suppress(TranslationError):
-            return detect_format(body, kind)
+            return detect_format(body, kind, exchange.operation)
     try:
-        return detect_format(*clues[-1])
+        return detect_format(*clues[-1], exchange.operation)
     except TranslationError as error:
         if exchange.training and error.code == "ambiguous-format":
             return "openai-chat"  # the only one of the candidates that has fine-tuning files of this shape

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from milena.ir import format_names
+from milena.ir import detect_operation, format_names
 from milena.ir.format import BodyKind, Format
 from milena.ir.formats import get_format
 from milena.ir.model import Json
@@ -27,11 +27,14 @@ def is_request(body: Json) -> bool:
     if "output" in body and _known(body, "response"):  # a Responses answer echoes members of its request
         return False
     input_is_a_prompt = len(body) == 1 or ("model" in body and "output" not in body)
-    return _known(body, "request", apart_from=None if input_is_a_prompt else "input")
+    if _known(body, "request", apart_from=None if input_is_a_prompt else "input"):
+        return True
+    return "input" not in body and detect_operation(body, "request") is not None
 
 
 def is_response(body: Json) -> bool:
-    return _known(body, "response", apart_from="output" if "input" in body else None)
+    is_chat = _known(body, "response", apart_from="output" if "input" in body else None)
+    return is_chat or detect_operation(body, "response") is not None
 
 
 def is_error(body: object) -> bool:
@@ -45,3 +48,7 @@ def is_chunk(value: Json) -> bool:
     has_delta = any("delta" in as_object(choice) for choice in as_list(value.get("choices")))
     is_marked = has_delta or value.get("object") == "chat.completion.chunk" or IR_MARK in value
     return is_marked or not (is_response(value) or is_request(value))
+
+
+def opens_stream(chunk: Json) -> bool:
+    return any(each.opens_stream(chunk) for each in _formats())

@@ -92,7 +92,7 @@ class Step:
         return outcome
 
     def _run(self, exchange: Exchange, outcome: RecordOutcome) -> None:
-        outcome.key = exchange.key
+        outcome.key, outcome.operation = exchange.key, exchange.operation
         outcome.id, outcome.envelope, outcome.format = exchange.id, exchange.envelope, exchange.format
         outcome.model = exchange.model or model_named([exchange.request, exchange.response, exchange.chunks])
         rendered = self._render(exchange, outcome)
@@ -148,6 +148,7 @@ def _side_file_entry(exchange: Exchange, translation: Translation) -> LossyEntry
         key=exchange.key,
         envelope=exchange.envelope,
         format=exchange.format,
+        operation=exchange.operation,
         model=translation.model,
         context=translation.context.encode() if translation.context else None,
         request=exchange.request if own_batch and own_batch.echoes_request else None,

@@ -122,6 +122,7 @@ def _exchange(record: TopicRecord, envelope: Envelope, label: Label | None, loss
         members["loss_codes"] = sorted(losses)
     return Exchange(
         format=envelope.format or "",
+        operation=envelope.operation,
         model=envelope.model,
         stream=envelope.stream,
         context=envelope.context,

@@ -72,7 +72,7 @@ class RecordMaker:
         request = Envelope("request", exchange.format, targets, model=exchange.model, stream=exchange.stream)
         if request.stream is None and exchange.chunks is not None and get_format(exchange.format).model_in_url():
             request.stream = True
-        request.execute = self.execute
+        request.execute, request.operation = self.execute, exchange.operation
         body = encode_value(exchange.request)
         yield UnkeyedRecord("requests", request, body)
         if self.execute or not exchange.answered:
@@ -84,7 +84,8 @@ class RecordMaker:
     def _context(self, exchange: Exchange, request: Envelope, body: bytes, target: str) -> Context | None:
         """A logged answer must get its request's renames, and the two meet in no worker, so work them out here."""
         try:
-            result = self._translator(exchange.format, target).request(body, model=request.model, stream=request.stream)
+            translator = self._translator(exchange.format, target)
+            result = translator.request(body, model=request.model, stream=request.stream, operation=request.operation)
         except TranslationError:
             return None  # The worker will reject the request too, and say why.
         return result.context and result.context.for_logged_answer(
@@ -96,6 +97,7 @@ class RecordMaker:
             whole = self._envelope(exchange, to, context, streamed=False)
             whole.kind = "error" if exchange.failed else "response"
             whole.status, whole.retry_after = exchange.status, exchange.retry_after
+            whole.operation = exchange.operation
             yield UnkeyedRecord("responses", whole, encode_value(exchange.response))
         if exchange.chunks is not None:
             shared = self._envelope(exchange, to, context, streamed=True)

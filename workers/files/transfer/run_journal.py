@@ -19,6 +19,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from milena.ir import Operation
 from milena.workers.files.exceptions import JobError
 
 VERSION = 1
@@ -32,7 +33,8 @@ CREATE TABLE IF NOT EXISTS calls (
 CREATE INDEX IF NOT EXISTS unanswered ON calls (state) WHERE state != 'answered';
 CREATE TABLE IF NOT EXISTS offsets (topic TEXT, part INTEGER, next INTEGER, PRIMARY KEY (topic, part));
 CREATE TABLE IF NOT EXISTS settings (name TEXT PRIMARY KEY, value);
-CREATE TEMP TABLE lines (request BLOB, occurrence INTEGER, format TEXT, model TEXT, members BLOB, body BLOB);
+CREATE TEMP TABLE lines (
+    request BLOB, occurrence INTEGER, format TEXT, operation TEXT, model TEXT, members BLOB, body BLOB);
 CREATE INDEX temp.by_request ON lines (request, occurrence);
 CREATE TEMP TABLE targets (target TEXT PRIMARY KEY);
 CREATE TEMP VIEW wanted AS
@@ -47,6 +49,7 @@ class RunLine(NamedTuple):
     request: bytes  # its hash
     occurrence: int  # The same request may be in the input many times, to sample several answers.
     format: str
+    operation: Operation
     model: str | None
     members: bytes
     body: bytes
@@ -80,11 +83,11 @@ class RunJournal:
     def commit(self) -> None:
         self._db.commit()
 
-    def add_line(self, format_name: str, model: str | None, members: bytes, body: bytes) -> None:
-        request = hashlib.sha256(f"{format_name}\0{model or ''}\0".encode() + body).digest()[:16]
+    def add_line(self, format_name: str, operation: Operation, model: str | None, members: bytes, body: bytes) -> None:
+        request = hashlib.sha256(f"{format_name}\0{operation}\0{model or ''}\0".encode() + body).digest()[:16]
         (last,) = self._db.execute("SELECT max(occurrence) FROM lines WHERE request = ?", (request,)).fetchone()
-        row = (request, (last or 0) + 1, format_name, model, members, body)
-        self._db.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?)", row)
+        row = (request, (last or 0) + 1, format_name, operation, model, members, body)
+        self._db.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
     def formats(self) -> list[str]:
         return [name for (name,) in self._db.execute("SELECT DISTINCT format FROM lines")]

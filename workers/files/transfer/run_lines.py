@@ -33,7 +33,9 @@ def add_exchange(journal: RunJournal, exchange: Exchange) -> None:
     if exchange.training:
         body = _without_the_answer(exchange.format, body)
     members = {name: value for name, value in other_members(exchange).items() if name not in _OF_THE_OLD_ANSWER}
-    journal.add_line(exchange.format, exchange.model, json_line({"id": exchange.key} | members), body)
+    journal.add_line(
+        exchange.format, exchange.operation, exchange.model, json_line({"id": exchange.key} | members), body
+    )
 
 
 def _without_the_answer(format_name: str, example: bytes) -> bytes:
@@ -61,6 +63,7 @@ class RunResults:
             members = msgspec.json.decode(line.members, type=dict[str, msgspec.Raw])
             request = {
                 "format": line.format,
+                **({"operation": line.operation} if line.operation != "chat" else {}),
                 **({"model": line.model} if line.model else {}),
                 "request": embedded_body(line.body),
             }
@@ -73,7 +76,7 @@ class RunResults:
             return {"response_missing": "no answer has come yet"}
         counts["answered" if answer.status < 400 else "failed"] += 1
         with suppress(TranslationError):
-            if usage := _translator(line.format, line.format).response(answer.body).usage:
+            if usage := _translator(line.format, line.format).response(answer.body, operation=line.operation).usage:
                 counts["input"] += usage.input_tokens
                 counts["output"] += usage.output_tokens
         members = {

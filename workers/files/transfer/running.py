@@ -101,6 +101,7 @@ class PipelineRun:
         envelope = Envelope(
             "request", line.format, (target,) if target else (), model=line.model, stream=False, execute=True
         )
+        envelope.operation = line.operation
         record = OutgoingRecord(self._input, key, line.body, [*self._headers, *envelope.headers()])
         self._journal.note_sending(line, target, key)
         try:

@@ -48,12 +48,14 @@ def responses(converter: Converter, source: Exchange, target: str) -> Rendered:
 
 
 def sse(converter: Converter, source: Exchange, target: str) -> Rendered:
+    _skip_other_operations(source)
     translation = _translate_answer(converter, source, target, AnswerForm.STREAMED)
     exchange = translation.exchange
     return Rendered(write_sse(exchange), translation)
 
 
 def fine_tuning(converter: Converter, source: Exchange, target: str) -> Rendered:
+    _skip_other_operations(source)
     line, translation = training_line(converter, source, target)
     data = json_line(line)
     is_logged_call = source.answered and not source.training  # The rows of a data set are as their maker wants them.
@@ -88,3 +90,8 @@ def _translate_answer(converter: Converter, source: Exchange, target: str, answe
 def _refuse_preferences(source: Exchange) -> None:
     if source.non_preferred is not None:
         raise Rejected("unsupported-layout", "a pair of preferences has two endings; write it --as fine-tuning")
+
+
+def _skip_other_operations(source: Exchange) -> None:
+    if source.operation != "chat":
+        raise Skipped("not a conversation")

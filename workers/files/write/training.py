@@ -76,6 +76,13 @@ _SHAPES = {
         "candidates.0.content",
         lambda response: _at(response, "candidates.0.finishReason") not in ("STOP", None),
     ),
+    "gemini-interactions": _Shape(
+        "input",
+        ("system_instruction", "tools"),
+        ("previous_interaction_id", "continuation_token", "cached_content"),
+        "steps",
+        lambda response: response.get("status") not in ("completed", "requires_action"),
+    ),
     "bedrock": _Shape("messages", ("system", "toolConfig"), (), "output.message", _stop_at("stopReason")),
 }
 
@@ -176,7 +183,7 @@ def _translate_answered(converter: Converter, source: Exchange, target: str) -> 
 
     # 1. Add the answer to the conversation, and keep only what a model learns from.
     response, losses = _whole_answer(converter, source, shape)
-    turns = _turns(request.get(shape.turns))
+    turns = _steps(request.get("input")) if shape.answer == "steps" else _turns(request.get(shape.turns))
     ending = _ending(response, source.format, shape)
     conversation = turns + ending
     left_out: list[Loss] = []
@@ -249,6 +256,13 @@ def _turns(turns: Any) -> list[Any]:
     return turns if isinstance(turns, list) else [turns]
 
 
+def _steps(given: Any) -> list[Any]:
+    """An interaction's input may be the user's one turn, as a string or as content."""
+    items = [{"type": "text", "text": given}] if isinstance(given, str) else _turns(given)
+    is_content = all(as_object(item).get("type") in ("text", "image", "audio", "video", "document") for item in items)
+    return [{"type": "user_input", "content": items}] if is_content else items
+
+
 def _ending(response: Json, format_name: str, shape: _Shape) -> list[Any]:
     """The answer as the conversation's last turns."""
     answer = _at(response, shape.answer)
@@ -275,7 +289,8 @@ def _turn_path(format_name: str, position: int) -> str:
 
 
 def _answer_path(format_name: str, offset: int) -> str:
-    return f"response.{_SHAPES[format_name].answer}" + (f".{offset}" if format_name == "openai-responses" else "")
+    member = _SHAPES[format_name].answer
+    return f"response.{member}" + (f".{offset}" if member in ("output", "steps") else "")
 
 
 def _left_out(path: str) -> Loss:

@@ -1,6 +1,6 @@
 """Telling chunks from whole bodies, and where one stream ends and the next begins.
 
-Anthropic, Responses and Bedrock open each stream with an event of its own. Chat and Gemini do not, so there the sign is
+Most formats open each stream with an event of its own. Chat and generateContent do not, so there the sign is
 a change of id. Some servers give every chunk a new id, however. A change therefore counts only once the id has been
 seen twice or the answer has finished, and only on a chunk that has content.
 """
@@ -10,7 +10,7 @@ from typing import Any
 from milena.ir.model import Json
 from milena.workers.files.exchange import as_list, as_object
 from milena.workers.files.read.json_text import DONE, parsed
-from milena.workers.files.read.recognition import is_chunk
+from milena.workers.files.read.recognition import is_chunk, opens_stream
 
 
 class StreamBoundary:
@@ -24,7 +24,7 @@ class StreamBoundary:
 
     def before(self, chunk: Any) -> bool:
         """Whether this chunk belongs to another stream. Chat and Gemini have no opening event, only a new id."""
-        if self._begun and _opens_stream(chunk):
+        if self._begun and opens_stream(as_object(chunk)):
             return True
         self._begun, self.done = True, chunk == DONE
         chunk = as_object(chunk)
@@ -46,11 +46,6 @@ def _has_content(answer: Json) -> bool:
 
 def _is_finished(answer: Json) -> bool:
     return bool(answer.get("finishReason") or answer.get("finish_reason"))
-
-
-def _opens_stream(chunk: Any) -> bool:
-    chunk = as_object(chunk)
-    return chunk.get("type") in ("message_start", "response.created") or "messageStart" in chunk
 
 
 def is_one_stream(leading: list[str]) -> bool:

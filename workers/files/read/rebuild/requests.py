@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from milena.ir.model import Json
+from milena.ir.wire.other_apis import is_interaction
 from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange, as_list, as_object, as_text
 from milena.workers.files.read.json_text import decoded
@@ -26,7 +27,7 @@ REQUEST_MEMBERS = frozenset(
     prompt_cache_key prompt_cache_retention safety_identifier context_management container mcp_servers cache_control
     chat_template_kwargs anthropic_version systemInstruction system_instruction generationConfig generation_config
     toolConfig tool_config safetySettings safety_settings cachedContent cached_content inferenceConfig guardrailConfig
-    additionalModelRequestFields
+    additionalModelRequestFields previous_interaction_id
     """.split()  # noqa: SIM905
 )
 
@@ -102,6 +103,8 @@ def dialect(turns: list[Any], members: Json, provider: Any = None) -> str:
         return "gemini"
     if chat_turns.has_chat_calls(turns):
         return "openai-chat"
+    if is_interaction({"input": [turn for turn in objects if turn.get("type") != "text"]}):
+        return "gemini-interactions"
     if any("role" not in turn for turn in objects) or any(part.get("type") in _RESPONSES_PARTS for part in parts):
         return "openai-responses"
     if any(part and "type" not in part for part in parts):
@@ -132,6 +135,10 @@ def _responses(turns: list[Any], members: Json) -> Json:
     if "max_tokens" in members:
         members.setdefault("max_output_tokens", members.pop("max_tokens"))
     return members | {"input": [turn for turn in turns if turn != repeated]}
+
+
+def _interactions(turns: list[Any], members: Json) -> Json:
+    return members | {"input": turns}
 
 
 def _with_system_apart(turns: list[Any], members: Json) -> Json:
@@ -168,4 +175,5 @@ _BODIES = {
     "anthropic": _with_system_apart,
     "bedrock": _with_system_apart,
     "gemini": _gemini,
+    "gemini-interactions": _interactions,
 }

@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from milena.ir.model import Json
+from milena.ir.model import Json, Operation
 from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange, as_object
 from milena.workers.files.read.sources.base import MB, Batch, Source, not_run
@@ -45,7 +45,7 @@ def _read(record: Json, file: str) -> Exchange:
     raise Rejected("invalid-shape", "result.type: expected succeeded, errored, expired or canceled")
 
 
-def _request_line(request_id: str, body: msgspec.Raw, format_name: str) -> Json:
+def _request_line(request_id: str, body: msgspec.Raw, format_name: str, operation: Operation) -> Json:
     return {"custom_id": request_id, "params": body}
 
 

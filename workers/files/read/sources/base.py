@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from milena.ir import ErrorClass, error_result, parse_json
+from milena.ir import ErrorClass, Operation, error_result, parse_json
 from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange, as_number, as_object, as_text
@@ -26,8 +26,10 @@ class Batch:
     formats: tuple[str, ...]
     max_requests: int | None
     max_bytes: int
-    request_line: Callable[[str, msgspec.Raw, str], Json]  # from the id, the body and its format
+    request_line: Callable[[str, msgspec.Raw, str, Operation], Json]  # from the id, the body, its format and operation
     result_line: Callable[[Exchange], Json]
+    operations: tuple[Operation, ...] = ("chat",)
+    several_inputs: bool = True  # a request for embeddings may hold more than one
     illegal_in_id: re.Pattern[str] | None = None
     max_id_length: int | None = None
     one_model_per_file: bool = True

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from milena.ir.model import Json
+from milena.ir.model import Json, Operation
 from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange, as_object
 from milena.workers.files.read.sources.base import MB, Batch, Source, error_message, http_status
@@ -45,7 +45,7 @@ def _read(record: Json, file: str) -> Exchange:
     return exchange
 
 
-def _request_line(request_id: str, body: msgspec.Raw, format_name: str) -> Json:
+def _request_line(request_id: str, body: msgspec.Raw, format_name: str, operation: Operation) -> Json:
     return {"recordId": request_id, "modelInput": body}
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from milena.ir.model import Json
+from milena.ir.model import Json, Operation
 from milena.workers.files.exchange import Exchange, as_number, as_object
 from milena.workers.files.read.sources.base import MB, Batch, Source, error_message, http_status
 
@@ -62,7 +62,7 @@ def rpc_status(exchange: Exchange) -> Json:
     return {"code": 1 if exchange.not_run == "canceled" else code, "message": error_message(exchange.response)}
 
 
-def _request_line(request_id: str, body: msgspec.Raw, format_name: str) -> Json:
+def _request_line(request_id: str, body: msgspec.Raw, format_name: str, operation: Operation) -> Json:
     return {"key": request_id, "request": body}
 
 
@@ -82,5 +82,7 @@ SOURCE = Source(
         max_bytes=2000 * MB,
         request_line=_request_line,
         result_line=_result_line,
+        operations=("chat", "embeddings"),
+        several_inputs=False,
     ),
 )

@@ -1,6 +1,6 @@
 """The exchange log, Milena's own file."""
 
-from milena.ir.model import Json
+from milena.ir.model import OPERATIONS, Json
 from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import CONTEXT_MEMBER, Exchange, as_list, as_number, as_text
 from milena.workers.files.read.recognition import IR_MARK
@@ -25,6 +25,7 @@ def read(record: Json, file: str) -> Exchange:
     return Exchange(
         id=record.get("id"),
         format=_text(record, "format") or "",
+        operation=record["operation"] if record.get("operation") in OPERATIONS else "chat",
         model=_text(record, "model"),
         stream=record["stream"] if isinstance(record.get("stream"), bool) else None,
         status=stated_status(record.get("status"), "status"),

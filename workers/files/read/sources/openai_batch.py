@@ -2,11 +2,12 @@
 
 import hashlib
 import re
+from itertools import product
 
 import msgspec
 
-from milena.ir.formats import get_api
-from milena.ir.model import Json
+from milena.ir.formats import get_format
+from milena.ir.model import Json, Operation
 from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange, as_object, as_text
 from milena.workers.files.read.sources.base import (
@@ -20,6 +21,7 @@ from milena.workers.files.read.sources.base import (
 )
 
 _FORMATS = ("openai-chat", "openai-responses")
+_OPERATIONS: tuple[Operation, ...] = ("chat", "embeddings")
 _NOT_RUN = {"expired": "batch_expired", "canceled": "batch_cancelled"}
 
 
@@ -35,7 +37,8 @@ def _matches(record: Json) -> bool:
 def _read(record: Json, file: str) -> Exchange:
     exchange_id = record["custom_id"]
     if "body" in record:
-        return Exchange(id=exchange_id, format=_format_of(record.get("url")), request=record["body"])
+        format_name, operation = _read_url(record.get("url"))
+        return Exchange(id=exchange_id, format=format_name, operation=operation, request=record["body"])
     if response := as_object(record.get("response")):
         body = response.get("body")
         format_name = "openai-responses" if as_object(body).get("object") == "response" else "openai-chat"
@@ -50,18 +53,20 @@ def _read(record: Json, file: str) -> Exchange:
     return Exchange(id=exchange_id, format="openai-chat", status=status, response={"error": error})
 
 
-def _format_of(url: object) -> str:
+def _read_url(url: object) -> tuple[str, Operation]:
     if url is None:
-        return ""
-    for format_name in _FORMATS:
-        api = get_api(format_name)
+        return "", "chat"
+    for format_name, operation in product(_FORMATS, _OPERATIONS):
+        api = get_format(format_name).apis_for(operation, None)[0]
         if str(url).rstrip("/").endswith(api.path.removeprefix(api.sdk_prefix)):  # Azure's lines have no prefix.
-            return format_name
-    raise Rejected("unsupported-endpoint", "url: only /v1/chat/completions and /v1/responses can be translated")
+            return format_name, operation
+    served = "/v1/chat/completions, /v1/responses and /v1/embeddings"
+    raise Rejected("unsupported-endpoint", f"url: only {served} can be translated")
 
 
-def _request_line(request_id: str, body: msgspec.Raw, format_name: str) -> Json:
-    return {"custom_id": request_id, "method": "POST", "url": get_api(format_name).path, "body": body}
+def _request_line(request_id: str, body: msgspec.Raw, format_name: str, operation: Operation) -> Json:
+    url = get_format(format_name).apis_for(operation, None)[0].path
+    return {"custom_id": request_id, "method": "POST", "url": url, "body": body}
 
 
 def _result_line(exchange: Exchange) -> Json:
@@ -83,7 +88,8 @@ SOURCE = Source(
         max_bytes=200 * MB,
         request_line=_request_line,
         result_line=_result_line,
-        own_models=re.compile(r"gpt|chatgpt|o\d|ft:"),
+        operations=_OPERATIONS,
+        own_models=re.compile(r"gpt|chatgpt|o\d|ft:|text-embedding-(3|ada)"),
         errors_apart=True,
         needs_jsonl_name=True,
     ),

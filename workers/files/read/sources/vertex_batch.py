@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from milena.ir.model import Json
+from milena.ir.model import Json, Operation
 from milena.workers.files.exchange import Exchange, as_number, as_object
 from milena.workers.files.read.json_text import parsed
 from milena.workers.files.read.sources.base import MB, Batch, Source
@@ -67,7 +67,7 @@ def _status_object(status: object) -> object:
     return status
 
 
-def _request_line(request_id: str, body: msgspec.Raw, format_name: str) -> Json:
+def _request_line(request_id: str, body: msgspec.Raw, format_name: str, operation: Operation) -> Json:
     if format_name == "anthropic":
         return {"custom_id": request_id, "request": body}
     request = msgspec.json.decode(body, type=dict[str, msgspec.Raw])

@@ -1,0 +1,51 @@
+"""Checks on embeddings that hold for every format.
+
+A vector carries no sign of what it was made from. So an answer with too few or too many is refused, since its caller
+would pair them with the wrong inputs.
+"""
+
+import math
+from typing import Final
+
+from milena.ir.context import EmbeddingWish
+from milena.ir.exceptions import TranslationError
+from milena.ir.losses.report import Report
+from milena.ir.model import EmbeddingRequest, EmbeddingResponse
+from milena.ir.operations.endpoints import EmbeddingEndpoint
+
+_LENGTH_TOLERANCE: Final = 1e-3  # Providers round each value, so a length of one is never exact.
+
+
+def wish_of(request: EmbeddingRequest) -> EmbeddingWish:
+    if not request.inputs:
+        raise TranslationError("invalid-shape", "there is nothing to embed", "request")
+    sizes = {each.dimensions for each in request.inputs}
+    dimensions = sizes.pop() if len(sizes) == 1 else None
+    return EmbeddingWish(len(request.inputs), dimensions, request.is_single, request.encoding)
+
+
+def check_inputs(request: EmbeddingRequest, target: EmbeddingEndpoint) -> None:
+    """For a request of another format. No loss policy could make these right."""
+    if target.max_inputs is not None and len(request.inputs) > target.max_inputs:
+        cause = f"the target embeds at most {target.max_inputs} inputs in one call; send fewer at a time"
+        raise TranslationError("too-large", cause, request.inputs[target.max_inputs].path)
+    for each in request.inputs:
+        if each.tokens is not None:
+            raise TranslationError("invalid-shape", "token ids mean nothing to another model; send text", each.path)
+
+
+def check_vectors(response: EmbeddingResponse, wish: EmbeddingWish, report: Report) -> None:
+    if len(response.embeddings) != wish.inputs:
+        cause = f"the answer has {len(response.embeddings)} vectors for {wish.inputs} inputs"
+        raise TranslationError("invalid-shape", cause, "response")
+    for embedding in response.embeddings:
+        if wish.dimensions not in (None, len(embedding.values)):
+            report.add("output-constraint", embedding.path, "The vector does not have the size that was asked for.")
+
+
+def scale_to_unit_length(response: EmbeddingResponse, report: Report) -> None:
+    for embedding in response.embeddings:
+        length = math.hypot(*embedding.values)
+        if 0 < length < math.inf and abs(length - 1) > _LENGTH_TOLERANCE:
+            report.add("vector-scaled", embedding.path)
+            embedding.values = tuple([value / length for value in embedding.values])
