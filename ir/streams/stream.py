@@ -165,7 +165,10 @@ class Stream:
         """Translate a stream that has already ended, and give all its steps as one."""
         data: list[bytes] = []
         losses: list[Loss] = []
-        for step in [*map(self.feed, chunks), self.end()]:
+        # Not one list display: mypyc would evaluate its `end()` before it unpacked the steps ahead of it.
+        steps = [self.feed(chunk) for chunk in chunks]
+        steps.append(self.end())
+        for step in steps:
             data += step.data
             losses += step.losses
         return StreamResult(data, losses, self.outcome, self.usage, self.status)

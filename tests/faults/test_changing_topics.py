@@ -24,7 +24,7 @@ def test_a_worker_serves_what_it_can_of_an_input_that_is_wider_than_the_changelo
         wait_for(lambda: worker.metric("milena_topic_problems") == 0)
 
 
-def test_an_open_client_hears_answers_on_partitions_that_are_added(site):
+def test_an_open_client_hears_every_answer_after_partitions_are_added(site):
     async def call_twenty():
         async with Client(load_config(bootstrap_servers=site.servers, prefix=site.prefix), "openai-chat") as client:
             await asyncio.to_thread(site.widen, "openai-chat.responses", 16)
@@ -33,7 +33,7 @@ def test_an_open_client_hears_answers_on_partitions_that_are_added(site):
                 return await asyncio.gather(*calls, return_exceptions=True)
 
     assert [getattr(failure, "status", failure) for failure in asyncio.run(call_twenty())] == [400] * 20
-    assert max(record.partition for record in site.read("openai-chat.responses")) >= 4
+    assert len({record.partition for record in site.read("openai-chat.responses")}) == 1
 
 
 def test_a_missing_output_costs_only_its_own_records_until_it_is_made(site):

@@ -53,9 +53,9 @@ def wait_for(condition, what="the condition", timeout=PATIENCE):
 def produce(servers, records, partition=-1, **settings):
     """Sends (topic, key, value, headers) tuples. A value that is a dict or a list goes as JSON. -1 is any partition."""
     failures = []
-    producer = Producer(
-        {"bootstrap.servers": servers, "enable.idempotence": True, "message.max.bytes": LARGEST_MESSAGE, **settings}
-    )
+    # A new partition may refuse a first batch and take the second. The first is then lost as a supposed duplicate.
+    in_order = {"enable.idempotence": True, "max.in.flight.requests.per.connection": 1}
+    producer = Producer({"bootstrap.servers": servers, "message.max.bytes": LARGEST_MESSAGE, **in_order, **settings})
     for topic, key, value, headers in records:
         data = json.dumps(value).encode() if isinstance(value, dict | list) else value
         while len(producer) > 50_000:
