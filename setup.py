@@ -28,7 +28,15 @@ COMPILED = (
     "formats/*/*.py",
 )
 # Counts and embeddings gain too little to be worth the time.
-EXCEPT = ("counts.py", "embeddings.py", "__init__.py", "fast_path.py", "streams/state.py", "stream_state.py", "formats/ir/*.py")
+EXCEPT = (
+    "counts.py",
+    "embeddings.py",
+    "__init__.py",
+    "fast_path.py",
+    "streams/state.py",
+    "stream_state.py",
+    "formats/ir/*.py",
+)
 
 
 class BuildIfPossible(build_ext):

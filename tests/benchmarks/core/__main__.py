@@ -7,19 +7,18 @@ import argparse
 import logging
 from pathlib import Path
 
-from tests.benchmarks.core.contenders import Milena, Orjson, installed_peers
+from tests.benchmarks.core.contenders import ROOT, Milena, Orjson, installed_peers
 from tests.benchmarks.core.growth import print_growth
-from tests.benchmarks.core.speed import KINDS, measure, print_comparison, read_samples
-
-ROOT = Path(__file__).parents[3]
+from tests.benchmarks.core.speed import ROWS, agent_samples, measure, print_comparison, read_samples
 
 
 def default_logs():
     return sorted((ROOT / "examples").glob("*.jsonl"))
 
 
-def print_speed(logs, kinds, seconds):
-    samples = [sample for sample in read_samples(logs) if sample.kind in kinds]
+def print_speed(logs, rows, seconds):
+    samples = [sample for sample in read_samples(logs) if sample.row in rows]
+    samples += agent_samples() if "agent" in rows else ()
     if not samples:
         raise SystemExit("The logs hold no exchange in openai-chat, openai-responses or anthropic.")
     peers = installed_peers()
@@ -37,10 +36,10 @@ def print_speed(logs, kinds, seconds):
 def main():
     parser = argparse.ArgumentParser("python -m tests.benchmarks.core", description=__doc__.partition("\n")[0])
     parser.add_argument("logs", nargs="*", type=Path, metavar="LOG", help="default: examples/")
-    parser.add_argument("--only", action="append", choices=[*KINDS, "growth"], help="may be repeated")
+    parser.add_argument("--only", action="append", choices=[*ROWS, "growth"], help="may be repeated")
     parser.add_argument("--seconds", type=float, default=30, help="how long to go on with further rounds")
     options = parser.parse_args()
-    parts = set(options.only or [*KINDS, "growth"])
+    parts = set(options.only or [*ROWS, "growth"])
     if parts - {"growth"}:
         print_speed(options.logs or default_logs(), parts, options.seconds)
     if "growth" in parts:

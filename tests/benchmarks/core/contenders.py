@@ -1,12 +1,18 @@
 """The translators under measurement, each from bytes to bytes.
 
 `request`, `response` and `stream` do the set-up that a server would have done before the body arrives, and return
-the function that is timed. A stream's gives one function for each chunk and one for the end.
+the function that is timed. A stream's takes all its chunks.
 """
 
+import ctypes
 import importlib.util
 import os
+import shutil
+import subprocess
+import sys
+import time
 import warnings
+from pathlib import Path
 
 import orjson
 
@@ -14,6 +20,7 @@ from milena.ir import TranslationError, Translator
 
 MODELS = {"openai-chat": "gpt-5", "openai-responses": "gpt-5", "anthropic": "claude-sonnet-4-5"}
 DONE = b"[DONE]"
+ROOT = Path(__file__).parents[3]
 
 
 def opening_request(format_name):
@@ -30,6 +37,12 @@ class Contender:
     def takes(self, source, target, kind, payload):
         return True
 
+    def nanoseconds(self, source, target, kind, payload, clock=time.perf_counter_ns):
+        translate = getattr(self, kind)(source, target)
+        start = clock()
+        translate(payload)
+        return clock() - start
+
 
 class Orjson(Contender):
     """The limit: parse and dump, and nothing between."""
@@ -42,7 +55,7 @@ class Orjson(Contender):
     response = request
 
     def stream(self, source, target):
-        return lambda data: data if data == DONE else orjson.dumps(orjson.loads(data)), list
+        return lambda chunks: [orjson.dumps(orjson.loads(data)) for data in chunks if data != DONE]
 
 
 class Milena(Contender):
@@ -64,8 +77,37 @@ class Milena(Contender):
         return lambda data: translator.response(data, context=context)
 
     def stream(self, source, target):
-        stream = self.translators[source, target].stream(context=self.contexts[source, target])
-        return stream.feed, stream.end
+        translator, context = self.translators[source, target], self.contexts[source, target]
+
+        def translate(chunks):
+            stream = translator.stream(context=context)
+            for data in chunks:
+                stream.feed(data)
+            stream.end()
+
+        return translate
+
+
+class Switchyard(Contender):
+    """A release build of the crate in switchyard/, which times itself."""
+
+    name, refusal = "Switchyard", ValueError
+
+    def __init__(self):
+        build = ROOT / "build/switchyard"
+        manifest = Path(__file__).with_name("switchyard") / "Cargo.toml"
+        options = ["--release", "--quiet", "--ignore-rust-version", "--manifest-path", manifest, "--target-dir", build]
+        subprocess.run(["cargo", "build", *options], check=True)
+        suffix = "dylib" if sys.platform == "darwin" else "so"
+        self.time = ctypes.CDLL(str(build / f"release/libswitchyard_contender.{suffix}")).time_translation
+        self.time.restype = ctypes.c_uint64
+
+    def nanoseconds(self, source, target, kind, payload):
+        formats, lines = list(MODELS), b"\n".join(payload) if kind == "stream" else payload
+        kind_number = ("request", "response", "stream").index(kind)
+        if nanoseconds := self.time(kind_number, formats.index(source), formats.index(target), lines):
+            return nanoseconds
+        raise ValueError("Switchyard refused the body")
 
 
 class Rosetta(Contender):
@@ -91,7 +133,9 @@ class Rosetta(Contender):
 
     def stream(self, source, target):
         process = self._awaiting_answer(source, target).create_stream_processor().process_chunk
-        return lambda data: [] if data == DONE else [orjson.dumps(out) for out in process(orjson.loads(data))], list
+        return lambda chunks: [
+            orjson.dumps(out) for data in chunks if data != DONE for out in process(orjson.loads(data))
+        ]
 
     def _awaiting_answer(self, provider, caller):
         pipeline = self.pipeline(caller, provider)
@@ -126,6 +170,9 @@ class LiteLLM(Contender):
 
 
 def installed_peers():
-    return [
-        peer() for module, peer in (("llm_rosetta", Rosetta), ("litellm", LiteLLM)) if importlib.util.find_spec(module)
-    ]
+    found = {
+        Switchyard: shutil.which("cargo"),
+        Rosetta: importlib.util.find_spec("llm_rosetta"),
+        LiteLLM: importlib.util.find_spec("litellm") and importlib.util.find_spec("tokenizers"),
+    }
+    return [peer() for peer, is_there in found.items() if is_there]

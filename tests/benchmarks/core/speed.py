@@ -8,9 +8,16 @@ from dataclasses import dataclass, field
 
 import orjson
 
+from tests.benchmarks.core.agent_requests import agent_requests
 from tests.benchmarks.core.contenders import DONE, MODELS
 
-KINDS = ("request", "response", "stream")
+ROWS = {
+    "request": "request",
+    "response": "response",
+    "stream": "a whole stream, a chunk",
+    "agent": "an agent's request, 315 kB",
+}
+AGENT_SESSIONS = 10
 MIN_ROUNDS = 3
 SHORT = {"openai-chat": "Chat", "openai-responses": "Responses", "anthropic": "Anthropic"}
 
@@ -19,10 +26,22 @@ SHORT = {"openai-chat": "Chat", "openai-responses": "Responses", "anthropic": "A
 class Sample:
     source: str
     target: str
-    kind: str
+    row: str
     payload: bytes | list[bytes]
-    best: dict[str, list[int]] = field(default_factory=dict)
-    """By contender, the least nanoseconds seen: for the body, or for each chunk and then the end."""
+    best: dict[str, int] = field(default_factory=dict)
+    """By contender, the least nanoseconds seen."""
+
+    @property
+    def translation(self):
+        return self.source, self.target, "request" if self.row == "agent" else self.row, self.payload
+
+    def microseconds(self, name):
+        return self.best[name] / 1000 / (len(self.payload) if self.row == "stream" else 1)
+
+
+def agent_samples():
+    for source, payload in agent_requests(AGENT_SESSIONS):
+        yield from (Sample(source, target, "agent", payload) for target in MODELS if target != source)
 
 
 def read_samples(logs):
@@ -44,82 +63,45 @@ def read_samples(logs):
                     yield from (Sample(source, target, kind, payload) for kind, payload in payloads.items())
 
 
-def run_once(contender, sample, clock=time.perf_counter_ns):
-    prepared = getattr(contender, sample.kind)(sample.source, sample.target)
-    step, end = prepared if sample.kind == "stream" else (prepared, None)
-    times = []
-    for data in sample.payload if end else [sample.payload]:
-        start = clock()
-        step(data)
-        times.append(clock() - start)
-    if end:
-        start = clock()
-        end()
-        times.append(clock() - start)
-    return times
-
-
 def measure(samples, contenders, seconds):
     """A body's time is its least over the rounds, since other work on the machine can only add to it."""
     refusals = Counter()
     for sample in samples:
         for contender in contenders:
-            if contender.takes(sample.source, sample.target, sample.kind, sample.payload):
+            if contender.takes(*sample.translation):
                 try:
-                    sample.best[contender.name] = run_once(contender, sample)
+                    sample.best[contender.name] = contender.nanoseconds(*sample.translation)
                 except contender.refusal:
                     refusals[contender.name] += 1
     gc.freeze()  # The samples are no contender's garbage.
-
     deadline, rounds = time.monotonic() + seconds, 0
-    kinds = [[sample for sample in samples if sample.kind == kind] for kind in KINDS]
-    turns = [alike[start : start + 50] for alike in kinds for start in range(0, len(alike), 50)]
+    rows = [[sample for sample in samples if sample.row == row] for row in ROWS]
+    turns = [alike[start : start + 50] for alike in rows for start in range(0, len(alike), 50)]
     while rounds < MIN_ROUNDS or time.monotonic() < deadline:
         for turn in turns:
             for contender in contenders:
                 for sample in turn:
                     if best := sample.best.get(contender.name):
-                        best[:] = map(min, best, run_once(contender, sample))
+                        sample.best[contender.name] = min(best, contender.nanoseconds(*sample.translation))
         rounds += 1
     return rounds, refusals
-
-
-def each_body(times):
-    return times
-
-
-def each_chunk(times):
-    return times[:-1]
-
-
-def mean_chunk(times):
-    return [sum(times) / (len(times) - 1)]
-
-
-MEASURES = [
-    ("request", "request", each_body),
-    ("response", "response", each_body),
-    ("chunk", "stream", each_chunk),
-    ("a stream's mean chunk", "stream", mean_chunk),
-]
 
 
 def print_comparison(samples, peer):
     """Only bodies that both translated are compared."""
     print(f"\n{'median µs':28}{'count':>7}{'orjson':>9}{'Milena':>9}{peer:>13}{'times faster':>14}{'times orjson':>14}")
-    for title, kind, figures in MEASURES:
-        shared = [sample for sample in samples if sample.kind == kind and {"Milena", peer} <= sample.best.keys()]
+    for row, title in ROWS.items():
+        shared = [sample for sample in samples if sample.row == row and {"Milena", peer} <= sample.best.keys()]
         routes = sorted({(sample.source, sample.target) for sample in shared})
         if shared:
-            _print_row(title, shared, figures, peer)
+            _print_row(title, shared, peer)
         for route in routes:
             on_route = [sample for sample in shared if (sample.source, sample.target) == route]
-            _print_row(f"  {SHORT[route[0]]} → {SHORT[route[1]]}", on_route, figures, peer)
+            _print_row(f"  {SHORT[route[0]]} → {SHORT[route[1]]}", on_route, peer)
 
 
-def _print_row(title, samples, figures, peer):
-    columns = [
-        [time for sample in samples for time in figures(sample.best[name])] for name in ("orjson", "Milena", peer)
-    ]
-    limit, own, other = (statistics.median(column) / 1000 for column in columns)
-    print(f"{title:28}{len(columns[0]):7}{limit:9.1f}{own:9.1f}{other:13.1f}{other / own:14.2f}{own / limit:14.1f}")
+def _print_row(title, samples, peer):
+    limit, own, other = (
+        statistics.median(sample.microseconds(name) for sample in samples) for name in ("orjson", "Milena", peer)
+    )
+    print(f"{title:28}{len(samples):7}{limit:9.1f}{own:9.1f}{other:13.1f}{other / own:14.2f}{own / limit:14.1f}")
