@@ -36,11 +36,12 @@ conformance: build/compiled
 	$(COMPILED) $(CONFORMANCE) sources --command $(BIN)/milena
 	$(COMPILED) $(CONFORMANCE) judge --command $(BIN)/milena
 
-bench: .venv/bench.stamp build/compiled
+bench: .venv/bench.stamp build/compiled build/gateways/installed.stamp
 	$(COMPILED) $(BIN)/python -m tests.benchmarks.core $(LOGS)
 	$(COMPILED) $(BIN)/python -m tests.benchmarks.worker
 	$(COMPILED) $(BIN)/python -m tests.benchmarks.pipeline
-	$(COMPILED) $(BIN)/python -m tests.benchmarks.files
+	$(COMPILED) $(BIN)/python -m tests.benchmarks.gateways
+	$(COMPILED) $(BIN)/python -m tests.benchmarks.files --log $(LOGS)
 
 docs: .venv/dev.stamp
 	$(BIN)/python scripts/fidelity.py > docs/fidelity.md
@@ -80,4 +81,10 @@ build/agents/installed.stamp: tests/agents/package.json
 	mkdir -p $(@D)
 	cp $< $(@D)
 	cd $(@D) && npm install --no-package-lock --no-audit --no-fund
+	touch $@
+
+# The gateways that the pipeline is measured against. LiteLLM's proxy needs other versions of what the tests use.
+build/gateways/installed.stamp:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile 'litellm[proxy]==1.115.1' nemo-switchyard==0.3.0
 	touch $@

@@ -41,6 +41,7 @@ EXCEPT = (
 
 class BuildIfPossible(build_ext):
     def run(self) -> None:
+        self.parallel = os.cpu_count()  # The core is one C file, and each module has a small one beside it.
         try:
             super().run()
         except (CCompilerError, ExecError, PlatformError) as error:
@@ -58,7 +59,7 @@ def core_extensions(scratch: Path) -> list[Extension]:
     paths = sorted(str(path) for glob in COMPILED for path in core.glob(glob) if not any(map(path.match, EXCEPT)))
     extensions = mypycify(
         ["--config-file=", f"--cache-dir={scratch / 'mypy'}", *paths],
-        opt_level="3",
+        opt_level="2",
         debug_level="0",
         group_name="milena.ir.core",
         target_dir=str(scratch / "c"),

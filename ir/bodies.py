@@ -1,25 +1,35 @@
-"""Parsing a whole body, and noticing what a JSON parser would hide: a member given twice, or half of a character."""
+"""Parsing a whole body, and noticing what a JSON parser would hide: a member given twice, or half of a character.
+
+jiter refuses both as it parses, so a body that it takes needs no more checks. One that it refuses is read again, more
+slowly, to name the fault or to mend it.
+"""
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Final
 
+import jiter
 import msgspec
 
 from milena.ir.exceptions import TranslationError
-from milena.ir.jsonio import as_bytes, dump_body, keep_digits, parse_unicode
+from milena.ir.jsonio import MAX_BODY_BYTES, MAX_DEPTH, as_bytes, keep_digits, parse_unicode
 from milena.ir.losses.report import Report
 from milena.ir.surrogates import replace_halves
+
+_from_json: Final = jiter.from_json
+_Digits: Final = jiter.LosslessFloat
 
 
 def parse_body(data: bytes, root: str, report: Report) -> Any:
     """`root` is `request` or `response`. A request with a member given twice is refused; an answer is paid for."""
+    if (value := _parse_if_sound(data)) is not None:
+        return value
     value, mended = _parse(data, root)
     if mended:
         for path, item in _values(value, root):
             if type(item) is str and "\ufffd" in item:
                 report.add("broken-character", path)
-    if duplicate := _find_duplicate(mended or data, value, root):
+    if duplicate := _find_duplicate(mended or data, root):
         if root == "request":
             raise _given_twice(duplicate)
         report.add("duplicate-key", duplicate)
@@ -32,11 +42,43 @@ def parse_record(text: bytes | str, path: str = "") -> Any:
     A number that a float would change, and a string with half of a character, stay a `msgspec.Raw`.
     """
     data = as_bytes(text, path)
+    if (value := _parse_if_sound(data)) is not None:
+        return value
     value, mended = _parse(data, path)
-    if duplicate := _find_duplicate(mended or data, value, path):
+    if duplicate := _find_duplicate(mended or data, path):
         raise _given_twice(duplicate)
     if mended:
         return _with_raw_halves(json.loads(data, parse_float=keep_digits))
+    return value
+
+
+def _parse_if_sound(data: bytes) -> Any:
+    """None unless the text is an object or a list with nothing wrong in it."""
+    if len(data) > MAX_BODY_BYTES:
+        return None
+    try:
+        value = _from_json(
+            data, allow_inf_nan=False, cache_mode="keys", catch_duplicate_keys=True, float_mode="lossless-float"
+        )
+        return _with_numbers(value, 1) if type(value) is dict or type(value) is list else None
+    except ValueError:
+        return None
+
+
+def _with_numbers(value: Any, depth: int) -> Any:
+    """Turn each float's digits into what `keep_digits` makes of them, in place."""
+    if depth > MAX_DEPTH and (type(value) is dict or type(value) is list):
+        raise ValueError("too deep")
+    if type(value) is dict:
+        for name, member in value.items():
+            if type(member) is not str and (converted := _with_numbers(member, depth + 1)) is not member:
+                value[name] = converted
+    elif type(value) is list:
+        for index, item in enumerate(value):
+            if type(item) is not str and (converted := _with_numbers(item, depth + 1)) is not item:
+                value[index] = converted
+    elif type(value) is _Digits:
+        return keep_digits(str(value))
     return value
 
 
@@ -55,12 +97,7 @@ def _given_twice(path: str) -> TranslationError:
     return TranslationError("invalid-json", "the member is given twice, with different values", path)
 
 
-def _find_duplicate(data: bytes, value: Any, root: str) -> str | None:
-    # Each member has a colon, so a parser that dropped one writes fewer colons than it read. That costs a fraction of
-    # the search below. Only a colon that the source spelled as an escape could make up the number.
-    may_hide_a_colon = b"\\" in data and (b"\\u003a" in data or b"\\u003A" in data)
-    if not may_hide_a_colon and dump_body(value, len(data)).count(b":") == data.count(b":"):
-        return None
+def _find_duplicate(data: bytes, root: str) -> str | None:
     repeated: list[tuple[dict[str, Any], str]] = []
 
     def note_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

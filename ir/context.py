@@ -118,4 +118,4 @@ _DECODER = msgspec.json.Decoder(Context)
 
 
 def as_context(context: Context | str | bytes | None) -> Context | None:
-    return Context.decode(context) if isinstance(context, str | bytes) else context
+    return Context.decode(context) if isinstance(context, (str, bytes)) else context

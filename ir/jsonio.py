@@ -51,8 +51,14 @@ def _as_fragment(value: Any) -> orjson.Fragment:
 def keep_digits(literal: str) -> float | msgspec.Raw:
     """A float, unless writing it again would change its digits: tool arguments hold prices and coordinates."""
     number = float(literal)
-    short = len(literal) == 3 and "." in literal  # Spares most numbers the slow way back to text.
-    return number if short or repr(number) == literal else msgspec.Raw(literal)
+    return number if _is_short_decimal(literal) or repr(number) == literal else msgspec.Raw(literal)
+
+
+def _is_short_decimal(literal: str) -> bool:
+    """A float holds any fifteen digits, which spares most numbers the slow way back to text."""
+    if len(literal) > 16 or "e" in literal or "E" in literal or "0.0000" in literal:
+        return False
+    return not literal.endswith("0") or literal.endswith(".0")
 
 
 _decode_exact: Final = msgspec.json.Decoder(float_hook=keep_digits).decode

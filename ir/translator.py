@@ -23,10 +23,10 @@ from milena.ir.exceptions import TranslationError
 from milena.ir.format import Format
 from milena.ir.formats import get_format
 from milena.ir.jsonio import Body, as_bytes, dump, dump_body, parse_json
-from milena.ir.losses.loss import Loss, fold_repeats
+from milena.ir.losses.loss import Loss
 from milena.ir.losses.policy import LossPolicy
 from milena.ir.losses.remainders import Remainders, strip
-from milena.ir.losses.report import Report
+from milena.ir.losses.report import Report, fold_repeats
 from milena.ir.mode import Mode, choose_mode
 from milena.ir.model import ApiError, Document, ErrorClass, Operation
 from milena.ir.operations.counts import drop_uncounted_settings, losses_of_count, read_counted_request

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from milena.ir.exceptions import LossError, TranslationError
 from milena.ir.losses.codes import LOSS_CODES
-from milena.ir.losses.loss import Loss, fold_repeats
+from milena.ir.losses.loss import Loss
+from milena.ir.losses.report import fold_repeats
 
 _NO_MATCH, _ALL, _CODE, _PATH = range(4)
 

@@ -5,15 +5,14 @@ another format cannot carry it. So losses are found by sweeping the remainders, 
 format's `Remainders` only make the report kinder: they name the members that are harmless, or that have a better code.
 """
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Final
 
 from milena.ir.losses.report import Report
 from milena.ir.model import Document, Json, Node
 
-_SILENT, _CONTAINER = "silent", "container"
-_LEDGER: Final = re.compile(r"\.(usage|usageMetadata|metrics)\b")
+_SILENT: Final = "silent"
+_CONTAINER: Final = "container"
 
 ANSWER_BOOKKEEPING: Final = """id provider service_tier serviceTier system_fingerprint request_id native_finish_reason
     timings time_info billing cost copilot_usage tool_usage x_groq metrics padding p obfuscation avgLogprobs caller"""
@@ -71,7 +70,9 @@ class Remainders:
 
 def _code_of_unknown(value: Any, path: str) -> str:
     """Every server adds counts of its own to the usage. Anything else that is new may matter."""
-    return "usage-detail" if _LEDGER.search(path) and not _holds_prose(value) else "unknown-member"
+    steps = f"{path}."
+    is_in_usage = ".usage." in steps or ".usageMetadata." in steps or ".metrics." in steps
+    return "usage-detail" if is_in_usage and not _holds_prose(value) else "unknown-member"
 
 
 def _holds_prose(value: Any) -> bool:

@@ -1,8 +1,15 @@
 """One translation's list of losses."""
 
+from typing import Final
+
+import msgspec
+
 from milena.ir.losses.codes import LOSS_CODES, LossKind
-from milena.ir.losses.loss import Loss
+from milena.ir.losses.loss import Loss, without_positions
 from milena.ir.model import Node
+
+MAX_SEPARATE_ENTRIES: Final = 10
+"""A loss that comes more often than this, at the same member of different items, is one entry."""
 
 
 class Report:
@@ -24,6 +31,24 @@ class Report:
         """The source path of one of a node's fields, or of the node where the source has no member for it."""
         member = (node.spelling and node.spelling.get(field)) or self.members.get(f"{type(node).__name__}.{field}")
         return f"{node.path}.{member}" if member else node.path
+
+
+def fold_repeats(losses: list[Loss]) -> list[Loss]:
+    """The losses in order, with one entry for each that a long history repeats."""
+    if len(losses) <= MAX_SEPARATE_ENTRIES:
+        return sorted(losses) if len(losses) > 1 else losses
+    groups: dict[tuple[str, str, str], list[Loss]] = {}
+    for loss in losses:
+        groups.setdefault((without_positions("", loss.path), loss.code, loss.detail), []).append(loss)
+    folded: list[Loss] = []
+    for group in groups.values():
+        # Each step that a hosted tool took in this very answer differs from the others, and keeps its entry.
+        is_answers_content = group[0].severity == "material" and not group[0].path.startswith("request")
+        if len(group) > MAX_SEPARATE_ENTRIES and not is_answers_content:
+            folded.append(msgspec.structs.replace(group[0], repeats=tuple([loss.path for loss in group[1:]])))
+        else:
+            folded += group
+    return sorted(folded)
 
 
 def _respell(path: str, respelled: dict[str, str]) -> str:

@@ -10,10 +10,9 @@ from milena.ir.context import Context
 from milena.ir.format import Format
 from milena.ir.formats import get_format
 from milena.ir.jsonio import dump_body
-from milena.ir.losses.loss import fold_repeats
 from milena.ir.losses.policy import LossPolicy
 from milena.ir.losses.remainders import strip
-from milena.ir.losses.report import Report
+from milena.ir.losses.report import Report, fold_repeats
 from milena.ir.model import Document, Json, Operation
 from milena.ir.operations import embeddings
 from milena.ir.results import Result

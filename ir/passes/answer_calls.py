@@ -75,7 +75,8 @@ class CallFitter:
         if self.mode == "restore":
             return call.custom
         if self.context and not self.forward:
-            return CallerTool(call.name, call.namespace, custom=True) in self.context.tools.values()
+            tools = self.context.tools
+            return bool(tools) and CallerTool(call.name, call.namespace, custom=True) in tools.values()
         return call.custom and "ToolCall.custom" not in self.target.lacks
 
     def complete_call(self, call: ToolCall, custom: bool, cut_off: bool, streamed: bool) -> None:

@@ -60,7 +60,7 @@ def _obstacle(fit: Fitting, tool: Tool, beside_functions: bool) -> str | None:
 
 
 def _stand_in(fit: Fitting, tool: Tool) -> None:
-    if isinstance(tool, WebSearch | HostedTool | McpServer):
+    if isinstance(tool, (WebSearch, HostedTool, McpServer)):
         fit.report.add("tool-shape", tool.path, "The target's own hosted tool stands in.")
     if isinstance(tool, WebSearch):
         for field, code in _SEARCH_LOSSES.items():

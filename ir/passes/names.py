@@ -10,7 +10,7 @@ from milena.ir.model import Node
 from milena.ir.passes.fitting import Fitting
 from milena.ir.profiles.rules import Rules
 
-_compile = lru_cache(maxsize=64)(re.compile)
+_compile: Final = lru_cache(maxsize=64)(re.compile)
 _READABLE_LENGTH: Final = 55
 _LONGEST_NAME: Final = 256
 

@@ -6,7 +6,6 @@ for media that the target does not take inside a result. A result goes to the ne
 with its name. At the end, a call with no result gets one that says it failed. A result with no call stays, as text.
 """
 
-from collections import deque
 from typing import Final
 
 from milena.ir.model import Media, Message, Part, Text, ToolCall, ToolResult
@@ -31,29 +30,30 @@ class _Slot:
 class Pairing:
     """A step is one turn of calls. Its results get a turn of their own, which fills as they turn up."""
 
-    __slots__ = ("_fit", "_ids", "_steps", "_waiting")
+    __slots__ = ("_by_id", "_by_name", "_fit", "_ids", "_steps")
 
     def __init__(self, fit: Fitting) -> None:
         self._fit = fit
         self._ids: set[str] = set()
         self._steps: list[tuple[Message, Message, list[_Slot]]] = []
-        self._waiting: dict[tuple[str, str], deque[_Slot]] = {}
+        # The calls that await a result, with the first of them last.
+        self._by_id: dict[str, list[_Slot]] = {}
+        self._by_name: dict[str, list[_Slot]] = {}
 
     def open_step(self, turn: Message) -> list[Message]:
         """The turns to put after an assistant's: one for its results and one for their media, or none."""
         slots = [_Slot(part, len(self._steps)) for part in turn.parts if type(part) is ToolCall]
         if not slots:
             return []
-        waiting: dict[tuple[str, str], deque[_Slot]] = {}
-        for slot in slots:
+        renamed = self._fit.context.tools
+        for slot in reversed(slots):
             call = slot.call
-            caller_tool = self._fit.context.tools.get(call.name)
-            waiting.setdefault(("name", caller_tool.name if caller_tool else call.name), deque()).append(slot)
-            if call.id:
-                waiting.setdefault(("id", call.id), deque()).append(slot)
-            self._give_id(call)
-        # A result belongs to the nearest call before it: some servers use the same ids in every turn.
-        self._waiting |= waiting
+            caller_tool = renamed.get(call.name) if renamed else None
+            _enqueue(self._by_name, caller_tool.name if caller_tool else call.name, slot)
+            if slot.had_id:
+                _enqueue(self._by_id, call.id, slot)
+        for slot in slots:
+            self._give_id(slot.call)
         results, media = Message("user", []), Message("user", [])
         self._steps.append((results, media, slots))
         return [results, media]
@@ -61,9 +61,9 @@ class Pairing:
     def place(self, result: ToolResult, in_order: bool) -> list[Part]:
         """Give a result to its call. What comes back stays in the user's turn."""
         call_id = id_without_signature(result)
-        slot = self._next_waiting("id", call_id)
+        slot = _next_waiting(self._by_id, call_id)
         if slot is None and result.name:
-            slot = self._next_waiting("name", result.name)
+            slot = _next_waiting(self._by_name, result.name)
             if slot and slot.had_id and call_id:
                 slot = None
         if slot is None:
@@ -106,12 +106,6 @@ class Pairing:
                 fit.report.add("tool-error-flag", fit.report.place(result, "is_error"))
             result.is_error = None
 
-    def _next_waiting(self, by: str, key: str) -> _Slot | None:
-        queue = self._waiting.get((by, key))
-        while queue and queue[0].result:
-            queue.popleft()
-        return queue[0] if queue else None
-
     def _give_id(self, call: ToolCall) -> None:
         fit, given = self._fit, call.id
         call.id = legal_id(given, fit.rules) if given else ""
@@ -143,3 +137,19 @@ class Pairing:
         parts = [Text(label), *result.parts]
         parts[-1].cache = result.cache or parts[-1].cache
         return parts
+
+
+def _enqueue(waiting: dict[str, list[_Slot]], key: str, slot: _Slot) -> None:
+    """A result belongs to the nearest call before it: some servers use the same ids in every turn."""
+    queue = waiting.get(key)
+    if queue and queue[-1].step == slot.step:
+        queue.append(slot)
+    else:
+        waiting[key] = [slot]
+
+
+def _next_waiting(waiting: dict[str, list[_Slot]], key: str) -> _Slot | None:
+    queue = waiting.get(key)
+    while queue and queue[-1].result is not None:
+        queue.pop()
+    return queue[-1] if queue else None

@@ -116,8 +116,9 @@ def add_placeholders(fit: Fitting) -> None:
                 break
 
 
-def id_without_signature(part: ToolCall | ToolResult) -> str:
-    return (part.id if isinstance(part, ToolCall) else part.call_id).partition(ID_WITH_SIGNATURE)[0]
+def id_without_signature(result: ToolResult) -> str:
+    call_id = result.call_id
+    return call_id.partition(ID_WITH_SIGNATURE)[0] if ID_WITH_SIGNATURE in call_id else call_id
 
 
 def _is_wrapped(part: Part) -> bool:

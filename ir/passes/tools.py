@@ -15,16 +15,13 @@ from milena.ir.model import (
     TOOL_SEARCH_NAME,
     CustomTool,
     FunctionTool,
-    HostedTool,
     Json,
-    McpServer,
     Namespace,
     Raw,
     Tool,
     ToolCall,
     ToolChoice,
     ToolSearch,
-    WebSearch,
 )
 from milena.ir.passes import schemas
 from milena.ir.passes.fitting import Fitting
@@ -130,39 +127,39 @@ def _fit_tool(fit: Fitting, tool: Tool, group: Namespace | None, named: dict[str
         fit.sweep(tool)
     if tool.cache:
         fit.has_markers = True
-    if isinstance(tool, Namespace):
+    if isinstance(tool, (FunctionTool, CustomTool)):
+        _fit_named_tool(fit, tool, group, named)
+    elif isinstance(tool, Namespace):
         for member in tool.tools:
             _fit_tool(fit, member, tool, named, hosted)
-    elif isinstance(tool, WebSearch | HostedTool | McpServer):
-        hosted.append(tool)
-    elif isinstance(tool, Raw):
-        if fit.keeps_raw(tool):
-            hosted.append(tool)
     elif isinstance(tool, ToolSearch):
         fit.report.add("tool-shape", tool.path, "The caller's tool search is offered as a function.")
         if TOOL_SEARCH_NAME not in named:
             fit.context.tools[TOOL_SEARCH_NAME] = CallerTool(TOOL_SEARCH_NAME, search=True)
-        _fit_tool(
-            fit, FunctionTool(TOOL_SEARCH_NAME, tool.description, tool.schema, path=tool.path), None, named, hosted
-        )
+        _fit_named_tool(fit, FunctionTool(TOOL_SEARCH_NAME, tool.description, tool.schema, path=tool.path), None, named)
+    elif not isinstance(tool, Raw) or fit.keeps_raw(tool):
+        hosted.append(tool)
+
+
+def _fit_named_tool(
+    fit: Fitting, tool: FunctionTool | CustomTool, group: Namespace | None, named: dict[str, Tool]
+) -> None:
+    given_name = tool.name
+    name = tool.name = legal_name(fit, tool, given_name, group.name if group else None, type(tool) is CustomTool)
+    if type(tool) is FunctionTool and tool.legacy:
+        fit.context.tools[name] = CallerTool(given_name, legacy=True)
+    if group and group.description:
+        tool.description = f"{group.description}\n\n{tool.description or ''}".rstrip()
+    if name in named:
+        fit.drop(tool, "tool-shape", "An earlier tool has this name, so this one is left out.")
+    elif len(named) == fit.rules.max_tools:
+        fit.drop(tool, "tool-limit", "The target takes fewer tools.")
+    elif not isinstance(tool, FunctionTool):
+        named[name] = tool if fit.rules.custom_tools else _as_function(fit, tool)
+    elif _takes_arguments(fit, _fit_function(fit, tool)):
+        named[name] = tool
     else:
-        given_name, custom = tool.name, isinstance(tool, CustomTool)
-        tool.name = legal_name(fit, tool, tool.name, group.name if group else None, custom)
-        if isinstance(tool, FunctionTool) and tool.legacy:
-            fit.context.tools[tool.name] = CallerTool(given_name, legacy=True)
-        if group and group.description:
-            tool.description = f"{group.description}\n\n{tool.description or ''}".rstrip()
-        if tool.name in named:
-            fit.drop(tool, "tool-shape", "An earlier tool has this name, so this one is left out.")
-        elif len(named) == fit.rules.max_tools:
-            fit.drop(tool, "tool-limit", "The target takes fewer tools.")
-        elif isinstance(tool, FunctionTool):
-            if _takes_arguments(fit, _fit_function(fit, tool)):
-                named[tool.name] = tool
-            else:
-                fit.drop(tool, "tool-limit", "The target refuses the name of one of its arguments.")
-        else:
-            named[tool.name] = tool if fit.rules.custom_tools else _as_function(fit, tool)
+        fit.drop(tool, "tool-limit", "The target refuses the name of one of its arguments.")
 
 
 def _fit_function(fit: Fitting, tool: FunctionTool) -> FunctionTool:

@@ -54,7 +54,10 @@ class Journal:
 
     def last(self, name: str) -> str:
         """The last character that is not white space."""
-        return next((text[-1] for piece in reversed(self._logs.get(name, ())) if (text := piece.rstrip())), "")
+        for piece in reversed(self._logs.get(name) or []):
+            if text := piece.rstrip():
+                return text[-1]
+        return ""
 
     def take(self, name: str) -> str:
         text = "".join(self._logs.pop(name, ()))

@@ -105,13 +105,13 @@ def write_otlp(path, size):
         file.write("]}]}]}")
 
 
-def run(*arguments):
+def run(*arguments, command=COMMAND, statuses=(0,)):
     """Seconds, CPU seconds, and the peak resident MB of the largest process. A parent's figures cover its children."""
     started = time.perf_counter()
-    process = subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    process = subprocess.Popen([*command, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
-    assert process.returncode == 0, f"milena exited with {process.returncode}"
+    assert process.returncode in statuses, f"milena exited with {process.returncode}"
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / MB
     return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, peak
 
@@ -158,6 +158,29 @@ def cores(folder, options):
     return len(digests) == 1
 
 
+_PARSE_AND_DUMP = """
+import sys, orjson
+with open(sys.argv[1], "rb") as lines, open(sys.argv[2], "wb") as output:
+    for line in lines:
+        output.write(orjson.dumps(orjson.loads(line), option=orjson.OPT_APPEND_NEWLINE))
+"""
+
+
+def cpu(folder, options):
+    """On one core, against a loop that only parses and dumps each line. Both are charged for their start."""
+    log, out = folder / "log.jsonl", folder / "out.jsonl"
+    if options.log:
+        log.write_bytes(b"".join(path.read_bytes() for path in options.log))
+    else:
+        write_log(log, 50 * MB)
+    own, bare = [], []
+    for _ in range(options.rounds):
+        own.append(run("-j", 1, "--allow-loss", "all", "-o", out, log, statuses=(0, 1))[1])
+        bare.append(run(log, out, command=[sys.executable, "-c", _PARSE_AND_DUMP])[1])
+    print(f"{min(own):.2f} s of CPU, and {min(bare):.2f} s to parse and dump: {min(own) / min(bare):.1f} times")
+    return True
+
+
 def main():
     parts = {
         "memory-log": partial(memory, "JSON Lines to a log", write_log),
@@ -167,10 +190,12 @@ def main():
         "memory-parquet": partial(memory, "Parquet to Parquet", write_parquet, output=("-o{}/out.parquet",)),
         "memory-otlp": partial(memory, "one OTLP document to a log", write_otlp),
         "cores": cores,
+        "cpu": cpu,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", choices=[*parts, "all"], default="all")
     parser.add_argument("--megabytes", type=int, default=1000, help="size of the log for cores")
+    parser.add_argument("--log", type=Path, nargs="*", help="exchange logs for cpu, in place of a made-up one")
     parser.add_argument("--rounds", type=int, default=5, help="runs with each number of cores; the median counts")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,7 @@
 """Writes records to existing topics, and never reports success for one that the broker did not take."""
 
 import asyncio
+import random
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -12,6 +13,7 @@ from milena.topics.config import Config
 from milena.topics.contract import Header
 from milena.topics.exceptions import SetupError, Unreachable
 from milena.topics.kafka.describe import require_existing
+from milena.topics.kafka.internals.record_batches import hash_key
 from milena.topics.kafka.internals.shutdown import stop_producer
 from milena.topics.kafka.security import connection_options
 
@@ -52,6 +54,7 @@ class Sender:
         self._producer = AIOKafkaProducer(
             **connection_options(kafka),
             enable_idempotence=True,
+            partitioner=_choose_partition,
             transactional_id=self._transactional_id,
             transaction_timeout_ms=kafka.transaction_timeout_ms,
             compression_type=None if kafka.compression_type == "none" else kafka.compression_type,
@@ -143,6 +146,10 @@ class Sender:
             if not delivery.cancel() and not delivery.cancelled():
                 delivery.exception()  # Marks it as seen: the first failure has been raised already.
         await stop_producer(self._producer)
+
+
+def _choose_partition(key: bytes | None, partitions: list[int], available: list[int]) -> int:
+    return random.choice(available or partitions) if key is None else partitions[hash_key(key) % len(partitions)]
 
 
 @contextmanager

@@ -63,10 +63,12 @@ def command(output: str | None, **options: Any) -> None:
     from milena.workers.files.run.options import Job
     from milena.workers.files.run.summary import summary
     from milena.workers.files.wording import printable
+    from milena.workers.garbage import collect_garbage_seldom
 
     if not options["target"] and not options["back"]:
         raise click.UsageError(f"Missing option '--to': {FORMATS}.")
     job = Job(**options)
+    collect_garbage_seldom()
     with shown_errors():
         counts, files = run_to(job, output, _say)
     for line in (*summary(counts, job), *files):

@@ -98,6 +98,10 @@ def as_list(value: Any) -> list[Any]:
 
 def as_number(value: Any) -> float | None:
     """A small number however an export spelled it: `200`, `200.0`, `200.00` or `"200"`."""
+    if value is None:
+        return None
+    if type(value) is int:
+        return value if 0 <= value < 10**9 else None
     text = bytes(value).decode() if isinstance(value, msgspec.Raw) else str(value)
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text):
         return None

@@ -5,7 +5,6 @@ agent hands each partition's slice to that partition's translator, and the drive
 """
 
 import asyncio
-import gc
 import logging
 import signal
 import time
@@ -13,6 +12,7 @@ from collections.abc import AsyncIterable
 from typing import Any
 
 from milena.topics.config import Config
+from milena.workers.garbage import collect_garbage_seldom
 from milena.workers.monitoring.endpoints import serve_endpoints
 from milena.workers.monitoring.metrics import Metrics, PartitionStatus, WorkerStatus
 from milena.workers.translator.driver.faust_app import TransactionalApp
@@ -67,9 +67,7 @@ async def run_worker(config: Config, host: str, port: int) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    # Records are freed by reference count. At its default threshold the collector would only rescan open streams.
-    gc.freeze()
-    gc.set_threshold(100_000, 10, 10)
+    collect_garbage_seldom()
 
     async with serve_endpoints(host, port, metrics, lambda: app.driver.ready, lambda: app.driver.watchdog.trouble):
         log.info("worker starting", extra={"group": config.group_id, "topics": list(config.inputs)})

@@ -101,8 +101,7 @@ def write_response(response: Response, own: bool, report: Report) -> Json:
         created = int(response.created or 0)
         out = {"id": response.id, "object": "chat.completion", "created": created, "model": response.model}
     out["choices"] = [_write_choice(choice, index, own, report) for index, choice in enumerate(response.choices)]
-    if response.usage:
-        out |= present(usage=USAGE.write(response.usage, own), service_tier=response.usage.service_tier)
+    USAGE.add(out, response.usage, own)
     return restore(out, response, own)
 
 

@@ -63,13 +63,14 @@ class ChatReader(StreamReader):
             decoded = decode_text_chunk(chunk)
         except NOT_A_TEXT_CHUNK:
             return None
-        if len(decoded.choices) != 1 or decoded.choices[0].finish_reason or decoded.usage != NO_USAGE:
+        choices = decoded.choices
+        if len(choices) != 1 or choices[0].finish_reason or decoded.usage != NO_USAGE:
             return None
         if (decoded.service_tier, decoded.system_fingerprint, decoded.provider) != self.labels:
             return None
         if (decoded.id != self.id and not self.ids_vary) or self.call_state.pending or self.call_state.doubtful:
             return None
-        delta = decoded.choices[0].delta
+        delta = choices[0].delta
         if delta.tool_calls:
             call = delta.tool_calls[0]
             alone = not (delta.content or delta.reasoning or delta.reasoning_content)
@@ -127,10 +128,10 @@ class ChatReader(StreamReader):
         self.id = new_id
 
     def _note_labels(self, chunk: Json) -> None:
-        labels = tuple([label if type(label := chunk.get(name)) is str else None for name in _LABELS])
+        labels = (_label(chunk, "service_tier"), _label(chunk, "system_fingerprint"), _label(chunk, "provider"))
         if labels == self.labels:
-            for name, label in zip(_LABELS, labels, strict=True):
-                if label:
+            for name in _LABELS:
+                if _label(chunk, name):
                     del chunk[name]
         self.labels = labels
 
@@ -227,6 +228,11 @@ class ChatReader(StreamReader):
         piece.arguments = take(inner, member, str, piece.path) or ""
         CallReader(self.call_state, self.calls, sink).add(key, piece, self.last_call)
         self.last_call = key
+
+
+def _label(chunk: Json, name: str) -> str | None:
+    label = chunk.get(name)
+    return label if type(label) is str else None
 
 
 def _add_reasoning(part: Reasoning, sink: Sink) -> None:

@@ -25,7 +25,6 @@ from milena.ir.model import (
 )
 from milena.ir.streams.grammar import DONE, Output, StreamWriter
 from milena.ir.wire.openai.errors import write_error
-from milena.ir.wire.writing import present
 
 _CHOICE: Final = b'"choices":[{"index":0,"delta":'
 _UNFINISHED: Final = b',"finish_reason":null}]}'
@@ -126,7 +125,8 @@ class ChatWriter(StreamWriter):
         word = write_finish(finish or Finish("stop"), out.own, self.legacy_call)
         out.chunks.append(b'%b%b{},"finish_reason":%b}]}' % (self.head, _CHOICE, dump(word)))
         if usage and out.wants_usage:
-            counts = present(choices=[], usage=USAGE.write(usage, False), service_tier=usage.service_tier)
+            counts: Json = {"choices": []}
+            USAGE.add(counts, usage, False)
             out.chunks.append(self.head + dump(counts)[1:])
         out.chunks.append(DONE)
 

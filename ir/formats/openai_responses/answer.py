@@ -55,9 +55,15 @@ _READ_IN_ANSWERS: Final = (
     "image_generation_call",
     "tool_search_call",
 )
-# The SDK and the Open Responses schema require these. Most repeat the request's settings, which no other format's
+# The SDK and the Open Responses schema require all these. Most repeat the request's settings, which no other format's
 # answer does, so they hold the defaults.
-_REQUIRED: Final[Json] = {
+_SNAPSHOT: Final[Json] = {
+    "id": None,
+    "object": "response",
+    "created_at": 0,
+    "model": None,
+    "status": "in_progress",
+    "output": (),
     **dict.fromkeys(("error", "incomplete_details", "usage", "completed_at", "previous_response_id", "instructions")),
     **dict.fromkeys(("reasoning", "max_output_tokens", "max_tool_calls", "safety_identifier", "prompt_cache_key")),
     "parallel_tool_calls": True,
@@ -101,10 +107,6 @@ def take_usage(body: Json, path: str) -> Usage | None:
     return usage
 
 
-def write_usage(usage: Usage | None, own: bool) -> Json:
-    return present(usage=USAGE.write(usage, own), service_tier=usage.service_tier) if usage else {}
-
-
 def take_head(body: Json, path: str) -> Response:
     created = take_number(body, "created_at", path)
     head = Response([], take(body, "id", str, path), take(body, "model", str, path), created, path=path)
@@ -140,19 +142,14 @@ def write_response(response: Response, own: bool, report: Report) -> Json:
         out["output"] = _write_output(parts_of(choice.messages), id_stem(response))
     if choice.finish:
         out |= write_finish(choice.finish, own)
-    return restore(out | write_usage(response.usage, own), response, own)
+    USAGE.add(out, response.usage, own)
+    return restore(out, response, own)
 
 
 def snapshot(head: Response) -> Json:
-    return {
-        "id": head.id,
-        "object": "response",
-        "created_at": int(head.created or 0),
-        "model": head.model,
-        "status": "in_progress",
-        "output": [],
-        **_REQUIRED,
-    }
+    out = _SNAPSHOT.copy()
+    out["id"], out["created_at"], out["model"] = head.id, int(head.created or 0), head.model
+    return out
 
 
 def id_stem(head: Response) -> str:
@@ -183,7 +180,10 @@ def phase_of(part: Text | Refusal) -> str | None:
 
 
 def message_item(item_id: str, status: str, content: object, phase: str | None) -> Json:
-    return present(id=item_id, type="message", role="assistant", status=status, content=content, phase=phase)
+    item: Json = {"id": item_id, "type": "message", "role": "assistant", "status": status, "content": content}
+    if phase is not None:
+        item["phase"] = phase
+    return item
 
 
 def output_part(part: Text | Refusal, own: bool) -> Json:

@@ -21,8 +21,10 @@ from milena.ir.wire.errors import read_error
 from milena.ir.wire.openai.logprobs import take_logprobs
 from milena.ir.wire.reading import need, peek, take, take_objects
 
-_TEXT, _REFUSAL = "response.output_text.delta", "response.refusal.delta"
-_SUMMARY, _THOUGHT = "response.reasoning_summary_text.delta", "response.reasoning_text.delta"
+_TEXT: Final = "response.output_text.delta"
+_REFUSAL: Final = "response.refusal.delta"
+_SUMMARY: Final = "response.reasoning_summary_text.delta"
+_THOUGHT: Final = "response.reasoning_text.delta"
 _ARGUMENTS: Final = ("response.function_call_arguments.delta", "response.custom_tool_call_input.delta")
 _DELTAS: Final = (_TEXT, _REFUSAL, _SUMMARY, _THOUGHT, *_ARGUMENTS)
 _BEGINNINGS: Final = ("response.created", "response.in_progress", "response.queued")

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Final
 import msgspec
 
 from milena.ir.formats.openai_responses.answer import (
+    USAGE,
     id_stem,
     message_item,
     output_item,
@@ -12,7 +13,6 @@ from milena.ir.formats.openai_responses.answer import (
     phase_of,
     snapshot,
     write_finish,
-    write_usage,
 )
 from milena.ir.jsonio import dump
 from milena.ir.model import (
@@ -62,8 +62,9 @@ class ResponsesWriter(StreamWriter):
 
     def start(self, head: Response, out: Output) -> None:
         self.follow(head, 0)
+        response = msgspec.Raw(dump(snapshot(head)))
         for kind in ("response.created", "response.in_progress"):
-            self._send(kind, {"response": snapshot(head)}, out)
+            self._send(kind, {"response": response}, out)
 
     def follow(self, head: Response, chunks: int) -> None:
         self.head, self.stem, self.sequence = Response([], head.id, head.model, head.created), id_stem(head), chunks
@@ -164,9 +165,10 @@ class ResponsesWriter(StreamWriter):
 
     def finish(self, finish: Finish | None, usage: Usage | None, out: Output) -> None:
         self._close_message(out)
-        response = snapshot(self.head or Response([])) | write_finish(finish or Finish("stop"), False)
+        response = snapshot(self.head or Response([]))
+        response |= write_finish(finish or Finish("stop"), False)
         response["output"] = msgspec.Raw(out.journal.take_items("output"))
-        response |= write_usage(usage, False)
+        USAGE.add(response, usage, False)
         self._send(f"response.{response['status']}", {"response": response}, out)
 
     def fail(self, error: ApiError, out: Output) -> None:

@@ -65,6 +65,14 @@ class UsageNames:
                     return take(source, name, int, usage.path)
         return take_inside(source, self._input_details, member, int, usage.path)
 
+    def add(self, answer: Json, usage: Usage | None, own: bool) -> None:
+        """Give an answer its usage, and the tier that stands beside it."""
+        if usage is None:
+            return
+        answer["usage"] = self.write(usage, own)
+        if usage.service_tier is not None:
+            answer["service_tier"] = usage.service_tier
+
     def write(self, usage: Usage, own: bool) -> Json:
         out: Json = {
             self._input: usage.input_tokens,

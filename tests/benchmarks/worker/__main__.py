@@ -7,6 +7,7 @@ from tests.benchmarks.worker.harness import arena
 
 BENCHMARKS = {
     "backlog": speed.backlog,
+    "requests": speed.requests,
     "live": speed.live,
     "idle": speed.idle,
     "open-streams": scale.open_streams,

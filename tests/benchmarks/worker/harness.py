@@ -11,6 +11,7 @@ from pathlib import Path
 from confluent_kafka import Consumer, Producer, TopicPartition
 
 from milena.topics.broker import LocalKafka
+from milena.topics.broker.install import find_java
 from milena.topics.broker.kafka_node import die_with_parent
 from tests.support.kafka import PATIENCE, produce, wait_for
 from tests.workers.translator.process import Worker, make_topics
@@ -47,6 +48,8 @@ class Arena:
                 yield worker.process
             return
         command = [sys.executable, "-m", "tests.benchmarks.worker.peers", name, self.servers, prefix]
+        if name == "kafka_streams":
+            command = [*_kafka_streams(), self.servers, prefix]
         with open(self.folder / f"{prefix}.log", "ab") as log:
             environment = os.environ | {"PYTHONPATH": str(ROOT)}
             process = subprocess.Popen(
@@ -59,15 +62,15 @@ class Arena:
             process.wait()
 
     @contextlib.contextmanager
-    def committed(self, prefix):
+    def committed(self, prefix, side="responses"):
         """A function that gives how many input records the group has committed."""
-        partitions = [TopicPartition(f"{prefix}.responses", number) for number in range(PARTITIONS)]
+        partitions = [TopicPartition(f"{prefix}.{side}", number) for number in range(PARTITIONS)]
         with contextlib.closing(Consumer({"bootstrap.servers": self.servers, "group.id": prefix})) as consumer:
             yield lambda: sum(max(found.offset, 0) for found in consumer.committed(partitions, PATIENCE))
 
-    def drain(self, prefix, process, records):
+    def drain(self, prefix, process, records, side="responses"):
         """The CPU seconds that a running contestant spends on a backlog. One transaction makes it appear at once."""
-        done = warm_up(self, prefix)
+        warm_up(self, prefix)
         settings = {
             "transactional.id": f"backlog-{prefix}",
             "transaction.timeout.ms": 600_000,
@@ -80,10 +83,10 @@ class Arena:
         for key, value, headers in records:
             while len(producer) > 50_000:
                 producer.poll(0.05)
-            producer.produce(f"{prefix}.responses", value, key, headers=headers)
+            producer.produce(f"{prefix}.{side}", value, key, headers=headers)
         producer.flush(PATIENCE)
-        with self.committed(prefix) as committed:
-            committed()
+        with self.committed(prefix, side) as committed:
+            done = committed()
             before = cpu_seconds(process)
             producer.commit_transaction(PATIENCE)
             wait_for(lambda: committed() >= done + len(records), "the backlog to drain", 5 * PATIENCE)
@@ -91,6 +94,17 @@ class Arena:
 
     def log_bytes(self, topic):
         return sum(file.stat().st_size for file in self.folder.glob(f"kafka/*/data/{topic}-*/*.log"))
+
+
+def _kafka_streams():
+    """The command that runs the application in kafka_streams/. Maven fetches its jars the first time."""
+    folder, jars = Path(__file__).with_name("kafka_streams"), ROOT / "build/kafka-streams"
+    if not jars.exists():
+        copy_jars = "org.apache.maven.plugins:maven-dependency-plugin:3.6.1:copy-dependencies"
+        subprocess.run(
+            ["mvn", "--batch-mode", "--quiet", f"-DoutputDirectory={jars}", copy_jars], cwd=folder, check=True
+        )
+    return [find_java(), "-cp", f"{jars}/*", folder / "ParseAndDump.java"]
 
 
 @contextlib.contextmanager
@@ -112,13 +126,12 @@ def streams(count, length, name="stream", text=" token", target="openai-chat"):
 
 
 def warm_up(place, prefix):
-    """Waits until the contestant has committed a little on every partition, and gives the offsets' sum."""
+    """Waits until the contestant has committed a little on every partition."""
     records = list(interleave(streams(40, 1, uuid.uuid4().hex)))
     with place.committed(prefix) as committed:
         before = committed()
         place.send(prefix, records)
         wait_for(lambda: committed() >= before + len(records), "the contestant to start")
-        return committed()
 
 
 def cpu_seconds(process):

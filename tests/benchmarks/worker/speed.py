@@ -7,27 +7,46 @@ import time
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 
+from tests.benchmarks.files import exchange
 from tests.benchmarks.worker.harness import PARTITIONS, cpu_seconds, streams, warm_up
-from tests.workers.translator.traffic import interleave
+from tests.workers.translator.traffic import encode, interleave
 
 LIVE_RATE = 2000
 _STAMP = b"@" * 19  # as long as a time in nanoseconds
 
 
 def backlog(place, rounds):
-    """Records for each second of the contestant's own CPU time."""
-    stream_counts = {"worker": 3000, "copy_loop": 3000, "idiomatic_agent": 200}
-    rates = {name: [] for name in stream_counts}
-    for _ in range(rounds):
-        for name, count in stream_counts.items():
-            prefix, records = place.new_topics(), list(interleave(streams(count, 100), width=200))
-            with place.contestant(name, prefix) as process:
-                rates[name].append(len(records) / place.drain(prefix, process, records))
-    median = {name: statistics.median(values) for name, values in rates.items()}
-    for name, values in rates.items():
-        print(f"  {name:<16} {median[name]:>9,.0f} records per CPU second  ({min(values):,.0f} to {max(values):,.0f})")
-    print(f"  the worker is {median['worker'] / median['idiomatic_agent']:.0f} times the agent", end=", ")
-    print(f"and {median['worker'] / median['copy_loop']:.0%} of the copy loop")
+    """Chunks for each second of the contestant's own CPU time."""
+
+    def chunks(name, round_number):
+        count = 100 if name == "idiomatic_agent" else 3000
+        return list(interleave(streams(count, 100, f"round{round_number}"), width=200))
+
+    _compare(place, rounds, ("worker", "kafka_streams", "copy_loop", "idiomatic_agent"), "responses", chunks)
+
+
+def requests(place, rounds):
+    """The same for Chat requests of 2 to 6 kB, with tools and calls, which the worker translates to Anthropic."""
+    headers = {"llm-format": "openai-chat", "llm-to": "anthropic"}
+    records = [(f"{number:032x}", encode(exchange(number)["request"]), headers) for number in range(30_000)]
+    _compare(place, rounds, ("worker", "kafka_streams"), "requests", lambda name, round_number: records)
+
+
+def _compare(place, rounds, names, side, make_records):
+    """Java is slow until it has compiled itself, so it first gets two rounds that do not count."""
+    median = {}
+    for name in names:
+        prefix, rates = place.new_topics(), []
+        with place.contestant(name, prefix) as process:
+            for round_number in range(rounds + 2 * (name == "kafka_streams")):
+                records = make_records(name, round_number)
+                rates.append(len(records) / place.drain(prefix, process, records, side))
+        rates = rates[-rounds:]
+        median[name] = statistics.median(rates)
+        print(f"  {name:<16} {median[name]:>9,.0f} records per CPU second", end="")
+        print(
+            f"  ({min(rates):,.0f} to {max(rates):,.0f}); the worker does {median['worker'] / median[name]:.2f} times"
+        )
 
 
 def live(place, rounds):

@@ -10,6 +10,7 @@ For writing, `BatchAppender` builds batches as records come, so that no list of 
 
 import struct
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from aiokafka import errors
@@ -188,7 +189,8 @@ class BatchAppender:
         return batches
 
 
+@lru_cache(maxsize=1024)
 def hash_key(key: bytes) -> int:
-    """The hash by which Java's default partitioner places a key."""
+    """The hash by which Java's default partitioner places a key. It is slow, and a stream's chunks share one key."""
     hashed: int = murmur2(key)
     return hashed & 0x7FFFFFFF

@@ -164,7 +164,7 @@ def _parse_bodies(exchange: Exchange) -> None:
     if isinstance(exchange.response, list) and not exchange.failed:
         exchange.response, exchange.chunks = None, exchange.response
         exchange.members.pop("response", None)
-    if not isinstance(exchange.chunks, list | None):
+    if exchange.chunks is not None and not isinstance(exchange.chunks, list):
         raise Rejected("invalid-shape", "chunks: expected a list")
 
 

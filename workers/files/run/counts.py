@@ -48,9 +48,10 @@ class _ModelCounts:
     tokens: Counter[str] = field(default_factory=Counter)
 
     def add(self, outcome: RecordOutcome) -> None:
-        codes = {str(loss.code) for loss in outcome.losses if loss.severity != "info"}
+        codes = {loss.code for loss in outcome.losses if loss.severity != "info"}
         self.fates["rejected" if outcome.code else "lossy" if codes else "clean"] += 1
-        self.losses.update(sorted(codes))
+        for code in sorted(codes):
+            self.losses[code] += 1
         if usage := outcome.usage:
             cached = usage.cache_read_tokens or 0
             self.tokens.update(answers=1, input=usage.input_tokens, cached=cached, output=usage.output_tokens)
@@ -135,14 +136,15 @@ class RunCounts:
                 self._losses[key] = Group(about | {"meaning": LOSS_CODES[loss.code].meaning})
                 self._lost_members[key] = {}
             if key not in seen:
+                seen.add(key)
                 self._losses[key].add(record, loss, outcome.prompt)
             members = self._lost_members[key]
             member = _bounded(members, without_positions(".*", loss.path))
             if member not in members:
                 members[member] = Group({"path": member})
             if (key, member) not in seen:
+                seen.add((key, member))
                 members[member].add(record, loss)
-            seen.update((key, (key, member)))
 
     def _add_rejection(self, record: FileRecord, code: str, cause: str, denied: list[str]) -> int:
         self.rejected += 1

@@ -11,8 +11,9 @@ BODIES = ("request", "response", "chunks")
 
 def _matches(record: Json) -> bool:
     # A Responses event such as `response.completed` also has a `response`, and so has a bare body of the IR.
-    is_body = ("sequence_number" in record and "type" in record) or IR_MARK in record
-    return any(record.get(name) is not None for name in BODIES) and not is_body
+    if ("sequence_number" in record and "type" in record) or IR_MARK in record:
+        return False
+    return not (record.get("request") is None and record.get("response") is None and record.get("chunks") is None)
 
 
 def read(record: Json, file: str) -> Exchange:
@@ -54,9 +55,10 @@ def _move_losses(members: Json) -> None:
 
 
 def _text(record: Json, name: str) -> str | None:
-    if not isinstance(record.get(name), str | None):
+    value = record.get(name)
+    if value is not None and not isinstance(value, str):
         raise Rejected("invalid-shape", f"{name}: expected a string")
-    return as_text(record.get(name))
+    return value or None
 
 
 SOURCE = Source("log", _matches, read)
