@@ -72,7 +72,7 @@ $(BIN)/pip:
 	touch $@
 
 build/compiled: $(SOURCES) setup.py .venv/dev.stamp
-	@echo "Compiling the core, which takes about four minutes."
+	@echo "Compiling the core, which takes about two minutes."
 	rm -rf $@
 	$(INSTALL) --no-deps --target $@ .
 	touch $@
@@ -86,5 +86,5 @@ build/agents/installed.stamp: tests/agents/package.json
 # The gateways that the pipeline is measured against. LiteLLM's proxy needs other versions of what the tests use.
 build/gateways/installed.stamp:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile 'litellm[proxy]==1.115.1' nemo-switchyard==0.3.0
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile 'litellm[proxy]==1.114.3' nemo-switchyard==0.3.0
 	touch $@

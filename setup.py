@@ -59,7 +59,7 @@ def core_extensions(scratch: Path) -> list[Extension]:
     paths = sorted(str(path) for glob in COMPILED for path in core.glob(glob) if not any(map(path.match, EXCEPT)))
     extensions = mypycify(
         ["--config-file=", f"--cache-dir={scratch / 'mypy'}", *paths],
-        opt_level="2",
+        opt_level="1",  # Higher levels take three times as long, and the code that they make is no faster.
         debug_level="0",
         group_name="milena.ir.core",
         target_dir=str(scratch / "c"),

@@ -63,13 +63,12 @@ def command(output: str | None, **options: Any) -> None:
     from milena.workers.files.run.options import Job
     from milena.workers.files.run.summary import summary
     from milena.workers.files.wording import printable
-    from milena.workers.garbage import collect_garbage_seldom
+    from milena.workers.garbage import seldom_collected
 
     if not options["target"] and not options["back"]:
         raise click.UsageError(f"Missing option '--to': {FORMATS}.")
     job = Job(**options)
-    collect_garbage_seldom()
-    with shown_errors():
+    with shown_errors(), seldom_collected():
         counts, files = run_to(job, output, _say)
     for line in (*summary(counts, job), *files):
         _say(printable(line))

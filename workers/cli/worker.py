@@ -29,8 +29,10 @@ def command(config: "Config", metrics_port: int, metrics_host: str, idle_timeout
 
     import msgspec
 
+    from milena.workers.garbage import seldom_collected
     from milena.workers.translator.app import run_worker
 
     if idle_timeout is not None:
         config = msgspec.structs.replace(config, idle_timeout=idle_timeout)
-    asyncio.run(run_worker(config, metrics_host, metrics_port))
+    with seldom_collected():
+        asyncio.run(run_worker(config, metrics_host, metrics_port))

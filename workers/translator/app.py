@@ -12,7 +12,6 @@ from collections.abc import AsyncIterable
 from typing import Any
 
 from milena.topics.config import Config
-from milena.workers.garbage import collect_garbage_seldom
 from milena.workers.monitoring.endpoints import serve_endpoints
 from milena.workers.monitoring.metrics import Metrics, PartitionStatus, WorkerStatus
 from milena.workers.translator.driver.faust_app import TransactionalApp
@@ -67,7 +66,6 @@ async def run_worker(config: Config, host: str, port: int) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    collect_garbage_seldom()
 
     async with serve_endpoints(host, port, metrics, lambda: app.driver.ready, lambda: app.driver.watchdog.trouble):
         log.info("worker starting", extra={"group": config.group_id, "topics": list(config.inputs)})

@@ -133,7 +133,7 @@ def test_anthropics_submission_is_one_document(indent):
 
 
 def test_another_endpoint_in_a_batch_is_rejected_not_dropped():
-    problem = read_one(batch_line("a", {"input": "x"}, "/v1/embeddings"))
+    problem = read_one(batch_line("a", {"input": "x"}, "/v1/moderations"))
     assert (problem.code, problem.skipped) == ("unsupported-endpoint", False)
 
 

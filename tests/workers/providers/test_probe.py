@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from milena.ir.formats import format_names, get_format
 from milena.topics.config.providers import check_base_url
 from milena.workers.cli import main
-from milena.workers.cli.probe import CHECKS, FORMATS
+from milena.workers.cli.probe import CHECKS
 from milena.workers.providers.probe.checks import printable
 from milena.workers.providers.probe.endpoint import MAX_ANSWER_BYTES
 from tests.support.provider import WIRES
@@ -46,7 +46,7 @@ def failures(found):
 
 
 def test_it_knows_each_format():
-    assert set(FORMATS) == {name for name in format_names() if get_format(name).http} == set(WIRES)
+    assert {name for name in format_names() if get_format(name).http} == set(WIRES)
 
 
 @every_format

@@ -48,6 +48,11 @@ class LossyEntry(SideFileEntry, kw_only=True, omit_defaults=True):
 
     losses: list[Loss] = []
 
+    def __post_init__(self) -> None:
+        if self.operation == "chat":
+            # msgspec omits a default only if it is that very object, which one from another process is not.
+            self.operation = "chat"
+
 
 def read_side_file(path: str) -> Iterator[SideFileHeader | SideFileEntry]:
     """Side files may be concatenated, so a header can come anywhere."""
