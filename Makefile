@@ -84,7 +84,7 @@ build/agents/installed.stamp: tests/agents/package.json
 	touch $@
 
 # The gateways that the pipeline is measured against. LiteLLM's proxy needs other versions of what the tests use.
-build/gateways/installed.stamp:
+build/gateways/installed.stamp: tests/benchmarks/gateway-peers.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile 'litellm[proxy]==1.114.3' nemo-switchyard==0.3.0
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile --requirement $<
 	touch $@

@@ -124,7 +124,8 @@ class Envelope(msgspec.Struct, gc=False):
             (FALLBACKS, ",".join(self.fallbacks) or None),
             (ORIGIN, self.origin),
         )
-        return [*((name, str(value).encode()) for name, value in texts if value is not None), *self.others]
+        written: list[Header] = [(name, str(value).encode()) for name, value in texts if value is not None]
+        return written + self.others
 
 
 def read_envelope(

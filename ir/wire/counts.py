@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from milena.ir.exceptions import TranslationError
 from milena.ir.model import Json, TokenCount
 from milena.ir.wire.reading import need, take_usual
 from milena.ir.wire.writing import restore
@@ -22,6 +23,8 @@ class CountAnswer:
 
     def read(self, body: Json) -> TokenCount:
         count = TokenCount(need(body, self.member, int, "response"), path="response")
+        if count.input_tokens < 0:
+            raise TranslationError("invalid-shape", "a count cannot be negative", f"response.{self.member}")
         for name, value in self.constants.items():
             take_usual(body, name, value, count)
         count.rest = body or None

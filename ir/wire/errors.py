@@ -19,7 +19,11 @@ from milena.ir.wire.writing import put, restore
 ERROR_REMAINDERS: Final = Remainders(
     silent="type event_type event_id code status status_code object __type retry_after",
     containers="error",
-    codes={"metadata": "param details metadata failed_generation errors", "bookkeeping": "request_id user_id"},
+    codes={
+        "metadata": "param details metadata failed_generation errors usage",
+        "bookkeeping": "request_id user_id id model created created_at updated",
+        "provider-content": "output steps",  # What an answer had said before it failed.
+    },
 )
 
 STATUS_OF_CLASS: Final = {
@@ -52,7 +56,7 @@ _WORDS: Final = {
     ErrorClass.NOT_FOUND: "notfound modelnotfound resourcenotfound",
     ErrorClass.TOO_LARGE: "requesttoolarge",
     ErrorClass.OVERLOADED: "overloaded unavailable serviceunavailable modelnotready serverisoverloaded slowdown",
-    ErrorClass.TIMEOUT: "timeout deadlineexceeded modeltimeout vectorstoretimeout",
+    ErrorClass.TIMEOUT: "timeout gatewaytimeout deadlineexceeded modeltimeout vectorstoretimeout",
 }
 _CLASS_OF_WORD: Final = {word: name for name, words in _WORDS.items() for word in words.split()}
 _CALLER_WORD: Final = re.compile(

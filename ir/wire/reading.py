@@ -51,9 +51,10 @@ def _whole_number(value: object, kind: type[T], path: str) -> Any:
 def need(source: Json, key: str, kind: type[T], path: str) -> T:
     """Remove and return a required member."""
     value = source.pop(key, None)
-    if type(value) is not kind:
-        raise wrong_shape(f"{path}.{key}", kind, value)
-    return value
+    if type(value) is kind:
+        return value
+    number: T = _whole_number(value, kind, f"{path}.{key}")
+    return number
 
 
 def peek(source: Json, key: str, kind: type[T], path: str) -> T | None:

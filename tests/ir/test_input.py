@@ -1,10 +1,13 @@
 """What a body is, and what a JSON parser would hide of it."""
 
 import json
+import random
 
 import pytest
 
 from milena.ir import TranslationError, Translator, detect_format
+from milena.ir.bodies import parse_record
+from milena.ir.jsonio import MAX_DEPTH, dump
 from tests.ir.bodies import (
     ANTHROPIC,
     ASK,
@@ -94,3 +97,19 @@ def test_bytes_as_javascript_logs_them(logged):
     body = {"messages": [{"role": "user", "content": [document]}]}
     assert blocks_of(request(BEDROCK, ANTHROPIC, body)[0], "document")[0]["source"]["data"] == "JVBE"
     assert json.loads(Translator("ir", BEDROCK).request(Translator(BEDROCK, "ir").request(body).data).data) == body
+
+
+def test_every_float_keeps_its_digits():
+    chance = random.Random(1)
+    for _ in range(3000):
+        whole = chance.choice([0, chance.randrange(10 ** chance.randint(1, 17))])
+        fraction = "0" * chance.randint(0, 6) + str(chance.randrange(10 ** chance.randint(1, 17)))
+        literal = f"{chance.choice(['', '-'])}{whole}.{fraction}{chance.choice(['', '', '', 'e5', 'E-2'])}"
+        assert dump(parse_record(f"[{literal}]")) == f"[{literal}]".encode()
+
+
+@pytest.mark.parametrize("innermost", ["", "1"])
+def test_the_limit_of_nesting_is_exact(innermost):
+    assert parse_record("[" * MAX_DEPTH + innermost + "]" * MAX_DEPTH)
+    with pytest.raises(TranslationError, match="nested"):
+        parse_record("[" * (MAX_DEPTH + 1) + innermost + "]" * (MAX_DEPTH + 1))

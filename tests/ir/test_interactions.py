@@ -19,6 +19,7 @@ from tests.ir.bodies import (
     request,
     response,
     responses,
+    streamed,
 )
 from tests.support.provider.interactions import MODEL, NAME, PLACEHOLDER
 
@@ -132,3 +133,21 @@ def test_a_failed_interaction_is_an_error_with_its_own_cause():
 def test_the_older_layout_is_refused_and_not_read_as_empty():
     with pytest.raises(TranslationError, match="older layout"):
         response(NAME, CHAT, {"status": "completed", "outputs": [{"type": "text", "text": "Soon."}]})
+
+
+def test_a_call_that_was_cut_before_its_arguments_cannot_be_run():
+    call = {"index": 0, "id": "a", "function": {"name": "delete_rows", "arguments": ""}}
+    choices = [{"delta": {"tool_calls": [call]}}, {"delta": {}, "finish_reason": "length"}]
+    events = streamed(CHAT, NAME, [{"id": "c", "choices": [choice]} for choice in choices])
+    assert [event["delta"]["arguments"] for event in events if "delta" in event] == ["{"]
+    assert events[-1]["interaction"]["status"] == "incomplete"
+
+
+def test_a_failed_interaction_has_no_unknown_members():
+    failed = interaction(says("So"), status="failed", usage={"total_input_tokens": 3})
+    assert response(NAME, CHAT, failed)[1] == {
+        "response.id": "bookkeeping",
+        "response.model": "bookkeeping",
+        "response.steps": "provider-content",
+        "response.usage": "metadata",
+    }

@@ -177,3 +177,16 @@ def test_what_openai_cannot_embed_is_reported():
 def test_a_format_without_embeddings_says_so(target):
     with pytest.raises(TranslationError, match=f"{target} has no endpoint for embeddings"):
         embed(CHAT, target, {"model": "m", "input": "a"})
+
+
+@pytest.mark.parametrize("count", [3, "3"])
+def test_the_tokens_of_a_batchs_vector(count):
+    body = {"embedding": {"values": [0.6, 0.8]}, "tokenCount": count}
+    assert Translator(GEMINI, CHAT).response(body, operation="embeddings").usage.input_tokens == 3
+    neutral = Translator(GEMINI, "ir").response(body, operation="embeddings").data
+    assert json.loads(Translator("ir", GEMINI).response(neutral, operation="embeddings").data) == body
+
+
+def test_a_negative_count_is_refused():
+    with pytest.raises(TranslationError, match="negative"):
+        Translator(GEMINI, ANTHROPIC).response({"totalTokens": -1}, operation="count_tokens")

@@ -12,7 +12,7 @@ import click
 
 Command = Callable[..., Any]
 
-FORMATS = "openai-chat, openai-responses, anthropic, gemini, bedrock or ir"
+FORMATS = "openai-chat, openai-responses, anthropic, gemini, gemini-interactions, bedrock or ir"
 
 
 class _LocalFile(click.Path):
@@ -26,7 +26,7 @@ class _LocalFile(click.Path):
 
 FILE = _LocalFile(dir_okay=False, path_type=Path)
 
-_FIELDS = ("id", "request", "response", "chunks", "status", "model", "stream", "format", "record")
+_FIELDS = ("id", "request", "response", "chunks", "status", "model", "stream", "format", "operation", "record")
 _LAYOUTS = ("log", "bodies", "requests", "responses", "sse", "fine-tuning", "batch")
 _BATCHES = ("openai-batch", "anthropic-batch", "gemini-batch", "vertex-batch", "bedrock-batch")
 

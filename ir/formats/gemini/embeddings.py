@@ -103,21 +103,28 @@ def _read_answer(body: Json) -> EmbeddingResponse:
 
     if (tokens := take_inside(body, "usageMetadata", "promptTokenCount", int, "response")) is not None:
         response.usage = Usage(tokens, path="response.usageMetadata")
-    elif (tokens := _take_batch_tokens(body)) is not None:
-        response.usage = Usage(tokens, path="response.tokenCount", spelling={"form": "batch"})
+    else:
+        response.usage = _take_batch_usage(body)
     response.rest = body or None
     return response
 
 
-def _take_batch_tokens(body: Json) -> int | None:
-    return take(body, "tokenCount", int, "response") if type(body.get("tokenCount")) is int else None
+def _take_batch_usage(body: Json) -> Usage | None:
+    """Google's JSON may hold a 64-bit integer as a string."""
+    given = body.get("tokenCount")
+    is_text = type(given) is str and given.isascii() and given.isdecimal() and len(given) < 20
+    if not (is_text or type(given) is int):
+        return None
+    form = "text" if is_text else "batch"
+    return Usage(int(body.pop("tokenCount")), path="response.tokenCount", spelling={"form": form})
 
 
 def _write_answer(response: EmbeddingResponse, own: bool, report: Report) -> Json:
     items = [restore({"values": embedding.values}, embedding, own) for embedding in response.embeddings]
     out: Json = {"embedding": items[0]} if response.is_single and len(items) == 1 else {"embeddings": items}
     if usage := response.usage:
-        put(out, "tokenCount" if spelled(usage, "form", own) else _TOKENS, usage.input_tokens)
+        form = spelled(usage, "form", own)
+        put(out, "tokenCount" if form else _TOKENS, str(usage.input_tokens) if form == "text" else usage.input_tokens)
     return restore(out, response, own)
 
 

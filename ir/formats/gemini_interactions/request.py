@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from milena.ir.exceptions import TranslationError
 from milena.ir.formats.gemini_interactions.content import MEDIA_KINDS, read_content
 from milena.ir.formats.gemini_interactions.output import add_output, makes_images, take_output
 from milena.ir.formats.gemini_interactions.steps import read_step, write_steps
@@ -70,6 +71,8 @@ def _take_input(body: Json) -> list[Message]:
     for item, path in items:
         if _is_content(item):
             raise wrong_shape(path, "a step, as the others are", item)
+        if "role" in item and "type" not in item:
+            raise TranslationError("invalid-shape", "turns with roles are an older layout; only steps are read", path)
     return [read_step(item, path) for item, path in items]
 
 

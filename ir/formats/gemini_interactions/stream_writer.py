@@ -22,7 +22,7 @@ from milena.ir.model import (
     Usage,
 )
 from milena.ir.streams.grammar import Output, StreamWriter
-from milena.ir.wire.writing import present
+from milena.ir.wire.writing import is_json_object, present
 
 _DELTA: Final = b'{"event_type":"step.delta","index":%d,"delta":%b'
 _ANY_OFFSET: Final = range(1 << 62)
@@ -80,6 +80,10 @@ class InteractionsWriter(StreamWriter):
         elif type(part) is Text and part.citations:
             annotations = [self._annotation(citation, out) for citation in part.citations]
             self._send_delta({"type": "text_annotation_delta", "annotations": annotations}, out)
+        elif type(part) is ToolCall and part.broken and not out.own:
+            # The step began with empty arguments, which a client would run if nothing spoilt them.
+            if not part.arguments.strip() or is_json_object(part.arguments):
+                out.chunks.append(self.delta("{"))
         elif type(part) is Raw and is_step(part):
             self._start_step(write_content(part, False), out)
         elif type(part) is Raw or type(part) is Media:

@@ -8,6 +8,7 @@ from milena.ir.losses.report import Report
 from milena.ir.model import Json, OutputFormat, Request
 from milena.ir.profiles.rules import Rules
 from milena.ir.wire.openai.members import SHARED_SETTINGS, read_schema_format, write_schema_format
+from milena.ir.wire.other_apis import refuse_other_request
 from milena.ir.wire.reading import leave, need, need_objects, spell, split_system, take, take_inside
 from milena.ir.wire.settings import SettingsTable
 from milena.ir.wire.writing import begin_request, put, restore, spelled
@@ -39,6 +40,8 @@ _SWITCH: Final = "reasoning.enabled"
 
 
 def read_request(body: Json, model: str | None) -> Request:
+    if "messages" not in body:
+        refuse_other_request(body)
     messages = [read_message(item, path) for item, path in need_objects(body, "messages", "request")]
     request = Request(
         split_system(messages),

@@ -83,3 +83,29 @@ def test_an_interaction_becomes_a_training_example():
     source = save("log.jsonl", {"request": request, "response": interactions.write_response(interaction("One."))})
     (line,) = translate("openai-chat", "--as", "fine-tuning", source).lines
     assert [turn["content"] for turn in line["messages"]] == ["Be brief.", "Count.", "One."]
+
+
+def test_a_list_of_geminis_inputs_is_one_call():
+    inputs = [{"model": f"models/{GEMINI_MODEL}", "embedContentConfig": {"title": "A"}, **CONTENT}] * 2
+    for indent in (None, 2):
+        (line,) = translate(
+            "openai-chat", "--model", SMALL, stdin=json.dumps({"requests": inputs}, indent=indent)
+        ).lines
+        assert line["request"]["input"] == ["A river.", "A river."]
+
+
+def test_a_line_may_name_its_operation():
+    count = {"model": CLAUDE, "messages": [{"role": "user", "content": "When?"}]}
+    for line in ({"request": count}, count):
+        (out,) = translate("gemini", stdin=json.dumps(line | {"operation": "count_tokens"})).lines
+        assert (out["operation"], list(out["request"])) == ("count_tokens", ["contents"])
+    wrapped = json.dumps({"kind": "embeddings", "sent": {"model": "mine", "input": "A river."}})
+    (out,) = translate("gemini", "--field", "operation=kind", "--field", "request=sent", stdin=wrapped).lines
+    assert out["request"] == CONTENT
+
+
+def test_each_operation_has_its_own_part_of_a_batch():
+    source = save("mixed.jsonl", embedding_line("a", "A river."), {"id": "b", "request": claude_request()})
+    run = translate("gemini", "--as", "batch", "--model", "one", "-o", "batch.jsonl", source)
+    assert [line["key"] for number in (1, 2) for line in load(f"batch.part-000{number}.jsonl")] == ["a", "b"]
+    assert "part-0001.jsonl: 1 embeddings request for one" in run.err

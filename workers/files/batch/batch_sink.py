@@ -47,7 +47,7 @@ class BatchSink:
         entry.sent_id = self._legal_id(entry.key)
         body = msgspec.Raw(outcome.data)
         line = msgspec.json.encode(self._batch.request_line(entry.sent_id, body, self._target, outcome.operation))
-        entry.part = self._parts.write(line, entry.model)
+        entry.part = self._parts.write(line, entry.model, entry.operation)
         entry.file, entry.line = printable(record.file), record.line
         self._side.write(json_line(entry))
 

@@ -1,15 +1,16 @@
 """Writes the lines of a batch into parts, each within the provider's limits.
 
 A part is full when one more request would pass the limit on requests or on bytes. Most providers take one model in a
-file, and then one part for each model is being filled at a time. Nobody knows until the end whether there will be more
-than one part, so the parts get their names last: the output's own name for a single part, and numbered names for
-several.
+file, and all take one operation, so a part for each is being filled at a time. Nobody knows until the end whether there
+will be more than one part, so the parts get their names last: the output's own name for a single part, and numbered
+names for several.
 """
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from milena.ir import Operation
 from milena.workers.files.exceptions import JobError
 from milena.workers.files.read.sources.base import Batch
 from milena.workers.files.wording import counted
@@ -21,8 +22,13 @@ class _Part:
     number: int
     output: OutputFile
     model: str | None
+    operation: Operation
     size: int
     requests: int = 0
+
+    def __str__(self) -> str:
+        what = counted(self.requests, "request" if self.operation == "chat" else f"{self.operation} request")
+        return f"{self.output.path}: {what}" + (f" for {self.model}" if self.model else "")
 
 
 class BatchParts:
@@ -43,12 +49,12 @@ class BatchParts:
         else:
             self._opening, self._separator, self._closing = b"", b"\n", b"\n"
         self._parts: list[_Part] = []
-        self._filling: dict[str | None, _Part] = {}  # by model
+        self._filling: dict[tuple[str | None, Operation], _Part] = {}
         self._earlier_parts = self._supersede_earlier_run()
 
-    def write(self, line: bytes, model: str | None) -> int:
+    def write(self, line: bytes, model: str | None, operation: Operation) -> int:
         """Returns the number of the part that took the line."""
-        part = self._part_for(model if self._batch.one_model_per_file else None, len(line))
+        part = self._part_for(model if self._batch.one_model_per_file else None, operation, len(line))
         data = self._separator + line if part.requests else line
         part.output.write(data)
         part.size += len(data)
@@ -61,10 +67,7 @@ class BatchParts:
             self._close(part)
         if len(self._parts) > 1:
             self._number_parts()
-        return [
-            f"{part.output.path}: {counted(part.requests, 'request')}" + (f" for {part.model}" if part.model else "")
-            for part in self._parts
-        ]
+        return [str(part) for part in self._parts]
 
     def _number_parts(self) -> None:
         for part in self._parts:
@@ -72,15 +75,16 @@ class BatchParts:
             if part.output.path not in self._earlier_parts:  # Those were claimed at the start.
                 self._outputs.claim(part.output.path)
 
-    def _part_for(self, model: str | None, size: int) -> _Part:
-        part = self._filling.get(model)
+    def _part_for(self, model: str | None, operation: Operation, size: int) -> _Part:
+        part = self._filling.get((model, operation))
         if part and self._has_room(part, size):
             return part
         if part:
             self._close(part)
         output = self._outputs.open(self._path, claimed=True)
         output.write(self._opening)
-        part = self._filling[model] = _Part(len(self._parts) + 1, output, model, len(self._opening + self._closing))
+        part = _Part(len(self._parts) + 1, output, model, operation, len(self._opening + self._closing))
+        self._filling[model, operation] = part
         self._parts.append(part)
         return part
 

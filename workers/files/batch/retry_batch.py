@@ -68,7 +68,7 @@ def write_retry(batch_paths: tuple[str, ...], results: Inputs, output: Path) -> 
                 totals.missing += request.key not in answered
                 # Where the job and not the line names the model, each part was a job of its own.
                 model = model_named(request.request) or f"the model of {record.file}"
-                parts.write(msgspec.json.format(record.text.encode(), indent=-1), model)
+                parts.write(msgspec.json.format(record.text.encode(), indent=-1), model, request.operation)
             totals.files = parts.finish()
     return totals
 

@@ -24,6 +24,8 @@ _HEAD = 512
 _ARRAY = re.compile(r"\[\s*[{\]]")
 _HAR = re.compile(r'\{\s*"log"\s*:\s*\{(?=\s*"(version|creator|browser|pages|entries|comment|_\w*)")')
 _REQUESTS = re.compile(r'\{\s*"requests"\s*:\s*(?=\[)')
+# Gemini's batchEmbedContents has `requests` too, but is one call.
+_EMBEDDING_INPUTS = re.compile(r'\[\s*\{([^{}\[\]]|\{[^{}]*\})*"content"\s*:\s*\{')
 _OTLP = re.compile(r'\{(?=\s*"resource(S|_s)pans"\s*:\s*\[)')
 _JOINED = re.compile(r'\}\{"')  # on JSON, where quotes abound, this searches twice as fast as `in`
 _MEMBER_NAME = re.compile(r'\s*,?\s*"([^"\n]*)"\s*:')
@@ -39,7 +41,7 @@ def json_records(cursor: TextCursor) -> Iterator[FileRecord]:
             cursor.skip(first)
         elif _ARRAY.match(head):
             yield from _array(cursor)
-        elif opening := _REQUESTS.match(head):
+        elif (opening := _REQUESTS.match(head)) and not _EMBEDDING_INPUTS.match(head, opening.end()):
             cursor.skip(opening[0])
             yield from _elements(cursor)
             yield from _rest_of_object(cursor)

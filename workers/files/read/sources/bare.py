@@ -1,6 +1,6 @@
 """No envelope: the record is a request, a response or an error."""
 
-from milena.ir.model import Json
+from milena.ir.model import OPERATIONS, Json
 from milena.workers.files.exceptions import Rejected
 from milena.workers.files.exchange import Exchange
 from milena.workers.files.read.recognition import IR_MARK, is_chunk, is_error, is_request, is_response
@@ -15,9 +15,11 @@ def _read(record: Json, file: str) -> Exchange:
     if is_chunk(record):
         raise Rejected("invalid-shape", "this is one chunk of a stream; put a stream's chunks in one JSON array")
     if is_request(record):
-        # No API takes an id in a request, so it is the row's.
+        # No API takes an id or an operation in a request, so they are the row's.
         request = {name: value for name, value in record.items() if name != "id"}
         exchange = Exchange(id=record.get("id"), request=request)
+        if request.get("operation") in OPERATIONS:
+            exchange.operation = request.pop("operation")
     else:
         exchange = Exchange(response=record)
     exchange.format = "ir" if IR_MARK in record else ""

@@ -9,7 +9,7 @@ from milena.workers.files.exchange import Exchange
 from milena.workers.files.read.json_text import decoded, parse, parsed
 from milena.workers.files.read.sources import log, names_in, unwrap
 
-_LOG_MEMBERS = ("id", "format", "model", "stream", "status", *log.BODIES)
+_LOG_MEMBERS = ("id", "format", "operation", "model", "stream", "status", *log.BODIES)
 _ABSENT = object()
 
 
