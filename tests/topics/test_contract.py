@@ -15,6 +15,7 @@ def test_every_header_is_written_and_read_back():
     )
     envelope.others = [("traceparent", b"00-ab"), ("empty", None), ("llm-future", b"\xff")]
     request = Envelope("request", to=("a/m",), deadline=5, execute=False, fallbacks=("a", "b/x/y"), origin="t/0/1")
+    request.operation = "embeddings"
     assert HEADERS.issubset(dict(envelope.headers() + request.headers()))
     assert read_envelope(envelope.headers()) == envelope
     assert read_envelope(request.headers(), providers={"a", "b"}) == request
