@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import json
 import os
+import secrets
 import subprocess
 import tempfile
 import urllib.request
@@ -28,6 +29,8 @@ CALLERS = 32
 WHOLE_CALLS, STREAMED_CALLS = 640, 64
 CHUNKS, SECONDS_A_CHUNK = 200, 0.02
 PEERS = ROOT / "build/gateways/bin"
+KEY = f"sk-{secrets.token_hex(32)}"  # LiteLLM does not start without one for its callers.
+HEADERS = {"Authorization": f"Bearer {KEY}"}
 # No peer may call out, to fetch its tables or to report.
 OFFLINE = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
@@ -87,14 +90,15 @@ def switchyard(folder, provider_url):
 @contextlib.contextmanager
 def _peer(command, port, folder):
     url, log = f"http://127.0.0.1:{port}", folder / "peer.log"
-    environment = {"PATH": os.environ["PATH"], "HOME": str(folder), **OFFLINE}
+    environment = {"PATH": os.environ["PATH"], "HOME": str(folder), "LITELLM_MASTER_KEY": KEY, **OFFLINE}
     with log.open("wb") as output:
         process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, cwd=folder, env=environment)
 
     def is_ready():
         assert process.poll() is None, log.read_text()
         with contextlib.suppress(OSError):
-            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/v1/models").read()
+            request = urllib.request.Request(f"{url}/v1/models", headers=HEADERS)
+            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).read()
 
     try:
         wait_for(is_ready, "the peer to start")
@@ -114,7 +118,7 @@ async def call_many(url, count, stream):
                 body = await response.read()
             assert response.status == 200 and f"word:{CHUNKS - 1} ".encode() in body, body[-500:]
 
-    async with aiohttp.ClientSession() as session:
+    async with aiohttp.ClientSession(headers=HEADERS) as session:
         await asyncio.gather(*(caller(session) for _ in range(CALLERS)))
 
 
