@@ -1,7 +1,8 @@
 """JSON in and out, within stated limits.
 
 msgspec reads, because orjson turns large integers into floats. orjson writes whole bodies, where it is the faster of
-the two. A number that a float would change is held as a `msgspec.Raw`, so every digit is written again.
+the two. A number that a float would change is held as a `msgspec.Raw`, so every digit is written again. Whole bodies
+need more checks than these, and are read in bodies.py.
 """
 
 import gc

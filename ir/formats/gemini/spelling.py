@@ -25,9 +25,23 @@ def _camel_case(name: str) -> str:
 
 def to_camel_case(body: Json, path: str) -> dict[str, str] | None:
     """Rename in place, and return what `to_source_case` needs to undo it."""
+    if not _has_underscores(body):
+        return None
     respelled: dict[str, str] = {}
     _rename(body, path, respelled)
     return respelled or None
+
+
+def _has_underscores(value: Any) -> bool:
+    """Google's own bodies have none in their names, and looking is far cheaper than spelling out every path."""
+    if type(value) is list:
+        return any(_has_underscores(item) for item in value)
+    if type(value) is dict:
+        members: Json = value
+        for name, member in members.items():
+            if "_" in name or (type(member) is not str and name not in _USERS_OWN and _has_underscores(member)):
+                return True
+    return False
 
 
 def _rename(value: Any, path: str, respelled: dict[str, str]) -> None:

@@ -57,8 +57,12 @@ class ChatReader(StreamReader):
         self.id: str | None = None
         self.ids_vary = False
         """Some servers give each chunk an id of its own."""
+        self.has_finished = False
+        """What follows is seldom text, so the fast path is no longer tried. That need not be saved."""
 
     def fast_delta(self, chunk: bytes, key: str) -> str | None:
+        if self.has_finished:
+            return None
         try:
             decoded = decode_text_chunk(chunk)
         except NOT_A_TEXT_CHUNK:
@@ -159,6 +163,7 @@ class ChatReader(StreamReader):
         if finish:
             self.flush(sink)
             sink.finish(finish)
+            self.has_finished = True
         return finish is not None and finish.reason == "malformed"
 
     def _read_delta(self, delta: Json, path: str, sink: Sink) -> None:
