@@ -22,14 +22,12 @@ _Digits: Final = jiter.LosslessFloat
 
 def parse_body(data: bytes, root: str, report: Report) -> Any:
     """`root` is `request` or `response`. A request with a member given twice is refused; an answer is paid for."""
-    if (value := _parse_if_sound(data)) is not None:
-        return value
-    value, mended = _parse(data, root)
+    value, mended, duplicate = _parse(data, root)
     if mended:
         for path, item in _values(value, root):
             if type(item) is str and "\ufffd" in item:
                 report.add("broken-character", path)
-    if duplicate := _find_duplicate(mended or data, root):
+    if duplicate:
         if root == "request":
             raise _given_twice(duplicate)
         report.add("duplicate-key", duplicate)
@@ -42,10 +40,8 @@ def parse_record(text: bytes | str, path: str = "") -> Any:
     A number that a float would change, and a string with half of a character, stay a `msgspec.Raw`.
     """
     data = as_bytes(text, path)
-    if (value := _parse_if_sound(data)) is not None:
-        return value
-    value, mended = _parse(data, path)
-    if duplicate := _find_duplicate(mended or data, path):
+    value, mended, duplicate = _parse(data, path)
+    if duplicate:
         raise _given_twice(duplicate)
     if mended:
         return _with_raw_halves(json.loads(data, parse_float=keep_digits))
@@ -82,15 +78,17 @@ def _with_numbers(value: Any, depth: int) -> Any:
     return value
 
 
-def _parse(data: bytes, path: str) -> tuple[Any, bytes | None]:
-    """The value, and the mended text if halves of characters had to be replaced."""
+def _parse(data: bytes, path: str) -> tuple[Any, bool, str | None]:
+    """The value, whether halves of characters had to be replaced, and the path of any member that is given twice."""
+    if (value := _parse_if_sound(data)) is not None:
+        return value, False, None
     try:
-        return parse_unicode(data, path, True), None
+        return parse_unicode(data, path, True), False, _find_duplicate(data, path)
     except TranslationError as refusal:
         mended = replace_halves(data) if refusal.code == "invalid-json" else None
         if mended is None:
             raise
-    return parse_unicode(mended, path, True), mended
+    return parse_unicode(mended, path, True), True, _find_duplicate(mended, path)
 
 
 def _given_twice(path: str) -> TranslationError:

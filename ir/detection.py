@@ -50,9 +50,7 @@ def detect_format(body: Any, kind: BodyKind, operation: Operation = "chat") -> s
     """For `chunk`, the body is one chunk or a list of them."""
     if operation != "chat" and (found := detect_operation(body, kind)):
         return found[1]
-    formats = _formats()
-    if operation != "chat":
-        formats = [each for each in formats if each.neutral or each.apis_for(operation, None)]
+    formats = [each for each in _formats() if each.has_operation(operation, None)]
     for sample in body if type(body) is list else [body]:
         if type(sample) is not dict:
             continue

@@ -116,10 +116,13 @@ class Format:
             return ()
         return endpoint.http_by_profile.get(profile or "", ()) if profile in self.http_by_profile else endpoint.http
 
+    def has_operation(self, operation: Operation, profile: str | None) -> bool:
+        return operation == "chat" or self.neutral or bool(self.apis_for(operation, profile))
+
     def check_operation(self, operation: Operation, profile: str | None) -> None:
         if operation not in OPERATIONS:
             raise TranslationError("invalid-option", f"the operations are {', '.join(OPERATIONS)}")
-        if not (operation == "chat" or self.neutral or self.apis_for(operation, profile)):
+        if not self.has_operation(operation, profile):
             raise self._lacking(operation, profile if profile in self.http_by_profile else None)
 
     def endpoint(self, operation: Operation) -> OperationEndpoint:

@@ -1,12 +1,36 @@
 """What Google's two APIs have in common."""
 
 from itertools import accumulate
-from typing import Final
+from typing import Final, NamedTuple
 
-from milena.ir.model import ApiError, ErrorClass
+from milena.ir.model import ApiError, ErrorClass, Json, Usage
+from milena.ir.wire.reading import spell, take, take_count, take_usual
 
 # An overflow has no status or code of its own, so clients go by these words.
 _OVERFLOW: Final = "The input token count exceeds the maximum number of tokens allowed"
+
+
+class CountNames(NamedTuple):
+    input: str
+    read_by_tools: str
+    cached: str
+    thoughts: str
+    output: str
+    total: str
+
+
+def take_counts(counts: Json, names: CountNames, path: str) -> Usage:
+    """Thoughts stand beside the answer's tokens, and what hosted tools read beside the input's."""
+    usage = Usage(path=path)
+    usage.input_tokens = take_count(counts, names.input, usage)
+    if type(read_by_tools := counts.get(names.read_by_tools)) is int and read_by_tools > 0:
+        usage.input_tokens += read_by_tools
+        spell(usage, "read_by_tools", str(read_by_tools))
+    usage.cache_read_tokens = take(counts, names.cached, int, path)
+    usage.reasoning_tokens = take(counts, names.thoughts, int, path)
+    usage.output_tokens = take_count(counts, names.output, usage) + (usage.reasoning_tokens or 0)
+    take_usual(counts, names.total, usage.input_tokens + usage.output_tokens, usage)
+    return usage
 
 
 def in_googles_words(error: ApiError, message: str) -> str:

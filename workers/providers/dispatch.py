@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from milena.ir import LossError, Result
+from milena.ir.losses.loss import loss_codes
 from milena.topics.config import Config
 from milena.topics.config.providers import choices_for, choices_for_operation, split_target
 from milena.topics.contract import Envelope, last_header, reply_partition
@@ -114,7 +115,7 @@ class Dispatcher:
             is_provider = name in self._config.providers
             context = result.context
             assert context is not None
-            losses = tuple(sorted({loss.code for loss in result.losses}))
+            losses = loss_codes(result.losses)
             if is_provider:
                 context.provider, context.created, context.losses = name, created, losses
             context.branch, context.reply_partition = branch, reply_partition(envelope.others)

@@ -8,10 +8,11 @@ chunk with losses, and the ending.
 from collections.abc import Sequence
 
 from milena.ir import Loss
+from milena.ir.losses.loss import loss_codes
 from milena.topics.contract import SEQ, Envelope, Header, Kind, reply_partition
 from milena.topics.kafka.internals.record_batches import Headers, record_size
 from milena.workers.translator.branches import record_key
-from milena.workers.translator.publisher import Publisher, loss_codes
+from milena.workers.translator.publisher import Publisher
 
 _SEQ_BYTES = 32  # kept free for llm-seq to grow
 PREPARED_SEQS = 4096  # Their headers are made once. Most streams are shorter.

@@ -13,6 +13,7 @@ from time import perf_counter
 import msgspec
 
 from milena.ir import Loss, Options, Translator
+from milena.ir.losses.loss import loss_codes
 from milena.topics.config.model import InputTopic, Target
 from milena.topics.contract import FORMAT, LOSSES, Header
 from milena.topics.kafka.internals.record_batches import FetchedRecord
@@ -22,7 +23,7 @@ from milena.workers.files.read.inputs import Inputs
 from milena.workers.files.read.parsing import read_calls
 from milena.workers.files.records import FileRecord, UnusableRecord
 from milena.workers.monitoring.series import OTHER
-from milena.workers.translator.publisher import Publisher, loss_codes
+from milena.workers.translator.publisher import Publisher
 from milena.workers.translator.record_errors import REASONS, RecordError
 from milena.workers.translator.routing import InputRecord
 

@@ -8,7 +8,7 @@ and dead letters cannot be refused in that way, since nothing else would tell of
 they fit.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from milena.ir import Loss, Translator
 from milena.topics.config import Config
@@ -24,10 +24,6 @@ from milena.workers.translator.driver.outbox import Outbox
 from milena.workers.translator.record_errors import RecordError
 from milena.workers.translator.routing import MAX_KEY_BYTES
 from milena.workers.translator.translator_cache import Translators
-
-
-def loss_codes(losses: Iterable[Loss]) -> tuple[str, ...]:
-    return tuple(sorted({loss.code for loss in losses}))
 
 
 class Publisher:

@@ -13,11 +13,12 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 from milena.ir import Call, ErrorClass, Loss, Stream, StreamResult
+from milena.ir.losses.loss import loss_codes
 from milena.topics.contract import REJECTED
 from milena.workers.monitoring import traces
 from milena.workers.translator.changelog import Addition, Opening
 from milena.workers.translator.chunk_writer import ChunkWriter
-from milena.workers.translator.publisher import Publisher, loss_codes
+from milena.workers.translator.publisher import Publisher
 from milena.workers.translator.record_errors import RecordError
 from milena.workers.translator.routing import Routing
 

@@ -12,12 +12,13 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 
 from milena.ir import Call, Loss, Result, StreamResult, Usage, error_result
+from milena.ir.losses.loss import loss_codes
 from milena.topics.contract import REJECTED, TARGET, Envelope, Header, reply_partition
 from milena.workers.monitoring import traces
 from milena.workers.providers.dispatch import Origin, is_to_be_executed
 from milena.workers.translator.branches import record_key
 from milena.workers.translator.chunk_writer import ChunkWriter
-from milena.workers.translator.publisher import Publisher, loss_codes
+from milena.workers.translator.publisher import Publisher
 from milena.workers.translator.record_errors import RecordError
 from milena.workers.translator.routing import InputRecord, Routing, lacks_context, missing_context
 

@@ -8,10 +8,9 @@ from milena.ir.formats.gemini.logprobs import take_logprobs, write_logprobs
 from milena.ir.formats.gemini.spelling import to_camel_case, to_source_case
 from milena.ir.losses.report import Report
 from milena.ir.model import Choice, Finish, FinishReason, Json, Message, Response, Text, Usage
+from milena.ir.wire.google import CountNames, take_counts
 from milena.ir.wire.reading import (
-    spell,
     take,
-    take_count,
     take_filled,
     take_inside,
     take_objects,
@@ -50,6 +49,14 @@ _WORDS: Final[dict[FinishReason, str]] = {
     "pause": "OTHER",
     "other": "OTHER",
 }
+_COUNTS: Final = CountNames(
+    input="promptTokenCount",
+    read_by_tools="toolUsePromptTokenCount",
+    cached="cachedContentTokenCount",
+    thoughts="thoughtsTokenCount",
+    output="candidatesTokenCount",
+    total="totalTokenCount",
+)
 _BLOCKED: Final = "promptFeedback.blockReason"
 
 
@@ -99,16 +106,7 @@ def _read_candidate(item: Json, path: str, streamed: bool) -> Choice:
 
 
 def _read_usage(counts: Json, path: str) -> Usage:
-    """Thoughts stand beside the answer's tokens, and what hosted tools read beside the prompt's."""
-    usage = Usage(path=path)
-    usage.input_tokens = take_count(counts, "promptTokenCount", usage)
-    if type(read_by_tools := counts.get("toolUsePromptTokenCount")) is int and read_by_tools > 0:
-        usage.input_tokens += read_by_tools
-        spell(usage, "read_by_tools", str(read_by_tools))
-    usage.cache_read_tokens = take(counts, "cachedContentTokenCount", int, path)
-    usage.reasoning_tokens = take(counts, "thoughtsTokenCount", int, path)
-    usage.output_tokens = take_count(counts, "candidatesTokenCount", usage) + (usage.reasoning_tokens or 0)
-    take_usual(counts, "totalTokenCount", usage.input_tokens + usage.output_tokens, usage)
+    usage = take_counts(counts, _COUNTS, path)
     take_tier(counts, "serviceTier", usage, path)
     usage.rest = counts or None
     return usage

@@ -7,7 +7,8 @@ from milena.ir.exceptions import TranslationError
 from milena.ir.formats.gemini_interactions.steps import read_step, write_steps
 from milena.ir.losses.report import Report
 from milena.ir.model import Choice, Finish, FinishReason, Json, Response, Usage
-from milena.ir.wire.reading import need, spell, take, take_count, take_filled, take_objects, take_tier, take_usual
+from milena.ir.wire.google import CountNames, take_counts
+from milena.ir.wire.reading import need, take, take_filled, take_objects, take_tier, take_usual
 from milena.ir.wire.writing import finish_word, present, restore, spelled_count
 
 _WORDS: Final[dict[FinishReason, str]] = {"stop": "completed", "tool_calls": "requires_action", "length": "incomplete"}
@@ -16,6 +17,14 @@ _REASONS: Final[dict[str, FinishReason]] = {
     "budget_exceeded": "length",
     "requires_continuation": "pause",
 }
+_COUNTS: Final = CountNames(
+    input="total_input_tokens",
+    read_by_tools="total_tool_use_tokens",
+    cached="total_cached_tokens",
+    thoughts="total_thought_tokens",
+    output="total_output_tokens",
+    total="total_tokens",
+)
 _TIME: Final = "%Y-%m-%dT%H:%M:%SZ"
 
 
@@ -61,19 +70,10 @@ def take_finish(body: Json, path: str) -> Finish:
 
 
 def take_usage(holder: Json, path: str) -> Usage | None:
-    """Thoughts stand beside the answer's tokens, and what hosted tools read beside the input's."""
-    counts, place = take_filled(holder, "usage", dict, path), f"{path}.usage"
+    counts = take_filled(holder, "usage", dict, path)
     if counts is None:
         return None
-    usage = Usage(path=place)
-    usage.input_tokens = take_count(counts, "total_input_tokens", usage)
-    if type(read_by_tools := counts.get("total_tool_use_tokens")) is int and read_by_tools > 0:
-        usage.input_tokens += read_by_tools
-        spell(usage, "read_by_tools", str(read_by_tools))
-    usage.cache_read_tokens = take(counts, "total_cached_tokens", int, place)
-    usage.reasoning_tokens = take(counts, "total_thought_tokens", int, place)
-    usage.output_tokens = take_count(counts, "total_output_tokens", usage) + (usage.reasoning_tokens or 0)
-    take_usual(counts, "total_tokens", usage.input_tokens + usage.output_tokens, usage)
+    usage = take_counts(counts, _COUNTS, f"{path}.usage")
     take_tier(holder, "service_tier", usage, path)
     usage.rest = counts or None
     return usage

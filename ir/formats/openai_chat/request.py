@@ -40,8 +40,7 @@ _SWITCH: Final = "reasoning.enabled"
 
 
 def read_request(body: Json, model: str | None) -> Request:
-    if "messages" not in body:
-        refuse_other_request(body)
+    refuse_other_request(body)
     messages = [read_message(item, path) for item, path in need_objects(body, "messages", "request")]
     request = Request(
         split_system(messages),

@@ -132,7 +132,7 @@ class ChatReader(StreamReader):
         self.id = new_id
 
     def _note_labels(self, chunk: Json) -> None:
-        labels = (_label(chunk, "service_tier"), _label(chunk, "system_fingerprint"), _label(chunk, "provider"))
+        labels = tuple([_label(chunk, name) for name in _LABELS])
         if labels == self.labels:
             for name in _LABELS:
                 if _label(chunk, name):

@@ -13,7 +13,7 @@ def _matches(record: Json) -> bool:
     # A Responses event such as `response.completed` also has a `response`, and so has a bare body of the IR.
     if ("sequence_number" in record and "type" in record) or IR_MARK in record:
         return False
-    return not (record.get("request") is None and record.get("response") is None and record.get("chunks") is None)
+    return any(record.get(name) is not None for name in BODIES)
 
 
 def read(record: Json, file: str) -> Exchange:
