@@ -4,68 +4,80 @@ Without a C compiler, in an editable install, or with MILENA_COMPILE=0, the same
 """
 
 import os
+import runpy
 import shutil
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, ExecError, PlatformError
 
-# No module that defines a msgspec struct may be listed: mypyc erases the annotations that msgspec reads.
+# The structs of these modules become plain classes, which msgspec cannot decode into directly (ir/native.py).
 COMPILED = (
-    "translator.py",
-    "mode.py",
-    "jsonio.py",
-    "bodies.py",
-    "losses/policy.py",
-    "losses/remainders.py",
-    "losses/report.py",
-    "passes/*.py",
-    "streams/*.py",
-    "wire/**/*.py",
-    "formats/*/*.py",
+    *("ir/bodies.py", "ir/call.py", "ir/context.py", "ir/detection.py", "ir/format.py", "ir/jsonio.py", "ir/mode.py"),
+    *("ir/native.py", "ir/results.py", "ir/signatures.py", "ir/translator.py", "ir/profiles/rules.py"),
+    *("ir/losses/codes.py", "ir/losses/policy.py", "ir/losses/remainders.py", "ir/losses/report.py"),
+    *("ir/model/*.py", "ir/passes/*.py", "ir/streams/*.py", "ir/wire/**/*.py", "ir/formats/*/*.py"),
 )
-# Counts and embeddings gain too little to be worth the time.
 EXCEPT = (
-    "counts.py",
-    "embeddings.py",
-    "__init__.py",
-    "fast_path.py",
-    "streams/state.py",
-    "stream_state.py",
-    "formats/ir/*.py",
+    *("fast_path.py", "model/settings.py", "model/fields.py"),  # Their annotations are read, and mypyc erases them.
+    *("__init__.py", "ir/counts.py", "ir/operations.py", "ir/*/counts.py", "ir/*/*/counts.py", "embeddings.py"),
 )
+STRUCTS_MODULE = "milena/ir/msgspec_structs.py"
 
 
 class BuildIfPossible(build_ext):
+    structs_source = ""
+
     def run(self) -> None:
-        self.parallel = os.cpu_count()  # The core is one C file, and each module has a small one beside it.
         try:
             super().run()
         except (CCompilerError, ExecError, PlatformError) as error:
             print(f"milena: the core stays uncompiled: {error}", file=sys.stderr)
             for output in self.get_outputs():
                 Path(output).unlink(missing_ok=True)
+        else:
+            Path(self.build_lib, STRUCTS_MODULE).write_text(self.structs_source, encoding="utf-8")
+
+    def build_extensions(self) -> None:
+        """setuptools would compile the files of one extension one after another, and nearly all are in one."""
+        compile_all, self.parallel = self.compiler.compile, os.cpu_count()
+
+        def compile_each(sources: list[str], **options: Any) -> list[str]:
+            return [path for paths in pool.map(lambda one: compile_all([one], **options), sources) for path in paths]
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            self.compiler.compile = compile_each
+            super().build_extensions()
 
 
 def core_extensions(scratch: Path) -> list[Extension]:
     from mypyc.build import mypycify
 
-    # mypy names a module by its folders, so it needs the core where it will be installed.
-    core = shutil.copytree("ir", scratch / "source/milena/ir")
-    (core.parent / "__init__.py").touch()
-    paths = sorted(str(path) for glob in COMPILED for path in core.glob(glob) if not any(map(path.match, EXCEPT)))
+    # mypy names a module by its folders, so it needs the sources where they will be installed.
+    root = scratch / "source"
+    for folder in ("ir", "topics", "workers"):
+        shutil.copytree(folder, root / "milena" / folder)
+    (root / "milena/__init__.py").touch()
+    listed = {path for glob in COMPILED for path in root.glob(f"milena/{glob}")}
+    paths = sorted(path for path in listed if not any(map(path.match, EXCEPT)))
+    modules = {".".join(path.relative_to(root).with_suffix("").parts): path for path in paths}
+    BuildIfPossible.structs_source = runpy.run_path("scripts/native_structs.py")["rewrite"](modules)
     extensions = mypycify(
-        ["--config-file=", f"--cache-dir={scratch / 'mypy'}", *paths],
-        opt_level="1",  # Higher levels take three times as long, and the code that they make is no faster.
+        ["--config-file=", f"--cache-dir={scratch / 'mypy'}", "--follow-imports=silent", *map(str, paths)],
+        opt_level="2",
         debug_level="0",
+        multi_file=True,
         group_name="milena.ir.core",
         target_dir=str(scratch / "c"),
     )
-    if sys.platform == "linux":
-        for extension in extensions:
+    for extension in extensions:
+        extension.include_dirs = [*extension.include_dirs, str(scratch / "c/milena/ir")]  # mypyc forgets its header.
+        if sys.platform == "linux":
             extension.extra_compile_args = [*extension.extra_compile_args, "-fno-plt", "-fvisibility=hidden"]
     return extensions
 

@@ -22,7 +22,9 @@ _Digits: Final = jiter.LosslessFloat
 
 def parse_body(data: bytes, root: str, report: Report) -> Any:
     """`root` is `request` or `response`. A request with a member given twice is refused; an answer is paid for."""
-    value, mended, duplicate = _parse(data, root)
+    if (sound := _parse_if_sound(data)) is not None:
+        return sound
+    value, mended, duplicate = _parse_carefully(data, root)
     if mended:
         for path, item in _values(value, root):
             if type(item) is str and "\ufffd" in item:
@@ -40,7 +42,9 @@ def parse_record(text: bytes | str, path: str = "") -> Any:
     A number that a float would change, and a string with half of a character, stay a `msgspec.Raw`.
     """
     data = as_bytes(text, path)
-    value, mended, duplicate = _parse(data, path)
+    if (sound := _parse_if_sound(data)) is not None:
+        return sound
+    value, mended, duplicate = _parse_carefully(data, path)
     if duplicate:
         raise _given_twice(duplicate)
     if mended:
@@ -56,32 +60,36 @@ def _parse_if_sound(data: bytes) -> Any:
         value = _from_json(
             data, allow_inf_nan=False, cache_mode="keys", catch_duplicate_keys=True, float_mode="lossless-float"
         )
-        return _with_numbers(value, 1) if type(value) is dict or type(value) is list else None
+        if type(value) is not dict and type(value) is not list:
+            return None
+        _settle_floats(value, 1)
     except ValueError:
         return None
-
-
-def _with_numbers(value: Any, depth: int) -> Any:
-    """Turn each float's digits into what `keep_digits` makes of them, in place."""
-    if depth > MAX_DEPTH and (type(value) is dict or type(value) is list):
-        raise ValueError("too deep")
-    if type(value) is dict:
-        for name, member in value.items():
-            if type(member) is not str and (converted := _with_numbers(member, depth + 1)) is not member:
-                value[name] = converted
-    elif type(value) is list:
-        for index, item in enumerate(value):
-            if type(item) is not str and (converted := _with_numbers(item, depth + 1)) is not item:
-                value[index] = converted
-    elif type(value) is _Digits:
-        return keep_digits(str(value))
     return value
 
 
-def _parse(data: bytes, path: str) -> tuple[Any, bool, str | None]:
+def _settle_floats(container: object, depth: int) -> None:
+    """Turn each float's digits into what `keep_digits` makes of them, in place."""
+    if depth > MAX_DEPTH:
+        raise ValueError("too deep")
+    if isinstance(container, dict):
+        for name, member in container.items():
+            kind = type(member)
+            if kind is dict or kind is list:
+                _settle_floats(member, depth + 1)
+            elif kind is _Digits:
+                container[name] = keep_digits(str(member))
+    elif isinstance(container, list):
+        for index, item in enumerate(container):
+            kind = type(item)
+            if kind is dict or kind is list:
+                _settle_floats(item, depth + 1)
+            elif kind is _Digits:
+                container[index] = keep_digits(str(item))
+
+
+def _parse_carefully(data: bytes, path: str) -> tuple[Any, bool, str | None]:
     """The value, whether halves of characters had to be replaced, and the path of any member that is given twice."""
-    if (value := _parse_if_sound(data)) is not None:
-        return value, False, None
     try:
         return parse_unicode(data, path, True), False, _find_duplicate(data, path)
     except TranslationError as refusal:

@@ -12,7 +12,8 @@ An answer reaches its caller in the form that the caller asked for, whichever fo
 the answer may be translated by another process than the request was.
 """
 
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from milena.ir.context import Context, as_context
 from milena.ir.exceptions import TranslationError
@@ -46,6 +47,10 @@ class Call:
         self.operation: Operation = self.context.operation if self.context and operation == "chat" else operation
         self.wants_stream = self.context.stream if self.context and self.context.format == back.target else None
         """The caller's wish. A copy of the answer in any other format has none."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        again = partial(Call, model=self._model, key=self._key, operation=self.operation, request=self._request)
+        return again, (self._back, self.context)
 
     @property
     def request(self) -> Result:

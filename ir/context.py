@@ -2,16 +2,17 @@
 
 import base64
 import binascii
-from typing import Literal
+from typing import Final, Literal
 
 import msgspec
 
 from milena.ir.exceptions import TranslationError
-from milena.ir.jsonio import decode_as, dump
+from milena.ir.jsonio import decode_as, decoder, dump
 from milena.ir.model import Operation
+from milena.ir.native import replace
 
-_VERSION = "v1"
-MAX_CONTEXT_BYTES = 1 << 20
+_VERSION: Final = "v1"
+MAX_CONTEXT_BYTES: Final = 1 << 20
 
 
 class CallerTool(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -80,19 +81,19 @@ class Context(msgspec.Struct, omit_defaults=True, gc=False):
         Such a context is known by naming the answer's format and not the target. Where those are the same, it would
         be taken for a way back and the renames undone, so there is none.
         """
-        return None if answer_format == target else msgspec.structs.replace(self, format=answer_format)
+        return None if answer_format == target else replace(self, format=answer_format)
 
     def naming_providers_model(self) -> "Context":
         """For a record of what happened, such as a file: the answer keeps the name of the model that gave it."""
-        return msgspec.structs.replace(self, model=None)
+        return replace(self, model=None)
 
     def wanting_stream(self, stream: bool) -> "Context":
-        return msgspec.structs.replace(self, stream=stream)
+        return replace(self, stream=stream)
 
     def for_caller(self, format_name: str) -> "Context":
         """As if the request had come in another format. Of its tools, only the names carry over."""
         tools = {sent: CallerTool(tool.name) for sent, tool in self.tools.items()}
-        return msgspec.structs.replace(self, format=format_name, tools=tools)
+        return replace(self, format=format_name, tools=tools)
 
     def encode(self) -> str:
         """ASCII that is safe in a Kafka or HTTP header."""
@@ -111,10 +112,11 @@ class Context(msgspec.Struct, omit_defaults=True, gc=False):
             data = base64.urlsafe_b64decode(payload)
         except binascii.Error:
             raise TranslationError("invalid-context", "the context is damaged") from None
-        return decode_as(_DECODER, data, "invalid-context", "a whole context")
+        context: Context = decode_as(_decode, data, "invalid-context", "a whole context")
+        return context
 
 
-_DECODER = msgspec.json.Decoder(Context)
+_decode: Final = decoder(Context)
 
 
 def as_context(context: Context | str | bytes | None) -> Context | None:

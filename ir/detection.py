@@ -7,7 +7,7 @@ agree on the meaning, it does not matter which is named.
 """
 
 from functools import cache
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 
@@ -18,10 +18,11 @@ from milena.ir.jsonio import as_bytes, parse_json
 from milena.ir.losses.remainders import nodes_of
 from milena.ir.losses.report import Report
 from milena.ir.model import Operation, Raw, Request
+from milena.ir.native import to_struct
 from milena.ir.operations.endpoints import OperationEndpoint
 from milena.ir.wire.other_apis import is_bare_input, refuse_other_answer, refuse_other_request
 
-_MOST_USUAL = "openai-chat"
+_MOST_USUAL: Final = "openai-chat"
 
 
 @cache
@@ -115,4 +116,4 @@ def _meaning(request: Request) -> bytes:
         node.path, node.spelling, node.absent, node.rest = "", None, None, None
         if type(node) is Raw:
             node.format = ""
-    return msgspec.json.encode(request, order="sorted")
+    return msgspec.json.encode(request, enc_hook=to_struct, order="sorted")

@@ -1,8 +1,9 @@
 """What a wire format gives the core. Nothing in the core knows a format by name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Final, Literal, TypeAlias
+
+from msgspec import Struct, field
 
 from milena.ir.exceptions import TranslationError
 from milena.ir.http_api import HttpApi
@@ -26,9 +27,10 @@ from milena.ir.streams.grammar import StreamReader, StreamWriter
 
 BodyKind: TypeAlias = Literal["request", "response", "error", "chunk"]
 
+_SAFEST: Final = Rules()
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Format:
+
+class Format(Struct, frozen=True, kw_only=True):
     """Readers consume the JSON that they are given: what they leave in it is the remainder.
 
     A writer's `own` says that the document came from this same format, so remainders and spellings go back.
@@ -58,7 +60,7 @@ class Format:
     embeddings: EmbeddingEndpoint | None = None
     """With `counts`, None for a format that lacks the operation."""
 
-    rules: Rules = field(default_factory=Rules)
+    rules: Rules = _SAFEST
     """The safest rules, for a model that no profile knows."""
     settings: frozenset[str] = frozenset()
     """The IR's settings that the request writer can place."""

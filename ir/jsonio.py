@@ -5,9 +5,9 @@ the two. A number that a float would change is held as a `msgspec.Raw`, so every
 need more checks than these, and are read in bodies.py.
 """
 
-import gc
 import json
 import re
+from collections.abc import Callable
 from hashlib import blake2s
 from typing import Any, Final, TypeAlias, TypeVar
 
@@ -15,6 +15,7 @@ import msgspec
 import orjson
 
 from milena.ir.exceptions import ErrorCode, TranslationError
+from milena.ir.native import from_struct, struct_type, to_struct
 from milena.ir.surrogates import replace_halves
 
 Body: TypeAlias = object
@@ -27,7 +28,7 @@ _TOO_DEEP: Final = f"nested more than {MAX_DEPTH} levels deep"
 
 _LARGEST_FOR_ORJSON: Final = 1 << 22
 
-dump: Final = msgspec.json.Encoder().encode
+dump: Final = msgspec.json.Encoder(enc_hook=to_struct).encode
 """For structs, and for values as small as a chunk."""
 
 
@@ -39,7 +40,7 @@ def dump_body(body: Any, source_size: int) -> bytes:
     """
     if source_size <= _LARGEST_FOR_ORJSON:
         try:
-            return orjson.dumps(body, _as_fragment, orjson.OPT_APPEND_NEWLINE)[:-1]
+            return _orjson_dumps(body, _FRAGMENT_OF, _APPEND_NEWLINE)[:-1]
         except orjson.JSONEncodeError:
             pass  # It takes no integer beyond 64 bits.
     return dump(body)
@@ -47,6 +48,12 @@ def dump_body(body: Any, source_size: int) -> bytes:
 
 def _as_fragment(value: Any) -> orjson.Fragment:
     return orjson.Fragment(dump(value))
+
+
+# Compiled code would look each of these up by name, at every call.
+_orjson_dumps: Final = orjson.dumps
+_APPEND_NEWLINE: Final = orjson.OPT_APPEND_NEWLINE
+_FRAGMENT_OF: Final = _as_fragment
 
 
 def keep_digits(literal: str) -> float | msgspec.Raw:
@@ -57,9 +64,12 @@ def keep_digits(literal: str) -> float | msgspec.Raw:
 
 def _is_short_decimal(literal: str) -> bool:
     """A float holds any fifteen digits, which spares most numbers the slow way back to text."""
-    if len(literal) > 16 or "e" in literal or "E" in literal or "0.0000" in literal:
+    length = len(literal)
+    if length == 3:
+        return literal[1] == "."
+    if length > 16 or "e" in literal or "E" in literal or "0.0000" in literal:
         return False
-    return not literal.endswith("0") or literal.endswith(".0")
+    return literal[length - 1] != "0" or literal[length - 2] == "."
 
 
 _decode_exact: Final = msgspec.json.Decoder(float_hook=keep_digits).decode
@@ -113,26 +123,43 @@ def parse_unicode(data: bytes | str, path: str, exact: bool) -> Any:
         raise TranslationError("invalid-json", "not valid JSON: it is not UTF-8", path) from None
     except RecursionError:
         raise TranslationError("too-deep", _TOO_DEEP, path) from None
-    if size > 2 * MAX_DEPTH:
-        _check_depth(value, path)
+    if size > 2 * MAX_DEPTH and _is_too_deep(value, MAX_DEPTH):
+        raise TranslationError("too-deep", _TOO_DEEP, path)
     return value
 
 
-def _check_depth(value: Any, path: str) -> None:
-    # get_referents steps down a whole level in C, where a walk in Python would cost as much as the translation.
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        level = gc.get_referents(*level)
-        if not level:
-            return
-    if any(type(item) in (dict, list) for item in level):
-        raise TranslationError("too-deep", _TOO_DEEP, path)
+def _is_too_deep(value: object, levels: int) -> bool:
+    if levels == 0:
+        return isinstance(value, dict | list)
+    if isinstance(value, dict):
+        return any(type(member) is not str and _is_too_deep(member, levels - 1) for member in value.values())
+    if isinstance(value, list):
+        return any(type(item) is not str and _is_too_deep(item, levels - 1) for item in value)
+    return False
 
 
-def decode_as(decoder: msgspec.json.Decoder[T], data: bytes | str, code: ErrorCode, what: str, path: str = "") -> T:
+class _StructDecoder:
+    def __init__(self, kind: Any) -> None:
+        self._kind = kind
+        self._decode: Callable[[bytes | str], Any] | None = None
+
+    def decode(self, data: Any) -> Any:
+        if self._decode is None:  # msgspec's structs cannot be had while the core is still being imported.
+            self._decode = msgspec.json.Decoder(struct_type(self._kind), float_hook=keep_digits).decode
+        return from_struct(self._decode(data))
+
+
+def decoder(kind: Any) -> Callable[[bytes | str], Any]:
+    """Reads JSON as a type that holds structs of the core, and keeps the digits of any number in an untyped member."""
+    return _StructDecoder(kind).decode
+
+
+def decode_as(
+    decode: Callable[[Any], T], data: bytes | str | msgspec.Raw, code: ErrorCode, what: str, path: str = ""
+) -> T:
     """Decode into typed structs. msgspec's own message may quote a value, so only its place is passed on."""
     try:
-        return decoder.decode(data)
+        return decode(data)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         place = re.search(r" - at `\$([\w.\[\]]*)`$", str(error))
         if place:

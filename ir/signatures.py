@@ -6,16 +6,17 @@ and clients split, join or drop the text that they show.
 
 import base64
 import binascii
+from typing import Final
 
 import msgspec
 
-from milena.ir.jsonio import dump
+from milena.ir.jsonio import decoder, dump
 from milena.ir.model import Reasoning, Signature
 
-WRAPPER = "milena"
+WRAPPER: Final = "milena"
 """The issuer of a wrapped signature."""
-WRAPPED_PREFIX = base64.b64encode(WRAPPER.encode()).decode()
-_HEADER = b"milena:1:"
+WRAPPED_PREFIX: Final = base64.b64encode(WRAPPER.encode()).decode()
+_HEADER: Final = b"milena:1:"
 
 
 class _Wrapped(msgspec.Struct, omit_defaults=True, gc=False):
@@ -24,14 +25,14 @@ class _Wrapped(msgspec.Struct, omit_defaults=True, gc=False):
     summary: bool = False
 
 
-_decode = msgspec.json.Decoder(_Wrapped).decode
+_decode: Final = decoder(_Wrapped)
 
 
 def _encode(wrapped: _Wrapped) -> str:
     return base64.b64encode(_HEADER + dump(wrapped)).decode()
 
 
-UNSIGNED = _encode(_Wrapped())
+UNSIGNED: Final = base64.b64encode(_HEADER + b"{}").decode()
 """For formats that demand a signature where there is none. It marks content that must not reach their provider."""
 
 

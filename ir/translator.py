@@ -13,7 +13,7 @@ operations/translator.py.
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, Final
 
 from milena.ir.bodies import parse_body
@@ -45,6 +45,7 @@ from milena.ir.streams.stream import Stream
 from milena.ir.wire.errors import ERROR_REMAINDERS, is_error, read_error, rewrite_error, status_for
 from milena.ir.wire.reading import spell, wrong_shape
 
+_REMEMBERED_MODELS: Final = 256
 _WRAPPED: Final = WRAPPED_PREFIX.encode()
 
 
@@ -78,7 +79,7 @@ class Translator:
             self._profiles.check_name(profile)
         self._strip, self._auto_cache, self._training = strip, auto_cache, training
         self._max_kept_bytes, self._fast_path = max_kept_bytes, fast_path
-        self._choose = lru_cache(maxsize=256)(self._choose_model)
+        self._choices: dict[str | None, tuple[str | None, Rules]] = {}
         self._back: Translator | None = None
         self._operations = OperationTranslator(self._source, self._target, self._policy, strip)
 
@@ -116,24 +117,23 @@ class Translator:
     ) -> Result:
         """`model`, `stream` and `operation` are for what HTTP keeps outside the body."""
         data = as_bytes(body, "request")
-        parsing = Report()
-        parsed = parse_body(data, "request", parsing)
+        report = Report()
+        parsed = parse_body(data, "request", report)
         if type(parsed) is not dict:
             raise wrong_shape("request", dict, parsed)
         is_count = operation == "count_tokens"
         if operation != "chat":
             self._target.check_operation(operation, self._profile)
             if not is_count:
-                return self._operations.embedding_request(data, parsed, model, self._mapped_model, parsing)
+                return self._operations.embedding_request(data, parsed, model, self._mapped_model, report)
             request, stream = read_counted_request(parsed, model, self._source), None
         else:
             request = self._source.read_request(parsed, model)
         source, target = self._origin(request), self._target
-        report = Report(source.members, request.respelled)
+        report.members, report.respelled = source.members, request.respelled
         stripped = self._stripped(request, source.request_remainders, report) if self._strip else None
-        report.losses += parsing.losses
 
-        edited = bool(parsing.losses)
+        edited = bool(report.losses)
         if stream is not None and stream != bool(request.stream):
             request.stream, edited = stream, True
         asked = request.model or model
@@ -189,17 +189,17 @@ class Translator:
             operation = context.operation
         if operation != "chat":
             return self._other_answer(data, context, model, operation)
-        parsing = Report()
-        parsed = parse_body(data, "response", parsing)
+        report = Report()
+        parsed = parse_body(data, "response", report)
         if is_error(parsed):
             return self._error(data, parsed, None, None)
         if type(parsed) is not dict:
             raise wrong_shape("response", dict, parsed)
         response = self._source.read_response(parsed, model)
         source, target = self._origin(response), self._target
-        report = Report(source.members, response.respelled)
+        report.members, report.respelled = source.members, response.respelled
         stripped = self._stripped(response, source.answer_remainders, report) if self._strip else None
-        report.losses += parsing.losses
+        edited = bool(report.losses)
 
         if context and context.constrains_text and context.format == target.name:
             error = enforce(response, context, target, report)
@@ -212,7 +212,7 @@ class Translator:
         mode = choose_mode(source, target, response.stripped)
         fitter = AnswerFitter(self._source, target, report, context, key, model)
         fitter.source = source
-        usage, edited = response.usage, bool(parsing.losses)
+        usage = response.usage
         if mode == "fit":
             fitter.fit_response(response)
         elif source is target and not fitter.forward:
@@ -310,10 +310,16 @@ class Translator:
             (name for glob, name in self._models.items() if fnmatchcase(asked or "", glob)), None
         )
 
-    def _choose_model(self, asked: str | None) -> tuple[str | None, Rules]:
+    def _choose(self, asked: str | None) -> tuple[str | None, Rules]:
         """The model that the user's map gives, if any, and the rules of the model that will answer."""
-        mapped = self._mapped_model(asked)
-        return mapped, self._profiles.rules(self.target, self._target.rules, mapped or asked, self._profile)
+        choice = self._choices.get(asked)
+        if choice is None:
+            mapped = self._mapped_model(asked)
+            choice = mapped, self._profiles.rules(self.target, self._target.rules, mapped or asked, self._profile)
+            if len(self._choices) >= _REMEMBERED_MODELS:
+                self._choices.clear()
+            self._choices[asked] = choice
+        return choice
 
     def _origin(self, document: Document) -> Format:
         """The format that a document was first read from, which for the IR is not the source."""
@@ -335,9 +341,9 @@ class Translator:
     @staticmethod
     def _stripped(document: Document, remainders: Remainders, report: Report) -> list[Loss]:
         """What is dropped on purpose is reported, but rejects nothing."""
-        strip(document, remainders, report)
-        losses, report.losses = report.losses, []
-        return losses
+        on_purpose = Report(report.members, report.respelled)
+        strip(document, remainders, on_purpose)
+        return on_purpose.losses
 
     def _checked(self, losses: list[Loss], stripped: list[Loss] | None) -> list[Loss]:
         if losses:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 ENTRY_POINT_GROUP = "milena.formats"
-_MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 @cache
@@ -77,5 +77,5 @@ def api_for_request(name: str, profile: str | None, operation: Operation, body: 
     wire_format = get_format(name)
     wire_format.check_operation(operation, profile)
     usual, *others = wire_format.apis_for(operation, profile)
-    members = decode_as(_MEMBERS, body, "invalid-json", "a JSON object", "request") if others else {}
+    members = decode_as(_decode_members, body, "invalid-json", "a JSON object", "request") if others else {}
     return next((api for api in others if api.body_member in members), usual)

@@ -1,12 +1,14 @@
 """The closed list of loss codes. Severity is decided here and nowhere else."""
 
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Final, Literal, TypeAlias
+
+from msgspec import Struct
 
 Severity: TypeAlias = Literal["material", "advisory", "info"]
 LossKind: TypeAlias = Literal["unsupported", "dropped", "approximated", "renamed", "synthesized"]
 
 
-class LossCode(NamedTuple):
+class LossCode(Struct, frozen=True):
     severity: Severity
     kind: LossKind
     """The class that a loss of this code has unless it says otherwise."""
@@ -200,7 +202,7 @@ _INFO: dict[str, tuple[LossKind, str, str]] = {
     "usage-detail": ("dropped", "A detail beside the usage totals is gone. The totals are whole.", _NOTHING),
 }
 
-LOSS_CODES: dict[str, LossCode] = {
+LOSS_CODES: Final[dict[str, LossCode]] = {
     **{code: LossCode("material", *entry) for code, entry in _MATERIAL.items()},
     **{code: LossCode("advisory", *entry) for code, entry in _ADVISORY.items()},
     **{code: LossCode("info", *entry) for code, entry in _INFO.items()},

@@ -5,7 +5,7 @@ another format cannot carry it. So losses are found by sweeping the remainders, 
 format's `Remainders` only make the report kinder: they name the members that are harmless, or that have a better code.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Final
 
 from milena.ir.losses.report import Report
@@ -87,15 +87,23 @@ def _says_something(members: Json) -> bool:
     return any(value and (type(value) is not dict or _says_something(value)) for value in members.values())
 
 
-def nodes_of(node: Node) -> Iterator[Node]:
-    """The node and all below it."""
-    yield node
+def nodes_of(root: Node) -> list[Node]:
+    """The node and all below it, each before its own."""
+    found: list[Node] = []
+    _collect(root, found)
+    return found
+
+
+def _collect(node: Node, found: list[Node]) -> None:
+    found.append(node)
     for name in node.__struct_fields__:
         value = getattr(node, name)
-        children: Iterable[Any] = value if type(value) is list else (value,)
-        for child in children:
-            if isinstance(child, Node):
-                yield from nodes_of(child)
+        if isinstance(value, Node):
+            _collect(value, found)
+        elif isinstance(value, list):
+            for child in value:
+                if isinstance(child, Node):
+                    _collect(child, found)
 
 
 def strip(document: Document, remainders: Remainders, report: Report) -> None:

@@ -30,7 +30,8 @@ from milena.ir.model.operations import (
     Operation,
     TokenCount,
 )
-from milena.ir.model.request import OutputFormat, Request, Settings
+from milena.ir.model.request import OutputFormat, Request
+from milena.ir.model.settings import Settings
 from milena.ir.model.tools import (
     TOOL_SEARCH_NAME,
     CustomTool,

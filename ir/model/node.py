@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 Json: TypeAlias = dict[str, Any]
 
@@ -46,5 +46,5 @@ class Raw(Block, tag="raw"):
 
     format: str
     data: Json
-    code: str = "provider-content"
-    """The loss that it becomes in any other format."""
+    code: str = field(default_factory=lambda: "provider-content")
+    """The loss that it becomes in any other format. It is always written: msgspec knows a default only by identity."""

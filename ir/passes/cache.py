@@ -5,10 +5,11 @@ each marker is first moved to a place that the target has for it. Then OpenAI's 
 a marker's long lifetime becomes a setting for OpenAI. If there are too many markers, the first ones go.
 """
 
-from typing import Final
+from typing import Final, cast
 
-from milena.ir.model import Block, Cache, Reasoning, ToolCall, ToolResult
+from milena.ir.model import Block, Cache, Json, Part, Reasoning, ToolCall, ToolResult
 from milena.ir.passes.fitting import Fitting
+from milena.ir.wire.reading import has_any
 
 _MAX_MARKERS: Final = 4
 _LONG_LIFETIMES: Final = ("30m", "1h", "24h")
@@ -17,7 +18,7 @@ _INTENT: Final = frozenset({"cache_key", "cache_retention", "cache_mode", "cache
 
 def fit_cache(fit: Fitting, auto_cache: bool) -> None:
     request = fit.request
-    if not (fit.has_markers or auto_cache or request.auto_cache) and _INTENT.isdisjoint(request.settings):
+    if not (fit.has_markers or auto_cache or request.auto_cache or has_any(cast(Json, request.settings), _INTENT)):
         return
     marked = _marked_blocks(fit)
     if fit.rules.cache == "markers":
@@ -41,25 +42,32 @@ def fit_cache(fit: Fitting, auto_cache: bool) -> None:
 def _marked_blocks(fit: Fitting) -> list[Block]:
     """Those with a marker, in the prompt's order, once each marker stands where the target has a place for it."""
     request, on_input_only = fit.request, fit.rules.cache == "breakpoints"
-    blocks: list[Block] = []
+    marked: list[Block] = []
     for tool in request.tools:
         if on_input_only:
             fit.drop_marker(tool)
-        blocks.append(tool)
-    for message in (*request.system, *request.messages):
+        if tool.cache:
+            marked.append(tool)
+    for message in request.system + request.messages:
         for part in message.parts:
-            if type(part) is ToolResult:
-                blocks += _fit_result(fit, part)
-                continue
-            no_place = type(part) is Reasoning or (type(part) is ToolCall and "ToolCall.cache" in fit.target.lacks)
-            if no_place or (on_input_only and message.role == "assistant"):
+            block = _fit_result(fit, part) if type(part) is ToolResult else part
+            if block.cache and type(part) is not ToolResult and not _has_place(fit, part, message.role):
                 fit.drop_marker(part)
-            blocks.append(part)
-    return [block for block in blocks if block.cache]
+            if block.cache:
+                marked.append(block)
+    return marked
 
 
-def _fit_result(fit: Fitting, result: ToolResult) -> list[Block]:
-    """A target marks either the result or what it holds."""
+def _has_place(fit: Fitting, part: Part, role: str) -> bool:
+    if type(part) is Reasoning or (type(part) is ToolCall and "ToolCall.cache" in fit.target.lacks):
+        return False
+    return role != "assistant" or fit.rules.cache != "breakpoints"
+
+
+def _fit_result(fit: Fitting, result: ToolResult) -> Block:
+    """A target marks either the result or what it holds. This gives the one that it marks."""
+    if not (result.cache or any(part.cache for part in result.parts)):
+        return result
     holder: Block = result.parts[-1] if result.parts and "ToolResult.cache" in fit.target.lacks else result
     for block in (*reversed(result.parts), result):
         if block is not holder and block.cache:
@@ -69,7 +77,7 @@ def _fit_result(fit: Fitting, result: ToolResult) -> list[Block]:
                 holder.cache, block.cache = block.cache, None
     if holder is result and "ToolResult.cache" in fit.target.lacks:
         fit.drop_marker(result)
-    return [holder]
+    return holder
 
 
 def _add_intent(fit: Fitting, marked: list[Block], auto_cache: bool) -> None:

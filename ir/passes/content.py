@@ -127,9 +127,10 @@ def _fit_other_part(fit: Fitting, part: Part, role: str) -> Part | None:
 
 def _fit_text(fit: Fitting, text: Text) -> None:
     """Drop what an earlier answer said about its text."""
-    for citation in text.citations or ():
-        fit.report.add("citation", citation.path or text.path, "A citation in the history is not replayed.")
-    text.citations = None
+    if text.citations is not None:
+        for citation in text.citations:
+            fit.report.add("citation", citation.path or text.path, "A citation in the history is not replayed.")
+        text.citations = None
     if text.logprobs:
         fit.drop_field(text, "logprobs", "bookkeeping")
     if text.phase and not fit.rules.phases:
@@ -167,11 +168,17 @@ def _without_blanks(fit: Fitting, messages: list[Message]) -> list[Message]:
     emptied = False
     for message in messages:
         for part in message.parts:
-            if type(part) is ToolResult or (type(part) is Text and part.text.isspace()):
+            if _has_blanks(part):
                 message.parts = _drop_blanks(fit, message.parts)
                 emptied = emptied or not message.parts
                 break
     return [message for message in messages if message.parts] if emptied else messages
+
+
+def _has_blanks(part: Part) -> bool:
+    if type(part) is ToolResult:
+        return any(_has_blanks(inner) for inner in part.parts)
+    return type(part) is Text and part.text.isspace()
 
 
 def _drop_blanks(fit: Fitting, parts: list[Part]) -> list[Part]:

@@ -1,7 +1,7 @@
 """Legal tool names and call ids. Each is a pure function of the original, so it is the same in every turn."""
 
 import re
-from functools import lru_cache
+from collections.abc import Callable
 from typing import Final
 
 from milena.ir.context import CallerTool
@@ -10,19 +10,20 @@ from milena.ir.model import Node
 from milena.ir.passes.fitting import Fitting
 from milena.ir.profiles.rules import Rules
 
-_compile: Final = lru_cache(maxsize=64)(re.compile)
 _READABLE_LENGTH: Final = 55
 _LONGEST_NAME: Final = 256
+_MATCHERS: Final[dict[str, Callable[[str], object]]] = {}  # The patterns come from profiles, so there are few.
 
 
 def is_legal(name: str, pattern: str) -> bool:
     return len(name) <= _LONGEST_NAME and _matches(name, pattern)
 
 
-@lru_cache(maxsize=4096)
-def _matches(name: str, pattern: str) -> bool:
-    """Cached, since every request of an application offers the same tools."""
-    return _compile(pattern).fullmatch(name) is not None
+def _matches(text: str, pattern: str) -> bool:
+    fullmatch = _MATCHERS.get(pattern)
+    if fullmatch is None:
+        fullmatch = _MATCHERS[pattern] = re.compile(pattern).fullmatch
+    return fullmatch(text) is not None
 
 
 def flat_name(name: str, namespace: str | None) -> str:
@@ -47,10 +48,10 @@ def legal_name(fit: Fitting, node: Node | None, name: str, namespace: str | None
 
 
 def legal_id(call_id: str, rules: Rules) -> str:
-    return call_id if _compile(rules.call_id).fullmatch(call_id) else made_up_id(call_id, rules)
+    return call_id if _matches(call_id, rules.call_id) else made_up_id(call_id, rules)
 
 
 def made_up_id(seed: str, rules: Rules) -> str:
     usual = f"call_{digest(seed, 24)}"
     # Mistral takes exactly nine letters and digits.
-    return usual if _compile(rules.call_id).fullmatch(usual) else usual[-9:]
+    return usual if _matches(usual, rules.call_id) else usual[-9:]

@@ -21,9 +21,8 @@ def fit_output_format(fit: Fitting, output: OutputFormat) -> None:
         _ask_for_json(fit, output, "json" in kinds)
         return
 
-    schema, text = output.schema, dump(output.schema)
-    changed = schemas.to_json_schema(schema, text, output.openapi)
-    schemas.to_current_draft(schema, text)
+    schema = output.schema
+    changed = schemas.fit_dialect(schema, output.openapi, "none")
     output.openapi = False
     if "schema" not in kinds:
         detail = "The model enforces no schema here. The answer is JSON, and the schema is asked for in words."
@@ -31,17 +30,16 @@ def fit_output_format(fit: Fitting, output: OutputFormat) -> None:
         detail = "The target cannot enforce a map, a recursive schema or a root of this type. It is asked for in words."
         kinds = ()
     else:
-        _fit_schema(fit, output, schema, text, changed)
+        _fit_schema(fit, output, schema, changed)
         return
     fit.report.add("output-constraint", output.path, detail, "approximated")
     _ask_for_json(fit, output, "json" in kinds)
 
 
-def _fit_schema(fit: Fitting, output: OutputFormat, schema: Json, text: bytes, changed: bool) -> None:
+def _fit_schema(fit: Fitting, output: OutputFormat, schema: Json, changed: bool) -> None:
     conditions = fit.rules.strict_schemas
     if conditions == "openai":
-        schemas.give_arrays_items(schema)
-        changed |= schemas.describe_unicode_patterns(schema, text)
+        changed |= schemas.fit_dialect(schema, False, conditions)
     if conditions == "claude":
         changed |= schemas.fit_for_claude(schema)
     if changed:

@@ -8,6 +8,8 @@ with its name. At the end, a call with no result gets one that says it failed. A
 
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 from milena.ir.model import Media, Message, Part, Text, ToolCall, ToolResult
 from milena.ir.passes.fitting import Fitting
 from milena.ir.passes.names import legal_id, made_up_id
@@ -21,6 +23,7 @@ _SHORT_ID_LENGTH: Final = 23
 _REMEMBERED_IDS: Final = 64
 
 
+@mypyc_attr(acyclic=True)
 class _Slot:
     def __init__(self, call: ToolCall, step: int) -> None:
         self.call, self.had_id, self.step = call, bool(call.id), step
@@ -30,7 +33,7 @@ class _Slot:
 class Pairing:
     """A step is one turn of calls. Its results get a turn of their own, which fills as they turn up."""
 
-    __slots__ = ("_by_id", "_by_name", "_fit", "_ids", "_steps")
+    __slots__ = ("_by_id", "_by_name", "_fit", "_ids", "_steps", "_steps_by_name")
 
     def __init__(self, fit: Fitting) -> None:
         self._fit = fit
@@ -39,19 +42,16 @@ class Pairing:
         # The calls that await a result, with the first of them last.
         self._by_id: dict[str, list[_Slot]] = {}
         self._by_name: dict[str, list[_Slot]] = {}
+        self._steps_by_name = 0  # Most results have an id, so a step's calls are listed by name only on demand.
 
     def open_step(self, turn: Message) -> list[Message]:
         """The turns to put after an assistant's: one for its results and one for their media, or none."""
         slots = [_Slot(part, len(self._steps)) for part in turn.parts if type(part) is ToolCall]
         if not slots:
             return []
-        renamed = self._fit.context.tools
         for slot in reversed(slots):
-            call = slot.call
-            caller_tool = renamed.get(call.name) if renamed else None
-            _enqueue(self._by_name, caller_tool.name if caller_tool else call.name, slot)
             if slot.had_id:
-                _enqueue(self._by_id, call.id, slot)
+                _enqueue(self._by_id, slot.call.id, slot)
         for slot in slots:
             self._give_id(slot.call)
         results, media = Message("user", []), Message("user", [])
@@ -63,6 +63,7 @@ class Pairing:
         call_id = id_without_signature(result)
         slot = _next_waiting(self._by_id, call_id)
         if slot is None and result.name:
+            self._list_by_name()
             slot = _next_waiting(self._by_name, result.name)
             if slot and slot.had_id and call_id:
                 slot = None
@@ -90,6 +91,14 @@ class Pairing:
                 if result.is_error:
                     self._mark_failure(result)
                 results.parts.append(result)
+
+    def _list_by_name(self) -> None:
+        renamed = self._fit.context.tools
+        for _, _, slots in self._steps[self._steps_by_name :]:
+            for slot in reversed(slots):
+                caller_tool = renamed.get(slot.call.name)
+                _enqueue(self._by_name, caller_tool.name if caller_tool else slot.call.name, slot)
+        self._steps_by_name = len(self._steps)
 
     def _mark_failure(self, result: ToolResult) -> None:
         """A failed result needs a text, and where it cannot be flagged, one that says so."""

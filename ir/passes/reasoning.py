@@ -11,9 +11,11 @@ from typing import Final, cast
 from milena.ir.losses.codes import LossKind
 from milena.ir.model import Json, Message, Reasoning, ToolCall, ToolResult
 from milena.ir.passes.fitting import Fitting
+from milena.ir.wire.reading import has_any
 
 EFFORTS: Final = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 BUDGET_OF_EFFORT: Final = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576, "max": 32768}
+_RANKS: Final = {effort: rank for rank, effort in enumerate(EFFORTS)}
 _OFF: Final = ("disabled", "between_tools")
 _ASKING: Final = ("reasoning", "effort", "reasoning_budget")
 _SETTINGS: Final = frozenset({*_ASKING, "reasoning_summary"})
@@ -24,7 +26,7 @@ def fit_reasoning(fit: Fitting, limit_given: bool) -> None:
     rules = fit.rules
     need_for_off = _why_reasoning_must_be_off(fit)
     fit.reasoning_on = rules.reasons_by_default
-    if _SETTINGS.isdisjoint(settings) and not (need_for_off and rules.reasons_by_default):
+    if not has_any(settings, _SETTINGS) and not (need_for_off and rules.reasons_by_default):
         return
     asked = {name: settings.pop(name) for name in _ASKING if name in settings}
     mode, effort, budget = asked.get("reasoning"), asked.get("effort"), asked.get("reasoning_budget")
@@ -75,7 +77,7 @@ def _switch_off(fit: Fitting, settings: Json) -> None:
         if rules.reasoning == "budget":
             settings["reasoning_budget"] = rules.min_budget
         else:
-            settings["effort"] = _nearest("none", rules.efforts)
+            settings["effort"] = _nearest("none", list(rules.efforts))
         return
     fit.reasoning_on = False
     if rules.reasoning_off or ("reasoning" in fit.target.settings and rules.reasoning != "effort"):
@@ -88,7 +90,7 @@ def _switch_off(fit: Fitting, settings: Json) -> None:
 
 def _ask_for_effort(fit: Fitting, settings: Json, effort: str | None) -> None:
     fit.reasoning_on = True
-    levels = tuple(level for level in fit.rules.efforts if level != "none" and level not in fit.rules.refuses_efforts)
+    levels = [level for level in fit.rules.efforts if level != "none" and level not in fit.rules.refuses_efforts]
     if fit.rules.reasoning == "adaptive":
         settings["reasoning"] = "adaptive"
     else:
@@ -156,9 +158,15 @@ def _effort_of(budget: int) -> str:
     return next((effort for effort in ("low", "medium") if budget <= BUDGET_OF_EFFORT[effort]), "high")
 
 
-def _nearest(effort: str, levels: tuple[str, ...]) -> str:
+def _nearest(effort: str, levels: list[str]) -> str:
+    """Of two that are equally near, the higher."""
     if effort in levels:
         return effort
-    rank = {level: index for index, level in enumerate(EFFORTS)}
-    wanted = rank.get(effort, rank["medium"])
-    return min(levels, key=lambda level: (abs(rank.get(level, 0) - wanted), -rank.get(level, 0)), default=effort)
+    wanted = _RANKS.get(effort, _RANKS["medium"])
+    nearest, least_distance = effort, 2 * len(EFFORTS)
+    for level in levels:
+        rank = _RANKS.get(level, 0)
+        distance = 2 * abs(rank - wanted) - (rank > wanted)
+        if distance < least_distance:
+            nearest, least_distance = level, distance
+    return nearest

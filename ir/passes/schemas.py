@@ -2,7 +2,7 @@
 
 A schema is changed in place, and only as far as the target demands. OpenAPI's dialect and old drafts are rewritten
 without loss. What a target cannot take, such as a union at the root, is loosened, and the function says so by returning
-True. Most schemas need nothing, so the rewrites first search the schema's JSON text and skip the walk if they can.
+True. Most schemas need nothing, so `fit_dialect` looks once, and makes only the rewrites that are called for.
 """
 
 from collections.abc import Iterator
@@ -37,27 +37,66 @@ _NOT_FOR_OPENAI: Final = frozenset({"oneOf", "allOf", "not", "if", "patternPrope
 
 def subschemas(root: Json) -> Iterator[Json]:
     """The schema and all within it. A caller may change each one before its members are visited."""
-    stack: list[Any] = [root]
+    stack = [root]
     while stack:
         schema = stack.pop()
-        if type(schema) is list:
-            stack += schema
-        elif type(schema) is dict:
-            yield schema
+        yield schema
+        for keyword, value in schema.items():
+            if type(value) is str:
+                continue
+            if keyword in _HOLDS_SCHEMAS:
+                _push(value, stack)
+            elif keyword in _HOLDS_NAMED_SCHEMAS and isinstance(value, dict):
+                for named in value.values():
+                    _push(named, stack)
+
+
+def _push(value: object, stack: list[Json]) -> None:
+    if isinstance(value, dict):
+        stack.append(value)
+    elif isinstance(value, list):
+        for item in value:
+            _push(item, stack)
+
+
+class _Survey:
+    """What a schema holds that may have to be rewritten."""
+
+    def __init__(self, root: Json) -> None:
+        self.nullable = self.old_draft = self.array_without_items = self.pattern = False
+        for schema in subschemas(root):
             for keyword, value in schema.items():
-                if keyword in _HOLDS_SCHEMAS:
-                    stack.append(value)
-                elif keyword in _HOLDS_NAMED_SCHEMAS and type(value) is dict:
-                    stack += value.values()
+                if keyword == "type":
+                    self.array_without_items = self.array_without_items or (value == "array" and "items" not in schema)
+                elif keyword == "nullable":
+                    self.nullable = True
+                elif keyword == "pattern":
+                    self.pattern = True
+                elif keyword in ("exclusiveMinimum", "exclusiveMaximum") or (
+                    keyword == "items" and type(value) is list
+                ):
+                    self.old_draft = True
 
 
-def to_json_schema(root: Json, text: bytes, openapi: bool) -> bool:
-    """Rewrite OpenAPI's dialect, which also turns up undeclared. True if something had to go.
+def fit_dialect(root: Json, openapi: bool, conditions: str, of_tool: bool = False) -> bool:
+    """Write a schema in the JSON Schema that a provider with these conditions reads. True if something had to go."""
+    survey, changed = _Survey(root), False
+    if openapi or survey.nullable or root.get("type") == "OBJECT":  # OpenAPI's dialect also turns up undeclared.
+        changed = _to_json_schema(root)
+        survey = _Survey(root)
+    if of_tool:
+        changed |= _to_object_root(root)
+    if survey.old_draft:
+        _to_current_draft(root)
+    if conditions == "openai" and (survey.array_without_items or survey.old_draft):
+        _give_arrays_items(root)
+    if conditions == "openai" and survey.pattern:
+        changed |= _describe_unicode_patterns(root)
+    return changed
 
-    `text` is the schema as JSON, since a search in that spares most schemas the walk.
-    """
-    if not (openapi or root.get("type") == "OBJECT" or b'"nullable"' in text):
-        return False
+
+def _to_json_schema(root: Json) -> bool:
+    """Rewrite OpenAPI's dialect. True if something had to go."""
     dropped = False
     for schema in subschemas(root):
         for name in [name for name in schema if name in _OPENAPI_NAMES]:
@@ -86,10 +125,8 @@ def _allow_null(schema: Json) -> None:
         schema["enum"].append(None)
 
 
-def to_current_draft(root: Json, text: bytes) -> None:
+def _to_current_draft(root: Json) -> None:
     """Write the tuples and boolean bounds of older drafts as 2020-12 does, which is all that Claude takes."""
-    if b'"items":[' not in text and b'"exclusiveM' not in text:
-        return
     for schema in subschemas(root):
         if type(schema.get("items")) is list:
             schema["prefixItems"] = schema.pop("items")
@@ -103,10 +140,8 @@ def to_current_draft(root: Json, text: bytes) -> None:
                 root.pop("$schema", None)
 
 
-def describe_unicode_patterns(root: Json, text: bytes) -> bool:
+def _describe_unicode_patterns(root: Json) -> bool:
     """OpenAI refuses Unicode property escapes, so such a pattern moves to the description. True on a change."""
-    if b"\\p{" not in text and b"\\P{" not in text:
-        return False
     changed = False
     for schema in subschemas(root):
         pattern = schema.get("pattern")
@@ -135,14 +170,14 @@ def count_loose_arguments(root: Json) -> tuple[int, int]:
     return optional, unions
 
 
-def give_arrays_items(root: Json) -> None:
+def _give_arrays_items(root: Json) -> None:
     """OpenAI refuses an array without `items`. The empty schema allows what their absence did."""
     for schema in subschemas(root):
         if schema.get("type") == "array" and "items" not in schema:
             schema["items"] = {}
 
 
-def to_object_root(root: Json) -> bool:
+def _to_object_root(root: Json) -> bool:
     """Give a tool's schema the root that providers demand: an object with properties. True if that weakened it."""
     weakened: bool = root.setdefault("type", "object") != "object"
     root["type"] = "object"

@@ -49,20 +49,25 @@ def fit_max_tokens(fit: Fitting) -> None:
 
 def fit_settings(fit: Fitting) -> None:
     settings, rules, placed = cast(Json, fit.request.settings), fit.rules, fit.target.settings
-    refused = rules.refuses + rules.refuses_when_reasoning if fit.reasoning_on else rules.refuses
-    if rules.reasoning_off:
-        placed = placed | {"reasoning"}
     if "stop" in settings:
-        _fit_stop(fit, settings, "stop" in placed and "stop" not in refused)
-    if "logprobs" in refused:
-        refused += ("top_logprobs",)
+        _fit_stop(fit, settings, "stop" in placed and not _is_refused(fit, "stop"))
     if fit.mode == "fit" and ("speed" in settings or "service_tier" in settings):
-        _fit_tier(fit, settings, "speed" in placed and "speed" not in refused)
-    for name in [name for name in settings if name in refused or not (name in placed or fit.mode == "restore")]:
+        _fit_tier(fit, settings, "speed" in placed and not _is_refused(fit, "speed"))
+    unwanted, is_limited = [], False
+    for name in settings:
+        has_place = name in placed or fit.mode == "restore" or (name == "reasoning" and bool(rules.reasoning_off))
+        if not has_place or _is_refused(fit, name) or (name == "top_logprobs" and _is_refused(fit, "logprobs")):
+            unwanted.append(name)
+        is_limited = is_limited or name in _LIMITED
+    for name in unwanted:
         _drop(fit, settings, name)
-    if not _LIMITED.isdisjoint(settings):
+    if is_limited:
         _fit_sampling(fit, settings)
         _fit_extras(fit, settings)
+
+
+def _is_refused(fit: Fitting, name: str) -> bool:
+    return name in fit.rules.refuses or (fit.reasoning_on and name in fit.rules.refuses_when_reasoning)
 
 
 def _drop(fit: Fitting, settings: Json, name: str, detail: str = "") -> None:

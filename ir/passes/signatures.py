@@ -127,10 +127,10 @@ def _is_wrapped(part: Part) -> bool:
 
 def _unwrap(fit: Fitting, part: Part) -> bool:
     """True if the part now has the signature and text that a wrapper held."""
-    if type(part) is not Reasoning or not part.signature or not _is_wrapped(part):
+    if type(part) is not Reasoning or not _is_wrapped(part):
         return False
-    wrapper = part.signature
-    if not unwrap(part, wrapper):
+    wrapper = part.signature  # If `part.signature` itself were tested here, compiled code would go on trusting that.
+    if wrapper and not unwrap(part, wrapper):
         fit.report.add("signature", wrapper.path, "The wrapped signature is damaged, or from a newer release.")
         fit.count_signature("dropped")
     return part.signature is not None

@@ -6,16 +6,13 @@ choice get the same names. Each change is noted in the context, so that the answ
 that the provider runs itself are the work of hosted.py.
 """
 
-from collections.abc import Iterable
 from typing import Final
 
 from milena.ir.context import CallerTool
-from milena.ir.jsonio import dump
 from milena.ir.model import (
     TOOL_SEARCH_NAME,
     CustomTool,
     FunctionTool,
-    Json,
     Namespace,
     Raw,
     Tool,
@@ -49,12 +46,12 @@ def fit_tools(fit: Fitting) -> None:
         declared = declared + late.tools
         _add_late_tools(fit, late.tools, named, hosted)
     if fit.rules.strict_schemas == "claude":
-        _limit_strict_tools(fit, named.values())
+        _limit_strict_tools(fit, named)
 
     if fit.calls:
         namespaces = {tool.name for tool in declared if type(tool) is Namespace}
         for call in fit.calls:
-            _fit_call(fit, call, namespaces)
+            _fit_call(fit, call, namespaces, named)
     request.tools = list(named.values())
     request.tools += fit_hosted_tools(fit, hosted, request.tools)
     if fit.calls and fit.rules.tools_for_history and not named:
@@ -106,9 +103,9 @@ def _add_late_tools(fit: Fitting, tools: list[Tool], named: dict[str, Tool], hos
         fit.loaded_tools.add(name)
 
 
-def _limit_strict_tools(fit: Fitting, tools: Iterable[Tool]) -> None:
+def _limit_strict_tools(fit: Fitting, named: dict[str, Tool]) -> None:
     strict = optional = unions = 0
-    for tool in tools:
+    for tool in named.values():
         if type(tool) is not FunctionTool or not tool.strict:
             continue
         more_optional, more_unions = schemas.count_loose_arguments(tool.schema or {})
@@ -165,7 +162,7 @@ def _fit_named_tool(
 def _fit_function(fit: Fitting, tool: FunctionTool) -> FunctionTool:
     if tool.schema is None:
         tool.schema = {"type": "object", "properties": {}}
-    elif _fit_schema(tool.schema, tool.openapi, fit.rules.strict_schemas):
+    elif schemas.fit_dialect(tool.schema, tool.openapi, fit.rules.strict_schemas, of_tool=True):
         fit.report.add("tool-schema", fit.report.place(tool, "schema"), "The schema was loosened to suit the target.")
     tool.openapi = False
     if tool.strict and not schemas.can_enforce(tool.schema, fit.rules.strict_schemas):
@@ -173,17 +170,6 @@ def _fit_function(fit: Fitting, tool: FunctionTool) -> FunctionTool:
     elif not tool.strict:
         tool.strict = None
     return tool
-
-
-def _fit_schema(schema: Json, openapi: bool, conditions: str) -> bool:
-    text = dump(schema)
-    loosened = schemas.to_json_schema(schema, text, openapi) | schemas.to_object_root(schema)
-    schemas.to_current_draft(schema, text)
-    if conditions == "openai":
-        if openapi or b'"array"' in text:
-            schemas.give_arrays_items(schema)
-        loosened |= schemas.describe_unicode_patterns(schema, text)
-    return loosened
 
 
 def _takes_arguments(fit: Fitting, tool: FunctionTool) -> bool:
@@ -204,10 +190,12 @@ def _as_function(fit: Fitting, tool: CustomTool) -> FunctionTool:
     return FunctionTool(tool.name, tool.description, schema, path=tool.path, cache=tool.cache)
 
 
-def _fit_call(fit: Fitting, call: ToolCall, namespaces: set[str]) -> None:
+def _fit_call(fit: Fitting, call: ToolCall, namespaces: set[str], named: dict[str, Tool]) -> None:
     if call.namespace and call.namespace not in namespaces:
         fit.drop_field(call, "namespace", "bookkeeping", "The request declares no such namespace.")
-    call.name, call.namespace, call.legacy = legal_name(fit, call, call.name, call.namespace), None, False
+    if call.namespace or call.name not in named:
+        call.name = legal_name(fit, call, call.name, call.namespace)
+    call.namespace, call.legacy = None, False
     if call.search:
         fit.report.add("tool-shape", call.path, "A tool search is replayed as the call of a function.")
         call.search = False
@@ -215,7 +203,7 @@ def _fit_call(fit: Fitting, call: ToolCall, namespaces: set[str]) -> None:
         if not fit.rules.custom_tools:
             fit.report.add("tool-shape", call.path, "A custom call is replayed with one string argument.")
             call.custom, call.arguments = False, wrap_input(call.arguments)
-    elif not call.arguments.strip():
+    elif not call.arguments or call.arguments.isspace():
         call.arguments = "{}"
 
 

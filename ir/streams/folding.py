@@ -2,14 +2,12 @@
 
 from typing import Any, ClassVar, Final
 
-import msgspec
-
 from milena.ir.format import Format
-from milena.ir.jsonio import keep_digits
+from milena.ir.jsonio import decoder
 from milena.ir.model import ApiError, Block, Choice, Finish, Message, Part, Response, Usage
 from milena.ir.streams.grammar import Output, StreamWriter
 
-_decode_parts: Final = msgspec.json.Decoder(list[Part], float_hook=keep_digits).decode
+_decode_parts: Final = decoder(list[Part])
 
 
 class FoldingWriter(StreamWriter):

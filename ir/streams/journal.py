@@ -17,7 +17,7 @@ from milena.ir.jsonio import decode_as, dump
 
 MAX_KEPT_BYTES: Final = 32 << 20
 
-_SEGMENT: Final = msgspec.json.Decoder(dict[str, str])
+_decode_segment: Final = msgspec.json.Decoder(dict[str, str]).decode
 
 
 class Journal:
@@ -37,10 +37,11 @@ class Journal:
         self.size += len(text) if text.isascii() else len(text.encode())
         if self.size > self._limit:
             raise TranslationError("too-large", f"the stream needs more than {self._limit} bytes kept")
-        if name in self._logs:
-            self._logs[name].append(text)
-        else:
+        pieces = self._logs.get(name)
+        if pieces is None:
             self._logs[name] = [text]
+        else:
+            pieces.append(text)
 
     def add_item(self, name: str, item: Any) -> None:
         self.add(name, f",{dump(item).decode()}")
@@ -60,8 +61,12 @@ class Journal:
         return ""
 
     def take(self, name: str) -> str:
-        text = "".join(self._logs.pop(name, ()))
-        self._stored.pop(name, None)
+        if name not in self._logs:
+            return ""
+        text = "".join(self._logs[name])
+        del self._logs[name]
+        if name in self._stored:
+            del self._stored[name]
         self.size -= len(text) if text.isascii() else len(text.encode())
         return text
 
@@ -89,7 +94,7 @@ class Journal:
     def load(self, saved: dict[str, str], segments: Iterable[bytes], size: int) -> None:
         for segment in segments:
             self.checksum = crc32(segment, self.checksum)
-            for name, text in decode_as(_SEGMENT, segment, "invalid-state", "a stream's journal").items():
+            for name, text in decode_as(_decode_segment, segment, "invalid-state", "a stream's journal").items():
                 self._logs.setdefault(name, []).append(text)
         self._stored = {name: len(pieces) for name, pieces in self._logs.items()}
         for name, text in saved.items():

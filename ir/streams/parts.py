@@ -19,10 +19,8 @@ A call whose arguments are not whole when it closes stays current, because what 
 import copy
 from typing import Final
 
-import msgspec
-
 from milena.ir.exceptions import TranslationError
-from milena.ir.jsonio import keep_digits
+from milena.ir.jsonio import decoder
 from milena.ir.model import (
     NORMAL_ENDINGS,
     Citation,
@@ -45,8 +43,8 @@ from milena.ir.wire.writing import is_json_object
 
 MAX_OPEN_PARTS: Final = 1024
 
-_decode_citations: Final = msgspec.json.Decoder(list[Citation], float_hook=keep_digits).decode
-_decode_logprobs: Final = msgspec.json.Decoder(list[list[Logprob]], float_hook=keep_digits).decode
+_decode_citations: Final = decoder(list[Citation])
+_decode_logprobs: Final = decoder(list[list[Logprob]])
 _TEXTS: Final = (Text, Reasoning, Refusal)
 
 
@@ -318,7 +316,7 @@ class PartSequencer(Sink):
 
     def _take_citations(self, slot: Slot) -> list[Citation]:
         slot.cited = False
-        citations = _decode_citations(self.journal.take_items(f"{slot.log}.cited"))
+        citations: list[Citation] = _decode_citations(self.journal.take_items(f"{slot.log}.cited"))
         for citation in citations:
             shift_span(citation, slot.inserted - slot.shown)
         return citations

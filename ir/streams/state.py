@@ -1,18 +1,21 @@
 """A stream's saved state. Renaming a field here, or in a reader or writer, needs a new version and a migration."""
 
 from functools import cache
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Final, Literal, TypeAlias
 
 import msgspec
 
 from milena.ir.context import Context
-from milena.ir.jsonio import decode_as, dump
+from milena.ir.jsonio import decode_as, decoder, dump
 from milena.ir.model import Finish, Part, Response, Usage
 from milena.ir.streams.grammar import StreamReader, StreamWriter
 
-STATE_VERSION = 1
+STATE_VERSION: Final = 1
 
 Outcome: TypeAlias = Literal["complete", "error", "cut"]
+
+_decode_members: Final = decoder(dict[str, msgspec.Raw])
+_decoder_for: Final = cache(decoder)
 
 
 class Slot(msgspec.Struct, omit_defaults=True, gc=False):
@@ -108,11 +111,8 @@ def save_attributes(holder: StreamReader | StreamWriter) -> msgspec.Raw:
 
 def load_attributes(holder: StreamReader | StreamWriter, saved: msgspec.Raw) -> None:
     """An attribute that was not saved keeps its first value, so a release can add one without a migration."""
-    attributes = decode_as(_decoder_for(tuple(holder.saved.items())), bytes(saved), "invalid-state", "a stream's state")
-    for name, value in attributes.items():
-        setattr(holder, name, value)
-
-
-@cache
-def _decoder_for(attributes: tuple[tuple[str, Any], ...]) -> "msgspec.json.Decoder[dict[str, Any]]":
-    return msgspec.json.Decoder(TypedDict("Saved", dict(attributes), total=False))  # type: ignore[operator]
+    for name, text in decode_as(_decode_members, bytes(saved), "invalid-state", "a stream's state").items():
+        if name in holder.saved:
+            setattr(
+                holder, name, decode_as(_decoder_for(holder.saved[name]), text, "invalid-state", "a stream's state")
+            )

@@ -11,17 +11,15 @@ All state is data (state.py), so that a stream can be saved after any step. Text
 (journal.py), which only grows. That way each save costs only what is new.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, Final, Self
 from zlib import crc32
 
-import msgspec
-
 from milena.ir.bodies import parse_record
 from milena.ir.exceptions import TranslationError
 from milena.ir.format import Format
-from milena.ir.jsonio import Body, as_bytes, decode_as, dump, keep_digits, parse_unicode
+from milena.ir.jsonio import Body, as_bytes, decode_as, decoder, dump, parse_unicode
 from milena.ir.losses.loss import Loss, without_positions
 from milena.ir.losses.policy import LossPolicy
 from milena.ir.losses.report import Report
@@ -36,7 +34,7 @@ from milena.ir.streams.sequencer import Sequencer
 from milena.ir.streams.state import STATE_VERSION, Outcome, SavedStream, StreamState, load_attributes, save_attributes
 from milena.ir.surrogates import Mender
 from milena.ir.wire.errors import is_error, read_error
-from milena.ir.wire.reading import wrong_shape
+from milena.ir.wire.reading import position_in, wrong_shape
 
 _TERMINATORS: Final = (DONE, b'"[DONE]"')
 _FAST_PATH_BYTES: Final = 1 << 16
@@ -45,7 +43,7 @@ _LONGEST_MEMBER: Final = 300
 _NO_BEGINNING: Final = "The beginning of the provider's answer is missing."
 _BROKEN_CALL: Final = "The model's tool call was broken or withdrawn, and must not be run."
 _SEAL_BYTES: Final = len(b',"crc":"00000000"}')
-_SAVED: Final = msgspec.json.Decoder(SavedStream, float_hook=keep_digits)
+_decode_saved: Final = decoder(SavedStream)
 
 
 class Stream:
@@ -96,7 +94,7 @@ class Stream:
     ) -> Self:
         if not head.startswith(b'{"state":{"version":%d,' % STATE_VERSION):
             raise TranslationError("invalid-state", "not a stream's state, or one from a newer release")
-        saved = decode_as(_SAVED, head, "invalid-state", "a stream's state")
+        saved: SavedStream = decode_as(_decode_saved, head, "invalid-state", "a stream's state")
         if (saved.state.source, saved.state.target) != (source.name, target.name):
             raise TranslationError("invalid-state", "the state is that of a stream between other formats")
         journal.load(saved.journal, segments, saved.kept)
@@ -159,7 +157,7 @@ class Stream:
                 return StreamResult([self._with_callers_model(data)], [])
             return StreamResult([self._writer.delta(text)], [])
         state.chunks += 1
-        return self._step(self._read, data)
+        return self._step(data)
 
     def feed_all(self, chunks: Iterable[Body]) -> StreamResult:
         """Translate a stream that has already ended, and give all its steps as one."""
@@ -175,7 +173,7 @@ class Stream:
 
     def end(self) -> StreamResult:
         """The source has closed. If it had not finished, the target's stream ends in an error."""
-        return StreamResult([], []) if self._state.outcome else self._step(self._close, None)
+        return StreamResult([], []) if self._state.outcome else self._step(None)
 
     def abort(self, message: str, error_class: ErrorClass = ErrorClass.SERVER) -> StreamResult:
         """End the target's stream in an error of your own."""
@@ -187,7 +185,7 @@ class Stream:
 
     def replay(self, answer: Response | ApiError) -> StreamResult:
         """Write a buffered answer as the whole stream."""
-        return self._step(self._sequencer.fail if isinstance(answer, ApiError) else self._sequencer.replay, answer)
+        return self._step(answer)
 
     def save(self) -> bytes:
         """The whole state, for `Translator.resume`."""
@@ -203,12 +201,20 @@ class Stream:
         saved = dump(SavedStream(self._state, reader, writer, self._journal.size, journal))
         return _sealed(saved[:-1], segments_checksum)
 
-    def _step(self, action: Callable[[Any], None], argument: Any) -> StreamResult:
+    def _step(self, given: bytes | Response | ApiError | None) -> StreamResult:
+        """`given` is a chunk, a whole answer, or None for the end of the source."""
         state, report = self._state, self._out.report
         outcome, started = state.outcome, state.head is not None and not state.start_owed
         try:
             try:
-                action(argument)
+                if isinstance(given, bytes):
+                    self._read(given)
+                elif isinstance(given, Response):
+                    self._sequencer.replay(given)
+                elif given is None:
+                    self._close(None)
+                else:
+                    self._sequencer.fail(given)
             except BrokenCallSent:
                 self._sequencer.abort(ApiError(ErrorClass.SERVER, _BROKEN_CALL, 502))
             if state.outcome and state.half_character:
@@ -236,12 +242,12 @@ class Stream:
 
     def _read(self, data: bytes) -> None:
         state, sequencer = self._state, self._sequencer
-        path = f"chunks.{state.chunks - 1}"
+        path = position_in("chunks", state.chunks - 1)
         if len(data) < 16 and data.strip() in _TERMINATORS:
             if not state.outcome:
                 self._close(DONE if self._reader.ends_with_done else None)
             return
-        if data[:1] != b"{" and data.lstrip()[:1] in (b"", b":"):
+        if not data.startswith(b"{") and data.lstrip()[:1] in (b"", b":"):
             return  # A keep-alive: nothing, or an SSE comment.
         chunk = self._parse(data, path)
         if state.outcome:
@@ -252,7 +258,7 @@ class Stream:
             self._take_over()
             sequencer.fail(ApiError(ErrorClass.SERVER, _NO_BEGINNING, 502), "cut")
             return
-        if type(chunk) is dict:
+        if isinstance(chunk, dict):
             self._reader.read(chunk, path, sequencer)
         elif is_error(chunk):
             sequencer.fail(read_error(chunk, None, path))

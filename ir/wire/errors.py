@@ -89,13 +89,13 @@ _MESSAGE_MEMBERS: Final = ("message", "Message", "detail", "errorMessage")
 _SEARCHED_CHARACTERS: Final = 4096
 
 
-def is_error(body: Any) -> bool:
+def is_error(body: object) -> bool:
     """Whether a body that came with a 200 is an error all the same."""
-    if type(body) is list and len(body) == 1:
+    if isinstance(body, list) and len(body) == 1:
         body = body[0]
-    return type(body) is dict and bool(
-        body.get("error") or body.get("object") == "error" or body.get("status") == "failed"
-    )
+    if not isinstance(body, dict):
+        return False
+    return bool(body.get("error")) or body.get("object") == "error" or body.get("status") == "failed"
 
 
 def read_error(body: Any, status: int | None, path: str) -> ApiError:

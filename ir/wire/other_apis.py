@@ -5,6 +5,7 @@ chat, their input would be sent to a model as a prompt. So the readers of chats 
 """
 
 import re
+from functools import lru_cache
 from typing import Any, Final
 
 from milena.ir.exceptions import TranslationError
@@ -21,6 +22,7 @@ _API_OF_MEMBER: Final = {
     "output_dimension": _EMBEDDINGS,
     "voice": _SPEECH,
 }
+_LONGEST_MODEL: Final = 2048
 _API_OF_MODEL: Final = (
     (re.compile(r"embed|minilm|mpnet|voyage|(^|[/_-])(bge|gte|e5)([:_-]|$)", re.IGNORECASE), _EMBEDDINGS),
     (re.compile(r"(^|-)tts(-|$)", re.IGNORECASE), _SPEECH),
@@ -32,11 +34,14 @@ _INTERACTIONS_MEMBERS: Final = frozenset(
         *("agent_config", "response_modalities", "response_mime_type"),
     }
 )
-_INTERACTIONS_STEPS: Final = (
-    *("user_input", "model_output", "system_input", "thought", "function_result"),
-    *("text", "image", "audio", "video", "document"),
+_INTERACTIONS_STEPS: Final = frozenset(
+    {
+        *("user_input", "model_output", "system_input", "thought", "function_result"),
+        *("text", "image", "audio", "video", "document"),
+    }
 )
-_INTERACTIONS_TOOLS: Final = ("google_search", "google_maps", "url_context", "code_execution", "mcp_server")
+_INTERACTIONS_TOOLS: Final = frozenset({"google_search", "google_maps", "url_context", "code_execution", "mcp_server"})
+_CHATS_FORMATS: Final = frozenset({"json_schema", "json_object"})
 _IN_ANY_API: Final = frozenset({"model", "input", "stream", "user", "metadata"})
 _ONLY_IN_CHATS: Final = frozenset(
     {
@@ -65,10 +70,10 @@ def is_interaction(body: Json) -> bool:
     given = body.get("input")
     if given is None or "messages" in body or "contents" in body:
         return type(body.get("previous_interaction_id")) is str
-    if any(body[member] is not None for member in _INTERACTIONS_MEMBERS.intersection(body)):
+    if any(member in _INTERACTIONS_MEMBERS and value is not None for member, value in body.items()):
         return True
     if type(body.get("response_format")) in (dict, list) and "text" not in body:
-        return not _has_type([body["response_format"]], ("json_schema", "json_object"))  # Those are Chat's words.
+        return not _has_type([body["response_format"]], _CHATS_FORMATS)
     return _has_type(body.get("tools"), _INTERACTIONS_TOOLS) or _is_typed_content(given)
 
 
@@ -100,11 +105,19 @@ def _other_api(body: Json) -> str | None:
     if type(given) is list and given and type(given[0]) in (str, int, list):
         return _EMBEDDINGS
     if type(given) is str or _is_typed_content(given):
-        for pattern, api in _API_OF_MODEL:
-            if pattern.search(str(body.get("model"))):
-                return api
+        return _api_of_model(str(body.get("model"))[:_LONGEST_MODEL])
     return None
 
 
-def _has_type(items: Any, types: tuple[str, ...]) -> bool:
-    return type(items) is list and any(type(item) is dict and item.get("type") in types for item in items)
+@lru_cache(maxsize=256)
+def _api_of_model(model: str) -> str | None:
+    return next((api for pattern, api in _API_OF_MODEL if pattern.search(model)), None)
+
+
+def _has_type(items: object, types: frozenset[str]) -> bool:
+    if isinstance(items, list):
+        for item in items:
+            kind = item.get("type") if isinstance(item, dict) else None
+            if isinstance(kind, str) and kind in types:
+                return True
+    return False

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 SHARED_TIERS: Final = ("flex", "priority")
 
+_FIRST_STEPS: Final = [f".{position}" for position in range(256)]
 _TYPE_NAMES: Final[dict[type, str]] = {
     str: "a string",
     int: "an integer",
@@ -28,6 +29,11 @@ _TYPE_NAMES: Final[dict[type, str]] = {
 def wrong_shape(path: str, expected: type | str, found: object) -> TranslationError:
     wanted = expected if isinstance(expected, str) else _TYPE_NAMES[expected]
     return TranslationError("invalid-shape", f"expected {wanted}, found {_TYPE_NAMES[type(found)]}", path)
+
+
+def has_any(source: Json, keys: frozenset[str]) -> bool:
+    """Compiled, this is faster than `isdisjoint` on the few members that an object has."""
+    return any(key in keys for key in source)
 
 
 def take(source: Json, key: str, kind: type[T], path: str) -> T | None:
@@ -50,11 +56,10 @@ def _whole_number(value: object, kind: type[T], path: str) -> Any:
 
 def need(source: Json, key: str, kind: type[T], path: str) -> T:
     """Remove and return a required member."""
-    value = source.pop(key, None)
-    if type(value) is kind:
-        return value
-    number: T = _whole_number(value, kind, f"{path}.{key}")
-    return number
+    value = take(source, key, kind, path)
+    if value is None:
+        raise wrong_shape(f"{path}.{key}", kind, None)
+    return value
 
 
 def peek(source: Json, key: str, kind: type[T], path: str) -> T | None:
@@ -92,11 +97,16 @@ def take_strings(source: Json, key: str, path: str) -> list[str] | None:
     return values
 
 
+def position_in(path: str, position: int) -> str:
+    """The path of a list's item. Spelling the number each time would take twice as long."""
+    return path + _FIRST_STEPS[position] if position < len(_FIRST_STEPS) else f"{path}.{position}"
+
+
 def objects(items: list[Any], path: str) -> list[tuple[Json, str]]:
     """Each object of a list, with its path."""
     found: list[tuple[Json, str]] = []
     for item in items:
-        place = f"{path}.{len(found)}"
+        place = position_in(path, len(found))
         if type(item) is not dict:
             raise wrong_shape(place, dict, item)
         found.append((item, place))
@@ -123,10 +133,12 @@ def leave(source: Json, key: str, inner: Json) -> None:
         source[key] = inner
 
 
-def one_of(word: str, choices: dict[str, T], path: str) -> T:
-    if word not in choices:
-        raise TranslationError("invalid-shape", f"expected one of {', '.join(choices)}", path)
-    return choices[word]
+def one_of(word: str, choices: dict[str, T], path: str, key: str) -> T:
+    """What a member's word stands for. `path` is that of the object that held it."""
+    choice = choices.get(word)
+    if choice is None:
+        raise TranslationError("invalid-shape", f"expected one of {', '.join(choices)}", f"{path}.{key}")
+    return choice
 
 
 def spell(node: Node, key: str, form: str) -> None:

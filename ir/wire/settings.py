@@ -1,26 +1,29 @@
 """Settings that are one member each: a table reads and writes them."""
 
-from collections.abc import Callable
-from typing import Any, Final, TypeAlias, cast, get_origin, get_type_hints
+from typing import Any, Final, cast, get_origin, get_type_hints
 
 from milena.ir.model import Json, Request, Settings
 from milena.ir.wire.reading import leave, take, take_filled, take_number, take_strings
 from milena.ir.wire.writing import put
 
-_Take: TypeAlias = Callable[[Json, str, str], Any]
-_Tree: TypeAlias = "dict[str, tuple[str, str, _Take] | _Tree]"
 _TYPES: Final = get_type_hints(Settings)
 
 
-def _taker(name: str) -> _Take:
-    kind = _TYPES[name]
-    if kind == int | float:
-        return take_number
-    if kind == list[str]:
-        return take_strings
-    if get_origin(kind) is dict:
-        return lambda source, key, path: take_filled(source, key, dict, path)
-    return lambda source, key, path: take(source, key, kind, path)
+class _Member:
+    """A member that holds a setting, or one that holds further members."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.setting = self.path = ""
+        self.kind: Any = None
+        self.inner: dict[str, _Member] = {}
+
+    def take(self, source: Json, key: str, path: str) -> Any:
+        if self.kind is float:
+            return take_number(source, key, path)
+        if self.kind is list:
+            return take_strings(source, key, path)
+        return take_filled(source, key, dict, path) if self.kind is dict else take(source, key, self.kind, path)
 
 
 class SettingsTable:
@@ -31,35 +34,37 @@ class SettingsTable:
         self._usual = {name: member for member, name in reversed(members.items())}
         self.names = frozenset(self._usual)
         steps = [step for member in members for step in member.split(".")]
-        self._ranks = {step: steps.index(step) for step in steps}
-        self._tree: _Tree = {}
-        for member, name in members.items():
-            put(self._tree, member, (name, member, _taker(name)))
+        self._root = _Member(0)
+        for path, name in members.items():
+            member = self._root
+            for step in path.split("."):
+                member = member.inner.setdefault(step, _Member(steps.index(step)))
+            member.setting, member.path = name, path
+            member.kind = float if _TYPES[name] == int | float else get_origin(_TYPES[name]) or _TYPES[name]
 
     def read(self, body: Json, request: Request) -> None:
         """Take the settings, and note in the request's spelling where each stood."""
         if request.spelling is None:
             request.spelling = {}
-        self._read(body, self._tree, "request", cast(Json, request.settings), request.spelling)
+        self._read(body, self._root.inner, "request", cast(Json, request.settings), request.spelling)
 
-    def _read(self, source: Json, tree: _Tree, path: str, settings: Json, spelling: dict[str, str]) -> None:
-        keys = [key for key in source if key in tree]
-        if len(keys) > 1:
-            keys.sort(key=self._ranks.__getitem__)  # Of two members for one setting, the usual one is taken.
-        for key in keys:
-            entry = tree[key]
-            if isinstance(entry, dict):
+    def _read(
+        self, source: Json, known: dict[str, _Member], path: str, settings: Json, spelling: dict[str, str]
+    ) -> None:
+        for key in _in_order(source, known):
+            member = known[key]
+            if member.inner:
                 if type(source[key]) is dict and (inner := take_filled(source, key, dict, path)):
-                    self._read(inner, entry, f"{path}.{key}", settings, spelling)
+                    self._read(inner, member.inner, f"{path}.{key}", settings, spelling)
                     leave(source, key, inner)
-            elif entry[0] not in settings and (value := entry[2](source, key, path)) is not None:
-                settings[entry[0]], spelling[entry[0]] = value, entry[1]
+            elif member.setting not in settings and (value := member.take(source, key, path)) is not None:
+                settings[member.setting], spelling[member.setting] = value, member.path
 
     def write(self, request: Request, own: bool, out: Json) -> None:
         spelling = request.spelling if own else None
-        for name, value in request.settings.items():
+        for name, value in cast(Json, request.settings).items():
             member = spelling.get(name) if spelling else None
-            if member not in self._members:
+            if member is None or member not in self._members:
                 member = self._usual.get(name)
             if member is None:
                 continue
@@ -67,3 +72,15 @@ class SettingsTable:
                 put(out, member, value)
             else:
                 out[member] = value
+
+
+def _in_order(source: Json, known: dict[str, _Member]) -> list[str]:
+    """The known members in the table's order, so that of two for one setting, the usual one is taken."""
+    keys: list[str] = []
+    for key in source:
+        if member := known.get(key):
+            position = len(keys)
+            while position and known[keys[position - 1]].rank > member.rank:
+                position -= 1
+            keys.insert(position, key)
+    return keys

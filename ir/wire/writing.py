@@ -15,8 +15,9 @@ from milena.ir.surrogates import replace_halves
 def restore(out: Json, node: Node, own: bool) -> Json:
     """Give `out` back the node's remainder, if it is this format's. What the writer wrote wins, so edits show."""
     if own:
-        for key in node.absent or ():
-            out.pop(key, None)
+        if node.absent:
+            for key in node.absent:
+                out.pop(key, None)
         if node.rest:
             merge(out, node.rest)
     return out
@@ -59,11 +60,11 @@ def parts_of(messages: list[Message]) -> list[Part]:
 
 
 def first_text(parts: list[Part]) -> Text | None:
-    return next((part for part in parts if type(part) is Text), None)
+    return next((part for part in parts if isinstance(part, Text)), None)
 
 
 def logprobs_in(parts: list[Part]) -> list[Logprob]:
-    return [logprob for part in parts if type(part) is Text for logprob in part.logprobs or ()]
+    return [logprob for part in parts if type(part) is Text and part.logprobs for logprob in part.logprobs]
 
 
 def lone_text(parts: list[Part], holder: Node, own: bool) -> str | None:
@@ -81,8 +82,9 @@ def present(**members: Any) -> Json:
 
 
 def put(out: Json, path: str, value: Any) -> None:
-    *parents, key = path.split(".")
-    for parent in parents:
+    steps = path.split(".")
+    key = steps.pop()
+    for parent in steps:
         out = out.setdefault(parent, {})
     out[key] = value
 
@@ -108,8 +110,10 @@ def is_json_object(text: str) -> bool:
 
 def on_one_line(valid_json: str) -> msgspec.Raw:
     """In valid JSON a line break is only white space, and it would break JSON Lines and SSE."""
-    line = valid_json.replace("\n", " ").replace("\r", " ")
-    mended = replace_halves(line.encode()) if "\\ud" in line or "\\uD" in line else None
+    line = valid_json
+    if "\n" in line or "\r" in line:
+        line = line.replace("\n", " ").replace("\r", " ")
+    mended = replace_halves(line.encode()) if "\\u" in line else None
     return msgspec.Raw(mended or line)
 
 

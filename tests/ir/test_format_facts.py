@@ -1,11 +1,11 @@
 """What a format declares: its HTTP, and the IR fields that it lacks."""
 
-import dataclasses
 import json
 
 import pytest
 
 from milena.ir import Translator
+from milena.ir.native import replace
 from milena.ir.formats import find_api, get_api, get_format
 from tests.support.provider import WIRES
 from tests.support.provider.http import headers_for, path_for
@@ -43,9 +43,9 @@ def test_a_model_in_the_url_is_read_back_as_it_was_written(name, profile, model,
 def test_a_misspelt_field_is_refused_when_the_format_is_made():
     chat = get_format("openai-chat")
     with pytest.raises(ValueError, match=r"cannot hold 'Mesage\.nmae'; did you mean 'Message\.name'"):
-        dataclasses.replace(chat, lacks=frozenset({"Mesage.nmae"}))
+        replace(chat, lacks=frozenset({"Mesage.nmae"}))
     with pytest.raises(ValueError, match=r"no field 'Message\.nmae'"):
-        dataclasses.replace(chat, members={"Message.nmae": "name"})
+        replace(chat, members={"Message.nmae": "name"})
 
 
 @pytest.mark.parametrize("number", ["123456789012345678901234567890", "0.10000000000000000001", "1.10", "1e999"])

@@ -70,7 +70,7 @@ def _take_system(body: Json) -> list[Message]:
 
 
 def _read_message(item: Json, path: str) -> Message:
-    message = Message(one_of(need(item, "role", str, path), _ROLES, f"{path}.role"), [], path=path)
+    message = Message(one_of(need(item, "role", str, path), _ROLES, path, "role"), [], path=path)
     message.parts = take_content(item, "content", message, f"{path}.content")
     if item:
         message.effort = take_inside(item, "output_config", "effort", str, path)

@@ -49,7 +49,7 @@ class MessagesWriter(StreamWriter):
         out.send({"type": "content_block_start", "index": self.index, "content_block": block})
 
     def delta(self, text: str) -> bytes:
-        return self.before + dump(text) + b"}}"
+        return b"".join((self.before, dump(text), b"}}"))
 
     def close(self, part: Part, out: Output) -> None:
         if type(part) is Text:

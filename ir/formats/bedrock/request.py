@@ -59,7 +59,7 @@ def read_request(body: Json, model: str | None) -> Request:
 
 
 def read_message(item: Json, path: str, issuer: str) -> Message:
-    role = one_of(need(item, "role", str, path), _ROLES, f"{path}.role")
+    role = one_of(need(item, "role", str, path), _ROLES, path, "role")
     message = Message(role, take_blocks(item, "content", path, issuer), path=path)
     message.rest = item or None
     return message

@@ -71,7 +71,7 @@ def read_request(body: Json, model: str | None) -> Request:
 
 
 def _read_turn(item: Json, path: str) -> Message:
-    message = Message(one_of(str(item.get("role") or "user").lower(), _ROLES, f"{path}.role"), [], path=path)
+    message = Message(one_of(str(item.get("role") or "user").lower(), _ROLES, path, "role"), [], path=path)
     take_usual(item, "role", _write_role(message), message)
     return _fill(message, item)
 

@@ -2,15 +2,13 @@
 
 from typing import Any, ClassVar, Final
 
-import msgspec
-
 from milena.ir.formats.gemini import partial_calls
 from milena.ir.formats.gemini.answer import read_chunk, write_finish, write_usage
 from milena.ir.formats.gemini.content import moves_to_call, write_part
 from milena.ir.formats.gemini.errors import write_error
 from milena.ir.formats.gemini.grounding import read_grounding, write_sources
 from milena.ir.formats.gemini.logprobs import write_logprobs
-from milena.ir.jsonio import dump
+from milena.ir.jsonio import decoder, dump
 from milena.ir.model import (
     ApiError,
     Choice,
@@ -32,7 +30,7 @@ from milena.ir.wire.errors import read_error
 from milena.ir.wire.writing import parts_of, present
 
 _BEFORE_PART: Final = b'{"candidates":[{"index":0,"content":{"role":"model","parts":['
-_decode_citations: Final = msgspec.json.Decoder(list[Citation]).decode
+_decode_citations: Final = decoder(list[Citation])
 
 
 class GeminiReader(StreamReader):

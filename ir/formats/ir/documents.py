@@ -1,25 +1,24 @@
 """Requests, responses and errors: `{"milena_ir": 1, "request": {...}}` and the like."""
 
-from typing import Any, TypeVar
-
-import msgspec
+from collections.abc import Callable
+from typing import Any, Final, TypeVar
 
 from milena.ir.exceptions import TranslationError
 from milena.ir.formats import get_format
-from milena.ir.jsonio import decode_as, dump, keep_digits
+from milena.ir.jsonio import decode_as, decoder, dump
 from milena.ir.losses.codes import LOSS_CODES
 from milena.ir.losses.remainders import nodes_of
 from milena.ir.model import ApiError, Document, Json, Node, Raw, Request, Response
 from milena.ir.wire.reading import need, wrong_shape
 
-VERSION_MEMBER = "milena_ir"
-VERSION = 1
+VERSION_MEMBER: Final = "milena_ir"
+VERSION: Final = 1
 
 D = TypeVar("D", bound=Document)
 
-_REQUEST = msgspec.json.Decoder(Request, float_hook=keep_digits)
-_RESPONSE = msgspec.json.Decoder(Response, float_hook=keep_digits)
-_ERROR = msgspec.json.Decoder(ApiError, float_hook=keep_digits)
+_REQUEST: Final[Callable[[bytes | str], Request]] = decoder(Request)
+_RESPONSE: Final[Callable[[bytes | str], Response]] = decoder(Response)
+_ERROR: Final[Callable[[bytes | str], ApiError]] = decoder(ApiError)
 
 
 def envelope(kind: str, document: Document) -> Json:
@@ -64,11 +63,11 @@ def read_error(body: Any, path: str = "response") -> ApiError:
     return read_document(body, "error", _ERROR, path)
 
 
-def read_document(body: Json, kind: str, decoder: msgspec.json.Decoder[D], path: str) -> D:
+def read_document(body: Json, kind: str, decode: Callable[[bytes | str], D], path: str) -> D:
     check_version(body, path)
     if unknown := body.keys() - {kind}:
         raise TranslationError("invalid-shape", f"an IR {kind} has no such member", f"{path}.{min(unknown)}")
-    document = decode_as(decoder, dump(body.get(kind)), "invalid-shape", f"an IR {kind}", f"{path}.{kind}")
+    document = decode_as(decode, dump(body.get(kind)), "invalid-shape", f"an IR {kind}", f"{path}.{kind}")
     check_codes(document, f"{path}.{kind}")
     if kind != "error":  # Every format reads errors alike.
         check_origin(document, f"{path}.{kind}.format")

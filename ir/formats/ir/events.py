@@ -1,6 +1,6 @@
 """Streams: the grammar's events, one a chunk."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Final
 
 import msgspec
 
@@ -13,7 +13,8 @@ from milena.ir.formats.ir.documents import (
     envelope,
     read_error,
 )
-from milena.ir.jsonio import decode_as, dump, keep_digits
+from milena.ir.formats.ir.fast_path import decode_text_chunk
+from milena.ir.jsonio import decode_as, decoder, dump
 from milena.ir.model import (
     ApiError,
     Citation,
@@ -28,10 +29,10 @@ from milena.ir.model import (
     ToolCall,
     Usage,
 )
-from milena.ir.streams.fast_path import NOT_A_TEXT_CHUNK, TextChunk
+from milena.ir.streams.fast_path import NOT_A_TEXT_CHUNK
 from milena.ir.streams.grammar import Output, Sink, StreamReader, StreamWriter
 
-_KEY = "part"
+_KEY: Final = "part"
 
 
 class _Event(msgspec.Struct, tag_field="event", omit_defaults=True, forbid_unknown_fields=True, gc=False):
@@ -70,21 +71,13 @@ class _Raw(_Event, tag="raw"):
     rest: Json
 
 
-class _TextEvent(TextChunk):
-    event: Literal["delta"]
-    text: str
-
-
-_EVENT: msgspec.json.Decoder[_Event] = msgspec.json.Decoder(
-    _Start | _PartStart | _Delta | _PartEnd | _Usage | _Finish | _Raw, float_hook=keep_digits
-)
-_decode_text_chunk = msgspec.json.Decoder(_TextEvent).decode
+_decode_event: Final = decoder(_Start | _PartStart | _Delta | _PartEnd | _Usage | _Finish | _Raw)
 
 
 class EventReader(StreamReader):
     def fast_delta(self, chunk: bytes, key: str) -> str | None:
         try:
-            return _decode_text_chunk(chunk).text
+            return decode_text_chunk(chunk).text
         except NOT_A_TEXT_CHUNK:
             return None
 
@@ -98,33 +91,37 @@ class EventReader(StreamReader):
             return
         if chunk.get("event") == "start":
             check_version(chunk, path)
-        match decode_as(_EVENT, dump(chunk), "invalid-shape", "an IR event", path):
-            case _Start(response):
-                check_origin(response, f"{path}.response.format")
-                sink.start(response)
-            case _PartStart(part):
-                check_codes(part, path)
-                sink.open(_KEY, part)
-            case _Delta(text):
-                sink.delta(_KEY, text)
-            case _PartEnd(citations, signature, logprobs, broken):
-                for citation in citations or ():
-                    sink.cite(_KEY, citation)
-                if signature:
-                    sink.sign(_KEY, signature)
-                if logprobs:
-                    sink.score(_KEY, logprobs)
-                if broken:
-                    sink.withdraw(_KEY)
-                sink.close(_KEY)
-            case _Usage(usage):
-                sink.usage(usage)
-            case _Finish(finish):
-                if finish:
-                    sink.finish(finish)
-                sink.end()
-            case _Raw(place, rest):
-                sink.leftover(rest, place)
+        event = decode_as(_decode_event, dump(chunk), "invalid-shape", "an IR event", path)
+        if type(event) is _Start:
+            check_origin(event.response, f"{path}.response.format")
+            sink.start(event.response)
+        elif type(event) is _PartStart:
+            check_codes(event.part, path)
+            sink.open(_KEY, event.part)
+        elif type(event) is _Delta:
+            sink.delta(_KEY, event.text)
+        elif type(event) is _PartEnd:
+            _end_part(event, sink)
+        elif type(event) is _Usage:
+            sink.usage(event.usage)
+        elif type(event) is _Finish:
+            if event.finish:
+                sink.finish(event.finish)
+            sink.end()
+        else:
+            sink.leftover(event.rest, event.path)
+
+
+def _end_part(event: _PartEnd, sink: Sink) -> None:
+    for citation in event.citations or ():
+        sink.cite(_KEY, citation)
+    if event.signature:
+        sink.sign(_KEY, event.signature)
+    if event.logprobs:
+        sink.score(_KEY, event.logprobs)
+    if event.broken:
+        sink.withdraw(_KEY)
+    sink.close(_KEY)
 
 
 class EventWriter(StreamWriter):

@@ -3,16 +3,14 @@
 from collections.abc import Callable
 from typing import Final
 
-import msgspec
-
 from milena.ir.formats.ir.documents import VERSION_MEMBER, envelope, read_document
-from milena.ir.jsonio import keep_digits
+from milena.ir.jsonio import decoder
 from milena.ir.model import EmbeddingRequest, EmbeddingResponse, Json, TokenCount
 from milena.ir.operations.endpoints import CountEndpoint, EmbeddingEndpoint
 
-_COUNT: Final = msgspec.json.Decoder(TokenCount, float_hook=keep_digits)
-_REQUEST: Final = msgspec.json.Decoder(EmbeddingRequest, float_hook=keep_digits)
-_RESPONSE: Final = msgspec.json.Decoder(EmbeddingResponse, float_hook=keep_digits)
+_COUNT: Final = decoder(TokenCount)
+_REQUEST: Final = decoder(EmbeddingRequest)
+_RESPONSE: Final = decoder(EmbeddingResponse)
 
 
 def _holds(member: str) -> Callable[[Json], bool]:

@@ -9,6 +9,7 @@ from milena.ir.model import Citation, Json, Media, Message, Part, Reasoning, Ref
 from milena.ir.profiles.rules import Rules
 from milena.ir.wire.openai.members import read_citation, write_citation
 from milena.ir.wire.reading import (
+    has_any,
     json_text,
     leave,
     need,
@@ -33,7 +34,7 @@ _ROLES: Final[dict[str, Role]] = {
 
 def read_message(item: Json, path: str) -> Message:
     role = need(item, "role", str, path)
-    message = Message(one_of(role, _ROLES, f"{path}.role"), [], path=path)
+    message = Message(one_of(role, _ROLES, path, "role"), [], path=path)
     if role == "tool" or role == "function":
         message.parts.append(_read_result(item, role, path))
         return message
@@ -50,7 +51,7 @@ def fill_message(item: Json, message: Message) -> None:
     if message.role == "assistant":
         if item.get("annotations") and len(parts) == 1 and type(parts[0]) is Text:
             parts[0].citations = take_annotations(item, path)
-        if not reasoning.MEMBERS.isdisjoint(item):
+        if has_any(item, reasoning.MEMBERS):
             parts[:0] = reasoning.take_reasoning(item, message)
         if "images" in item:
             parts += take_images(item, path)

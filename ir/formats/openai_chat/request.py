@@ -9,7 +9,7 @@ from milena.ir.model import Json, OutputFormat, Request
 from milena.ir.profiles.rules import Rules
 from milena.ir.wire.openai.members import SHARED_SETTINGS, read_schema_format, write_schema_format
 from milena.ir.wire.other_apis import refuse_other_request
-from milena.ir.wire.reading import leave, need, need_objects, spell, split_system, take, take_inside
+from milena.ir.wire.reading import has_any, leave, need, need_objects, spell, split_system, take, take_inside
 from milena.ir.wire.settings import SettingsTable
 from milena.ir.wire.writing import begin_request, put, restore, spelled
 
@@ -49,7 +49,7 @@ def read_request(body: Json, model: str | None) -> Request:
         take(body, "stream", bool, "request"),
         path="request",
     )
-    if not tools.MEMBERS.isdisjoint(body):
+    if has_any(body, tools.MEMBERS):
         tools.take_tools(body, request)
     if body:
         _take_settings(body, request)

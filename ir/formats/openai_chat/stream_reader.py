@@ -21,6 +21,7 @@ from milena.ir.wire.errors import read_error
 from milena.ir.wire.other_apis import refuse_other_answer
 from milena.ir.wire.reading import (
     SHARED_TIERS,
+    has_any,
     json_text,
     leave,
     peek,
@@ -32,7 +33,6 @@ from milena.ir.wire.reading import (
 )
 
 _BESIDE_CALLS: Final = ("content", "refusal", "images", "extra_content", *reasoning.MEMBERS)
-_LABELS: Final = ("service_tier", "system_fingerprint", "provider")
 
 
 class ChatReader(StreamReader):
@@ -70,7 +70,7 @@ class ChatReader(StreamReader):
         choices = decoded.choices
         if len(choices) != 1 or choices[0].finish_reason or decoded.usage != NO_USAGE:
             return None
-        if (decoded.service_tier, decoded.system_fingerprint, decoded.provider) != self.labels:
+        if not self._has_labels(decoded.service_tier, decoded.system_fingerprint, decoded.provider):
             return None
         if (decoded.id != self.id and not self.ids_vary) or self.call_state.pending or self.call_state.doubtful:
             return None
@@ -131,13 +131,19 @@ class ChatReader(StreamReader):
             self.ids_vary = True
         self.id = new_id
 
+    def _has_labels(self, tier: str | None, fingerprint: str | None, provider: str | None) -> bool:
+        labels = self.labels
+        return len(labels) == 3 and labels[0] == tier and labels[1] == fingerprint and labels[2] == provider
+
     def _note_labels(self, chunk: Json) -> None:
-        labels = tuple([_label(chunk, name) for name in _LABELS])
-        if labels == self.labels:
-            for name in _LABELS:
-                if _label(chunk, name):
-                    del chunk[name]
-        self.labels = labels
+        tier, fingerprint = _label(chunk, "service_tier"), _label(chunk, "system_fingerprint")
+        provider = _label(chunk, "provider")
+        if not self._has_labels(tier, fingerprint, provider):
+            self.labels = (tier, fingerprint, provider)
+            return
+        for name, label in (("service_tier", tier), ("system_fingerprint", fingerprint), ("provider", provider)):
+            if label:
+                del chunk[name]
 
     def _read_choice(self, choice: Json, path: str, sink: Sink) -> bool:
         """True if the choice says that the answer failed."""
@@ -168,13 +174,13 @@ class ChatReader(StreamReader):
 
     def _read_delta(self, delta: Json, path: str, sink: Sink) -> None:
         delta.pop("role", None)
-        if not any(delta.values()):
+        if not any(value for value in delta.values()):
             return
         pending = self.call_state.pending
         if pending and pending.name and any(delta.get(member) for member in _BESIDE_CALLS):
             CallReader(self.call_state, self.calls, sink).open_pending()
         holder = Node(path=path)
-        if not reasoning.MEMBERS.isdisjoint(delta):
+        if has_any(delta, reasoning.MEMBERS):
             for thought in reasoning.take_reasoning(delta, holder):
                 _add_reasoning(thought, sink)
         for part in take_content(delta, holder):

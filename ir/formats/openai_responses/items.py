@@ -41,7 +41,7 @@ _CONTENT: Final = (Text, Media, Refusal)
 def read_item(item: Json, path: str) -> Message:
     kind = item.get("type")
     if kind == "message" or (kind is None and ("role" in item or "id" not in item)):
-        message = Message(one_of(need(item, "role", str, path), _ROLES, f"{path}.role"), [], path=path)
+        message = Message(one_of(need(item, "role", str, path), _ROLES, path, "role"), [], path=path)
         message.parts = take_content(item, "content", message, _text_type(message))
         if "phase" in item and first_text(message.parts):
             _take_phase(item, message)

@@ -1,6 +1,6 @@
 """A stream gives each item up to four times. One copy is read, and the others are searched for what is new."""
 
-from typing import Any, Final
+from typing import Final
 
 from milena.ir.streams.grammar import Sink
 
@@ -10,20 +10,24 @@ _MEMBERS: Final = frozenset(
     refusal logprobs annotations url title start_index end_index token logprob bytes top_logprobs
     result revised_prompt size quality action output_format background execution""".split()  # noqa: SIM905
 )
-_KINDS: Final = (
-    *("message", "reasoning", "function_call", "custom_tool_call", "image_generation_call"),
-    *("output_text", "refusal", "summary_text", "reasoning_text", "url_citation"),
+_KINDS: Final = frozenset(
+    {
+        *("message", "reasoning", "function_call", "custom_tool_call", "image_generation_call"),
+        *("output_text", "refusal", "summary_text", "reasoning_text", "url_citation"),
+    }
 )
 
 
-def leave_new_members(repeat: Any, path: str, sink: Sink) -> None:
+def leave_new_members(repeat: object, path: str, sink: Sink) -> None:
     """A hosted tool's item has no members that Milena knows, so the copy that is read stands for all."""
-    if type(repeat) is not dict or not (repeat.get("type") in _KINDS or "logprob" in repeat):
+    if not isinstance(repeat, dict):
         return
-    if not _MEMBERS.issuperset(repeat):
+    kind = repeat.get("type")
+    if not ((isinstance(kind, str) and kind in _KINDS) or "logprob" in repeat):
+        return
+    if any(name not in _MEMBERS for name in repeat):
         sink.leftover({name: value for name, value in repeat.items() if name not in _MEMBERS}, path)
-    for name in _LISTS:
-        entries = repeat.get(name)
-        if entries and type(entries) is list:
+    for name, entries in repeat.items():
+        if isinstance(entries, list) and name in _LISTS:
             for index, entry in enumerate(entries):
                 leave_new_members(entry, f"{path}.{name}.{index}", sink)

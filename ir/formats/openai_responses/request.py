@@ -10,7 +10,7 @@ from milena.ir.model import Json, Message, OutputFormat, Request, Text
 from milena.ir.profiles.rules import Rules
 from milena.ir.wire.openai.members import SHARED_SETTINGS, read_schema_format, write_schema_format
 from milena.ir.wire.other_apis import is_interaction, refuse_other_request
-from milena.ir.wire.reading import leave, spell, split_system, take, take_filled, take_objects, wrong_shape
+from milena.ir.wire.reading import has_any, leave, spell, split_system, take, take_filled, take_objects, wrong_shape
 from milena.ir.wire.settings import SettingsTable
 from milena.ir.wire.writing import begin_request, lone_text, put, restore, spelled, spelled_count
 
@@ -26,16 +26,17 @@ SETTINGS: Final = SettingsTable(
         "user": "user",
     }
 )
-_INPUT, _INSTRUCTIONS = "request.input", "request.instructions"
+_INPUT: Final = "request.input"
+_INSTRUCTIONS: Final = "request.instructions"
 _LOGPROBS: Final = "message.output_text.logprobs"
-_IN_PLACE_OF_INPUT: Final = ("input", "instructions", "prompt", "previous_response_id", "conversation")
+_IN_PLACE_OF_INPUT: Final = frozenset({"input", "instructions", "prompt", "previous_response_id", "conversation"})
 
 
 def read_request(body: Json, model: str | None) -> Request:
     refuse_other_request(body)
     if is_interaction(body):
         raise TranslationError("unknown-format", "this is a Gemini Interactions request, and not Responses", "request")
-    if body.keys().isdisjoint(_IN_PLACE_OF_INPUT):
+    if not has_any(body, _IN_PLACE_OF_INPUT):
         raise wrong_shape(_INPUT, "a string or a list", None)
     if type(body.get("input")) is str:
         messages = [Message("user", [Text(body.pop("input"), path=_INPUT)], path=_INPUT)]

@@ -32,6 +32,7 @@ from milena.ir.signatures import wrap
 from milena.ir.streams.grammar import Output, StreamWriter
 from milena.ir.wire.openai.errors import write_error
 
+_NUMBER: Final = b',"sequence_number":'
 _CALLERS_FAULTS: Final = (ErrorClass.INVALID_REQUEST, ErrorClass.CONTEXT_OVERFLOW, ErrorClass.TOO_LARGE)
 
 
@@ -64,7 +65,7 @@ class ResponsesWriter(StreamWriter):
         self.follow(head, 0)
         response = msgspec.Raw(dump(snapshot(head)))
         for kind in ("response.created", "response.in_progress"):
-            self._send(kind, {"response": response}, out)
+            self._send({"type": kind, "response": response}, out)
 
     def follow(self, head: Response, chunks: int) -> None:
         self.head, self.stem, self.sequence = Response([], head.id, head.model, head.created), id_stem(head), chunks
@@ -82,7 +83,7 @@ class ResponsesWriter(StreamWriter):
             item |= {"input" if part.custom else "arguments": "", "status": "in_progress"}
         elif type(part) is Reasoning:
             item = {"id": self.item_id, "type": "reasoning", "summary": []}
-        self._send("response.output_item.added", {"output_index": self.index, "item": item}, out)
+        self._send_item("response.output_item.added", item, out)
         if type(part) is ToolCall:
             self._expect(f"{_call_event(part)}.delta", {})
         elif type(part) is Reasoning:
@@ -94,13 +95,13 @@ class ResponsesWriter(StreamWriter):
         if not self.pieces:
             self.item_id, self.phase = f"msg_{self.stem}{self.index}", phase_of(part)
             item = message_item(self.item_id, "in_progress", [], self.phase)
-            self._send("response.output_item.added", {"output_index": self.index, "item": item}, out)
-        place = {"content_index": self.pieces}
-        self._send_in_item("response.content_part.added", place | {"part": output_part(type(part)(""), False)}, out)
+            self._send_item("response.output_item.added", item, out)
+        empty = output_part(Text("") if type(part) is Text else Refusal(""), False)
+        self._send_in_item("response.content_part.added", {"content_index": self.pieces, "part": empty}, out)
         if type(part) is Text:
-            self._expect("response.output_text.delta", place | {"logprobs": []})
+            self._expect("response.output_text.delta", {"content_index": self.pieces, "logprobs": []})
         else:
-            self._expect("response.refusal.delta", place)
+            self._expect("response.refusal.delta", {"content_index": self.pieces})
 
     def _open_reasoning(self, part: Reasoning, out: Output) -> None:
         if out.own and not part.summary:
@@ -112,12 +113,13 @@ class ResponsesWriter(StreamWriter):
         self._expect("response.reasoning_summary_text.delta", {"summary_index": 0})
 
     def _expect(self, kind: str, members: Json) -> None:
-        event = {"type": kind, "item_id": self.item_id, "output_index": self.index, **members}
+        event = self._in_item(kind)
+        event.update(members)
         self.before = dump(event)[:-1] + b',"delta":'
 
     def delta(self, text: str) -> bytes:
         self.sequence += 1
-        return b'%b%b,"sequence_number":%d}' % (self.before, dump(text), self.sequence - 1)
+        return b"".join((self.before, dump(text), _NUMBER, dump(self.sequence - 1), b"}"))
 
     def close(self, part: Part, out: Output) -> None:
         if type(part) is Text or type(part) is Refusal:
@@ -138,17 +140,16 @@ class ResponsesWriter(StreamWriter):
         self._close_item(output_item(part, f"{self.stem}{self.index}", out.own), out)
 
     def _close_content(self, part: Text | Refusal, out: Output) -> None:
-        place, written = {"content_index": self.pieces}, output_part(part, out.own)
-        for number, annotation in enumerate(written.get("annotations", ())):
-            added = {"annotation_index": number, "annotation": annotation}
-            self._send_in_item("response.output_text.annotation.added", place | added, out)
+        index, written = self.pieces, output_part(part, out.own)
         if type(part) is Text:
-            self._send_in_item(
-                "response.output_text.done", place | {"text": part.text, "logprobs": written["logprobs"]}, out
-            )
+            for number, annotation in enumerate(written["annotations"]):
+                added = {"content_index": index, "annotation_index": number, "annotation": annotation}
+                self._send_in_item("response.output_text.annotation.added", added, out)
+            whole = {"content_index": index, "text": part.text, "logprobs": written["logprobs"]}
+            self._send_in_item("response.output_text.done", whole, out)
         else:
-            self._send_in_item("response.refusal.done", place | {"refusal": part.text}, out)
-        self._send_in_item("response.content_part.done", place | {"part": written}, out)
+            self._send_in_item("response.refusal.done", {"content_index": index, "refusal": part.text}, out)
+        self._send_in_item("response.content_part.done", {"content_index": index, "part": written}, out)
         out.journal.add_item(f"content {self.index}", written)
         self.pieces += 1
 
@@ -159,8 +160,9 @@ class ResponsesWriter(StreamWriter):
             self._close_item(message_item(self.item_id, "completed", content, self.phase), out)
 
     def _close_item(self, item: Json, out: Output) -> None:
-        self._send("response.output_item.done", {"output_index": self.index, "item": item}, out)
-        out.journal.add_item("output", item)
+        written = msgspec.Raw(dump(item))
+        self._send_item("response.output_item.done", written, out)
+        out.journal.add_item("output", written)
         self.index += 1
 
     def finish(self, finish: Finish | None, usage: Usage | None, out: Output) -> None:
@@ -169,26 +171,37 @@ class ResponsesWriter(StreamWriter):
         response |= write_finish(finish or Finish("stop"), False)
         response["output"] = msgspec.Raw(out.journal.take_items("output"))
         USAGE.add(response, usage, False)
-        self._send(f"response.{response['status']}", {"response": response}, out)
+        self._send({"type": f"response.{response['status']}", "response": response}, out)
 
     def fail(self, error: ApiError, out: Output) -> None:
         """Clients differ in which of the two events, and which form of the first, they act on."""
         envelope = write_error(error)
         message = envelope["error"]["message"]
-        self._send("error", {"code": envelope["error"]["code"], "message": message, "param": None, **envelope}, out)
+        self._send(
+            {"type": "error", "code": envelope["error"]["code"], "message": message, "param": None, **envelope}, out
+        )
         if self.head is None:
             return  # No response was created, so none can fail.
         code = "invalid_prompt" if error.error_class in _CALLERS_FAULTS else "server_error"
         if error.error_class is ErrorClass.RATE_LIMIT:
             code = "rate_limit_exceeded"
         failed = snapshot(self.head) | {"status": "failed", "error": {"code": code, "message": message}}
-        self._send("response.failed", {"response": failed}, out)
+        self._send({"type": "response.failed", "response": failed}, out)
+
+    def _in_item(self, kind: str) -> Json:
+        return {"type": kind, "item_id": self.item_id, "output_index": self.index}
 
     def _send_in_item(self, kind: str, members: Json, out: Output) -> None:
-        self._send(kind, {"item_id": self.item_id, "output_index": self.index, **members}, out)
+        event = self._in_item(kind)
+        event.update(members)
+        self._send(event, out)
 
-    def _send(self, kind: str, members: Json, out: Output) -> None:
-        out.chunks.append(dump({"type": kind, **members, "sequence_number": self.sequence}))
+    def _send_item(self, kind: str, item: object, out: Output) -> None:
+        self._send({"type": kind, "output_index": self.index, "item": item}, out)
+
+    def _send(self, event: Json, out: Output) -> None:
+        event["sequence_number"] = self.sequence
+        out.send(event)
         self.sequence += 1
 
 

@@ -3,7 +3,7 @@
 from typing import Final
 
 from milena.ir.model import Json, Usage
-from milena.ir.wire.reading import spell, take, take_count, take_inside, take_usual
+from milena.ir.wire.reading import has_any, spell, take, take_count, take_inside, take_usual
 from milena.ir.wire.writing import put, restore, spelled, spelled_count
 
 # The names of DeepSeek, Mistral, Moonshot and of gateways to Claude, beside the totals.
@@ -58,7 +58,7 @@ class UsageNames:
 
     def _take_cache_count(self, source: Json, member: str, field: str, usage: Usage) -> int | None:
         details = source.get(self._input_details)
-        if not (_ALL_OTHER_NAMES.isdisjoint(source) or (type(details) is dict and details.get(member))):
+        if has_any(source, _ALL_OTHER_NAMES) and not (type(details) is dict and details.get(member)):
             for name in _OTHER_NAMES[field]:
                 if source.get(name):
                     spell(usage, field, name)

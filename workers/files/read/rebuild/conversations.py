@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from milena.ir.jsonio import dump
 from milena.ir.model import (
     Document,
     FunctionTool,
@@ -27,7 +28,7 @@ from milena.workers.files.read.recognition import IR_MARK
 
 def ir_body(kind: str, document: Document) -> Json:
     """The document as a body of the format `ir`."""
-    return {IR_MARK: 1, kind: parse(msgspec.json.encode(document), kind)}
+    return {IR_MARK: 1, kind: parse(dump(document), kind)}
 
 
 def text_of(value: Any) -> str:
