@@ -15,7 +15,8 @@ demo: .venv/run.stamp
 test: lint build/compiled
 	sh scripts/install-test-tools.sh
 	$(BIN)/pytest -q tests/ir tests/properties
-	$(COMPILED) $(BIN)/pytest -q
+	$(BIN)/pytest -q -m uncompiled
+	$(COMPILED) $(BIN)/pytest -q -m 'not uncompiled'
 
 # Real coding agents, and all that they talk to, in a network namespace with only loopback. Needs Linux and Node 20+.
 # Kafka's jars are fetched first, since nothing can be once inside.
@@ -71,7 +72,7 @@ $(BIN)/pip:
 	$(INSTALL) --editable '.[dev,bench]'
 	touch $@
 
-build/compiled: $(SOURCES) setup.py .venv/dev.stamp
+build/compiled: $(SOURCES) setup.py scripts/native_structs.py .venv/dev.stamp
 	@echo "Compiling the core, which takes about two minutes."
 	rm -rf $@
 	$(INSTALL) --no-deps --target $@ .

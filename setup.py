@@ -10,7 +10,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -22,16 +22,25 @@ COMPILED = (
     *("ir/native.py", "ir/results.py", "ir/signatures.py", "ir/translator.py", "ir/profiles/rules.py"),
     *("ir/losses/codes.py", "ir/losses/policy.py", "ir/losses/remainders.py", "ir/losses/report.py"),
     *("ir/model/*.py", "ir/passes/*.py", "ir/streams/*.py", "ir/wire/**/*.py", "ir/formats/*/*.py"),
+    *("topics/contract.py", "topics/kafka/internals/records.py", "topics/kafka/internals/record_batches.py"),
+    *(
+        "workers/translator/*.py",
+        "workers/translator/driver/outbox.py",
+    ),
+    *("workers/providers/dispatch.py", "workers/providers/events.py"),
+    *("workers/monitoring/series.py", "workers/monitoring/transaction_stats.py"),
 )
 EXCEPT = (
     *("fast_path.py", "model/settings.py", "model/fields.py"),  # Their annotations are read, and mypyc erases them.
     *("__init__.py", "ir/counts.py", "ir/operations.py", "ir/*/counts.py", "ir/*/*/counts.py", "embeddings.py"),
+    *(f"translator/{name}.py" for name in ("app", "changelog", "heavy_job", "heavy_records", "logged_exchanges")),
+    *(f"translator/{name}.py" for name in ("record_errors", "stream_states", "translator_cache")),
 )
-STRUCTS_MODULE = "milena/ir/msgspec_structs.py"
+PACKAGES = ("ir", "topics", "workers")
 
 
 class BuildIfPossible(build_ext):
-    structs_source = ""
+    struct_modules: ClassVar[dict[str, str]] = {}  # The source of each, by package.
 
     def run(self) -> None:
         try:
@@ -41,7 +50,8 @@ class BuildIfPossible(build_ext):
             for output in self.get_outputs():
                 Path(output).unlink(missing_ok=True)
         else:
-            Path(self.build_lib, STRUCTS_MODULE).write_text(self.structs_source, encoding="utf-8")
+            for package, source in self.struct_modules.items():
+                Path(self.build_lib, "milena", package, "msgspec_structs.py").write_text(source, encoding="utf-8")
 
     def build_extensions(self) -> None:
         """setuptools would compile the files of one extension one after another, and nearly all are in one."""
@@ -60,15 +70,25 @@ def core_extensions(scratch: Path) -> list[Extension]:
 
     # mypy names a module by its folders, so it needs the sources where they will be installed.
     root = scratch / "source"
-    for folder in ("ir", "topics", "workers"):
+    for folder in PACKAGES:
         shutil.copytree(folder, root / "milena" / folder)
     (root / "milena/__init__.py").touch()
     listed = {path for glob in COMPILED for path in root.glob(f"milena/{glob}")}
     paths = sorted(path for path in listed if not any(map(path.match, EXCEPT)))
+    rewrite_structs = runpy.run_path("scripts/native_structs.py")["rewrite"]
     modules = {".".join(path.relative_to(root).with_suffix("").parts): path for path in paths}
-    BuildIfPossible.structs_source = runpy.run_path("scripts/native_structs.py")["rewrite"](modules)
+    for package in PACKAGES:
+        own = {name: path for name, path in modules.items() if name.startswith(f"milena.{package}.")}
+        BuildIfPossible.struct_modules[package] = rewrite_structs(own)
+    # Only the core's own libraries are installed for the build.
+    options = [
+        "--config-file=",
+        f"--cache-dir={scratch / 'mypy'}",
+        "--follow-imports=silent",
+        "--ignore-missing-imports",
+    ]
     extensions = mypycify(
-        ["--config-file=", f"--cache-dir={scratch / 'mypy'}", "--follow-imports=silent", *map(str, paths)],
+        [*options, *map(str, paths)],
         opt_level="2",
         debug_level="0",
         multi_file=True,

@@ -17,7 +17,7 @@ from mypy_extensions import mypyc_attr
 
 T = TypeVar("T")
 
-_STRUCTS_MODULE: Final = "milena.ir.msgspec_structs"
+_STRUCTS_MODULE: Final = "msgspec_structs"  # Each of Milena's packages has one.
 _CLASSES: Final[dict[str, Any]] = {}
 _STRUCTS: Final[dict[str, Any]] = {}
 
@@ -43,12 +43,15 @@ class NativeStruct:
 
 
 def register(*classes: type) -> None:
-    _CLASSES.update({each.__name__: each for each in classes})
+    for each in classes:
+        assert each.__name__ not in _CLASSES, f"two compiled structs are called {each.__name__}"
+        _CLASSES[each.__name__] = each
 
 
 def struct_named(name: str) -> Any:
-    if not _STRUCTS:  # Not at import, since that module imports those that call `register`.
-        _STRUCTS.update(vars(importlib.import_module(_STRUCTS_MODULE)))
+    if name not in _STRUCTS:  # Not in `register`, since that module imports those that call it.
+        package = _CLASSES[name].__module__.split(".")[1]
+        _STRUCTS[name] = getattr(importlib.import_module(f"milena.{package}.{_STRUCTS_MODULE}"), name)
     return _STRUCTS[name]
 
 
@@ -87,7 +90,7 @@ def from_struct(value: Any) -> Any:
 
 @cache
 def _converter(kind: type) -> Callable[[Any], Any] | None:
-    return _CLASSES[kind.__name__].from_struct if kind.__module__ == _STRUCTS_MODULE else None
+    return _CLASSES[kind.__name__].from_struct if kind.__module__.endswith(_STRUCTS_MODULE) else None
 
 
 def replace(struct: T, **changes: Any) -> T:

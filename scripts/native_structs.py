@@ -10,7 +10,7 @@ the same fields, constructor and methods:
                                             def to_struct(self): ...
                                             def from_struct(struct): ...
 
-msgspec still does all encoding and decoding. For that the structs are copied, without their methods, into one module
+msgspec still does all encoding and decoding. For that the structs are copied, without their methods, into a module
 that stays uncompiled. ir/native.py converts between the two forms.
 """
 
@@ -58,7 +58,7 @@ def _struct_definitions(trees: dict[str, ast.Module]) -> dict[str, tuple[str, as
         for module, node in new:
             candidates.remove((module, node))
             name = node.name if isinstance(node, ast.ClassDef) else _name_of_alias(node)
-            assert name and name not in found, f"two compiled modules have a struct called {name}"
+            assert name
             found[name] = (module, node)
     # Annotations are evaluated lazily in the module of structs, but an alias is evaluated at once.
     return dict(sorted(found.items(), key=lambda item: not isinstance(item[1][1], ast.ClassDef)))

@@ -3,7 +3,7 @@
 Each call gets a random key and a queue. The client takes one partition of its format's responses topic as its own, and
 names that in each request, so the workers write its answers there. One background task reads that partition, and puts
 each record in the queue of its key. The reader takes its place at the end before the first request can be sent, so no
-answer is missed. If the task stops, every queue is given None, and the calls that wait raise its error.
+answer is missed. If the task stops, every queue is closed, and the calls that wait raise its error.
 
 A call that is abandoned, by a timeout, a cancellation or a loop that stops early, is cancelled at the executors too.
 """
@@ -12,6 +12,7 @@ import asyncio
 import random
 import time
 import uuid
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
 from typing import Any, Self
@@ -41,6 +42,7 @@ RequestBody = bytes | str | Mapping[str, Any]
 DEFAULT_TIMEOUT = 600.0
 
 _RECORD_BYTES = 1024  # of memory, beside its value
+_MOST_BYTES_AT_ONCE = 64 << 10
 
 
 class Answer(msgspec.Struct, frozen=True):
@@ -97,28 +99,35 @@ class _Inbox:
     def __init__(self, limit: int) -> None:
         self.overflowed = False
         self._limit = limit
-        self._records: asyncio.Queue[TopicRecord | None] = asyncio.Queue()
+        self._records: deque[TopicRecord] = deque()
         self._size = 0
+        self._is_closed = False
+        self._has_news = asyncio.Event()
 
-    def put(self, record: TopicRecord | None) -> None:
-        if record is not None:
-            self.overflowed = self._size > self._limit
-            if self.overflowed:
-                return
+    def put(self, record: TopicRecord) -> None:
+        self.overflowed = self._size > self._limit
+        if not self.overflowed:
             self._size += len(record.value or b"") + _RECORD_BYTES
-        self._records.put_nowait(record)
+            self._records.append(record)
+            self._has_news.set()
 
-    async def get(self, timeout: float) -> TopicRecord | None:
-        if self._records.empty():
+    def close(self) -> None:
+        self._is_closed = True
+        self._has_news.set()
+
+    async def get(self, timeout: float) -> list[TopicRecord]:
+        """The next few. There are none only if the inbox has been closed."""
+        if not (self._records or self._is_closed):
             if self.overflowed:
                 raise ReadTooSlowly(f"more than {self._limit} bytes of the answer were waiting to be read")
+            self._has_news.clear()
             async with asyncio.timeout(timeout):
-                record = await self._records.get()
-        else:
-            record = self._records.get_nowait()
-        if record is not None:
-            self._size -= len(record.value or b"") + _RECORD_BYTES
-        return record
+                await self._has_news.wait()
+        records, size_before = [], self._size
+        while self._records and size_before - self._size < _MOST_BYTES_AT_ONCE:
+            records.append(self._records.popleft())
+            self._size -= len(records[-1].value or b"") + _RECORD_BYTES
+        return records
 
 
 class Client:
@@ -222,15 +231,16 @@ class Client:
         """
         last_chunks: dict[str | None, Answer] = {}
         failures = []
-        async with aclosing(self.exchange(body, self.envelope(to, model, headers, stream=True), timeout)) as records:
-            async for envelope, answer in records:
-                if envelope.kind == "error":
-                    failures.append(CallFailed(envelope, answer))
-                elif envelope.kind != "end":
-                    last_chunks[answer.target] = answer
-                    yield answer
-                elif envelope.outcome != "complete":
-                    failures.append(CallFailed(envelope, last_chunks.get(answer.target, answer)))
+        async with aclosing(self.exchange(body, self.envelope(to, model, headers, stream=True), timeout)) as batches:
+            async for records in batches:
+                for envelope, answer in records:
+                    if envelope.kind == "error":
+                        failures.append(CallFailed(envelope, answer))
+                    elif envelope.kind != "end":
+                        last_chunks[answer.target] = answer
+                        yield answer
+                    elif envelope.outcome != "complete":
+                        failures.append(CallFailed(envelope, last_chunks.get(answer.target, answer)))
         if failures:
             raise failures[0]
 
@@ -255,8 +265,8 @@ class Client:
 
     async def exchange(
         self, body: RequestBody, request: Envelope, timeout: float
-    ) -> AsyncGenerator[tuple[Envelope, Answer], None]:
-        """Every record of the answers to one request, for a program that passes them on as they are."""
+    ) -> AsyncGenerator[list[tuple[Envelope, Answer]], None]:
+        """Every record of the answers to one request, as many at a time as have come."""
         if not self.is_running:
             raise self._why_stopped()
         key = uuid.uuid4().hex.encode()
@@ -270,15 +280,19 @@ class Client:
         try:
             await self._sender.deliver(record)
             while awaited:
-                reply = await inbox.get(timeout)
-                if reply is None:
+                replies, records = await inbox.get(timeout), []
+                if not replies:
                     raise self._why_stopped()
-                envelope = read_envelope(reply.headers)
-                answer = _answer_of(reply, envelope)
-                if envelope.kind != "chunk":
-                    # An error that names no target is the refusal of the request as a whole.
-                    awaited = awaited - {answer.target} if answer.target else set()
-                yield envelope, answer
+                for reply in replies:
+                    envelope = read_envelope(reply.headers)
+                    answer = _answer_of(reply, envelope)
+                    records.append((envelope, answer))
+                    if envelope.kind != "chunk":
+                        # An error that names no target is the refusal of the request as a whole.
+                        awaited = awaited - {answer.target} if answer.target else set()
+                    if not awaited:
+                        break
+                yield records
         finally:
             del self._calls[key]
             if awaited and self.is_running:
@@ -288,11 +302,14 @@ class Client:
         self, body: RequestBody, request: Envelope, timeout: float
     ) -> dict[str | None, Answer | CallFailed]:
         results: dict[str | None, Answer | CallFailed] = {}
-        async with aclosing(self.exchange(body, request, timeout)) as records:
-            async for envelope, answer in records:
-                if envelope.kind == "chunk":
-                    raise SetupError("a stream came back in place of a response: the executor must copy llm-context")
-                results[answer.target] = answer if envelope.kind == "response" else CallFailed(envelope, answer)
+        async with aclosing(self.exchange(body, request, timeout)) as batches:
+            async for records in batches:
+                for envelope, answer in records:
+                    if envelope.kind == "chunk":
+                        raise SetupError(
+                            "a stream came back in place of a response: the executor must copy llm-context"
+                        )
+                    results[answer.target] = answer if envelope.kind == "response" else CallFailed(envelope, answer)
         return results
 
     def _cancel(self, key: bytes) -> None:
@@ -317,7 +334,7 @@ class Client:
                             self._cancel(record.key or b"")
         finally:
             for inbox in self._calls.values():
-                inbox.put(None)
+                inbox.close()
 
     def _why_stopped(self) -> BaseException:
         task = self._dispatcher

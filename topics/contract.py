@@ -1,10 +1,11 @@
 """The record contract: the key is a stream's id, the value a provider's bare JSON, and the headers say the rest."""
 
 from collections.abc import Collection, Iterable, Mapping
-from functools import cache, lru_cache
-from typing import Final, Literal
+from functools import cache
+from typing import Final, Literal, TypeAlias
 
 import msgspec
+from mypy_extensions import mypyc_attr
 
 from milena import ir
 from milena.ir.model import OPERATIONS
@@ -52,9 +53,9 @@ TARGET: Final = "llm-target"
 REJECTED: Final = "llm-rejected"
 REPLY_PARTITION: Final = "llm-reply-partition"
 
-Kind = Literal["request", "response", "error", "chunk", "end"]
-Side = Literal["requests", "responses"]
-Header = tuple[str, bytes | None]
+Kind: TypeAlias = Literal["request", "response", "error", "chunk", "end"]
+Side: TypeAlias = Literal["requests", "responses"]
+Header: TypeAlias = tuple[str, bytes | None]
 
 OUTCOMES: Final = ("complete", "error", "cut", "gap", "timeout")
 MAX_TARGETS: Final = 32
@@ -73,6 +74,7 @@ _BOOLEANS: Final = {b"true": True, b"1": True, b"false": False, b"0": False}
 _MAX_DIGITS: Final = 18  # Fits a signed 64-bit integer in any consumer's language.
 
 
+@mypyc_attr(native_class=False)
 class ContractError(Exception):
     """A record breaks the contract. `code` is `bad-header`, `unknown-format` or `missing-key`."""
 
@@ -105,27 +107,32 @@ class Envelope(msgspec.Struct, gc=False):
 
     def headers(self) -> list[Header]:
         """The headers that `read_envelope` reads back as this envelope."""
-        texts = (
-            (FORMAT, self.format),
-            (TO, ",".join(self.to) or None),
-            (KIND, self.kind),
-            (OPERATION, None if self.operation == "chat" else self.operation),
-            (SEQ, self.seq),
-            (ATTEMPT, self.attempt),
-            (MODEL, self.model),
-            (STREAM, None if self.stream is None else str(self.stream).lower()),
-            (STATUS, self.status),
-            (RETRY_AFTER, self.retry_after),
-            (CONTEXT, self.context),
-            (LOSSES, ",".join(self.losses) or None),
-            (OUTCOME, self.outcome),
-            (DEADLINE, self.deadline),
-            (EXECUTE, None if self.execute is None else str(self.execute).lower()),
-            (FALLBACKS, ",".join(self.fallbacks) or None),
-            (ORIGIN, self.origin),
-        )
-        written: list[Header] = [(name, str(value).encode()) for name, value in texts if value is not None]
+        written: list[Header] = []
+        _write(written, FORMAT, self.format)
+        _write(written, TO, ",".join(self.to) if self.to else None)
+        _write(written, KIND, self.kind)
+        _write(written, OPERATION, None if self.operation == "chat" else self.operation)
+        _write(written, SEQ, self.seq)
+        _write(written, ATTEMPT, self.attempt)
+        _write(written, MODEL, self.model)
+        _write(written, STREAM, self.stream)
+        _write(written, STATUS, self.status)
+        _write(written, RETRY_AFTER, self.retry_after)
+        _write(written, CONTEXT, self.context)
+        _write(written, LOSSES, ",".join(self.losses) if self.losses else None)
+        _write(written, OUTCOME, self.outcome)
+        _write(written, DEADLINE, self.deadline)
+        _write(written, EXECUTE, self.execute)
+        _write(written, FALLBACKS, ",".join(self.fallbacks) if self.fallbacks else None)
+        _write(written, ORIGIN, self.origin)
         return written + self.others
+
+
+def _write(headers: list[Header], name: str, value: object) -> None:
+    if isinstance(value, bool):
+        headers.append((name, b"true" if value else b"false"))
+    elif value is not None:
+        headers.append((name, str(value).encode()))
 
 
 def read_envelope(
@@ -148,33 +155,32 @@ def read_envelope(
         elif value:
             found[name] = value
 
-    get = found.get
-    envelope = Envelope(_KINDS.get(get(KIND, b"")) or _implied_kind(found, side), others=others)
-    if value := get(FORMAT):
+    envelope = Envelope(_KINDS.get(found.get(KIND, b"")) or _implied_kind(found, side), others=others)
+    if value := found.get(FORMAT):
         envelope.format = _format(value)
-    if value := get(TO):
+    if value := found.get(TO):
         envelope.to = _targets(TO, value, providers)
-    if value := get(OPERATION):
+    if value := found.get(OPERATION):
         if value not in _OPERATIONS:
             raise _bad(OPERATION, f"one of {', '.join(OPERATIONS)}")
         envelope.operation = _OPERATIONS[value]
-    if value := get(SEQ):
+    if value := found.get(SEQ):
         envelope.seq = _count(SEQ, value)
-    if value := get(ATTEMPT):
+    if value := found.get(ATTEMPT):
         envelope.attempt = _count(ATTEMPT, value)
-    if value := get(MODEL):
+    if value := found.get(MODEL):
         envelope.model = _model(value)
-    if value := get(STREAM):
+    if value := found.get(STREAM):
         envelope.stream = _boolean(STREAM, value)
-    if value := get(STATUS):
+    if value := found.get(STATUS):
         envelope.status = _status(value)
-    if value := get(RETRY_AFTER):
+    if value := found.get(RETRY_AFTER):
         envelope.retry_after = _seconds(value)
-    if value := get(CONTEXT):
+    if value := found.get(CONTEXT):
         envelope.context = _text(CONTEXT, value)
-    if value := get(LOSSES):
+    if value := found.get(LOSSES):
         envelope.losses = tuple(_text(LOSSES, value).split(","))
-    if value := get(OUTCOME):
+    if value := found.get(OUTCOME):
         envelope.outcome = _OUTCOMES.get(value)
         if envelope.outcome is None:
             raise _bad(OUTCOME, f"one of {', '.join(OUTCOMES)}")
@@ -183,15 +189,15 @@ def read_envelope(
     return envelope
 
 
-def number_in(headers: Iterable[Header], name: str) -> int | None:
+def number_in(headers: list[Header], name: str) -> int | None:
     """A header from among an envelope's `others`, if it is a whole number."""
-    for found, value in reversed(list(headers)):
+    for found, value in reversed(headers):
         if found == name and value and value.isdigit() and len(value) <= _MAX_DIGITS:
             return int(value)
     return None
 
 
-def reply_partition(headers: Iterable[Header]) -> int | None:
+def reply_partition(headers: list[Header]) -> int | None:
     """The partition of the responses topic at which the caller waits, if it named one."""
     return number_in(headers, REPLY_PARTITION)
 
@@ -212,10 +218,14 @@ def require_key(key: bytes | None, kind: Kind) -> bytes:
 
 def last_header(headers: Iterable[Header], name: str) -> bytes | None:
     """One header's raw value, for a record whose envelope cannot be read."""
-    return {header: value for header, value in headers if value}.get(name)
+    last = None
+    for header, value in headers:
+        if header == name and value:
+            last = value
+    return last
 
 
-def _read_call_headers(found: Mapping[str, bytes], envelope: Envelope, providers: Collection[str]) -> None:
+def _read_call_headers(found: dict[str, bytes], envelope: Envelope, providers: Collection[str]) -> None:
     if value := found.get(DEADLINE):
         envelope.deadline = _count(DEADLINE, value)
     if value := found.get(EXECUTE):
@@ -228,7 +238,7 @@ def _read_call_headers(found: Mapping[str, bytes], envelope: Envelope, providers
         envelope.origin = _text(ORIGIN, value)
 
 
-def _implied_kind(found: Mapping[str, bytes], side: Side) -> Kind:
+def _implied_kind(found: dict[str, bytes], side: Side) -> Kind:
     if KIND in found:
         raise _bad(KIND, f"one of {', '.join(_KINDS.values())}")
     if side == "requests":
@@ -250,7 +260,7 @@ def _text(name: str, value: bytes) -> str:
 
 
 def _known_format(header: str, name: str, providers: Collection[str] = ()) -> str:
-    if name not in _format_names():
+    if not is_format(name):
         message = f"header {header} names an unknown format; the formats are {', '.join(ir.format_names())}"
         if providers:
             message += f", and the providers {', '.join(providers)}"
@@ -258,18 +268,22 @@ def _known_format(header: str, name: str, providers: Collection[str] = ()) -> st
     return name
 
 
+def is_format(name: str) -> bool:
+    return name in _format_names()
+
+
 @cache
 def _format_names() -> frozenset[str]:
     return frozenset(ir.format_names())
 
 
-@lru_cache(maxsize=64)
 def _format(value: bytes) -> str:
     return _known_format(FORMAT, _text(FORMAT, value))
 
 
 def _targets(header: str, value: bytes, providers: Collection[str]) -> tuple[str, ...]:
-    targets = tuple(dict.fromkeys(name.strip() for name in _text(header, value).split(",")))
+    names = [name.strip() for name in _text(header, value).split(",")]
+    targets = tuple(dict.fromkeys(names) if len(names) > 1 else names)
     for target in targets:
         if target.partition("/")[0] not in providers:
             _known_format(header, target, providers)

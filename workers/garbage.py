@@ -1,4 +1,4 @@
-"""The garbage collector's setting, for a process that translates many records."""
+"""How memory is given back, in a process that translates many records."""
 
 import gc
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 @contextmanager
 def seldom_collected() -> Iterator[None]:
     """Records are freed by reference count. At its default threshold the collector would only rescan what lives on."""
+    _keep_freed_buffers()
     thresholds = gc.get_threshold()
     gc.freeze()
     gc.set_threshold(100_000, 10, 10)
@@ -16,3 +17,11 @@ def seldom_collected() -> Iterator[None]:
     finally:
         gc.set_threshold(*thresholds)
         gc.unfreeze()
+
+
+def _keep_freed_buffers() -> None:
+    """glibc would give each batch's buffers back to the kernel, and fault them in again for the next one.
+
+    Once it has freed a block, it keeps up to twice that size: see M_MMAP_THRESHOLD in mallopt(3).
+    """
+    bytes(8 << 20)

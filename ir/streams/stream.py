@@ -125,6 +125,11 @@ class Stream:
         return self._state.logs > 0
 
     @property
+    def has_text(self) -> bool:
+        """A part that is open has been given some of its text or its arguments."""
+        return any(slot.length for slot in self._state.slots.values())
+
+    @property
     def error(self) -> ApiError | None:
         """Why the stream failed. It is not part of the saved state."""
         return self._sequencer.error

@@ -13,7 +13,7 @@ from milena.topics.config import Config
 from milena.topics.contract import Header
 from milena.topics.exceptions import SetupError, Unreachable
 from milena.topics.kafka.describe import require_existing
-from milena.topics.kafka.internals.record_batches import hash_key
+from milena.topics.kafka.internals.records import hash_key
 from milena.topics.kafka.internals.shutdown import stop_producer
 from milena.topics.kafka.security import connection_options
 

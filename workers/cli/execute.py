@@ -23,7 +23,7 @@ def command(config: "Config", names: tuple[str, ...], metrics_port: int, metrics
     Failed calls are retried or go to a fallback, within each provider's limits. Run as many executors as you like: the
     limits are for all together. SIGTERM hands the backlog over and lets the calls under way finish.
     """
-    import asyncio
+    import uvloop
 
     from milena.workers.executor.service import run_executor
 
@@ -32,4 +32,4 @@ def command(config: "Config", names: tuple[str, ...], metrics_port: int, metrics
     for name in names:
         if name not in config.providers:
             raise click.BadParameter(f"the providers are {', '.join(config.providers)}", param_hint="--provider")
-    asyncio.run(run_executor(config, list(dict.fromkeys(names or config.providers)), metrics_host, metrics_port))
+    uvloop.run(run_executor(config, list(dict.fromkeys(names or config.providers)), metrics_host, metrics_port))

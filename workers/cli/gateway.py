@@ -32,8 +32,8 @@ def command(
     Requests go to Kafka, and their answers are streamed back. A worker and an executor must be running. Run as many
     gateways as you like. SIGTERM lets the calls under way finish.
     """
-    import asyncio
+    import uvloop
 
     from milena.workers.gateway.service import run_gateway
 
-    asyncio.run(run_gateway(config, route, (host, port), (metrics_host, metrics_port), partition))
+    uvloop.run(run_gateway(config, route, (host, port), (metrics_host, metrics_port), partition))

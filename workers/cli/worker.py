@@ -25,9 +25,8 @@ def command(config: "Config", metrics_port: int, metrics_host: str, idle_timeout
 
     Run as many workers as the input has partitions. SIGTERM commits what is under way and hands the partitions over.
     """
-    import asyncio
-
     import msgspec
+    import uvloop
 
     from milena.workers.garbage import seldom_collected
     from milena.workers.translator.app import run_worker
@@ -35,4 +34,4 @@ def command(config: "Config", metrics_port: int, metrics_host: str, idle_timeout
     if idle_timeout is not None:
         config = msgspec.structs.replace(config, idle_timeout=idle_timeout)
     with seldom_collected():
-        asyncio.run(run_worker(config, metrics_host, metrics_port))
+        uvloop.run(run_worker(config, metrics_host, metrics_port))

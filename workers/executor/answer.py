@@ -1,14 +1,21 @@
-"""Writes the records of one answer, as the executor's contract in docs/kafka.md asks."""
+"""Writes the records of one answer, as the executor's contract in docs/kafka.md asks.
+
+Each write to Kafka costs a request here, a transaction in a worker and a fetch in a gateway, however little it holds.
+So the chunks in the middle of all streams are *gathered*, and written together a few times a second. What a caller
+waits for most goes at once: a stream's first text, and its ending.
+"""
 
 import asyncio
 import time
+from collections import deque
 from typing import Any
 
-import msgspec
-
+from milena.ir.native import replace
 from milena.topics.contract import PROVIDER_MS, SEQ, Envelope, Header, Kind, number_in
 from milena.topics.exceptions import Unreachable
 from milena.topics.kafka.sender import OutgoingRecord, Sender
+
+_MOST_GATHERED_BYTES = 64 << 10  # of one stream. Beyond this it waits for Kafka, and its provider for it.
 
 
 async def enqueue(sender: Sender, record: OutgoingRecord) -> asyncio.Future[Any]:
@@ -20,28 +27,66 @@ async def enqueue(sender: Sender, record: OutgoingRecord) -> asyncio.Future[Any]
             await asyncio.sleep(1)
 
 
+class Gatherer:
+    """Writes what the streams have gathered, and then pauses. So a chunk that comes after a lull does not wait."""
+
+    def __init__(self, pause_seconds: float) -> None:
+        self._pause_seconds = pause_seconds
+        self._writers: dict[AnswerWriter, None] = {}
+        self._has_chunks = asyncio.Event()
+
+    def add(self, writer: "AnswerWriter") -> None:
+        self._writers[writer] = None
+        self._has_chunks.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._has_chunks.wait()
+            self._has_chunks.clear()
+            writers, self._writers = self._writers, {}
+            for writer in writers:
+                await writer.flush()
+            await asyncio.sleep(self._pause_seconds)
+
+
 class AnswerWriter:
     """Its methods raise Unsendable for a record that the topic would refuse."""
 
-    def __init__(self, sender: Sender, topic: str, key: bytes, request: Envelope, attempt: int) -> None:
+    def __init__(
+        self, sender: Sender, gatherer: Gatherer, topic: str, key: bytes, request: Envelope, attempt: int
+    ) -> None:
         self.chunks = 0
-        self._sender, self._topic, self._key = sender, topic, key
+        self._sender, self._gatherer, self._topic, self._key = sender, gatherer, topic, key
         self._others = [header for header in request.others if header[0] != PROVIDER_MS]
         self._began = time.monotonic() - (number_in(request.others, PROVIDER_MS) or 0) / 1000
         self._shared = Envelope("chunk", request.format, attempt=attempt, model=request.model, context=request.context)
         self._shared.operation = request.operation
         self._chunk_headers: list[Header] = []
+        self._gathered: deque[OutgoingRecord] = deque()
+        self._gathered_bytes = 0
+        self._flushing = asyncio.Lock()
 
     def others(self) -> list[Header]:
         """The headers that pass through, and the time that the call has spent with providers or waiting for them."""
         return [*self._others, (PROVIDER_MS, b"%d" % (1000 * (time.monotonic() - self._began)))]
 
-    async def write_chunk(self, data: bytes) -> None:
-        """The records of one key are confirmed in order, so only the answer's last needs awaiting."""
+    async def write_chunk(self, data: bytes, at_once: bool) -> None:
         if not self.chunks:  # Chunks whose headers are all alike take the worker's fast path.
             self._chunk_headers = self._headers()
-        await enqueue(self._sender, self._chunk(data, self.chunks))
+        self._gathered.append(self._checked(self._chunk(data, self.chunks)))
+        self._gathered_bytes += len(data)
         self.chunks += 1
+        if at_once or self._gathered_bytes > _MOST_GATHERED_BYTES:
+            await self.flush()
+        else:
+            self._gatherer.add(self)
+
+    async def flush(self) -> None:
+        """The records of one key are confirmed in order, so only the answer's last needs awaiting."""
+        async with self._flushing:
+            while self._gathered:
+                await enqueue(self._sender, self._gathered[0])  # If this is cancelled, the chunk is still there.
+                self._gathered_bytes -= len(self._gathered.popleft().value)
 
     def whole(self, kind: Kind, body: bytes, status: int, retry_after: float | None = None) -> list[OutgoingRecord]:
         headers = self._headers(kind=kind, status=status, retry_after=retry_after)
@@ -63,7 +108,7 @@ class AnswerWriter:
         )
 
     def _headers(self, **fields: object) -> list[Header]:
-        return msgspec.structs.replace(self._shared, others=self.others(), **fields).headers()
+        return replace(self._shared, others=self.others(), **fields).headers()
 
     def _chunk(self, data: bytes, seq: int) -> OutgoingRecord:
         return OutgoingRecord(self._topic, self._key, data, [*self._chunk_headers, (SEQ, b"%d" % seq)])

@@ -141,7 +141,7 @@ class Attempt:
     async def _relay(self, answer: HttpAnswer, model: str | None) -> Delivery | Failure:
         stream = self._stream = self._reader.stream(model=model)
         held: list[bytes] = []
-        is_readable = True
+        is_readable, has_sent_text = True, False
         async for events in answer.events():
             for data in events:
                 is_readable = is_readable and _feed(stream, data)
@@ -157,7 +157,8 @@ class Attempt:
                     self._has_begun = True
                     self._on_content()
                 while self._has_begun and held:
-                    await self._writer.write_chunk(held.pop(0))
+                    await self._writer.write_chunk(held.pop(0), at_once=not has_sent_text)
+                has_sent_text = has_sent_text or stream.has_text or not is_readable
         is_whole = is_readable and stream.end().outcome == "complete"
         if not (is_whole or self._has_begun):
             raise TransportError("broken", "the stream ended before it held any content")

@@ -23,7 +23,7 @@ from milena.topics.config.model import DEFAULT_ROUTE
 from milena.topics.contract import CONTEXT, ContractError, Envelope, last_header, read_envelope
 from milena.topics.kafka.reader import TopicRecord
 from milena.topics.kafka.sender import OutgoingRecord, Sender, Unsendable
-from milena.workers.executor.answer import AnswerWriter, enqueue
+from milena.workers.executor.answer import AnswerWriter, Gatherer, enqueue
 from milena.workers.executor.attempt import Attempt, Delivery, Failure, Remedy
 from milena.workers.executor.failover import Failover, Handoff
 from milena.workers.executor.notices import Notices
@@ -53,6 +53,7 @@ class ProviderServices:
     reader: Translator
     throttle: Throttle
     sender: Sender
+    gatherer: Gatherer
     notices: Notices
     failover: Failover
     metrics: CallMetrics
@@ -268,6 +269,7 @@ class ProviderCall:
         return Delivery(records, None, failure.error_class)
 
     async def _write(self, records: list[OutgoingRecord]) -> None:
+        await self._writer.flush()
         await asyncio.gather(*[await enqueue(self._services.sender, record) for record in records])
 
     def _new_writer(self, epoch: int) -> AnswerWriter:
@@ -275,7 +277,8 @@ class ProviderCall:
         record, services = self._record, self._services
         key = record.key or str(Origin(record.topic, record.partition, record.offset)).encode()  # A stream needs one.
         topic = services.config.answers_topic(self._report.route) or ""
-        return AnswerWriter(services.sender, topic, key, self._request, max(record.timestamp, 0) * 1000 + epoch % 1000)
+        attempt = max(record.timestamp, 0) * 1000 + epoch % 1000
+        return AnswerWriter(services.sender, services.gatherer, topic, key, self._request, attempt)
 
     def _place(self) -> dict[str, object]:
         return at(self._record.topic, self._record.partition, self._record.offset)

@@ -15,6 +15,7 @@ from milena.topics.exceptions import SetupError
 from milena.topics.kafka.describe import require_existing
 from milena.topics.kafka.sender import Sender
 from milena.topics.provision.plan import executor_outputs
+from milena.workers.executor.answer import Gatherer
 from milena.workers.executor.call import ProviderServices
 from milena.workers.executor.consumer import RequestConsumer
 from milena.workers.executor.failover import Failover
@@ -53,17 +54,26 @@ async def run_executor(config: Config, names: Sequence[str], metrics_host: str, 
         sender = await resources.enter_async_context(Sender(config, executor_outputs(config)))
         notices = await resources.enter_async_context(Notices(config))
         failover = await resources.enter_async_context(Failover(config, sender))
-        stopping = stop_on_signals()
+        gatherer, stopping = Gatherer(config.gather_seconds), stop_on_signals()
         try:
             async with asyncio.TaskGroup() as support:
-                endless = [support.create_task(notices.follow()), support.create_task(failover.serve())]
+                endless = [support.create_task(work) for work in (notices.follow(), failover.serve(), gatherer.run())]
                 async with asyncio.TaskGroup() as calls:
                     for name, client in clients.items():
                         provider = config.providers[name]
                         await resources.enter_async_context(client)
                         reader = Translator(provider.format, provider.format)
                         services = ProviderServices(
-                            name, config, client, reader, Throttle(provider), sender, notices, failover, metrics
+                            name,
+                            config,
+                            client,
+                            reader,
+                            Throttle(provider),
+                            sender,
+                            gatherer,
+                            notices,
+                            failover,
+                            metrics,
                         )
                         consumers[name] = RequestConsumer(services, calls)
                         calls.create_task(consumers[name].run(stopping))

@@ -170,19 +170,20 @@ class Handler:
             envelope = client.envelope(None, facts.model, trace, stream=facts.stream, operation=operation)
             async with (
                 asyncio.timeout(None) as patience,
-                aclosing(client.exchange(body, envelope, settings.timeout)) as records,
+                aclosing(client.exchange(body, envelope, settings.timeout)) as batches,
             ):
                 watcher = asyncio.create_task(
                     self._watch(providers, reply, facts.stream or asked.stream is True, patience)
                 )
                 try:
-                    async for record, answer in records:
+                    async for records in batches:
+                        record, answer = records[0]
                         if answer.provider:  # From now on only the one that answers matters.
                             providers[:] = [answer.provider]
                         if last is None and record.kind == "chunk":
                             self._metrics.first_content(time.monotonic() - began, number_in(record.others, PROVIDER_MS))
-                        last = record
-                        await reply.add(record, answer.data)
+                        last = records[-1][0]
+                        await reply.add(records)
                 finally:
                     watcher.cancel()
         except TimeoutError:

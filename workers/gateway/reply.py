@@ -14,6 +14,7 @@ from aiohttp import web
 
 from milena.ir import ErrorClass, Translator, error_result, parse_json
 from milena.ir.formats import get_api
+from milena.topics import Answer
 from milena.topics.contract import LOSSES, PROVIDER, PROVIDER_MODEL, REQUEST_LOSSES, Envelope, last_header
 from milena.workers.gateway.framing import frame, keep_alive
 
@@ -33,18 +34,18 @@ class Reply:
         self._written_at = time.monotonic()
         self._writing = asyncio.Lock()
 
-    async def add(self, envelope: Envelope, data: bytes) -> None:
-        """Pass on one record of the answer."""
+    async def add(self, records: list[tuple[Envelope, Answer]]) -> None:
+        """Pass on the next records of the answer, of which only the last can end it. Its chunks make one write."""
         if self.response is None:
-            self._headers = _labels(envelope)
-        if envelope.kind == "chunk":
-            self._last_chunk = data
-            await self._write(frame(self._api, data))
-        elif envelope.kind == "end":
+            self._headers = _labels(records[0][0])
+        if chunks := [answer.data for envelope, answer in records if envelope.kind == "chunk"]:
+            await self._write_chunks(chunks)
+        envelope, answer = records[-1]
+        if envelope.kind == "end":
             self.failed = envelope.outcome != "complete"
             await self._end_stream()
-        else:
-            await self._whole(data, envelope.status or 200, envelope.retry_after)
+        elif envelope.kind != "chunk":
+            await self._whole(answer.data, envelope.status or 200, envelope.retry_after)
 
     async def fail(self, message: str, error_class: ErrorClass, status: int | None = None) -> None:
         """End with an error of the gateway's own, however far the answer has come."""
@@ -59,9 +60,7 @@ class Reply:
     async def _whole(self, body: bytes, status: int, retry_after: float | None) -> None:
         self.failed = status >= 400
         if self.is_streaming:
-            for chunk in self._as_chunks(body, status):
-                self._last_chunk = chunk
-                await self._write(frame(self._api, chunk))
+            await self._write_chunks(self._as_chunks(body, status))
             await self._end_stream()
             return
         if retry_after is not None:
@@ -89,6 +88,10 @@ class Reply:
             self._request.transport.close()  # What was written still goes out, but not the body's proper end.
         else:
             await self._write(b"")
+
+    async def _write_chunks(self, chunks: list[bytes]) -> None:
+        self._last_chunk = chunks[-1]
+        await self._write(b"".join([frame(self._api, chunk) for chunk in chunks]))
 
     async def _write(self, data: bytes) -> None:
         """Raises ConnectionError if the caller has gone, or has stopped reading."""

@@ -239,10 +239,7 @@ class Metrics(Collector):
                     self._translations.add((source, target, unit, outcome), count)
             self._durations.observe((route, kind), counts.durations)
             self._sizes.observe((route, kind), counts.sizes)
-            # A producer's clock may run ahead of ours, and -1 stands for no timestamp.
-            now_ms = now * 1000
-            ages = [(now_ms - stamp) / 1000 if stamp < now_ms else 0.0 for stamp in counts.timestamps if stamp > 0]
-            self._ages.observe((route, kind), ages)
+            self._ages.observe((route, kind), counts.ages(now))
 
     def _publish_tokens(self, stats: TransactionStats) -> None:
         for route, model, usage in stats.usages:

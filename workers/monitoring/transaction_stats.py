@@ -4,10 +4,12 @@ Counting costs a few appends for each record. The counts reach the metrics only 
 record that is aborted and read again counts once.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from msgspec import Struct, field
+from mypy_extensions import mypyc_attr
 
 from milena.ir import Loss, Usage, is_lossy
 
@@ -20,8 +22,7 @@ class RecordLocation(NamedTuple):
     offset: int
 
 
-@dataclass(slots=True)
-class RecordStats:
+class RecordStats(Struct, gc=False):
     """The records of one route, source, target and kind. The worker updates the fields directly."""
 
     clean: int = 0
@@ -32,6 +33,14 @@ class RecordStats:
     sizes: list[int] = field(default_factory=list)  # bytes
     timestamps: list[int] = field(default_factory=list)  # Kafka's, in milliseconds
 
+    def note(self, size: int, timestamp: int) -> None:
+        self.sizes.append(size)
+        self.timestamps.append(timestamp)
+
+    def ages(self, now: float) -> list[float]:
+        """In seconds. A producer's clock may run ahead of ours, and -1 stands for no timestamp."""
+        return [max(now - stamp / 1000, 0.0) for stamp in self.timestamps if stamp > 0]
+
     def translated(self, losses: Sequence[Loss]) -> None:
         if losses and is_lossy(losses):
             self.lossy += 1
@@ -39,55 +48,55 @@ class RecordStats:
             self.clean += 1
 
 
-class _RecordStatsByLabels(dict[tuple[str, str, str, str], RecordStats]):
-    """By (route, source, target, kind), made on first use."""
-
-    def __missing__(self, key: tuple[str, str, str, str]) -> RecordStats:
-        counts = self[key] = RecordStats()
-        return counts
-
-
+@mypyc_attr(serializable=True)  # A helper process sends one back.
 class TransactionStats:
     """Everything that counts only if the transaction commits. Label values may be raw: publishing bounds them."""
 
     def __init__(self) -> None:
-        self.records = _RecordStatsByLabels()
-        self.loss_counts: Counter[tuple[str, str, str]] = Counter()
+        self.records: dict[tuple[str, str, str, str], RecordStats] = {}  # by route, source, target and kind
+        self.loss_counts: defaultdict[tuple[str, str, str], int] = defaultdict(int)
         self.loss_samples: dict[tuple[str, str, str, str], RecordLocation] = {}
-        self.stream_outcomes: Counter[tuple[str, str]] = Counter()
-        self.signature_outcomes: Counter[tuple[str, str]] = Counter()
-        self.dead_letter_reasons: Counter[tuple[str, str]] = Counter()
-        self.missing_contexts: Counter[str] = Counter()
+        self.stream_outcomes: defaultdict[tuple[str, str], int] = defaultdict(int)
+        self.signature_outcomes: defaultdict[tuple[str, str], int] = defaultdict(int)
+        self.dead_letter_reasons: defaultdict[tuple[str, str], int] = defaultdict(int)
+        self.missing_contexts: defaultdict[str, int] = defaultdict(int)
         self.usages: list[tuple[str, str | None, Usage]] = []
-        self.provider_errors: Counter[tuple[str, str]] = Counter()
+        self.provider_errors: defaultdict[tuple[str, str], int] = defaultdict(int)
         self.providers_asked: set[str] = set()
+
+    def of_records(self, route: str, source: str, target: str, kind: str) -> RecordStats:
+        counts = self.records.get((route, source, target, kind))
+        if counts is None:
+            counts = self.records[route, source, target, kind] = RecordStats()
+        return counts
 
     def losses(
         self, route: str, source: str, target: str, losses: Iterable[Loss], origin: tuple[str, int, int]
     ) -> None:
         for loss in losses:
             self.loss_counts[route, loss.code, loss.severity] += 1 + len(loss.repeats)
-            self.loss_samples[source, target, loss.code, loss.severity] = RecordLocation(*origin)
+            if (source, target, loss.code, loss.severity) not in self.loss_samples:
+                self.loss_samples[source, target, loss.code, loss.severity] = RecordLocation(*origin)
 
     def add(self, other: "TransactionStats") -> None:
         for labels, theirs in other.records.items():
-            ours = self.records[labels]
-            for member in fields(RecordStats):
-                setattr(ours, member.name, getattr(ours, member.name) + getattr(theirs, member.name))
-        self.loss_counts += other.loss_counts
+            ours = self.of_records(*labels)
+            for name in RecordStats.__struct_fields__:
+                setattr(ours, name, getattr(ours, name) + getattr(theirs, name))
+        _add_counts(self.loss_counts, other.loss_counts)
         self.loss_samples |= other.loss_samples
-        self.stream_outcomes += other.stream_outcomes
-        self.signature_outcomes += other.signature_outcomes
-        self.dead_letter_reasons += other.dead_letter_reasons
-        self.missing_contexts += other.missing_contexts
+        _add_counts(self.stream_outcomes, other.stream_outcomes)
+        _add_counts(self.signature_outcomes, other.signature_outcomes)
+        _add_counts(self.dead_letter_reasons, other.dead_letter_reasons)
+        _add_counts(self.missing_contexts, other.missing_contexts)
         self.usages += other.usages
-        self.provider_errors += other.provider_errors
+        _add_counts(self.provider_errors, other.provider_errors)
         self.providers_asked |= other.providers_asked
 
     def stream_ended(self, route: str, outcome: str) -> None:
         self.stream_outcomes[route, outcome] += 1
 
-    def signatures(self, route: str, counts: Mapping[str, int]) -> None:
+    def signatures(self, route: str, counts: dict[str, int]) -> None:
         for outcome, count in counts.items():
             self.signature_outcomes[route, outcome] += count
 
@@ -100,3 +109,9 @@ class TransactionStats:
 
     def context_missing(self, route: str) -> None:
         self.missing_contexts[route] += 1
+
+
+def _add_counts(ours: defaultdict[Any, int], theirs: defaultdict[Any, int]) -> None:
+    """These are no Counters, which take longer to make than a small transaction does to count."""
+    for labels, count in theirs.items():
+        ours[labels] += count

@@ -7,11 +7,12 @@ record for it names the choices that are left, and where the caller's request li
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import msgspec
 
 from milena.ir import LossError, Result
+from milena.ir.jsonio import decoder
 from milena.ir.losses.loss import loss_codes
 from milena.topics.config import Config
 from milena.topics.config.providers import choices_for, choices_for_operation, split_target
@@ -40,7 +41,7 @@ class Origin(NamedTuple):
             return None
 
 
-class Dispatch(NamedTuple):
+class Dispatch(msgspec.Struct, gc=False):
     """A translated request, ready to be written."""
 
     name: str  # of the provider, or of the format
@@ -56,13 +57,13 @@ class _NamesModel(msgspec.Struct):
     embedding_request: "_NamesModel | None" = None
 
 
-_NAMES_MODEL = msgspec.json.Decoder(_NamesModel)
+_decode_model: Final = decoder(_NamesModel)
 
 
 def model_asked_for(envelope: Envelope, body: bytes) -> str | None:
     """The body's model wins over the header's, as it does in translation."""
     try:
-        named = _NAMES_MODEL.decode(body)
+        named = _decode_model(body)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return envelope.model  # The translation will say what is wrong with the body.
     inner = named.request or named.count_request or named.embedding_request or named
@@ -99,8 +100,8 @@ class Dispatcher:
     ) -> Dispatch:
         """`envelope` is that of the caller's request. If no choice is allowed, the first one's LossError is raised."""
         route = self._config.inputs[origin.topic].route
-        # If none has the operation, the first one's translation says so.
-        choices = choices_for_operation(choices, envelope.operation, self._config.providers) or choices[:1]
+        if envelope.operation != "chat":  # If none has the operation, the first one's translation says so.
+            choices = choices_for_operation(choices, envelope.operation, self._config.providers) or choices[:1]
         refusals = []
         for position, choice in enumerate(choices):
             translator = self._translator(route, source, self._with_model(choice, envelope, body))

@@ -2,14 +2,14 @@
 
 import base64
 import re
-from typing import Protocol
+from typing import Final, Protocol
 
 import msgspec
 
 from milena.workers.extras import import_extra
 
-_LINE_END = re.compile(rb"\r\n|\n|\r")
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_LINE_END: Final = re.compile(rb"\r\n|\n|\r")
+_BYTE_ORDER_MARK: Final = b"\xef\xbb\xbf"
 
 
 class UnreadableStream(Exception):

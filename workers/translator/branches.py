@@ -4,14 +4,14 @@ Those answers share the request's key, and their chunks interleave. Each carries
 the worker, such an answer is known by its key with a mark of the branch added. Whatever is written has the key alone.
 """
 
-from typing import overload
+from typing import Final, overload
 from zlib import crc32
 
 from milena.ir import Context
 from milena.topics.contract import PROVIDER, PROVIDER_MODEL, REPLY_PARTITION, REQUEST_LOSSES, TARGET, Header
 
-_MARK = b"\0milena-branch\0"
-_SUFFIX_BYTES = len(_MARK) + 4
+_MARK: Final = b"\0milena-branch\0"
+_SUFFIX_BYTES: Final = len(_MARK) + 4
 
 
 def branch_key(key: bytes, branch: str) -> bytes:

@@ -1,45 +1,24 @@
 """Writes one output stream: numbered chunks, and then exactly one `end`.
 
-Nearly every chunk of a stream has the same headers but for its number. So `headers` and `room` are worked out ahead,
-and `OpenStream.feed` uses them with `add` directly. The methods here are for all other cases: several chunks at once, a
-chunk with losses, and the ending.
+Nearly every chunk of a stream has the same headers but for its number, so they are packed ahead for `try_chunk`. The
+other methods are for the rarer cases: several chunks at once, a chunk with losses, and the ending.
 """
 
 from collections.abc import Sequence
+from typing import Final
 
 from milena.ir import Loss
 from milena.ir.losses.loss import loss_codes
-from milena.topics.contract import SEQ, Envelope, Header, Kind, reply_partition
-from milena.topics.kafka.internals.record_batches import Headers, record_size
+from milena.topics.contract import SEQ, Envelope, Kind, reply_partition
+from milena.topics.kafka.internals.records import Headers, NumberedHeaders, pack_headers, record_size
 from milena.workers.translator.branches import record_key
 from milena.workers.translator.publisher import Publisher
 
-_SEQ_BYTES = 32  # kept free for llm-seq to grow
-PREPARED_SEQS = 4096  # Their headers are made once. Most streams are shorter.
-SEQ_HEADERS = [(SEQ, b"%d" % number) for number in range(PREPARED_SEQS)]
-
-
-def seq_header(number: int) -> Header:
-    return SEQ_HEADERS[number] if number < PREPARED_SEQS else (SEQ, b"%d" % number)
+_SEQ_BYTES: Final = 32  # kept free for llm-seq to grow
 
 
 class ChunkWriter:
     """Each method writes all its records, or raises RecordError and writes none."""
-
-    __slots__ = (
-        "_publisher",
-        "add",
-        "attempt",
-        "headers",
-        "key",
-        "model",
-        "others",
-        "partition",
-        "room",
-        "seq",
-        "target",
-        "topic",
-    )
 
     def __init__(
         self,
@@ -64,27 +43,37 @@ class ChunkWriter:
             self.partition = destinations.partition(self.topic, self.key, fallback=0)
         else:
             self.partition = destinations.partition(self.topic, None, fallback=partition)
-        self.add = publisher.outbox.appender(self.topic, self.partition).add
+        self._appender = publisher.outbox.appender(self.topic, self.partition)
         self.pass_on(others)
 
     def pass_on(self, others: Headers) -> None:
         """Set the headers from outside the contract that the next records carry."""
         self.others = others
-        self.headers = [*self._headers("chunk"), SEQ_HEADERS[0]]  # of a chunk with no losses; only llm-seq changes
+        self._chunk_headers = self._numbered_headers("chunk")  # of a chunk with no losses
         room = self._publisher.outbox.destinations.room(self.topic)
-        self.room = room - record_size(self.key, b"", self.headers) - _SEQ_BYTES  # for a chunk's value
+        self._room = room - record_size(self.key, b"", self._chunk_headers.packed(0)) - _SEQ_BYTES  # for its value
 
-    def chunks(self, chunks: Sequence[bytes], losses: Sequence[Loss]) -> None:
+    def try_chunk(self, chunk: bytes) -> bool:
+        """Write one chunk with no losses, if it surely fits."""
+        if len(chunk) > self._room:
+            return False
+        self._appender.add(self.key, chunk, self._chunk_headers.packed(self.seq))
+        self.seq += 1
+        return True
+
+    def chunks(self, chunks: list[bytes], losses: Sequence[Loss]) -> None:
         self._write(self._numbered(chunks, losses))
 
-    def close(self, chunks: Sequence[bytes], outcome: str, losses: Sequence[Loss]) -> None:
-        end = [*self._headers("end", losses, outcome), seq_header(self.seq + len(chunks))]
-        self._write([*self._numbered(chunks, ()), (b"", end)])
+    def close(self, chunks: list[bytes], outcome: str, losses: Sequence[Loss]) -> None:
+        records = self._numbered(chunks, ())
+        records.append((b"", self._numbered_headers("end", losses, outcome).packed(self.seq + len(chunks))))
+        self._write(records)
         self._publisher.outbox.stats.stream_ended(self._publisher.route, outcome)
 
     def close_whole(self, body: bytes, status: int, outcome: str, losses: Sequence[Loss]) -> None:
         """For a caller that wanted no stream: one response or error, as if the provider had sent it so."""
-        self._write([(body, self._headers("error" if status >= 400 else "response", losses, outcome, status))])
+        headers = self._headers("error" if status >= 400 else "response", losses, outcome, status)
+        self._write([(body, pack_headers(headers))])
         self._publisher.outbox.stats.stream_ended(self._publisher.route, outcome)
 
     def _headers(
@@ -101,13 +90,19 @@ class ChunkWriter:
             others=self.others,
         ).headers()
 
-    def _numbered(self, chunks: Sequence[bytes], losses: Sequence[Loss]) -> list[tuple[bytes, Headers]]:
-        headers = self._headers("chunk", losses) if losses else self.headers[:-1]
-        return [(chunk, [*headers, seq_header(seq)]) for seq, chunk in enumerate(chunks, self.seq)]
+    def _numbered_headers(self, kind: Kind, losses: Sequence[Loss] = (), outcome: str | None = None) -> NumberedHeaders:
+        headers = self._headers(kind, losses, outcome)
+        headers.append((SEQ, None))
+        return NumberedHeaders(headers, len(headers) - 1)
 
-    def _write(self, records: list[tuple[bytes, Headers]]) -> None:
+    def _numbered(self, chunks: list[bytes], losses: Sequence[Loss]) -> list[tuple[bytes, bytes]]:
+        headers = self._numbered_headers("chunk", losses) if losses else self._chunk_headers
+        return [(chunk, headers.packed(self.seq + index)) for index, chunk in enumerate(chunks)]
+
+    def _write(self, records: list[tuple[bytes, bytes]]) -> None:
+        """Each record is its value and its packed headers."""
         for value, headers in records:
             self._publisher.check_room(self.topic, self.key, value, headers)
         for value, headers in records:
-            self.add(self.key, value, headers)
+            self._appender.add(self.key, value, headers)
         self.seq += len(records)

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from milena.topics.kafka.internals.cluster import Partition
-from milena.topics.kafka.internals.record_batches import FetchedBatch, FetchedRecord
+from milena.topics.kafka.internals.record_batches import FetchedBatch
+from milena.topics.kafka.internals.records import FetchedRecord
 from milena.workers.monitoring.transaction_stats import TransactionStats
 from milena.workers.translator.driver.outbox import Destinations, LogLine
 from milena.workers.translator.table import ExportedKey

@@ -31,7 +31,7 @@ def translate_heavy(config: Config, translators: Translators, job: HeavyJob) -> 
     exported = PartitionTranslator(config, translators, states, job.origin, outbox).run_job(job)
     transaction = outbox.take()
     output = {
-        partition: [FetchedBatch(bytes(batch.builder.build()), 0, False) for batch in batches]
+        partition: [FetchedBatch(batch.sealed(), 0, False) for batch in batches]
         for partition, batches in transaction.batches.items()
     }
     return HeavyResult(exported, output, transaction.stats, transaction.warnings)

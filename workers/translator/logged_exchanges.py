@@ -14,9 +14,10 @@ import msgspec
 
 from milena.ir import Loss, Options, Translator
 from milena.ir.losses.loss import loss_codes
+from milena.ir.native import replace
 from milena.topics.config.model import InputTopic, Target
 from milena.topics.contract import FORMAT, LOSSES, Header
-from milena.topics.kafka.internals.record_batches import FetchedRecord
+from milena.topics.kafka.internals.records import NO_HEADERS, FetchedRecord
 from milena.workers.files.convert import Converter, Translation, model_named
 from milena.workers.files.exchange import Exchange
 from milena.workers.files.read.inputs import Inputs
@@ -55,7 +56,7 @@ def translate_logged(publisher: Publisher, received: InputRecord, topic: InputTo
             is_whole = own is whole and len(texts) == 1
             alone = record if is_whole else _with_value(record, own.text)
             if isinstance(item, Exchange):
-                _translate_call(publisher, received._replace(record=alone), item, received.envelope.to or topic.to)
+                _translate_call(publisher, replace(received, record=alone), item, received.envelope.to or topic.to)
             elif item.skipped:
                 publisher.count(alone, OTHER, None, None).clean += 1
             else:
@@ -78,7 +79,7 @@ def _json_records(value: bytes) -> list[str]:
 
 
 def _with_value(record: FetchedRecord, text: str) -> FetchedRecord:
-    return FetchedRecord(record.offset, record.timestamp, record.key, text.encode(), list(record.headers))
+    return FetchedRecord(record.offset, record.timestamp, record.key, text.encode(), record.packed_headers)
 
 
 def _translate_call(publisher: Publisher, received: InputRecord, exchange: Exchange, targets: Sequence[str]) -> None:
@@ -111,7 +112,7 @@ def _translate_call(publisher: Publisher, received: InputRecord, exchange: Excha
 def _send(publisher: Publisher, received: InputRecord, exchange: Exchange, target: str) -> Translation:
     if exchange.training:
         raise RecordError("invalid-shape", "workers do not take fine-tuning lines; use `milena translate`")
-    publisher.check_room(topic := publisher.output_topic(target, "exchanges"), None, None, [])
+    publisher.check_room(topic := publisher.output_topic(target, "exchanges"), None, None, NO_HEADERS)
     translation = _RouteConverter(publisher, target).translate(exchange, target)
     headers = [*received.envelope.others, *_headers(target, translation.losses)]
     publisher.send(topic, received.key, translation.exchange.to_line().rstrip(b"\n"), headers)

@@ -10,18 +10,23 @@ The stream saves itself as a head and a journal (changelog.py), from which any w
 from collections.abc import Callable, Iterator, Mapping
 from itertools import zip_longest
 from time import perf_counter, time
+from typing import Final
 from zlib import crc32
 
 from milena.ir import Context, ErrorClass, Stream, StreamResult
 from milena.topics.contract import SEQ, Envelope
-from milena.topics.kafka.internals.record_batches import FetchedRecord, Headers
+from milena.topics.kafka.internals.records import FetchedRecord, NumberedHeaders
 from milena.workers.translator import changelog
 from milena.workers.translator.changelog import Addition, Change, Fingerprint, Finished, Head, Opening
-from milena.workers.translator.chunk_writer import PREPARED_SEQS, SEQ_HEADERS, ChunkWriter, seq_header
+from milena.workers.translator.chunk_writer import ChunkWriter
 from milena.workers.translator.publisher import Publisher
 from milena.workers.translator.record_errors import RecordError
 from milena.workers.translator.routing import Routing, lacks_context, missing_context, overlaid
 from milena.workers.translator.target_stream import TargetStream
+
+# Compiled code would look these up by name for each chunk.
+_clock: Final = perf_counter
+_crc32: Final = crc32
 
 
 class OpenStream:
@@ -29,17 +34,17 @@ class OpenStream:
         "_checksum",
         "_checksum_before",
         "_head_bytes",
+        "_headers",
         "_journal_bytes",
         "_journal_entries",
         "_journal_pieces",
         "_marks",
         "_next_mark",
+        "_numbered_headers",
         "_publisher",
         "_routing",
-        "_seq_index",
         "closed",
         "displaced_another",
-        "expected",
         "failed",
         "heard_at",
         "key",
@@ -62,8 +67,8 @@ class OpenStream:
         self._checksum_before: int | None = None
         self._marks: dict[int, int] = {}
         # The next chunk nearly always has the last one's headers and the next number. Then none needs reading.
-        self.expected: Headers | None = None
-        self._seq_index = -1  # where llm-seq stands in `expected`, or -1 if the chunks have no numbers
+        self._headers = b""  # packed
+        self._numbered_headers: NumberedHeaders | None = None  # in their place, if the chunks have numbers
         self._journal_entries = self._journal_pieces = self._journal_bytes = self._head_bytes = 0
 
     @property
@@ -113,42 +118,35 @@ class OpenStream:
         for target in self.targets:
             if others != target.writer.others:
                 target.writer.pass_on(others)
-        self.expected = list(record.headers)
-        self._seq_index = -1
-        for index, (name, value) in enumerate(record.headers):
-            if name == SEQ and value:
-                self._seq_index = index
+        self._headers, self._numbered_headers = record.packed_headers, None
+        if envelope.seq is not None:
+            headers = record.headers
+            places = [index for index, (name, value) in enumerate(headers) if name == SEQ and value]
+            self._numbered_headers = NumberedHeaders(headers, places[-1]) if places else None
+
+    def expects(self, record: FetchedRecord) -> bool:
+        """Whether the record has the very headers that the next chunk should have."""
+        numbered = self._numbered_headers
+        return record.packed_headers == (numbered.packed(self.next_seq) if numbered else self._headers)
 
     def feed(self, record: FetchedRecord, chunk: bytes) -> None:
-        """Translate one chunk for each target.
-
-        This runs for every chunk, so the common case is written out here and makes no call that it can avoid.
-        """
-        self.next_seq = seq = self.next_seq + 1
-        if self._seq_index >= 0:
-            header = SEQ_HEADERS[seq] if seq < PREPARED_SEQS else seq_header(seq)
-            self.expected[self._seq_index] = header  # type: ignore[index]
-            self._checksum_before = before = self._checksum
-            self._checksum = crc32(chunk, before)
-            if seq >= self._next_mark:
-                self._marks[seq], self._next_mark = self._checksum, 2 * seq
-        stats = self._publisher.outbox.stats.records
+        """Translate one chunk for each target."""
+        self.next_seq += 1
+        if self._numbered_headers:
+            self._checksum_before = self._checksum
+            self._checksum = _crc32(chunk, self._checksum)
+            if self.next_seq >= self._next_mark:
+                self._marks[self.next_seq], self._next_mark = self._checksum, 2 * self.next_seq
         problems: dict[str, RecordError] | None = None  # stays None while every target stays open
         for target in self.targets:
-            counts = stats[target.labels]
-            counts.sizes.append(len(chunk))
-            counts.timestamps.append(record.timestamp)
+            counts = target.chunk_counts()
+            counts.note(len(chunk), record.timestamp)
             try:
-                started = perf_counter()
+                started = _clock()
                 result = target.core.feed(chunk)
-                counts.durations.append(perf_counter() - started)
-                data, writer = result.data, target.writer
-                if len(data) == 1 and len(data[0]) <= writer.room and not (result.losses or result.outcome):
-                    # The common case: one chunk that fits, with nothing lost and more to come.
-                    seq = writer.seq
-                    writer.headers[-1] = SEQ_HEADERS[seq] if seq < PREPARED_SEQS else seq_header(seq)
-                    writer.add(writer.key, data[0], writer.headers)
-                    writer.seq = seq + 1
+                counts.durations.append(_clock() - started)
+                is_plain = len(result.data) == 1 and not (result.losses or result.outcome)
+                if is_plain and target.writer.try_chunk(result.data[0]):
                     counts.clean += 1
                     continue
                 target.emit(result, record.offset)
@@ -208,7 +206,7 @@ class OpenStream:
 
     def abandon(self, problem: RecordError) -> None:
         """The stream cannot be saved. No one record is at fault, so the dead letter points at the first."""
-        first = FetchedRecord(self.opening.offset, timestamp=0, key=self.key, value=None, headers=[])
+        first = FetchedRecord(self.opening.offset, timestamp=0, key=self.key, value=None)
         self._publisher.dead_letter(first, problem, whole=False)
         for target in self.targets:
             target.reject(problem, self.opening.offset)

@@ -19,18 +19,17 @@ stream began in another partition (driver/moved_streams.py).
 Nothing here reaches Kafka by itself. After a batch, the driver calls `changes` and commits them with the output.
 """
 
-import math
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple, assert_never
-
-from msgspec.structs import replace
+from typing import Final, NamedTuple, assert_never
 
 from milena.ir import ErrorClass
+from milena.ir.native import replace
 from milena.topics.config import Config
 from milena.topics.contract import ContractError, require_key
 from milena.topics.kafka.internals.cluster import Partition
-from milena.topics.kafka.internals.record_batches import FetchedRecord
+from milena.topics.kafka.internals.records import FetchedRecord
 from milena.workers.monitoring.series import OTHER
 from milena.workers.monitoring.transaction_stats import RecordStats
 from milena.workers.translator.changelog import Announced, Change, Finished, Opening
@@ -40,7 +39,7 @@ from milena.workers.translator.logged_exchanges import translate_logged
 from milena.workers.translator.open_stream import OpenStream
 from milena.workers.translator.publisher import Publisher
 from milena.workers.translator.record_errors import RecordError
-from milena.workers.translator.routing import LIGHT_BYTES, InputRecord, is_heavy, receive, resolve_routing
+from milena.workers.translator.routing import LIGHT_BYTES, InputRecord, Routing, is_heavy, receive, resolve_routing
 from milena.workers.translator.state_machine import (
     Action,
     Held,
@@ -58,7 +57,7 @@ from milena.workers.translator.table import TAIL_SECONDS, ExportedKey, StreamTab
 from milena.workers.translator.translator_cache import Translators
 from milena.workers.translator.whole_records import translate_answer, translate_request
 
-REMEMBER_SECONDS = 600  # past the idle timeout, for a finished stream
+REMEMBER_SECONDS: Final = 600  # past the idle timeout, for a finished stream
 
 _ADMISSION_SHARE = 0.9  # of limits.state_bytes; the rest is for open streams to grow into
 
@@ -75,7 +74,7 @@ class PartitionTranslator:
         self, config: Config, translators: Translators, states: StreamStates, origin: Partition, outbox: Outbox
     ) -> None:
         # The driver has looked for moved streams below this offset. It leaves a test of a key and an attempt.
-        self.checked_until: float = math.inf
+        self.checked_until = sys.maxsize
         self.began_elsewhere: Callable[[bytes | None, int], bool] | None = None
         self._limits = config.limits
         self._idle_timeout = config.idle_timeout
@@ -84,13 +83,13 @@ class PartitionTranslator:
         self._publisher = Publisher(config, translators, origin, outbox)
         self._table = StreamTable(states, self._publisher)
 
-    def handle(self, records: Iterable[FetchedRecord]) -> Deferred | None:
-        find_stream, unsaved = self._table.open.get, self._table.unsaved
+    def handle(self, records: list[FetchedRecord]) -> Deferred | None:
+        open_streams, unsaved = self._table.open, self._table.unsaved
         surely_fits = min(self._limits.record_bytes // 2, LIGHT_BYTES)  # a larger chunk is measured exactly
         for record in records:
-            stream, chunk = find_stream(record.key), record.value
+            stream, chunk = open_streams.get(record.key), record.value
             try:
-                if stream is not None and record.headers == stream.expected and chunk and len(chunk) < surely_fits:
+                if stream is not None and stream.expects(record) and chunk and len(chunk) < surely_fits:
                     stream.feed(record, chunk)
                     # This is `StreamTable.update`, written out to save its calls for each chunk.
                     if stream.targets:
@@ -265,7 +264,9 @@ class PartitionTranslator:
             partitions=[],
         )
         problem = routing.problem or self._overload()
-        stream = OpenStream(self._publisher, received.key, opening, routing._replace(problem=None))
+        stream = OpenStream(
+            self._publisher, received.key, opening, Routing(routing.source, routing.targets, routing.context, None)
+        )
         stream.next_seq = min(first_seq(before, received), envelope.seq or 0)
         stream.displaced_another = (
             isinstance(before, Finished) and before.awaits_tail and before.attempt < received.attempt
@@ -327,7 +328,7 @@ class PartitionTranslator:
         received, states, publisher = self._receive(record), self._states, self._publisher
         return HeavyJob(
             publisher.origin,
-            FetchedRecord(record.offset, record.timestamp, record.key, record.value, list(record.headers)),
+            record,
             self._table.export(received.key) if received.key else ExportedKey({}, []),
             self._has_moved(received),
             publisher.outbox.destinations,
@@ -352,7 +353,7 @@ class PartitionTranslator:
         received = self._receive(job.record)
         if isinstance(outcome, RecordError):
             try:
-                self._translate(received._replace(problem=outcome))
+                self._translate(replace(received, problem=outcome))
             except Exception as error:
                 self._give_up(job.record, RecordError.of(error))
             return

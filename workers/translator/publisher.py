@@ -14,7 +14,13 @@ from milena.ir import Loss, Translator
 from milena.topics.config import Config
 from milena.topics.config.model import OutputKind
 from milena.topics.kafka.internals.cluster import Partition
-from milena.topics.kafka.internals.record_batches import FetchedRecord, Headers, record_size
+from milena.topics.kafka.internals.records import (
+    NO_HEADERS,
+    FetchedRecord,
+    Headers,
+    pack_headers,
+    record_size,
+)
 from milena.topics.reports import DeadLetter, LossReport
 from milena.workers.monitoring.logs import at
 from milena.workers.monitoring.series import OTHER
@@ -35,6 +41,7 @@ class Publisher:
         self.opening_offset = -1  # of the last record that began a stream
         self.dispatcher = translators.dispatcher
         self._translators = translators
+        self._losses_topic = config.losses_topic
 
     def translator(self, source: str, target: str) -> Translator:
         return self._translators[self.route, source, target]
@@ -48,30 +55,29 @@ class Publisher:
             return self.outbox.destinations.partition(topic, None, chosen)
         return self.outbox.destinations.partition(topic, key, self.origin.partition)
 
-    def check_room(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
+    def check_room(self, topic: str, key: bytes | None, value: bytes | None, packed_headers: bytes) -> None:
         room = self.outbox.destinations.room(topic)
         if not room:
             raise RecordError(
                 "unknown-topic", f"the topic {topic} is missing, closed to the worker, or not in `formats`"
             )
-        if (size := record_size(key, value, headers)) > room:
+        if (size := record_size(key, value, packed_headers)) > room:
             raise RecordError("output-too-large", f"the translation has {size} bytes, and {topic} takes {room}")
 
     def send(self, topic: str, key: bytes | None, value: bytes, headers: Headers, partition: int | None = None) -> None:
         """Raises RecordError, and writes nothing, if the topic would refuse the record."""
-        key = record_key(key)
-        self.check_room(topic, key, value, headers)
-        self.outbox.appender(topic, self.partition_for(topic, key, partition)).add(key, value, headers)
+        key, packed_headers = record_key(key), pack_headers(headers)
+        self.check_room(topic, key, value, packed_headers)
+        self.outbox.appender(topic, self.partition_for(topic, key, partition)).add(key, value, packed_headers)
 
     def count(self, record: FetchedRecord, kind: str, source: str | None, target: str | None) -> RecordStats:
         """Notes the record's size and age. The caller adds its outcome."""
-        counts = self.outbox.stats.records[self.route, source or OTHER, target or OTHER, kind]
-        counts.sizes.append(len(record.value or b""))
-        counts.timestamps.append(record.timestamp)
+        counts = self.outbox.stats.of_records(self.route, source or OTHER, target or OTHER, kind)
+        counts.note(len(record.value or b""), record.timestamp)
         return counts
 
     def count_losses(self, offset: int, source: str, target: str, losses: Sequence[Loss]) -> None:
-        self.outbox.stats.losses(self.route, source, target, losses, (*self.origin, offset))
+        self.outbox.stats.losses(self.route, source, target, losses, (self.origin.topic, self.origin.partition, offset))
 
     def warn(self, message: str, offset: int, **facts: object) -> None:
         """Log a line once the transaction has committed, so that work which is done again is logged once."""
@@ -93,18 +99,18 @@ class Publisher:
             rejected=rejected,
             losses=losses,
         )
-        room = self.outbox.destinations.room(self.config.losses_topic)
+        room = self.outbox.destinations.room(self._losses_topic)
         value = report.encode()
-        if len(losses) > 1 and record_size(key, value, []) > room:
+        if len(losses) > 1 and record_size(key, value) > room:
             # Too many for one record: several reports of the same origin carry them all.
             middle = len(losses) // 2
             self.report_losses(key, offset, kind, pair, losses[:middle], rejected)
             self.report_losses(key, offset, kind, pair, losses[middle:], rejected)
-        elif losses[0].repeats and record_size(key, value, []) > room:
+        elif losses[0].repeats and record_size(key, value) > room:
             for half in losses[0].halves():
                 self.report_losses(key, offset, kind, pair, [half], rejected)
         else:
-            self._send_regardless(self.config.losses_topic, key, value, [])
+            self._send_regardless(self._losses_topic, key, value, NO_HEADERS)
 
     def dead_letter(
         self, record: FetchedRecord, problem: RecordError, target: str | None = None, whole: bool = True
@@ -126,7 +132,7 @@ class Publisher:
 
         destination = self.config.dead_letters_topic
         room = self.outbox.destinations.room(destination)
-        headers = letter.headers(record.headers)
+        headers = pack_headers(letter.headers(record.headers))
         if whole and record_size(record.key, record.value, headers) <= room:
             self._send_regardless(destination, record.key, record.value, headers)
             return
@@ -134,9 +140,9 @@ class Publisher:
         # The letter only points at the record, and a replay fetches it from there.
         letter.omitted = True
         key = record.key if len(record.key or b"") <= MAX_KEY_BYTES else None
-        headers = letter.headers(record.headers)
+        headers = pack_headers(letter.headers(record.headers))
         if record_size(key, None, headers) > room:
-            headers = letter.headers()
+            headers = pack_headers(letter.headers())
         self._send_regardless(destination, key, None, headers)
 
     def dead_letters(self, record: FetchedRecord, problems: dict[str, RecordError], targets: int) -> None:
@@ -147,7 +153,7 @@ class Publisher:
             for target, problem in problems.items():
                 self.dead_letter(record, problem, target)
 
-    def _send_regardless(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> None:
+    def _send_regardless(self, topic: str, key: bytes | None, value: bytes | None, packed_headers: bytes) -> None:
         """If the broker refuses this, the transaction fails: the worker never commits past an unreported record."""
         key = record_key(key)
-        self.outbox.appender(topic, self.partition_for(topic, key)).add(key, value, headers)
+        self.outbox.appender(topic, self.partition_for(topic, key)).add(key, value, packed_headers)

@@ -12,7 +12,7 @@ as the new answer that they are. They are saved with the stream's state, so that
 from collections.abc import Iterator, Sequence
 from zlib import crc32
 
-from milena.topics.kafka.internals.record_batches import FetchedRecord, record_size
+from milena.topics.kafka.internals.records import FetchedRecord, pack_headers, record_size
 from milena.workers.translator import changelog
 from milena.workers.translator.changelog import Change, HeldChunk
 
@@ -30,7 +30,9 @@ class HeldRepeats:
         self._key = key
         self._saved_chunks = len(chunks) if saved_pieces else 0
         self._saved_pieces = saved_pieces
-        self._room = _HELD_BYTES - sum(record_size(None, record.value, record.headers) for record in self.records())
+        self._room = _HELD_BYTES - sum(
+            record_size(None, record.value, record.packed_headers) for record in self.records()
+        )
         if chunks and not chunks[-1].record:
             self._room = -1
 
@@ -43,17 +45,17 @@ class HeldRepeats:
         return self.chunks[-1].checksum if self.chunks else 0
 
     def add(self, record: FetchedRecord) -> None:
-        self._room -= record_size(None, record.value, record.headers)
+        self._room -= record_size(None, record.value, record.packed_headers)
         chunk = HeldChunk(crc32(record.value or b"", self.checksum))
         if self._room >= 0:
-            chunk.record = (record.offset, record.timestamp, record.value, list(record.headers))
+            chunk.record = (record.offset, record.timestamp, record.value, record.headers)
         self.chunks.append(chunk)
 
     def records(self) -> Iterator[FetchedRecord]:
         for chunk in self.chunks:
             if chunk.record:
                 offset, timestamp, value, headers = chunk.record
-                yield FetchedRecord(offset, timestamp, self._key, value, headers)
+                yield FetchedRecord(offset, timestamp, self._key, value, pack_headers(headers))
 
     def save(self, room: int) -> list[Change]:
         """What was added since the last call."""

@@ -9,44 +9,47 @@ or else is detected from the value.
 """
 
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import Final, Literal
 
-from milena.ir import Context, Loss, TranslationError, detect_format, format_names, parse_json
+from msgspec import Struct
+
+from milena.ir import Context, Loss, TranslationError, detect_format, parse_json
 from milena.topics.config.model import InputTopic
 from milena.topics.config.providers import choices_for, split_target
-from milena.topics.contract import ContractError, Envelope, Header, read_envelope
-from milena.topics.kafka.internals.record_batches import FetchedRecord, GarbledRecord, record_size
+from milena.topics.contract import ContractError, Envelope, Header, is_format, read_envelope
+from milena.topics.kafka.internals.records import FetchedRecord, pack_headers
 from milena.workers.providers.dispatch import model_asked_for
 from milena.workers.translator.branches import answer_labels, branch_key
 from milena.workers.translator.record_errors import RecordError
 
-MAX_KEY_BYTES = 1024
-MAX_HEADER_BYTES = 1280 * 1024  # the longest llm-context, and room for the rest
+MAX_KEY_BYTES: Final = 1024
+MAX_HEADER_BYTES: Final = 1280 * 1024  # the longest llm-context, and room for the rest
 
 # Of a record whose headers are too long, only the first few short ones are read.
-_SHORT_HEADER_BYTES = 4096
-_HEADERS_SALVAGED = 32
+_SHORT_HEADER_BYTES: Final = 4096
+_HEADERS_SALVAGED: Final = 32
 
 # Translation takes time for each byte, and far more for each JSON value. Below these it takes some 50 ms at most.
-LIGHT_BYTES = 64 * 1024
-_HEAVY_BYTES = 1024 * 1024
-_HEAVY_VALUES = 10_000
+LIGHT_BYTES: Final = 64 * 1024
+_HEAVY_BYTES: Final = 1024 * 1024
+_HEAVY_VALUES: Final = 10_000
 
 
-class InputRecord(NamedTuple):
+class InputRecord(Struct, gc=False):
     """A record with its headers read. One with a `problem` keeps what was legible, so its caller can be told."""
 
     record: FetchedRecord
     key: bytes | None  # With its branch, if it has one. None also for a key that is too long.
     envelope: Envelope
     problem: RecordError | None
+    context: Context | None = None  # of an answer, if it can be read
 
     @property
     def attempt(self) -> int:
         return self.envelope.attempt or 0
 
 
-class Routing(NamedTuple):
+class Routing(Struct, gc=False):
     """`source` is None if it could not be told, and `targets` may then be empty too: `problem` says why."""
 
     source: str | None
@@ -70,17 +73,18 @@ class Routing(NamedTuple):
 
 def receive(record: FetchedRecord, topic: InputTopic, max_bytes: int) -> InputRecord:
     """Check a record's size and read its headers, with the topic's default headers under them."""
-    key, headers, problem = record.key, record.headers, None
-    size = record_size(key, record.value, headers)
+    key, all_headers, problem = record.key, record.headers, None
+    headers = all_headers
+    size = record.size
     if size > max_bytes:
         problem = RecordError("too-large", f"the record has {size} bytes, and limits.record_bytes is {max_bytes}")
     if key and len(key) > MAX_KEY_BYTES:
         key, problem = None, RecordError("too-large", f"the key is longer than {MAX_KEY_BYTES} bytes")
-    if size > MAX_HEADER_BYTES and record_size(None, None, headers) > MAX_HEADER_BYTES:
-        short = [header for header in headers if record_size(None, None, [header]) < _SHORT_HEADER_BYTES]
+    if len(record.packed_headers) > MAX_HEADER_BYTES:
+        short = [header for header in headers if len(pack_headers([header])) < _SHORT_HEADER_BYTES]
         headers = short[:_HEADERS_SALVAGED]
         problem = RecordError("too-large", f"the headers are longer than {MAX_HEADER_BYTES} bytes")
-    if isinstance(record, GarbledRecord):
+    if any(not name.isascii() for name, _ in all_headers) and record.has_garbled_header:
         problem = RecordError("bad-header", "a header's name is not UTF-8")
     try:
         envelope = read_envelope(headers, topic.side, topic.defaults, topic.providers)
@@ -90,13 +94,15 @@ def receive(record: FetchedRecord, topic: InputTopic, max_bytes: int) -> InputRe
         envelope = read_envelope(legible, topic.side, topic.defaults, topic.providers)
     if topic.extra_headers:
         envelope.others = overlaid(list(topic.extra_headers), envelope.others)
+    context = None
     if envelope.context and envelope.kind != "request":
         with suppress(TranslationError):  # `resolve_routing` will name the fault.
             context = Context.decode(envelope.context)
-            envelope.others = overlaid(envelope.others, answer_labels(context))
-            if key and context.branch:
-                key = branch_key(key, context.branch)
-    return InputRecord(record, key, envelope, problem)
+    if context:
+        envelope.others = overlaid(envelope.others, answer_labels(context))
+        if key and context.branch:
+            key = branch_key(key, context.branch)
+    return InputRecord(record, key, envelope, problem, context)
 
 
 def is_heavy(record: FetchedRecord) -> bool:
@@ -114,7 +120,7 @@ def resolve_routing(received: InputRecord, topic: InputTopic) -> Routing:
     default_targets = topic.to
     if envelope.context and envelope.kind != "request":
         try:
-            context = _read_context(envelope.context)
+            context = _checked(received.context or Context.decode(envelope.context))
             default_targets = (context.format,)  # A context names a format, never a topic.
         except Exception as error:
             problem = problem or RecordError.of(error)
@@ -162,9 +168,8 @@ def overlaid(below: list[Header], above: list[Header]) -> list[Header]:
     return [header for header in below if header[0] not in names] + above
 
 
-def _read_context(encoded: str) -> Context:
-    context = Context.decode(encoded)
-    if context.format not in format_names():
+def _checked(context: Context) -> Context:
+    if not is_format(context.format):
         raise RecordError("invalid-context", "the context names a format that this worker does not know")
     return context
 

@@ -74,16 +74,18 @@ if it was written out as chunks, because its caller asked for a stream.
 """
 
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Final
 from zlib import crc32
+
+from msgspec import Struct
 
 from milena.workers.translator.changelog import Announced, Fingerprint, Finished
 from milena.workers.translator.routing import InputRecord
 
-_TERMINATORS = (b"[DONE]", b'"[DONE]"')
+_TERMINATORS: Final = (b"[DONE]", b'"[DONE]"')
 
 
-class Open(NamedTuple):
+class Open(Struct, gc=False):
     """What the rules need to know of an open stream. `Finished` says the same of an ended or answered one."""
 
     source: str
@@ -93,7 +95,7 @@ class Open(NamedTuple):
     fingerprint: Fingerprint | None = None
 
 
-class Held(NamedTuple):
+class Held(Struct, gc=False):
     """The chunks that have come again from 0."""
 
     chunks: int

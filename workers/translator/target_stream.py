@@ -9,13 +9,13 @@ stream ends, and then one response.
 Losses are collected as they occur and published in one report when the stream closes, so they are saved with its state.
 """
 
-import contextlib
 from collections.abc import Callable, Sequence
 
 from milena.ir import Call, ErrorClass, Loss, Stream, StreamResult
 from milena.ir.losses.loss import loss_codes
 from milena.topics.contract import REJECTED
 from milena.workers.monitoring import traces
+from milena.workers.monitoring.transaction_stats import RecordStats
 from milena.workers.translator.changelog import Addition, Opening
 from milena.workers.translator.chunk_writer import ChunkWriter
 from milena.workers.translator.publisher import Publisher
@@ -32,7 +32,6 @@ class TargetStream:
         "_publisher",
         "_span",
         "core",
-        "labels",
         "losses",
         "name",
         "outcome",
@@ -52,9 +51,11 @@ class TargetStream:
         self.saved_losses = 0  # how many of `losses` are in the journal already
         self.name = writer.target
         self.writer = writer
-        self.labels = (publisher.route, opening.source, writer.target, "chunk")  # for the metrics
         self.losses: list[Loss] = []
         self.outcome: str | None = None  # set when it closes
+
+    def chunk_counts(self) -> RecordStats:
+        return self._publisher.outbox.stats.of_records(self._publisher.route, self._opening.source, self.name, "chunk")
 
     def start(self) -> None:
         self.core = self._new_core(self._opening.source)
@@ -105,15 +106,21 @@ class TargetStream:
         The translation under way is asked for the error first, because its ending fits what it has written. But it may
         never have begun, or have ended already, or its ending may be too large. A new one always has a short error.
         """
-        cores: list[Callable[[], Stream]] = [lambda: self.core, lambda: self._new_core(self.name)]
-        for get_core in cores:
-            with contextlib.suppress(Exception):
-                result = get_core().abort(message, error_class)
-                if result.data:
-                    self.note_losses(result.losses, offset)
-                    self._write_ending(result, outcome)
-                    break
+        if not self._write_error(lambda: self.core, message, error_class, outcome, offset):
+            self._write_error(lambda: self._new_core(self.name), message, error_class, outcome, offset)
         self._close(outcome, offset)
+
+    def _write_error(
+        self, get_core: Callable[[], Stream], message: str, error_class: ErrorClass, outcome: str, offset: int
+    ) -> bool:
+        try:
+            result = get_core().abort(message, error_class)
+            if result.data:
+                self.note_losses(result.losses, offset)
+                self._write_ending(result, outcome)
+        except Exception:
+            return False
+        return bool(result.data)
 
     def reject(self, problem: RecordError, offset: int) -> None:
         """Close with an error that tells the caller why a record could not be translated."""

@@ -38,7 +38,7 @@ def test_known_series_start_at_zero_and_are_few(metrics):
 
 def test_a_transaction_counts_when_it_commits(metrics):
     stats = TransactionStats()
-    counts = stats.records["default", "openai-chat", "anthropic", "request"]
+    counts = stats.of_records("default", "openai-chat", "anthropic", "request")
     counts.clean, counts.lossy = 3, 1
     stats.losses("default", "openai-chat", "anthropic", LOSSES, ("milena.requests", 0, 7))
     stats.tokens("default", "gpt-5", USAGE)
@@ -63,7 +63,7 @@ def test_bulk_buckets_equal_those_of_prometheus_client(metrics):
     for _ in range(3):
         stats = TransactionStats()
         durations = [*DURATION_BOUNDS, *(10 ** rng.uniform(-7, 1) for _ in range(200))]
-        stats.records["default", "gemini", "anthropic", "chunk"].durations += durations
+        stats.of_records("default", "gemini", "anthropic", "chunk").durations += durations
         metrics.committed(stats, 0.001)
         for duration in durations:
             reference.observe(duration)
@@ -75,7 +75,7 @@ def test_bulk_buckets_equal_those_of_prometheus_client(metrics):
 
 def test_age_survives_a_fast_clock_and_a_missing_timestamp(metrics):
     stats, now = TransactionStats(), int(time.time() * 1000)
-    stats.records["default", "gemini", "anthropic", "chunk"].timestamps += [now + 10**7, -1, now - 400_000]
+    stats.of_records("default", "gemini", "anthropic", "chunk").timestamps += [now + 10**7, -1, now - 400_000]
     metrics.committed(stats, 0.001)
     scrape = metrics.render()
     counts = [summed(scrape, "milena_record_age_seconds_bucket", le=le) for le in ("0.001", "300.0", "3600.0", "+Inf")]
@@ -87,7 +87,7 @@ def test_traffic_cannot_add_series_without_bound(metrics, run):
         stats = TransactionStats()
         for number in numbers:
             junk = f"a prompt {number}\n"
-            counts = stats.records["default", junk, junk, junk]
+            counts = stats.of_records("default", junk, junk, junk)
             counts.rejected += 1
             counts.sizes.append(1)
             stats.losses("default", junk, junk, LOSSES, ("milena.requests", 0, number))

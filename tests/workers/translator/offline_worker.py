@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 
 from milena.topics.config import load_config
 from milena.topics.kafka.internals.cluster import Partition
-from milena.topics.kafka.internals.record_batches import FetchedBatch, FetchedRecord
+from milena.topics.kafka.internals.record_batches import FetchedBatch
+from milena.topics.kafka.internals.records import FetchedRecord, pack_headers
 from milena.topics.reports import DeadLetter, LossReport
 from milena.workers.translator.driver.outbox import Outbox
 from milena.workers.translator.driver.preflight import destinations_for
@@ -62,7 +63,7 @@ class OfflineWorker:
         for key, value, headers in triples:
             pairs = [(name, text.encode() if isinstance(text, str) else text) for name, text in headers.items()]
             data = None if value is None else encode(value)
-            records.append(FetchedRecord(self._offset, 1, key and key.encode(), data, pairs))
+            records.append(FetchedRecord(self._offset, 1, key and key.encode(), data, pack_headers(pairs)))
             self._offset += 1
         for batch in [[record] for record in records] if restarting else [records]:
             self._handle(batch)
@@ -90,7 +91,7 @@ class OfflineWorker:
             self.outcomes.update({name: getattr(counts, name) for name in ("clean", "lossy", "rejected", "duplicate")})
         for (topic, number), batches in transaction.batches.items():
             for batch in batches:
-                data = bytes(batch.builder.build())
+                data = batch.sealed()
                 assert len(data) <= self.destinations.batch_bytes(topic)
                 for record in FetchedBatch(data, 0, False).unpack(0):
                     headers = {name: (value or b"").decode(errors="replace") for name, value in record.headers}

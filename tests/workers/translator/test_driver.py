@@ -5,11 +5,9 @@ import math
 import struct
 import time
 
-from aiokafka.record.default_records import DefaultRecordBatchBuilder
-
 from milena.topics.kafka.internals.cluster import Cluster, Partition
 from milena.topics.kafka.internals.fetch_cursor import FetchCursor
-from milena.topics.kafka.internals.record_batches import GarbledRecord, RecordBatch, committed_batches
+from milena.topics.kafka.internals.record_batches import RecordBatch, committed_batches
 from milena.topics.kafka.internals.transactions import TransactionalWriter
 from tests.workers.translator.batches import batch
 
@@ -50,8 +48,10 @@ def test_a_header_name_that_is_not_utf8_marks_only_its_own_record():
         raw[raw.index(b"name")] = 0xFF
 
     records, _ = committed_records(batch(4, b"a", None, headers=[("name", None)], edit=spoil_the_first), 0, ())
-    assert records == [(4, 5, b"key", b"a", [("\ufffdame", None)]), (5, 5, b"key", None, [("name", None)])]
-    assert [isinstance(record, GarbledRecord) for record in records] == [True, False]
+    assert [(record.offset, record.value, record.headers, record.has_garbled_header) for record in records] == [
+        (4, b"a", [("\ufffdame", None)], True),
+        (5, None, [("name", None)], False),
+    ]
 
 
 def test_silence_counts_only_time_whose_records_have_all_been_read():
@@ -102,9 +102,8 @@ def test_sequence_numbers_wrap_to_zero_as_the_broker_expects():
     writer, partition = TransactionalWriter(None, "id", "group", 1000), Partition("out", 0)
 
     def base_sequence(records):
-        builder = DefaultRecordBatchBuilder(2, 0, True, -1, -1, 0, 100)
-        return struct.unpack_from(
-            ">i", asyncio.run(writer._seal(partition, RecordBatch(builder, records, "none"))).data, 53
-        )[0]
+        filled = RecordBatch("none")
+        filled.records = records
+        return struct.unpack_from(">i", asyncio.run(writer._seal(partition, filled)).data, 53)[0]
 
     assert [base_sequence(2**31 - 1), base_sequence(3), base_sequence(1)] == [0, 2**31 - 1, 2]

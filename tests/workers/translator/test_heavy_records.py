@@ -9,6 +9,7 @@ from tests.workers.translator.traffic import anthropic_stream, chat_request, str
 
 
 @pytest.mark.parametrize("restarting", [False, True])
+@pytest.mark.uncompiled
 @pytest.mark.parametrize("seed", range(5))
 def test_it_makes_no_difference_which_records_are_heavy(seed, restarting, monkeypatch):
     def results(worker):

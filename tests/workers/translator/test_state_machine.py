@@ -5,7 +5,7 @@ from zlib import crc32
 import pytest
 
 from milena.topics.contract import Envelope
-from milena.topics.kafka.internals.record_batches import FetchedRecord
+from milena.topics.kafka.internals.records import FetchedRecord
 from milena.workers.translator import state_machine
 from milena.workers.translator.changelog import Announced, Fingerprint, Finished
 from milena.workers.translator.record_errors import RecordError
@@ -36,7 +36,7 @@ STATES = {
 def record(kind, seq=None, attempt=SAME, value=b"other", format="anthropic", key=b"key", readable=True):
     problem = None if readable else RecordError("bad-header", "unreadable")
     envelope = Envelope(kind, format, seq=seq, attempt=attempt or None)
-    return InputRecord(FetchedRecord(0, 0, key, value, []), key, envelope, problem)
+    return InputRecord(FetchedRecord(0, 0, key, value), key, envelope, problem)
 
 
 TABLE = [
@@ -137,6 +137,7 @@ def test_held_chunks_are_judged_by_the_records_that_follow_them(state, count, re
     assert decide(STATES[state], received, Held(count, SUMS[count - 1])) is action
 
 
+@pytest.mark.uncompiled
 def test_every_action_is_tested_and_stands_in_the_written_table():
     assert {action for _, _, action in TABLE} | {row[-1] for row in WITH_HELD} == set(Action)
     assert [action.name for action in Action if action.name not in state_machine.__doc__] == []

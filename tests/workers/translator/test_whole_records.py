@@ -238,6 +238,7 @@ def test_more_losses_than_one_record_holds_are_all_reported():
     assert len({loss["path"] for report in worker.loss_reports for loss in report.losses}) == 200
 
 
+@pytest.mark.uncompiled
 def test_a_fault_in_the_core_costs_only_its_record(monkeypatch):
     real = Translator.request
     monkeypatch.setattr(
@@ -248,6 +249,7 @@ def test_a_fault_in_the_core_costs_only_its_record(monkeypatch):
     assert "secret" not in worker.dead_letters[0].message + json.dumps(worker.answers()[0].json)
 
 
+@pytest.mark.uncompiled
 def test_a_fault_in_the_worker_itself_blocks_no_partition(monkeypatch):
     real = partition.receive
     monkeypatch.setattr(

@@ -5,41 +5,31 @@ aborted transactions, each as a producer and its first offset, and leaves the fi
 on, the producer's transactional batches are to be skipped, until its next control batch marks the transaction's end.
 `committed_batches` does this from the batches' headers alone. Each is unpacked only when its turn comes.
 
-For writing, `BatchAppender` builds batches as records come, so that no list of records is held in between.
+For writing, `BatchAppender` fills batches as records come. records.py has the format of each record.
 """
 
 import struct
+import time
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
-from aiokafka import errors
-from aiokafka.partitioner import murmur2
-from aiokafka.record.default_records import DefaultRecordBatch, DefaultRecordBatchBuilder, _DefaultRecordBatchPy
-from aiokafka.record.util import decode_varint
+from aiokafka import codec, errors
+from aiokafka.record.default_records import DefaultRecordBatch
+from aiokafka.record.util import calc_crc32c
 
 from milena.topics.kafka.internals.cluster import Partition
+from milena.topics.kafka.internals.records import FetchedRecord, read_records, record_size, write_record
 
-Headers = list[tuple[str, bytes | None]]
-
-_CODECS = {"none": 0, "gzip": 1, "snappy": 2, "lz4": 3, "zstd": 4}
-_LARGEST_BATCH_BYTES = 1 << 20  # unless one record alone is larger
-_BATCH_START = struct.Struct(">qi")  # the base offset, and the length of what follows
-_LEADER_EPOCH = slice(12, 16)
-
-
-class FetchedRecord(NamedTuple):
-    """A fetched record. aiokafka's compiled records have the same attributes, and are passed on unwrapped."""
-
-    offset: int
-    timestamp: int
-    key: bytes | None
-    value: bytes | None
-    headers: Headers
-
-
-class GarbledRecord(FetchedRecord):
-    """A record with a header name that is not UTF-8. Brokers accept these; the name is given with replacements."""
+_COMPRESSIONS: Final = ("none", "gzip", "snappy", "lz4", "zstd")  # by the number that a batch's attributes hold
+_TRANSACTIONAL: Final = 0x10
+_LARGEST_BATCH_BYTES: Final = 1 << 20  # unless one record alone is larger
+_RECORD_FRAMING_BYTES: Final = 12  # at most: its length, attributes, time and place
+_BATCH_START: Final = struct.Struct(">qi")  # the base offset, and the length of what follows
+_BEFORE_CHECKED: Final = struct.Struct(">qiibI")  # those two, the leader's epoch, the format's version and a checksum
+# The attributes, the last record's place, two timestamps, the producer's id, epoch and sequence number, and a count.
+_CHECKED: Final = struct.Struct(">hiqqqhii")
+_HEAD_BYTES: Final[int] = _BEFORE_CHECKED.size + _CHECKED.size
+_LEADER_EPOCH: Final = slice(12, 16)
 
 
 class FetchedBatch(NamedTuple):
@@ -52,13 +42,23 @@ class FetchedBatch(NamedTuple):
     def unpack(self, position: int) -> list[FetchedRecord]:
         """Its records from `position` on. A broker sends whole batches, even from before the offset asked for."""
         batch = DefaultRecordBatch(self.data)
+        data, start, count = self.data, _HEAD_BYTES, _CHECKED.unpack_from(self.data, _BEFORE_CHECKED.size)[-1]
+        if batch.compression_type:
+            data, start = bytes(_codec(_COMPRESSIONS[batch.compression_type], "decode")(data[start:])), 0
         try:
-            records = list(batch)
-        except UnicodeDecodeError:
-            records = list(_decode_leniently(self.data))
+            records = read_records(data, start, count, batch.base_offset, batch.first_timestamp)
+        except IndexError:
+            raise errors.CorruptRecordException from None
+        if batch.timestamp_type:  # The topic keeps the broker's time, and not the producer's.
+            for record in records:
+                record.timestamp = batch.max_timestamp
         if batch.base_offset < position:
             return [record for record in records if record.offset >= position]
         return records
+
+
+def _codec(compression: str, direction: str) -> Any:
+    return getattr(codec, f"{compression}_{direction}")
 
 
 def committed_batches(
@@ -95,56 +95,37 @@ def _whole_batches(data: bytes) -> Iterator[bytes]:
         start = end
 
 
-def _decode_leniently(raw: bytes) -> Iterator[FetchedRecord]:
-    """aiokafka fails a whole batch for one header name that is not UTF-8. This marks only that record."""
-    batch = _DefaultRecordBatchPy(raw)
-    batch._maybe_uncompress()
-    buffer, position = batch._buffer, batch._pos
+class RecordBatch:
+    """A transaction's records for one partition. They all get the time at which the first was added."""
 
-    def number() -> int:
-        nonlocal position
-        value: int
-        value, position = decode_varint(buffer, position)
-        return value
+    def __init__(self, compression: str) -> None:
+        self.compression = compression
+        self.records = 0
+        self.size = _HEAD_BYTES  # before compression
+        self._pieces: list[bytes] = []
+        self._timestamp = int(time.time() * 1000)
 
-    def blob() -> bytes | None:
-        nonlocal position
-        if (length := number()) < 0:
-            return None
-        position += length
-        return bytes(buffer[position - length : position])
+    def add(self, key: bytes | None, value: bytes | None, packed_headers: bytes) -> None:
+        self.size += write_record(self._pieces, self.records, key, value, packed_headers)
+        self.records += 1
 
-    for _ in range(batch._num_records):
-        _length, _attributes, delay, index = number(), number(), number(), number()
-        key, value = blob(), blob()
-        pairs = [(blob() or b"", blob()) for _ in range(number())]
-        headers = [(name.decode(errors="replace"), content) for name, content in pairs]
-        intact = all(name.encode() == pair[0] for (name, _), pair in zip(headers, pairs, strict=True))
-        kind = FetchedRecord if intact else GarbledRecord
-        yield kind(batch.base_offset + index, batch.first_timestamp + delay, key, value, headers)
-
-
-def record_size(key: bytes | None, value: bytes | None, headers: Headers) -> int:
-    """An upper bound on the bytes that a record takes in a batch."""
-    size: int = DefaultRecordBatchBuilder.size_of(key, value, headers)
-    return size
-
-
-class RecordBatch(NamedTuple):
-    """A record batch that lacks only its producer's id and sequence number."""
-
-    builder: Any
-    records: int
-    compression: str
+    def sealed(self, producer_id: int = -1, epoch: int = -1, sequence: int = 0) -> bytes:
+        """The batch as a broker takes it."""
+        attributes, made = _TRANSACTIONAL | _COMPRESSIONS.index(self.compression), self._timestamp
+        head = _CHECKED.pack(attributes, self.records - 1, made, made, producer_id, epoch, sequence, self.records)
+        pieces = self._pieces
+        if self.compression != "none":
+            pieces = [bytes(_codec(self.compression, "encode")(b"".join(pieces)))]
+        checked = b"".join([head, *pieces])
+        length = _BEFORE_CHECKED.size - _BATCH_START.size + len(checked)
+        return _BEFORE_CHECKED.pack(0, length, -1, 2, calc_crc32c(checked)) + checked
 
 
 class BatchAppender:
-    """Appends records for one partition straight into Kafka's batch format, starting a new batch when one is full.
+    """Appends records for one partition to a batch, and starts a new batch when one is full.
 
     `batch_bytes` gives a topic's present limit. `on_first_record` is called when an empty appender gets a record.
     """
-
-    __slots__ = ("_batch_bytes", "_builder", "_compression", "_count", "_full", "_on_first_record", "partition")
 
     def __init__(
         self,
@@ -157,40 +138,20 @@ class BatchAppender:
         self._compression = compression
         self._batch_bytes = batch_bytes
         self._on_first_record = on_first_record
-        self._full: list[RecordBatch] = []
-        self._builder: Any = None
-        self._count = 0  # records in `_builder`
+        self._batches: list[RecordBatch] = []
+        self._limit = 0  # of the last batch
 
-    def add(self, key: bytes | None, value: bytes | None, headers: Headers) -> None:
+    def add(self, key: bytes | None, value: bytes | None, packed_headers: bytes) -> None:
         """The caller has made sure that the topic has room for the record."""
-        # The builder's `append` returns None if the batch is full.
-        if self._count and self._builder.append(self._count, None, key, value, headers) is not None:
-            self._count += 1
-            return
-        if self._count:
-            self._full.append(RecordBatch(self._builder, self._count, self._compression))
-        else:
+        batches = self._batches
+        if not batches:
             self._on_first_record(self)
-        self._builder = DefaultRecordBatchBuilder(
-            magic=2,
-            compression_type=_CODECS[self._compression],
-            is_transactional=True,
-            producer_id=-1,  # The transaction sets this, the epoch and the sequence number when it sends the batch.
-            producer_epoch=-1,
-            base_sequence=0,
-            batch_size=min(_LARGEST_BATCH_BYTES, self._batch_bytes(self.partition.topic)),
-        )
-        self._builder.append(0, None, key, value, headers)
-        self._count = 1
+        size = record_size(key, value, packed_headers) + _RECORD_FRAMING_BYTES
+        if not batches or batches[-1].size + size > self._limit:
+            batches.append(RecordBatch(self._compression))
+            self._limit = min(_LARGEST_BATCH_BYTES, self._batch_bytes(self.partition.topic))
+        batches[-1].add(key, value, packed_headers)
 
     def take(self) -> list[RecordBatch]:
-        batches = [*self._full, RecordBatch(self._builder, self._count, self._compression)]
-        self._full, self._builder, self._count = [], None, 0
+        batches, self._batches = self._batches, []
         return batches
-
-
-@lru_cache(maxsize=1024)
-def hash_key(key: bytes) -> int:
-    """The hash by which Java's default partitioner places a key. It is slow, and a stream's chunks share one key."""
-    hashed: int = murmur2(key)
-    return hashed & 0x7FFFFFFF

@@ -22,6 +22,7 @@ import contextlib
 import time
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from aiokafka import errors
@@ -199,10 +200,9 @@ class TransactionalWriter:
         """Give a batch this writer's id and epoch, and the partition's next sequence number."""
         sequence = self._sequences[partition]
         self._sequences[partition] = (sequence + batch.records) % _SEQUENCE_MODULUS
-        builder = batch.builder
-        builder.set_producer_state(*self._producer, sequence)
-        slow = batch.compression != "none" and builder.size() > _SLOW_TO_COMPRESS_BYTES
-        return _Sealed(await asyncio.to_thread(builder.build) if slow else builder.build(), batch.compression)
+        is_slow = batch.compression != "none" and batch.size > _SLOW_TO_COMPRESS_BYTES
+        seal = partial(batch.sealed, *self._producer, sequence)
+        return _Sealed(await asyncio.to_thread(seal) if is_slow else seal(), batch.compression)
 
     async def _send_next_batches(
         self, node: int, led: list[Partition], unsent: Mapping[Partition, deque[_Sealed]]

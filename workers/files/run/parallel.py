@@ -48,7 +48,6 @@ def run_in_order(
 def _run_in_pool(
     step: Callable[[FileRecord], T], batches: Iterator[list[FileRecord]], jobs: int
 ) -> Iterator[tuple[FileRecord, T]]:
-    _keep_freed_buffers()
     pending: deque[tuple[list[FileRecord], Future[list[T]]]] = deque()
     with processes.started(step, jobs) as submit:
         for batch in batches:
@@ -58,14 +57,6 @@ def _run_in_pool(
                 yield from zip(done, future.result(), strict=True)
         for done, future in pending:
             yield from zip(done, future.result(), strict=True)
-
-
-def _keep_freed_buffers() -> None:
-    """glibc would give each batch's buffers back to the kernel, and fault them in again for the next one.
-
-    Once it has freed a block, it keeps up to twice that size: see M_MMAP_THRESHOLD in mallopt(3).
-    """
-    bytes(16 * _BATCH_CHARACTERS)
 
 
 def _is_far_ahead(pending: Sequence[tuple[list[FileRecord], object]], jobs: int) -> bool:

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-import msgspec
-
 from milena.ir import Context, TranslationError
 from milena.ir.formats import get_format
+from milena.ir.native import replace
 from milena.topics.config import Config
 from milena.topics.config.model import as_names
 from milena.topics.contract import Envelope, Side, encode_value, read_envelope
@@ -102,8 +101,8 @@ class RecordMaker:
         if exchange.chunks is not None:
             shared = self._envelope(exchange, to, context, streamed=True)
             for seq, chunk in enumerate(exchange.chunks):
-                yield UnkeyedRecord("responses", msgspec.structs.replace(shared, seq=seq), encode_value(chunk))
-            yield UnkeyedRecord("responses", msgspec.structs.replace(shared, kind="end", seq=len(exchange.chunks)), b"")
+                yield UnkeyedRecord("responses", replace(shared, seq=seq), encode_value(chunk))
+            yield UnkeyedRecord("responses", replace(shared, kind="end", seq=len(exchange.chunks)), b"")
 
     def _envelope(
         self, exchange: Exchange, to: tuple[str, ...], context: Context | None, *, streamed: bool

@@ -13,6 +13,7 @@ from aiokafka import errors
 from milena.topics.kafka.internals.cluster import EARLIEST, LATEST, Cluster, Partition
 from milena.topics.kafka.internals.fetch_cursor import FetchCursor
 from milena.topics.kafka.internals.fetcher import read_up_to
+from milena.topics.kafka.internals.records import NO_HEADERS
 from milena.topics.provision.plan import CHANGELOG_RECORD_BYTES
 from milena.workers.translator.changelog import Change
 from milena.workers.translator.driver.outbox import Outbox
@@ -63,7 +64,7 @@ class ChangelogWriter:
         self._topic = changelog_topic
         self._prefix = source.topic.encode() + _SEPARATOR
         # Streams' heads are nearly alike, and shrink up to tenfold. No other client has to read this topic.
-        self._add = outbox.appender(changelog_topic, source.partition, "zstd").add
+        self._appender = outbox.appender(changelog_topic, source.partition, "zstd")
 
     @property
     def room(self) -> int:
@@ -74,6 +75,6 @@ class ChangelogWriter:
         """Returns whether there were any."""
         written = False
         for key, value in changes:
-            self._add(self._prefix + key, value, [])
+            self._appender.add(self._prefix + key, value, NO_HEADERS)
             written = True
         return written

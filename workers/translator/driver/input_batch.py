@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from milena.topics.kafka.internals.cluster import Partition
-from milena.topics.kafka.internals.record_batches import FetchedRecord
+from milena.topics.kafka.internals.records import FetchedRecord
 from milena.workers.translator.heavy_job import HeavyJob, HeavyResult
 from milena.workers.translator.partition import Deferred, PartitionTranslator
 from milena.workers.translator.record_errors import RecordError

@@ -11,20 +11,23 @@ has a limit of 0, and so costs only the records that are meant for it.
 
 import time
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from aiokafka import errors
+from mypy_extensions import mypyc_attr
 
 from milena.topics.kafka.internals.cluster import Cluster, Partition
-from milena.topics.kafka.internals.record_batches import BatchAppender, FetchedBatch, RecordBatch, hash_key
+from milena.topics.kafka.internals.record_batches import BatchAppender, FetchedBatch, RecordBatch
+from milena.topics.kafka.internals.records import hash_key
 from milena.workers.monitoring.transaction_stats import TransactionStats
 
 LogLine = tuple[str, dict[str, object]]  # a message and its facts
 
-_FRAMING_BYTES = 128  # a batch's header and one record's lengths
+_FRAMING_BYTES: Final = 128  # a batch's header and one record's lengths
 _REFUSAL_SECONDS = 60.0
 
 
+@mypyc_attr(serializable=True)  # A helper process gets a copy.
 class Destinations:
     """The topics that the worker writes to: their partitions, and how large a record each takes."""
 
@@ -120,14 +123,15 @@ class Outbox:
 
     def appender(self, topic: str, partition: int, compression: str | None = None) -> BatchAppender:
         """An appender stays valid from one transaction to the next, and keeps the compression that it was made with."""
-        if (topic, partition) not in self._appenders:
-            self._appenders[topic, partition] = BatchAppender(
+        appender = self._appenders.get((topic, partition))
+        if appender is None:
+            appender = self._appenders[topic, partition] = BatchAppender(
                 Partition(topic, partition),
                 self.destinations.compression(compression or self._compression),
                 self.destinations.batch_bytes,
                 on_first_record=self.filled.append,
             )
-        return self._appenders[topic, partition]
+        return appender
 
     def add(
         self, output: Mapping[Partition, list[FetchedBatch]], stats: TransactionStats, warnings: list[LogLine]
@@ -136,7 +140,7 @@ class Outbox:
         for partition, batches in output.items():
             for batch in batches:
                 for record in batch.unpack(0):
-                    self.appender(*partition).add(record.key, record.value, record.headers)
+                    self.appender(*partition).add(record.key, record.value, record.packed_headers)
         self.stats.add(stats)
         self.warnings += warnings
 

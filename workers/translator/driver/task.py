@@ -25,7 +25,7 @@ from msgspec.structs import replace
 from milena.topics.kafka.internals.cluster import Cluster, Partition
 from milena.topics.kafka.internals.fetch_cursor import NO_EPOCH, FetchCursor, Jump
 from milena.topics.kafka.internals.fetcher import read_up_to
-from milena.topics.kafka.internals.record_batches import FetchedRecord, record_size
+from milena.topics.kafka.internals.records import FetchedRecord
 from milena.workers.translator import changelog
 from milena.workers.translator.changelog import Position
 from milena.workers.translator.driver.changelog_topic import ChangelogWriter
@@ -236,4 +236,4 @@ class PartitionTask:
 
 
 def _size_of(records: list[FetchedRecord]) -> int:
-    return sum([record_size(record.key, record.value, record.headers) for record in records])
+    return sum([record.size for record in records])
