@@ -27,6 +27,8 @@ COMPILED = (
         "workers/translator/*.py",
         "workers/translator/driver/outbox.py",
     ),
+    *("workers/files/read/containers/cursor.py", "workers/files/read/containers/json_values.py"),
+    *("workers/files/convert.py", "workers/files/run/counts.py"),
     *("workers/providers/dispatch.py", "workers/providers/events.py"),
     *("workers/monitoring/series.py", "workers/monitoring/transaction_stats.py"),
 )

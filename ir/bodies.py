@@ -22,7 +22,7 @@ _Digits: Final = jiter.LosslessFloat
 
 def parse_body(data: bytes, root: str, report: Report) -> Any:
     """`root` is `request` or `response`. A request with a member given twice is refused; an answer is paid for."""
-    if (sound := _parse_if_sound(data)) is not None:
+    if (sound := parse_sound(data)) is not None:
         return sound
     value, mended, duplicate = _parse_carefully(data, root)
     if mended:
@@ -42,7 +42,7 @@ def parse_record(text: bytes | str, path: str = "") -> Any:
     A number that a float would change, and a string with half of a character, stay a `msgspec.Raw`.
     """
     data = as_bytes(text, path)
-    if (sound := _parse_if_sound(data)) is not None:
+    if (sound := parse_sound(data)) is not None:
         return sound
     value, mended, duplicate = _parse_carefully(data, path)
     if duplicate:
@@ -52,7 +52,7 @@ def parse_record(text: bytes | str, path: str = "") -> Any:
     return value
 
 
-def _parse_if_sound(data: bytes) -> Any:
+def parse_sound(data: bytes) -> Any:
     """None unless the text is an object or a list with nothing wrong in it."""
     if len(data) > MAX_BODY_BYTES:
         return None

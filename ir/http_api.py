@@ -1,7 +1,6 @@
 """How a format travels over HTTP, for whoever calls a provider, stands in for one or reads its logs."""
 
 import re
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 from urllib.parse import quote, unquote
@@ -22,8 +21,7 @@ class PathFacts(NamedTuple):
     stream: bool | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class HttpApi:
+class HttpApi(msgspec.Struct, frozen=True, kw_only=True):
     path: str
     """Where a request is posted. `{model}` stands for the model's name."""
     stream_path: str | None = None

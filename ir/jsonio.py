@@ -27,9 +27,17 @@ MAX_DEPTH: Final = 200
 _TOO_DEEP: Final = f"nested more than {MAX_DEPTH} levels deep"
 
 _LARGEST_FOR_ORJSON: Final = 1 << 22
+LARGEST_DISPOSABLE: Final = _LARGEST_FOR_ORJSON  # `dump_body` takes one to be small.
 
 dump: Final = msgspec.json.Encoder(enc_hook=to_struct).encode
 """For structs, and for values as small as a chunk."""
+
+
+class Disposable:
+    """A body out of what `bodies.parse_sound` gave, for which its owner has no more use. It need not be parsed again."""
+
+    def __init__(self, value: dict[str, Any]) -> None:
+        self.value = value
 
 
 def dump_body(body: Any, source_size: int) -> bytes:
@@ -82,6 +90,8 @@ def as_bytes(body: Body, path: str) -> bytes:
     try:
         if isinstance(body, str):
             return body.encode(errors="backslashreplace")  # Which spells half of a surrogate pair as JSON does.
+        if isinstance(body, Disposable):
+            return dump(body.value)
         return bytes(body) if isinstance(body, bytearray | memoryview) else _dump_with_halves(body)
     except RecursionError:
         raise TranslationError("too-deep", _TOO_DEEP, path) from None

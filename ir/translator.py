@@ -22,7 +22,7 @@ from milena.ir.context import Context, as_context
 from milena.ir.exceptions import TranslationError
 from milena.ir.format import Format
 from milena.ir.formats import get_format
-from milena.ir.jsonio import Body, as_bytes, dump, dump_body, parse_json
+from milena.ir.jsonio import Body, Disposable, as_bytes, dump, dump_body, parse_json
 from milena.ir.losses.loss import Loss
 from milena.ir.losses.policy import LossPolicy
 from milena.ir.losses.remainders import Remainders, strip
@@ -116,9 +116,8 @@ class Translator:
         self, body: Body, *, model: str | None = None, stream: bool | None = None, operation: Operation = "chat"
     ) -> Result:
         """`model`, `stream` and `operation` are for what HTTP keeps outside the body."""
-        data = as_bytes(body, "request")
         report = Report()
-        parsed = parse_body(data, "request", report)
+        data, parsed = self._parse(body, "request", report, operation)
         if type(parsed) is not dict:
             raise wrong_shape("request", dict, parsed)
         is_count = operation == "count_tokens"
@@ -183,14 +182,14 @@ class Translator:
 
         A context names the operation, so `operation` is only for an answer that has none.
         """
-        data, context = as_bytes(body, "response"), as_context(context)
+        context = as_context(context)
         model = model or (context.provider_model if context else None)
         if context and context.operation != "chat":
             operation = context.operation
         if operation != "chat":
-            return self._other_answer(data, context, model, operation)
+            return self._other_answer(as_bytes(body, "response"), context, model, operation)
         report = Report()
-        parsed = parse_body(data, "response", report)
+        data, parsed = self._parse(body, "response", report, operation)
         if is_error(parsed):
             return self._error(data, parsed, None, None)
         if type(parsed) is not dict:
@@ -271,6 +270,14 @@ class Translator:
         if type(parsed) is not dict:
             raise wrong_shape("response", dict, parsed)
         return stream.replay(self._source.read_response(parsed, stream.model))
+
+    def _parse(self, body: Body, root: str, report: Report, operation: Operation) -> tuple[bytes, Any]:
+        """A chat between two formats is always written anew, and so can do without its source's bytes."""
+        is_rewritten = self._source is not self._target and not self._source.neutral and operation == "chat"
+        if is_rewritten and isinstance(body, Disposable):
+            return b"", body.value
+        data = as_bytes(body, root)
+        return data, parse_body(data, root, report)
 
     def _other_answer(self, data: bytes, context: Context | None, model: str | None, operation: Operation) -> Result:
         self._target.check_operation(operation, None)

@@ -26,8 +26,10 @@ from milena.topics.contract import (
     PROVIDER,
     PROVIDER_MODEL,
     REPLY_PARTITION,
+    SEQ,
     TARGET,
     Envelope,
+    Header,
     encode_value,
     read_envelope,
 )
@@ -102,32 +104,46 @@ class _Inbox:
         self._records: deque[TopicRecord] = deque()
         self._size = 0
         self._is_closed = False
-        self._has_news = asyncio.Event()
+        self._waiter: asyncio.Future[None] | None = None
 
     def put(self, record: TopicRecord) -> None:
         self.overflowed = self._size > self._limit
         if not self.overflowed:
             self._size += len(record.value or b"") + _RECORD_BYTES
             self._records.append(record)
-            self._has_news.set()
+            self._wake()
 
     def close(self) -> None:
         self._is_closed = True
-        self._has_news.set()
+        self._wake()
 
     async def get(self, timeout: float) -> list[TopicRecord]:
         """The next few. There are none only if the inbox has been closed."""
         if not (self._records or self._is_closed):
             if self.overflowed:
                 raise ReadTooSlowly(f"more than {self._limit} bytes of the answer were waiting to be read")
-            self._has_news.clear()
-            async with asyncio.timeout(timeout):
-                await self._has_news.wait()
+            await self._wait(timeout)
         records, size_before = [], self._size
         while self._records and size_before - self._size < _MOST_BYTES_AT_ONCE:
             records.append(self._records.popleft())
             self._size -= len(records[-1].value or b"") + _RECORD_BYTES
         return records
+
+    async def _wait(self, timeout: float) -> None:
+        """An Event within `asyncio.timeout` would cost more than all else that is done for a chunk."""
+        loop = asyncio.get_running_loop()
+        self._waiter = loop.create_future()
+        timer = loop.call_later(timeout, self._wake)
+        try:
+            await self._waiter
+        finally:
+            timer.cancel()
+        if not (self._records or self._is_closed):
+            raise TimeoutError
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
 
 class Client:
@@ -279,13 +295,13 @@ class Client:
         inbox = self._calls[key] = _Inbox(2 * self._config.limits.record_bytes * len(awaited))
         try:
             await self._sender.deliver(record)
+            reader = _ReplyReader()
             while awaited:
                 replies, records = await inbox.get(timeout), []
                 if not replies:
                     raise self._why_stopped()
                 for reply in replies:
-                    envelope = read_envelope(reply.headers)
-                    answer = _answer_of(reply, envelope)
+                    envelope, answer = reader.read(reply)
                     records.append((envelope, answer))
                     if envelope.kind != "chunk":
                         # An error that names no target is the refusal of the request as a whole.
@@ -342,8 +358,19 @@ class Client:
         return failure or RuntimeError("the client is not open: use it inside `async with`")
 
 
-def _answer_of(record: TopicRecord, envelope: Envelope) -> Answer:
-    labels = {name: value.decode(errors="replace") for name, value in envelope.others if value}
-    return Answer(
-        record.value or b"", envelope.losses, labels.get(PROVIDER), labels.get(PROVIDER_MODEL), labels.get(TARGET)
-    )
+class _ReplyReader:
+    """Reads a chunk's headers only if they differ from the last one's in more than llm-seq, which no caller needs."""
+
+    def __init__(self) -> None:
+        self._unnumbered: tuple[Header, ...] | None = None
+        self._envelope = Envelope("response")
+        self._labels: list[str | None] = []
+
+    def read(self, record: TopicRecord) -> tuple[Envelope, Answer]:
+        headers = record.headers
+        unnumbered = headers[:-1] if headers and headers[-1][0] == SEQ else None  # A worker writes the number last.
+        if unnumbered is None or unnumbered != self._unnumbered:
+            self._unnumbered, self._envelope = unnumbered, read_envelope(headers)
+            others = {name: value.decode(errors="replace") for name, value in self._envelope.others if value}
+            self._labels = [others.get(name) for name in (PROVIDER, PROVIDER_MODEL, TARGET)]
+        return self._envelope, Answer(record.value or b"", self._envelope.losses, *self._labels)

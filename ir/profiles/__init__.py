@@ -4,7 +4,6 @@ import re
 import tomllib
 from fnmatch import fnmatchcase
 from functools import cache
-from importlib.resources import files
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -32,7 +31,7 @@ class Profiles:
     @classmethod
     @cache
     def built_in(cls) -> Self:
-        return cls(tomllib.loads(files(__name__).joinpath("built_in.toml").read_text(encoding="utf-8")))
+        return cls(tomllib.loads(Path(__file__).with_name("built_in.toml").read_text(encoding="utf-8")))
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:

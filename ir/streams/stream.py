@@ -19,7 +19,7 @@ from zlib import crc32
 from milena.ir.bodies import parse_record
 from milena.ir.exceptions import TranslationError
 from milena.ir.format import Format
-from milena.ir.jsonio import Body, as_bytes, decode_as, decoder, dump, parse_unicode
+from milena.ir.jsonio import Body, Disposable, as_bytes, decode_as, decoder, dump, parse_unicode
 from milena.ir.losses.loss import Loss, without_positions
 from milena.ir.losses.policy import LossPolicy
 from milena.ir.losses.report import Report
@@ -151,7 +151,10 @@ class Stream:
     def feed(self, chunk: Body) -> StreamResult:
         """Translate the data of one event. After a `TranslationError`, only `abort` is of use."""
         state = self._state
-        data = chunk if type(chunk) is bytes else as_bytes(chunk, f"chunks.{state.chunks}")
+        if isinstance(chunk, Disposable) and self._sequencer.mode != "pass":
+            state.chunks += 1
+            return self._step(chunk)
+        data = chunk if type(chunk) is bytes else as_bytes(chunk, position_in("chunks", state.chunks))
         slot = self._sequencer.flowing if self._fast_path else None
         if slot is not None and len(data) < _FAST_PATH_BYTES and (text := self._reader.fast_delta(data, slot.key)):
             state.chunks += 1
@@ -206,7 +209,7 @@ class Stream:
         saved = dump(SavedStream(self._state, reader, writer, self._journal.size, journal))
         return _sealed(saved[:-1], segments_checksum)
 
-    def _step(self, given: bytes | Response | ApiError | None) -> StreamResult:
+    def _step(self, given: bytes | Disposable | Response | ApiError | None) -> StreamResult:
         """`given` is a chunk, a whole answer, or None for the end of the source."""
         state, report = self._state, self._out.report
         outcome, started = state.outcome, state.head is not None and not state.start_owed
@@ -214,6 +217,8 @@ class Stream:
             try:
                 if isinstance(given, bytes):
                     self._read(given)
+                elif isinstance(given, Disposable):
+                    self._read_parsed(given.value, position_in("chunks", state.chunks - 1))
                 elif isinstance(given, Response):
                     self._sequencer.replay(given)
                 elif given is None:
@@ -246,7 +251,7 @@ class Stream:
         return StreamResult(chunks, losses, state.outcome, state.usage, state.status)
 
     def _read(self, data: bytes) -> None:
-        state, sequencer = self._state, self._sequencer
+        state = self._state
         path = position_in("chunks", state.chunks - 1)
         if len(data) < 16 and data.strip() in _TERMINATORS:
             if not state.outcome:
@@ -254,23 +259,27 @@ class Stream:
             return
         if not data.startswith(b"{") and data.lstrip()[:1] in (b"", b":"):
             return  # A keep-alive: nothing, or an SSE comment.
-        chunk = self._parse(data, path)
+        if self._read_parsed(self._parse(data, path), path) and self._sequencer.mode == "pass":
+            self._out.chunks = [self._with_callers_model(data)]
+
+    def _read_parsed(self, chunk: Any, path: str) -> bool:
+        """False for a chunk that is no part of the answer."""
+        state, sequencer = self._state, self._sequencer
         if state.outcome:
             self._read_after_end(chunk, path)
-            return
+            return False
         if state.head is None and type(chunk) is dict and not self._reader.can_come_first(chunk):
             state.missed_beginning = True
             self._take_over()
             sequencer.fail(ApiError(ErrorClass.SERVER, _NO_BEGINNING, 502), "cut")
-            return
+            return False
         if isinstance(chunk, dict):
             self._reader.read(chunk, path, sequencer)
         elif is_error(chunk):
             sequencer.fail(read_error(chunk, None, path))
         else:
             raise wrong_shape(path, dict, chunk)
-        if sequencer.mode == "pass":
-            self._out.chunks = [self._with_callers_model(data)]
+        return True
 
     def _parse(self, data: bytes, path: str) -> Any:
         """Parse a chunk, which may end or begin with half of a character."""

@@ -95,7 +95,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
     group: str = ""  # Empty means the prefix; read `group_id`.
     idle_timeout: Annotated[float, Meta(gt=0, le=7 * 24 * 3600)] = 300.0  # Seconds of silence that end a stream.
     stall_timeout: Annotated[float, Meta(gt=0)] = 60.0  # Seconds of lag without progress that fail /healthz.
-    gather_seconds: Annotated[float, Meta(ge=0, le=1)] = 0.04  # The least time between an executor's writes of chunks.
+    gather_seconds: Annotated[float, Meta(ge=0, le=1)] = 0.1  # For which a busy executor may hold chunks back.
     formats: Names = ()  # Empty means every installed one; read `output_formats`.
     profiles: str | None = None
     limits: Limits = Limits()

@@ -13,7 +13,7 @@ from milena.topics.config import Config
 from milena.topics.contract import Header
 from milena.topics.exceptions import SetupError, Unreachable
 from milena.topics.kafka.describe import require_existing
-from milena.topics.kafka.internals.records import hash_key
+from milena.topics.kafka.internals.records import hash_key, header_bytes
 from milena.topics.kafka.internals.shutdown import stop_producer
 from milena.topics.kafka.security import connection_options
 
@@ -80,8 +80,7 @@ class Sender:
         """After a batch that the broker refuses, an idempotent producer's later ones fail too, so refuse it here."""
         if not 0 <= (record.partition or 0) < self._partitions[record.topic]:
             raise Unsendable(f"{record.topic} has no partition {record.partition}")
-        size = len(record.key or b"") + len(record.value)
-        size += sum(len(name.encode()) + len(value or b"") for name, value in record.headers)
+        size = len(record.key or b"") + len(record.value) + header_bytes(record.headers)
         limit = self._config.limits.record_bytes
         if size > limit:
             raise Unsendable(f"the record has {size} bytes, and limits.record_bytes is {limit}")

@@ -15,6 +15,7 @@ from milena.topics.contract import PROVIDER_MS, SEQ, Envelope, Header, Kind, num
 from milena.topics.exceptions import Unreachable
 from milena.topics.kafka.sender import OutgoingRecord, Sender
 
+_PAUSE_FOR_A_STREAM = 0.004  # seconds
 _MOST_GATHERED_BYTES = 64 << 10  # of one stream. Beyond this it waits for Kafka, and its provider for it.
 
 
@@ -28,10 +29,13 @@ async def enqueue(sender: Sender, record: OutgoingRecord) -> asyncio.Future[Any]
 
 
 class Gatherer:
-    """Writes what the streams have gathered, and then pauses. So a chunk that comes after a lull does not wait."""
+    """Writes what the streams have gathered, and then pauses. So a chunk that comes after a lull does not wait.
 
-    def __init__(self, pause_seconds: float) -> None:
-        self._pause_seconds = pause_seconds
+    The pause grows with the number of streams. A few cost little, and are hardly held up.
+    """
+
+    def __init__(self, longest_pause: float) -> None:
+        self._longest_pause = longest_pause
         self._writers: dict[AnswerWriter, None] = {}
         self._has_chunks = asyncio.Event()
 
@@ -46,7 +50,7 @@ class Gatherer:
             writers, self._writers = self._writers, {}
             for writer in writers:
                 await writer.flush()
-            await asyncio.sleep(self._pause_seconds)
+            await asyncio.sleep(min(len(writers) * _PAUSE_FOR_A_STREAM, self._longest_pause))
 
 
 class AnswerWriter:

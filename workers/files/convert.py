@@ -2,18 +2,19 @@
 
 from enum import Enum
 from functools import cached_property
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 
 from milena.ir import Call, Context, Loss, Options, Profiles, Result, StreamResult, Translator, Usage
 from milena.ir.formats import get_format
+from milena.ir.jsonio import Disposable
 from milena.ir.losses.policy import LossPolicy
 from milena.workers.files.exchange import Exchange
 from milena.workers.files.read.json_text import DONE
 from milena.workers.files.read.recognition import IR_MARK
 
-_DONE_CHUNK = DONE.encode()
+_DONE_CHUNK: Final = DONE.encode()
 
 
 class AnswerForm(Enum):
@@ -61,6 +62,7 @@ class Converter:
         )
         assert exchange.losses is not None
         translation = Translation(exchange, exchange.losses)
+        model = source.model if source.operation == "chat" else source.model or model_named(source.request)
         if source.request is not None:
             self._request(source, translation)
         if source.non_preferred is not None:
@@ -68,7 +70,6 @@ class Converter:
         if source.response is None and source.chunks is None:
             return translation
         context = _answer_context(source, target, translation.context)
-        model = source.model if source.operation == "chat" else source.model or model_named(source.request)
         back = self.translator(source.answer_format, target)
         call = Call(back, context, model=model, key=source.key, operation=source.operation)
         exchange.operation = call.operation
@@ -85,7 +86,9 @@ class Converter:
         if stream is None and source.chunks is not None and get_format(source.format).model_in_url():
             stream = True
         translator = self.translator(source.format, exchange.format, source.training)
-        result = translator.request(source.request, model=source.model, stream=stream, operation=source.operation)
+        result = translator.request(
+            _handed_over(source, source.request), model=source.model, stream=stream, operation=source.operation
+        )
         exchange.request = _raw(result.data)
         translation.losses += result.losses
         translation.model, translation.context = result.model, result.context
@@ -103,7 +106,9 @@ class Converter:
         ]
 
     def _response(self, source: Exchange, translation: Translation, call: Call) -> None:
-        result = call.answer(source.response, status=source.status or 200, retry_after=source.retry_after)
+        result = call.answer(
+            _handed_over(source, source.response), status=source.status or 200, retry_after=source.retry_after
+        )
         translation.usage = result.usage
         if isinstance(result, StreamResult):
             translation.exchange.chunks = [_embedded(chunk) for chunk in result.data]
@@ -122,15 +127,15 @@ class Converter:
 
     def _chunks(self, source: Exchange, translation: Translation, call: Call) -> None:
         exchange = translation.exchange
-        result = call.stream().feed_all(source.chunks or ())
+        model = source.model or model_named(source.chunks) if source.request is None else None
+        result = call.stream().feed_all([_handed_over(source, chunk) for chunk in source.chunks or ()])
         translation.losses += result.losses
         translation.stream_outcome, translation.usage = result.outcome, result.usage
         if call.wants_stream is False:
             exchange.response, exchange.status = msgspec.Raw(result.data[0]), result.status
         else:
             exchange.chunks = [_embedded(chunk) for chunk in result.data]
-        if source.request is None:
-            self._keep_model(exchange, source.model or model_named(source.chunks))
+        self._keep_model(exchange, model)
 
     def _keep_model(self, exchange: Exchange, model: str | None) -> None:
         if model and (exchange.model or exchange.format == "ir" or self._model_in_url(exchange.format)):
@@ -139,6 +144,10 @@ class Converter:
     def _model_in_url(self, target: str) -> bool:
         """Then a line of the log has to hold the model and the wish for a stream."""
         return get_format(target).model_in_url(self.options.profile)
+
+
+def _handed_over(source: Exchange, body: object) -> object:
+    return Disposable(body) if source.disposable and type(body) is dict else body
 
 
 def _answer_context(source: Exchange, target: str, of_request: Context | None) -> Context | None:

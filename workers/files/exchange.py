@@ -34,6 +34,7 @@ class Exchange(msgspec.Struct, kw_only=True):
     losses: list[Loss] | None = None
     members: Json = {}  # the line as it was read, so that other members pass through in their order
     envelope: str = "log"
+    disposable: bool = False  # it is translated only once, and so its bodies may be taken apart
     key: str = ""  # the id as text, or a name made from the record's position and content
 
     @property

@@ -8,8 +8,6 @@ import msgspec
 from milena.ir.http_api import HttpApi
 
 _STRING_HEADER = 7
-
-
 _AWS_EVENT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 

@@ -20,6 +20,7 @@ from milena.workers.gateway.framing import frame, keep_alive
 
 _SILENCES_BEFORE_BEGINNING = 3
 _STALLED_SECONDS = 30
+_NEVER_WAITS_BYTES = 8192  # An empty buffer takes so much at once, so such a write needs no timer.
 _APART_SECONDS = 0.25
 
 
@@ -105,11 +106,15 @@ class Reply:
                 }
                 self.response, self.is_streaming = web.StreamResponse(headers=headers | self._headers), True
                 await self.response.prepare(self._request)
-            try:
-                async with asyncio.timeout(_STALLED_SECONDS):
-                    await self.response.write(data)
-            except TimeoutError:
-                raise ConnectionAbortedError from None
+            transport = self._request.transport
+            if transport and not transport.get_write_buffer_size() and len(data) < _NEVER_WAITS_BYTES:
+                await self.response.write(data)
+            else:
+                try:
+                    async with asyncio.timeout(_STALLED_SECONDS):
+                        await self.response.write(data)
+                except TimeoutError:
+                    raise ConnectionAbortedError from None
             self._written_at = time.monotonic()
 
 

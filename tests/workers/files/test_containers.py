@@ -142,6 +142,7 @@ def test_deep_nesting_is_refused(record):
     assert kinds(read(f"{record}\n{CLEAN}")) == [(1, "too-deep"), "a", "b", "c"]
 
 
+@pytest.mark.uncompiled
 def test_a_record_over_the_size_limit_is_refused(monkeypatch):
     monkeypatch.setattr(json_values, "MAX_BODY_BYTES", 20_000)
     large = jsonl(exchange(request=chat_request("x" * 30_000)))

@@ -20,6 +20,7 @@ from milena.workers.files.exceptions import JobError
 from milena.workers.files.read.containers import FileRecords
 from milena.workers.files.records import FileRecord
 from milena.workers.files.run import parallel, processes
+from milena.workers.files.run.batches import BatchRunner
 from milena.workers.files.run.progress_bar import progress_bar
 from milena.workers.files.write import layouts, output_files, sinks
 from tests.workers.files.support import CLAUDE, batch_line, chat_request, exchange, jsonl, milena, save, translate
@@ -161,8 +162,10 @@ def test_a_second_signal_does_not_cut_the_clean_up_short(monkeypatch):
 
 
 def test_a_process_that_dies_while_it_sends_its_results_ends_the_run():
-    with processes.started(die_halfway_through_the_answer, 2) as submit, pytest.raises(JobError, match="was killed"):
-        submit([FileRecord("", 1)]).result(300)
+    with processes.Pool(BatchRunner(die_halfway_through_the_answer), 2) as pool:
+        pool.submit([FileRecord("", 1)])
+        with pytest.raises(JobError, match="was killed"):
+            pool.next_results()
 
 
 def die_halfway_through_the_answer(record):

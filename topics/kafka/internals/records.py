@@ -9,6 +9,7 @@ objects and back, which took longer than to translate the chunk. It also fails a
 not UTF-8, which brokers accept.
 """
 
+from collections.abc import Sequence
 from typing import Final, TypeAlias
 
 import msgspec
@@ -135,6 +136,11 @@ def pack_headers(headers: Headers) -> bytes:
     return _varint(len(headers)) + b"".join(_header_pieces(headers))
 
 
+def header_bytes(headers: Sequence[tuple[str, bytes | None]]) -> int:
+    """Of their names and values alone."""
+    return sum(len(name.encode()) + len(value or b"") for name, value in headers)
+
+
 class NumberedHeaders:
     """Packs the headers of records that differ only in the decimal number that the header at `index` holds."""
 
@@ -144,8 +150,16 @@ class NumberedHeaders:
         self._before, self._after = b"".join(before), b"".join(_header_pieces(headers[index + 1 :]))
 
     def packed(self, number: int) -> bytes:
-        digits = str(number).encode()
-        return b"".join((self._before, _varint(len(digits)), digits, self._after))
+        value = _SMALL_DECIMALS[number] if number < len(_SMALL_DECIMALS) else _decimal_blob(number)
+        return b"".join((self._before, value, self._after))
+
+
+def _decimal_blob(number: int) -> bytes:
+    digits = str(number).encode()
+    return _varint(len(digits)) + digits
+
+
+_SMALL_DECIMALS: Final = [_decimal_blob(number) for number in range(4096)]  # Most streams are shorter.
 
 
 def record_size(key: bytes | None, value: bytes | None, packed_headers: bytes = NO_HEADERS) -> int:

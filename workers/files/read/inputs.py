@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any, BinaryIO, cast
 
-from xopen import xopen
-
 from milena.workers.files import stores
 from milena.workers.files.exceptions import JobError, Rejected
 
@@ -76,6 +74,10 @@ def _unpacked(stored: "io.BufferedReader[Any]", path: str) -> Any:
         return _Inflated(stored)
     if stored.peek(2).startswith(_GZIP):
         return gzip.open(stored)  # xopen's faster reader drops the last records of a file that was cut
+    if stored.peek(1).startswith(b"{"):
+        return stored
+    from xopen import xopen  # It imports every compression library, which takes as long as a small job.
+
     return xopen(stored, "rb", threads=0)
 
 

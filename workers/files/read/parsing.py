@@ -8,6 +8,8 @@ from typing import Any, Literal
 import msgspec
 
 from milena.ir import TranslationError, detect_format, detect_operation
+from milena.ir.bodies import parse_sound
+from milena.ir.jsonio import LARGEST_DISPOSABLE
 from milena.ir.model import Json
 from milena.workers.files import rejects
 from milena.workers.files.exceptions import COMMAND_LINE, Rejected, Skipped
@@ -45,11 +47,14 @@ def file_records(inputs: Inputs, files: list[str] | None = None) -> FileRecords:
 
 
 def read_calls(
-    record: FileRecord, inputs: Inputs, found_fields: set[str] | None = None
+    record: FileRecord, inputs: Inputs, found_fields: set[str] | None = None, translated_once: bool = False
 ) -> Iterator[tuple[FileRecord, Exchange | UnusableRecord]]:
-    """Each call of a record, with a record that holds it alone. The fields that match are added to `found_fields`."""
+    """Each call of a record, with a record that holds it alone. The fields that match are added to `found_fields`.
+
+    With `translated_once`, the caller promises not to look at a body again once it has been translated.
+    """
     try:
-        value = _parse(record, inputs.encoding)
+        value, is_sound = _parse(record, inputs.encoding)
         origin = rejects.take_origin(value, record)
         calls = _split(record, value, inputs)
     except UNUSABLE as error:
@@ -59,9 +64,19 @@ def read_calls(
         if found_fields is not None and len(found_fields) < len(inputs.fields):
             found_fields |= fields_found(own_value, inputs.fields)
         try:
-            yield own_record, _read_call(own_record, own_value, origin, inputs)
+            exchange = _read_call(own_record, own_value, origin, inputs)
         except UNUSABLE as error:
             yield own_record, problem_of(own_record, error)
+        else:
+            may_dispose = translated_once and is_sound and len(record.text) <= LARGEST_DISPOSABLE and not inputs.fields
+            exchange.disposable = may_dispose and _has_bodies_of(exchange, value)
+            yield own_record, exchange
+
+
+def _has_bodies_of(exchange: Exchange, line: Json) -> bool:
+    """Whether they are just as they were parsed. Other sources may share one object among bodies, for example."""
+    bodies = (("request", exchange.request), ("response", exchange.response), ("chunks", exchange.chunks))
+    return exchange.envelope == "log" and all(body is None or body is line.get(name) for name, body in bodies)
 
 
 def problem_of(record: FileRecord, error: Rejected | Skipped | TranslationError) -> UnusableRecord:
@@ -100,13 +115,16 @@ def _read_call(record: FileRecord, value: Json, origin: rejects.Origin | FileRec
     return exchange
 
 
-def _parse(record: FileRecord, encoding: str | None) -> Json:
+def _parse(record: FileRecord, encoding: str | None) -> tuple[Json, bool]:
+    """The value, and whether there was nothing in its text to mend."""
     if record.fault and record.fault[0] == "skipped":
         raise Skipped(record.fault[1])
     if record.fault:
         raise Rejected(*record.fault)
     try:
-        value = parse(record.text.encode())
+        data = record.text.encode()
+        sound = parse_sound(data)
+        value = parse(data) if sound is None else sound
     except (UnicodeEncodeError, TranslationError) as error:
         raise why_unparsed(error, record, encoding) from None
     if isinstance(value, str):  # a record that was encoded twice
@@ -116,7 +134,7 @@ def _parse(record: FileRecord, encoding: str | None) -> Json:
     for name in ("messages", "conversations"):  # a table's column, which no source would know as text
         if isinstance(value.get(name), str) and value[name].lstrip().startswith("[") and "call_type" not in value:
             value[name] = _parse_cell(value[name], name)
-    return value
+    return value, sound is not None
 
 
 def _parse_cell(text: str, path: str) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from pathlib import Path
 
 from milena.workers.files.batch import request_index
 from milena.workers.files.batch.batch_sink import BatchSink
@@ -37,6 +38,12 @@ class Collector:
             self._missing_path = beside(job.output, "missing", ".jsonl")
             outputs.supersede(self._missing_path)
         self._sink = None if job.dry_run else _sink(job, step, outputs)
+
+    @property
+    def plain_output(self) -> Path | None:
+        """The output, if it is only the outcomes' bytes in their order, so that other processes can write it."""
+        is_in_order = not (self._retries or self._examples)
+        return self._sink.output.plain_path if is_in_order and isinstance(self._sink, SingleFileSink) else None
 
     def add(self, record: FileRecord, outcome: RecordOutcome) -> None:
         self.counts.found_fields.update(outcome.found_fields)

@@ -3,7 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Final
 
 from milena.ir import LOSS_CODES, Loss, is_lossy
 from milena.ir.losses.loss import without_positions
@@ -15,20 +16,20 @@ from milena.workers.files.wording import printable
 
 REPORT_VERSION = 1
 
-_SAMPLES = 3
-_MOST_NAMES = 200  # models and causes come from the data, so there is no end to them
-_OTHERS = "(others)"
+_SAMPLES: Final = 3
+_MOST_NAMES: Final = 200  # models and causes come from the data, so there is no end to them
+_OTHERS: Final = "(others)"
 _SEVERITIES = ("material", "advisory", "info")
 _NUMBER = re.compile(r"\d+")
 
 
-@dataclass
 class Group:
     """Records that have one thing in common, and where the first few are."""
 
-    about: Json
-    records: int = 0
-    samples: list[Json] = field(default_factory=list)
+    def __init__(self, about: Json) -> None:
+        self.about = about
+        self.records = 0
+        self.samples: list[Json] = []
 
     def add(self, record: FileRecord, loss: Loss | None = None, prompt: str | None = None) -> None:
         self.records += 1
@@ -41,11 +42,11 @@ class Group:
         return self.about | {"records": self.records, "samples": self.samples}
 
 
-@dataclass
 class _ModelCounts:
-    fates: Counter[str] = field(default_factory=Counter)
-    losses: Counter[str] = field(default_factory=Counter)
-    tokens: Counter[str] = field(default_factory=Counter)
+    def __init__(self) -> None:
+        self.fates: Counter[str] = Counter()
+        self.losses: Counter[str] = Counter()
+        self.tokens: Counter[str] = Counter()
 
     def add(self, outcome: RecordOutcome) -> None:
         codes = {loss.code for loss in outcome.losses if loss.severity != "info"}
@@ -139,7 +140,7 @@ class RunCounts:
                 seen.add(key)
                 self._losses[key].add(record, loss, outcome.prompt)
             members = self._lost_members[key]
-            member = _bounded(members, without_positions(".*", loss.path))
+            member = _bounded(members, _member_of(loss.path))
             if member not in members:
                 members[member] = Group({"path": member})
             if (key, member) not in seen:
@@ -182,6 +183,11 @@ class RunCounts:
             "earlier_outputs": [printable(file) for file in self._listing.earlier_outputs],
             "empty_files": [printable(file) for file in self.empty_files],
         }
+
+
+@lru_cache(maxsize=1024)
+def _member_of(path: str) -> str:
+    return without_positions(".*", path)
 
 
 def _count_name(counter: Counter[str], name: str) -> None:

@@ -1,9 +1,9 @@
 """One run of `milena translate` or `milena inspect`, from the options to the counts.
 
 The work has two halves. Parsing, translating and rendering a record need no other record, so a `Step` does them, in as
-many processes as there are cores. The rest must see every record in order, and stays in this process: cutting files
-into records, counting, giving a batch its ids, and writing. That is why the output is the same bytes whatever the
-number of processes.
+many processes as there are cores. They also read and write plain JSON Lines themselves (parallel.py). The rest must see
+every record in order, and stays in this process: counting, giving a batch its ids, and any other reading and writing.
+That is why the output is the same bytes whatever the number of processes.
 """
 
 import tempfile
@@ -16,6 +16,7 @@ from milena.workers.files import signals
 from milena.workers.files.batch import request_index
 from milena.workers.files.outcome import RecordOutcome
 from milena.workers.files.read.containers import FileRecords
+from milena.workers.files.read.containers.spans import Span
 from milena.workers.files.read.listing import list_files, searched_folders
 from milena.workers.files.read.parsing import file_records
 from milena.workers.files.records import FileRecord
@@ -49,7 +50,7 @@ def run(job: Job, say: Callable[[str], None]) -> tuple[RunCounts, list[str]]:
         # 4. Run the step over the records, and collect the outcomes in the records' order.
         records = file_records(job.inputs, listing.files)
         counts.empty_files = records.empty_files
-        with stepped(job, step, records, records) as results:
+        with stepped(job, step, records, records.with_spans(), collector.plain_output) as results:
             for record, outcomes in results:
                 check_signals()
                 for outcome in outcomes:
@@ -66,12 +67,12 @@ def run(job: Job, say: Callable[[str], None]) -> tuple[RunCounts, list[str]]:
 
 @contextmanager
 def stepped(
-    job: Job, step: Step, files: FileRecords, records: Iterable[FileRecord]
+    job: Job, step: Step, files: FileRecords, records: Iterable[FileRecord | Span], output: Path | None = None
 ) -> Iterator[Iterator[tuple[FileRecord, list[RecordOutcome]]]]:
     """Each record with the outcomes of its calls, under a progress bar that follows the files."""
     to_stdout = not job.dry_run and not job.output
     with (
-        closing(run_in_order(step, records, job.jobs or available_cores())) as results,
+        closing(run_in_order(step, records, job.jobs or available_cores(), output)) as results,
         progress_bar(files, writes_to_stdout=to_stdout) as advance,
     ):
 

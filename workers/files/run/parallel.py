@@ -4,22 +4,22 @@ Records are grouped into batches, so that the cost of reaching another process i
 the next free process, and the results are taken in the order of submission. Only a few batches for each process are
 under way at once, so reading never runs far ahead of writing.
 
+Where they can, the processes also read and write for themselves, and this one only tells them two things that depend on
+the batches before theirs: the numbers of their records and lines, and where in the output their bytes belong.
+
 A short input is done in this process, where it is finished before a pool would have started.
 """
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import chain, islice
-from typing import TYPE_CHECKING, TypeVar
+from pathlib import Path
 
+from milena.workers.files.outcome import RecordOutcome
+from milena.workers.files.read.containers.spans import Span
 from milena.workers.files.records import FileRecord
-from milena.workers.files.run import processes
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
-
-T = TypeVar("T")
+from milena.workers.files.run.batches import Batch, BatchRunner, Extent, Stepped
 
 _BATCH_CHARACTERS = 1 << 19
 _BATCH_RECORDS = 1000
@@ -31,59 +31,76 @@ def available_cores() -> int:
 
 
 def run_in_order(
-    step: Callable[[FileRecord], T], records: Iterable[FileRecord], jobs: int
-) -> Generator[tuple[FileRecord, T], None, None]:
-    """Each record with what `step` made of it. Each process gets a copy of `step`, perhaps by pickle."""
+    step: Callable[[FileRecord], list[RecordOutcome]],
+    records: Iterable[FileRecord | Span],
+    jobs: int,
+    output: Path | None = None,
+) -> Generator[Stepped, None, None]:
+    """Each record with what `step` made of it. A span's records may come without their text.
+
+    The processes may write to `output`, which is empty. If they do, the outcomes come without their `data`.
+    """
     batches = _batches(records)
     leading = list(islice(batches, _BATCHES_WORTH_A_POOL if jobs > 1 else 0))
     is_short = len(leading) < _BATCHES_WORTH_A_POOL
     batches = chain(_drained(leading), batches)
     if is_short:
-        for batch in batches:
-            yield from ((record, step(record)) for record in batch)
+        yield from _run_here(BatchRunner(step), batches)
     else:
-        yield from _run_in_pool(step, batches, jobs)
+        yield from _run_in_pool(BatchRunner(step, output), batches, jobs)
 
 
-def _run_in_pool(
-    step: Callable[[FileRecord], T], batches: Iterator[list[FileRecord]], jobs: int
-) -> Iterator[tuple[FileRecord, T]]:
-    pending: deque[tuple[list[FileRecord], Future[list[T]]]] = deque()
-    with processes.started(step, jobs) as submit:
+def _run_here(runner: BatchRunner, batches: Iterator[Batch]) -> Iterator[Stepped]:
+    extent = Extent()
+    for batch in batches:
+        before = extent.before(batch)
+        extent = before.plus(runner.read(batch))
+        yield from runner.run(before)
+
+
+def _run_in_pool(runner: BatchRunner, batches: Iterator[Batch], jobs: int) -> Iterator[Stepped]:
+    from milena.workers.files.run.processes import Pool  # Most runs are too short to need what it imports.
+
+    sizes: deque[int] = deque()  # of the batches under way
+    with Pool(runner, jobs) as pool:
         for batch in batches:
-            pending.append((batch, submit(batch)))
-            while _is_far_ahead(pending, jobs):
-                done, future = pending.popleft()
-                yield from zip(done, future.result(), strict=True)
-        for done, future in pending:
-            yield from zip(done, future.result(), strict=True)
+            sizes.append(_size_of(batch))
+            pool.submit(batch)
+            while _is_far_ahead(sizes, jobs):
+                sizes.popleft()
+                yield from pool.next_results()
+        for _ in sizes:
+            yield from pool.next_results()
+        pool.finish()
 
 
-def _is_far_ahead(pending: Sequence[tuple[list[FileRecord], object]], jobs: int) -> bool:
+def _size_of(batch: Batch) -> int:
+    """Roughly. Only a batch's last record can make it larger than usual."""
+    return batch.end - batch.start if isinstance(batch, Span) else _BATCH_CHARACTERS + len(batch[-1].text)
+
+
+def _is_far_ahead(sizes: deque[int], jobs: int) -> bool:
     """Whether to take a result before reading on. Each process may have three batches, or one if they are huge."""
-    if len(pending) <= jobs:
-        return False
-    if len(pending) > 3 * jobs:
-        return True
-    # Only a batch's last record can make it larger than usual.
-    characters = sum(_BATCH_CHARACTERS + len(batch[-1].text) for batch, _ in pending)
-    return characters > 16 * jobs * _BATCH_CHARACTERS
+    return len(sizes) > jobs and (len(sizes) > 3 * jobs or sum(sizes) > 16 * jobs * _BATCH_CHARACTERS)
 
 
-def _drained(batches: list[list[FileRecord]]) -> Iterator[list[FileRecord]]:
+def _drained(batches: list[Batch]) -> Iterator[Batch]:
     """Gives each batch and lets go of it, so that the first few do not stay in memory for the whole run."""
     while batches:
         yield batches.pop(0)
 
 
-def _batches(records: Iterable[FileRecord]) -> Iterator[list[FileRecord]]:
+def _batches(records: Iterable[FileRecord | Span]) -> Iterator[Batch]:
     batch: list[FileRecord] = []
     size = 0
-    for record in records:
-        batch.append(record)
-        size += len(record.text)
-        if size >= _BATCH_CHARACTERS or len(batch) >= _BATCH_RECORDS:
+    for item in records:
+        if isinstance(item, FileRecord):
+            batch.append(item)
+            size += len(item.text)
+        if batch and (isinstance(item, Span) or size >= _BATCH_CHARACTERS or len(batch) >= _BATCH_RECORDS):
             yield batch
             batch, size = [], 0
+        if isinstance(item, Span):
+            yield item
     if batch:
         yield batch

@@ -1,4 +1,4 @@
-"""Processes that run a step over batches of records, each on a connection of its own.
+"""Processes that run batches of records, each on a connection of its own.
 
 The standard library's pools share one pipe for all results, and wait for ever if a process dies while it writes to it.
 """
@@ -6,70 +6,125 @@ The standard library's pools share one pipe for all results, and wait for ever i
 import gc
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from multiprocessing import get_context
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any, Self
 
 from milena.workers.files import signals
 from milena.workers.files.exceptions import JobError
-from milena.workers.files.records import FileRecord
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
-    from multiprocessing.connection import Connection
-
-T = TypeVar("T")
+from milena.workers.files.run.batches import Batch, BatchRunner, Extent, Stepped
 
 # A forked process has nothing to import, but is safe only on Linux, and only while the job has started no thread.
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 
-@contextmanager
-def started(step: Callable[[FileRecord], T], count: int) -> Iterator[Callable[[list[FileRecord]], "Future[list[T]]"]]:
-    """Gives a function that queues a batch for the next free process."""
-    # Imported here because most runs are too short to need them.
-    from concurrent.futures import ThreadPoolExecutor
-    from multiprocessing import get_context
-    from queue import SimpleQueue
+class _Process:
+    """The parent's end of one process, which has a `BatchRunner`."""
 
-    context: Any = get_context(_START_METHOD)
-    idle: SimpleQueue[Connection] = SimpleQueue()
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.offsets: deque[int] = deque()  # in the output, of the batches that it has yet to write
 
-    def run(batch: list[FileRecord]) -> list[T]:
-        connection = idle.get()
+    def call(self, method: str, argument: object) -> Any:
         try:
-            return _ask(connection, batch)
+            self._connection.send((method, argument))
+            answer = self._connection.recv()
+        except (EOFError, OSError):
+            raise JobError("a translating process was killed, perhaps for want of memory; try fewer --jobs") from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def write_what_is_due(self) -> None:
+        if offsets := [self.offsets.popleft() for _ in range(len(self.offsets))]:
+            self.call("write", offsets)
+
+
+class Pool:
+    """Threads keep the processes fed while the caller counts. Use it as a context manager."""
+
+    def __init__(self, runner: BatchRunner, count: int) -> None:
+        self._runner, self._count = runner, count
+        self._idle: SimpleQueue[_Process] = SimpleQueue()
+        self._under_way: deque[Future[tuple[_Process, list[Stepped], int]]] = deque()
+        self._extent: Future[Extent] = Future()  # of all the batches so far, once they have been read
+        self._extent.set_result(Extent())
+        self._output_bytes = 0
+
+    def __enter__(self) -> Self:
+        context: Any = get_context(_START_METHOD)
+        with ExitStack() as stack:
+            # They end in the reverse order: the processes, which lets the threads end, and then the connections.
+            connections = stack.enter_context(ExitStack())
+            self._threads = stack.enter_context(ThreadPoolExecutor(self._count))  # None starts before the first batch.
+            with signals.deferred():  # or a new process would run the parent's handlers
+                for _ in range(self._count):
+                    ours, theirs = context.Pipe()
+                    self._idle.put(_Process(connections.enter_context(ours)))
+                    with theirs:
+                        process = context.Process(target=_serve, args=(self._runner, theirs, ours), daemon=True)
+                        process.start()
+                    stack.callback(process.join)
+                    stack.callback(process.kill)
+            self._resources = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._resources.close()
+
+    def submit(self, batch: Batch) -> None:
+        """Queue a batch for the next free process."""
+        before, self._extent = self._extent, Future()
+        self._under_way.append(self._threads.submit(self._run, batch, before, self._extent))
+
+    def next_results(self) -> list[Stepped]:
+        """Those of the oldest batch. All that comes before it in the output is now known, and so is its place."""
+        process, results, kept_bytes = self._under_way.popleft().result()
+        if kept_bytes:
+            process.offsets.append(self._output_bytes)
+            self._output_bytes += kept_bytes
+        return results
+
+    def finish(self) -> None:
+        """Call this once all results have been taken."""
+        for _ in range(self._count):
+            self._idle.get().write_what_is_due()
+
+    def _run(
+        self, batch: Batch, earlier: Future[Extent], with_batch: Future[Extent]
+    ) -> tuple[_Process, list[Stepped], int]:
+        process = self._idle.get()
+        try:
+            own = process.call("read", batch)
+            before = earlier.result().before(batch)
+            with_batch.set_result(before.plus(own))
+            process.write_what_is_due()
+            results, kept_bytes = process.call("run_for_parent", before)
+            if isinstance(batch, list):
+                for sent, (record, _) in zip(batch, results, strict=True):
+                    record.text = sent.text
+            return process, results, kept_bytes
         finally:
-            idle.put(connection)
-
-    # The threads keep the processes fed while the caller reads and writes. None starts before the first batch.
-    with ExitStack() as connections, ThreadPoolExecutor(count) as threads, ExitStack() as children:
-        with signals.deferred():  # or a new process would run the parent's handlers
-            for _ in range(count):
-                ours, theirs = context.Pipe()
-                idle.put(connections.enter_context(ours))
-                with theirs:
-                    process = context.Process(target=_serve, args=(step, theirs, ours), daemon=True)
-                    process.start()
-                children.callback(process.join)
-                children.callback(process.kill)
-        yield lambda batch: threads.submit(run, batch)
+            with_batch.cancel()  # If this batch could not be read, the next must not wait for it.
+            self._idle.put(process)
 
 
-def _ask(connection: "Connection", batch: list[FileRecord]) -> list[Any]:
-    try:
-        connection.send(batch)
-        results: list[Any] = connection.recv()
-    except (EOFError, OSError):
-        raise JobError("a translating process was killed, perhaps for want of memory; try fewer --jobs") from None
-    return results
-
-
-def _serve(step: Callable[[FileRecord], Any], connection: "Connection", parents_end: "Connection") -> None:
+def _serve(runner: BatchRunner, connection: Connection, parents_end: Connection) -> None:
     parents_end.close()  # or this process would not notice that its parent has died
     for number in signals.SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # these may reach the whole group, and the parent handles them
     gc.freeze()  # or each full collection would copy the pages that it shares with the parent
     with suppress(EOFError, OSError):
         while True:
-            connection.send([step(record) for record in connection.recv()])
+            connection.send(_answer(runner, *connection.recv()))
+
+
+def _answer(runner: BatchRunner, method: str, argument: object) -> object:
+    try:
+        return getattr(runner, method)(argument)
+    except (OSError, JobError) as error:  # such as a full disk
+        return error

@@ -28,6 +28,7 @@ from milena.workers.files.run.report_facts import last_prompt, usage_of
 from milena.workers.files.write import layouts
 
 _AROUND_A_REQUEST = 100  # at most this many bytes of a batch file are its envelope's, a replaced id's digest included
+_TRANSLATING_ONCE = ("log", "bodies", "requests", "responses", "sse")  # layouts
 _STREAM_NOTES: dict[str | None, str] = {
     "cut": "the stream was cut, and ends in an error",
     "error": "the stream failed, and ends in an error",
@@ -55,6 +56,10 @@ class Step:
         return Converter(self.options, self.profiles)
 
     @cached_property
+    def _translates_once(self) -> bool:
+        return self.layout in _TRANSLATING_ONCE and self.keeps_output and not (self.keeps_prompts or self.index_path)
+
+    @cached_property
     def _index(self) -> Index:
         assert self.index_path is not None
         return Index(self.index_path)
@@ -64,7 +69,7 @@ class Step:
         outcomes: list[RecordOutcome] = []
         known_fields = len(self._found_fields)
         try:
-            for own_record, item in read_calls(record, self.inputs, self._found_fields):
+            for own_record, item in read_calls(record, self.inputs, self._found_fields, self._translates_once):
                 outcomes.append(self._outcome(own_record, item))
         except Exception as error:  # one record must never end a run, even through a fault of Milena's own
             outcomes = [self._outcome(record, problem_of(record, _internal(error)))]
@@ -94,7 +99,8 @@ class Step:
     def _run(self, exchange: Exchange, outcome: RecordOutcome) -> None:
         outcome.key, outcome.operation = exchange.key, exchange.operation
         outcome.id, outcome.envelope, outcome.format = exchange.id, exchange.envelope, exchange.format
-        outcome.model = exchange.model or model_named([exchange.request, exchange.response, exchange.chunks])
+        requested_model = model_named(exchange.request)
+        outcome.model = exchange.model or requested_model or model_named([exchange.response, exchange.chunks])
         rendered = self._render(exchange, outcome)
         if self.max_bytes and len(rendered.data) + len(json_line(exchange.key)) + _AROUND_A_REQUEST > self.max_bytes:
             raise Rejected("too-large", "this request alone is over --max-bytes")
@@ -105,7 +111,7 @@ class Step:
             outcome.notes = [*filter(None, [note]), *(f"not saved: {what}" for what in exchange.not_saved or ())]
         outcome.lessons = rendered.lessons
         outcome.failed = exchange.failed or translation.exchange.failed or translation.stream_outcome in _STREAM_NOTES
-        outcome.kept_model = self._kept_model(exchange, translation.model)
+        outcome.kept_model = self._kept_model(exchange, requested_model, translation.model)
         if not self.keeps_output:
             outcome.usage = translation.usage
             return
@@ -128,13 +134,13 @@ class Step:
             return batch_request(BATCHES[self.layout], self._converter, exchange, self.target)
         return layouts.LAYOUTS[self.layout](self._converter, exchange, self.target)
 
-    def _kept_model(self, source: Exchange, model: str | None) -> bool:
+    def _kept_model(self, source: Exchange, requested_model: str | None, model: str | None) -> bool:
         """Whether the request changed format but still names its old model, which the target may not serve."""
         if not model or self.target in (source.format, "ir") or self.layout == "fine-tuning":
             return False
         chosen = self.options.model or {}
         was_chosen = isinstance(chosen, str) or model in chosen.values()
-        return not was_chosen and model in (source.model, model_named(source.request))
+        return not was_chosen and model in (source.model, requested_model)
 
     def _fail(self, outcome: RecordOutcome, problem: UnusableRecord) -> None:
         outcome.code, outcome.cause, outcome.skipped = problem.code, problem.cause, problem.skipped

@@ -17,8 +17,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import IO
 
-from xopen import xopen
-
 from milena.workers.files import own_outputs, signals
 from milena.workers.files.exceptions import JobError
 from milena.workers.files.extras import require
@@ -66,10 +64,20 @@ class OutputFile:
                 raise JobError(f"cannot write {path}: {error.strerror}") from None
             self._stored = open(descriptor, "wb", _BUFFER_BYTES)  # noqa: SIM115
             compression = path.suffix.lower()[1:] if path.suffix.lower() in COMPRESSIONS else None
-            self._file = xopen(self._stored, "wb", threads=0, format=compression) if compression else self._stored
+            self._file = self._stored
+            if compression:
+                from xopen import xopen  # It imports every compression library.
+
+                self._file = xopen(self._stored, "wb", threads=0, format=compression)
         if is_parquet:
             self._file = ParquetFile(self._stored)
         self.write: Callable[[bytes], object] = self._file.write
+
+    @property
+    def plain_path(self) -> Path | None:
+        """Where other processes can write it, if it is a regular file that is neither compressed nor Parquet."""
+        is_plain = self._file is self._stored and self._hidden is not None and os.access(self._hidden, os.W_OK)
+        return self._hidden if is_plain else None
 
     def close(self) -> None:
         if self._stored.closed:

@@ -18,10 +18,10 @@ class FileSink(Protocol):
 
 class SingleFileSink:
     def __init__(self, outputs: OutputFiles, path: Path | None) -> None:
-        self._output = outputs.open(path)
+        self.output = outputs.open(path)
 
     def write(self, record: FileRecord, outcome: RecordOutcome) -> None:
-        self._output.write(outcome.data)
+        self.output.write(outcome.data)
 
     def finish(self) -> list[str]:
         return []

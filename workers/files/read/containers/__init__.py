@@ -1,15 +1,17 @@
 """Containers: how a file is cut into records. Content decides, not the file's name."""
 
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from milena.workers.files.exceptions import JobError, Rejected
 from milena.workers.files.read.containers import parquet
 from milena.workers.files.read.containers.csv_rows import csv_records
 from milena.workers.files.read.containers.cursor import TextCursor
 from milena.workers.files.read.containers.json_values import json_records
+from milena.workers.files.read.containers.spans import Span, can_divide, divide
 from milena.workers.files.read.containers.sse import looks_like_sse, sse_records
 from milena.workers.files.read.inputs import STANDARD_INPUT, as_text_stream, open_stored, unpacked
 from milena.workers.files.read.sessions import join_sessions
@@ -35,17 +37,37 @@ class FileRecords:
         self._finished_bytes = 0
 
     def __iter__(self) -> Iterator[FileRecord]:
+        return cast(Iterator[FileRecord], self._numbered(self._records_of))
+
+    def with_spans(self) -> Iterator[FileRecord | Span]:
+        """With spans in place of a large file's records (spans.py). The numbers leave out the records in spans."""
+        return self._numbered(self._spans_of)
+
+    def _numbered(self, read: Callable[[str], Iterator[FileRecord | Span]]) -> Iterator[FileRecord | Span]:
         number = 0
         for file in self.files:
-            name = "<stdin>" if file == STANDARD_INPUT else file
-            before = number
-            records = self._read(file)
-            for record in join_sessions(records) if self._sessions else records:
-                number += 1
-                record.file, record.number = name, number
-                yield record
-            if number == before:
+            name, is_empty = "<stdin>" if file == STANDARD_INPUT else file, True
+            for item in read(file):
+                number += isinstance(item, FileRecord)
+                item.file, item.number, is_empty = name, number, False
+                yield item
+            if is_empty:
                 self.empty_files.append(name)
+
+    def _records_of(self, file: str) -> Iterator[FileRecord]:
+        return join_sessions(self._read(file)) if self._sessions else self._read(file)
+
+    def _spans_of(self, file: str) -> Iterator[FileRecord | Span]:
+        records = self._records_of(file)
+        first = next(records, None)
+        if first and not self._encoding and can_divide(file, first):
+            with open(file, "rb") as stored:
+                self._stored, size = stored, os.fstat(stored.fileno()).st_size
+                yield from divide(stored, file)
+            self._finished_bytes += size
+        elif first:
+            yield first
+            yield from records
 
     @property
     def bytes_read(self) -> int:

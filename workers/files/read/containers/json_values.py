@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
+from typing import Final
 
 from milena.ir import MAX_BODY_BYTES
 from milena.workers.files.read.containers.cursor import TextCursor
@@ -20,21 +21,21 @@ TOO_LARGE = ("too-large", f"the record is larger than {MAX_BODY_BYTES >> 20} MiB
 
 _Path = tuple[tuple[str, ...], ...]  # members that hold arrays, each with its spellings
 
-_HEAD = 512
-_ARRAY = re.compile(r"\[\s*[{\]]")
-_HAR = re.compile(r'\{\s*"log"\s*:\s*\{(?=\s*"(version|creator|browser|pages|entries|comment|_\w*)")')
-_REQUESTS = re.compile(r'\{\s*"requests"\s*:\s*(?=\[)')
+_HEAD: Final = 512
+_ARRAY: Final = re.compile(r"\[\s*[{\]]")
+_HAR: Final = re.compile(r'\{\s*"log"\s*:\s*\{(?=\s*"(version|creator|browser|pages|entries|comment|_\w*)")')
+_REQUESTS: Final = re.compile(r'\{\s*"requests"\s*:\s*(?=\[)')
 # Gemini's batchEmbedContents has `requests` too, but is one call.
 _EMBEDDING_INPUTS = re.compile(r'\[\s*\{([^{}\[\]]|\{[^{}]*\})*"content"\s*:\s*\{')
-_OTLP = re.compile(r'\{(?=\s*"resource(S|_s)pans"\s*:\s*\[)')
-_JOINED = re.compile(r'\}\{"')  # on JSON, where quotes abound, this searches twice as fast as `in`
+_OTLP: Final = re.compile(r'\{(?=\s*"resource(S|_s)pans"\s*:\s*\[)')
+_JOINED: Final = re.compile(r'\}\{"')  # on JSON, where quotes abound, this searches twice as fast as `in`
 _MEMBER_NAME = re.compile(r'\s*,?\s*"([^"\n]*)"\s*:')
 # Numbers are not converted: only the extent matters here, and `int` refuses very long ones.
 _extent_decoder = json.JSONDecoder(parse_int=len, parse_float=len)
 
 
-def json_records(cursor: TextCursor) -> Iterator[FileRecord]:
-    one_per_line = False  # whether the last record filled exactly one line, as in JSON Lines
+def json_records(cursor: TextCursor, one_per_line: bool = False) -> Iterator[FileRecord]:
+    """`one_per_line` says whether the last record filled exactly one line, as in JSON Lines."""
     while first := cursor.skip_blank():
         head = cursor.peek(_HEAD)
         if first == ",":

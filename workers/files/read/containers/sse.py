@@ -13,7 +13,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
-from sseclient import SSEClient
 
 from milena.ir import MAX_BODY_BYTES
 from milena.ir.model import Json
@@ -111,6 +110,8 @@ def _read_body(cursor: TextCursor) -> list[str] | None:
 
 
 def _chunks(lines: Iterable[str]) -> list[Any]:
+    from sseclient import SSEClient  # Most runs read no capture, and need not wait for what it imports.
+
     chunks: list[Any] = []
     for event in SSEClient(_as_events(lines)).events():
         if data := event.data.strip():

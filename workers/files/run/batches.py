@@ -1,0 +1,77 @@
+"""What a process does with one batch of records: it reads them, runs the step, and writes their output."""
+
+import os
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from milena.workers.files.outcome import RecordOutcome
+from milena.workers.files.read.containers.spans import Span
+from milena.workers.files.records import FileRecord
+
+Batch = list[FileRecord] | Span
+Stepped = tuple[FileRecord, list[RecordOutcome]]
+
+
+class Extent(NamedTuple):
+    """How much lies in some spans. Only once they have been read can the records after them be numbered."""
+
+    records: int = 0
+    lines: int = 0  # in the last one's file
+
+    def before(self, batch: Batch) -> "Extent":
+        is_new_file = isinstance(batch, Span) and batch.start == 0
+        return Extent(self.records) if is_new_file else self
+
+    def plus(self, more: "Extent") -> "Extent":
+        return Extent(self.records + more.records, self.lines + more.lines)
+
+
+class BatchRunner:
+    """With an `output`, it keeps each batch's output back, and writes it once it is told the place in that file."""
+
+    def __init__(self, step: Callable[[FileRecord], list[RecordOutcome]], output: Path | None = None) -> None:
+        self._step, self._output = step, output
+        self._span: Span | None = None
+        self._records: list[FileRecord] = []
+        self._unwritten: deque[bytes] = deque()
+
+    def read(self, batch: Batch) -> Extent:
+        if not isinstance(batch, Span):
+            self._span, self._records = None, batch
+            return Extent()
+        self._span, (self._records, lines) = batch, batch.read()
+        return Extent(len(self._records), lines)
+
+    def run(self, before: Extent) -> list[Stepped]:
+        """Run the batch that was read."""
+        span, records, self._records = self._span, self._records, []
+        for position, record in enumerate(records, 1):
+            if span:
+                record.file, record.line, record.number = span.file, before.lines + record.line, span.number + position
+            record.number += before.records
+        return [(record, self._step(record)) for record in records]
+
+    def run_for_parent(self, before: Extent) -> tuple[list[Stepped], int]:
+        """The records go back without their text. The number is that of the bytes that are kept back."""
+        results = self.run(before)
+        for record, _ in results:
+            record.text = ""
+        return results, self._keep_output(results) if self._output else 0
+
+    def write(self, offsets: list[int]) -> None:
+        """Write the output of the oldest batches."""
+        assert self._output is not None
+        with open(os.open(self._output, os.O_WRONLY), "wb") as file:
+            for offset in offsets:
+                file.seek(offset)
+                file.write(self._unwritten.popleft())
+
+    def _keep_output(self, results: list[Stepped]) -> int:
+        written = [outcome for _, outcomes in results for outcome in outcomes if outcome.code is None]
+        if data := b"".join([outcome.data for outcome in written]):
+            self._unwritten.append(data)
+        for outcome in written:
+            outcome.data = b""
+        return len(data)
