@@ -29,6 +29,7 @@ COMPILED = (
     ),
     *("workers/files/read/containers/cursor.py", "workers/files/read/containers/json_values.py"),
     *("workers/files/convert.py", "workers/files/run/counts.py"),
+    *("workers/executor/answer.py", "workers/executor/attempt.py"),
     *("workers/providers/dispatch.py", "workers/providers/events.py"),
     *("workers/monitoring/series.py", "workers/monitoring/transaction_stats.py"),
 )

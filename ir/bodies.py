@@ -73,18 +73,21 @@ def _settle_floats(container: object, depth: int) -> None:
     if depth > MAX_DEPTH:
         raise ValueError("too deep")
     if isinstance(container, dict):
-        for name, member in container.items():
-            kind = type(member)
-            if kind is dict or kind is list:
+        has_floats = False
+        for member in container.values():  # Few objects have any, and names are slower to come by.
+            if type(member) is dict or type(member) is list:
                 _settle_floats(member, depth + 1)
-            elif kind is _Digits:
-                container[name] = keep_digits(str(member))
+            elif type(member) is _Digits:
+                has_floats = True
+        if has_floats:
+            for name, member in container.items():
+                if type(member) is _Digits:
+                    container[name] = keep_digits(str(member))
     elif isinstance(container, list):
         for index, item in enumerate(container):
-            kind = type(item)
-            if kind is dict or kind is list:
+            if type(item) is dict or type(item) is list:
                 _settle_floats(item, depth + 1)
-            elif kind is _Digits:
+            elif type(item) is _Digits:
                 container[index] = keep_digits(str(item))
 
 

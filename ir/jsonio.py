@@ -27,14 +27,15 @@ MAX_DEPTH: Final = 200
 _TOO_DEEP: Final = f"nested more than {MAX_DEPTH} levels deep"
 
 _LARGEST_FOR_ORJSON: Final = 1 << 22
-LARGEST_DISPOSABLE: Final = _LARGEST_FOR_ORJSON  # `dump_body` takes one to be small.
+LARGEST_DISPOSABLE: Final = _LARGEST_FOR_ORJSON
+"""A `Disposable` comes without its bytes, so `dump_body` takes it to be small."""
 
 dump: Final = msgspec.json.Encoder(enc_hook=to_struct).encode
 """For structs, and for values as small as a chunk."""
 
 
 class Disposable:
-    """A body out of what `bodies.parse_sound` gave, for which its owner has no more use. It need not be parsed again."""
+    """A body that `bodies.parse_sound` has parsed, and that a reader may take apart: its owner needs it no more."""
 
     def __init__(self, value: dict[str, Any]) -> None:
         self.value = value
@@ -54,12 +55,13 @@ def dump_body(body: Any, source_size: int) -> bytes:
     return dump(body)
 
 
-def _as_fragment(value: Any) -> orjson.Fragment:
-    return orjson.Fragment(dump(value))
+def _as_fragment(value: object) -> object:
+    return _Fragment(dump(value))
 
 
 # Compiled code would look each of these up by name, at every call.
 _orjson_dumps: Final = orjson.dumps
+_Fragment: Final = orjson.Fragment
 _APPEND_NEWLINE: Final = orjson.OPT_APPEND_NEWLINE
 _FRAGMENT_OF: Final = _as_fragment
 
@@ -179,4 +181,4 @@ def decode_as(
 
 def digest(text: str, length: int) -> str:
     """Hex digits for a made-up name or id: the same for the same text, in every process."""
-    return blake2s(text.encode(errors="surrogatepass")).hexdigest()[:length]
+    return blake2s(text.encode("utf-8", "surrogatepass")).hexdigest()[:length]

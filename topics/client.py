@@ -171,7 +171,7 @@ class Client:
         if self._partition is None:
             topics = await require_existing(self._config.kafka, [self._replies], "Read")
             self._partition = random.randrange(topics[self._replies].partitions)
-        reader = TopicReader(self._config, [self._replies], partition=self._partition, start="end")
+        reader = TopicReader(self._config, [self._replies], partition=self._partition, start="end", is_patient=True)
         async with AsyncExitStack() as resources:
             await resources.enter_async_context(reader)
             await resources.enter_async_context(self._sender)

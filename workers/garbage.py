@@ -1,5 +1,6 @@
 """How memory is given back, in a process that translates many records."""
 
+import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 def seldom_collected() -> Iterator[None]:
     """Records are freed by reference count. At its default threshold the collector would only rescan what lives on."""
     _keep_freed_buffers()
+    atexit.register(gc.freeze)  # or the interpreter would search all its modules for garbage as it ends
     thresholds = gc.get_threshold()
     gc.freeze()
     gc.set_threshold(100_000, 10, 10)

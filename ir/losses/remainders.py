@@ -48,12 +48,12 @@ class Remainders:
             if rule is _SILENT:
                 continue
             if rule is None:
-                if value or value == 0:
+                if _is_said(value):
                     report.add(_code_of_unknown(value, path), f"{path}.{name}")
             elif rule is _CONTAINER:
                 self._sweep_inside(value, f"{path}.{name}", report)
             elif name in self._defaults:
-                if value not in self._defaults[name] and (value or value == 0):
+                if value not in self._defaults[name] and _is_said(value):
                     report.add(rule, f"{path}.{name}")
             elif value and (type(value) is not dict or _says_something(value)):
                 report.add(rule, f"{path}.{name}")
@@ -66,6 +66,11 @@ class Remainders:
                 self._sweep_inside(item, f"{path}.{index}", report)
         elif value:
             report.add("unknown-member", path)
+
+
+def _is_said(value: object) -> bool:
+    """Zero and false say something. An empty text, list or object does not."""
+    return isinstance(value, (int, float)) or bool(value)
 
 
 def _code_of_unknown(value: Any, path: str) -> str:

@@ -1,7 +1,8 @@
 """What a format gives the core for an operation other than chat. Readers and writers work as `Format` describes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from milena.ir.http_api import HttpApi
 from milena.ir.losses.remainders import Remainders
@@ -9,8 +10,7 @@ from milena.ir.losses.report import Report
 from milena.ir.model import EmbeddingRequest, EmbeddingResponse, Json, Request, TokenCount
 
 
-@dataclass(frozen=True, kw_only=True)
-class OperationEndpoint:
+class OperationEndpoint(Struct, frozen=True, kw_only=True):
     is_request: Callable[[Json], bool]
     """Whether a body can only be a request for this operation."""
     is_answer: Callable[[Json], bool]
@@ -21,8 +21,7 @@ class OperationEndpoint:
     remainders: Remainders = field(default_factory=Remainders)
 
 
-@dataclass(frozen=True, kw_only=True)
-class CountEndpoint(OperationEndpoint):
+class CountEndpoint(OperationEndpoint, frozen=True, kw_only=True):
     """A count's request is a chat request, which the format's own reader and writer handle."""
 
     unwrap: Callable[[Json], tuple[Json, str]] = lambda body: (body, "")
@@ -33,8 +32,7 @@ class CountEndpoint(OperationEndpoint):
     write_answer: Callable[[TokenCount, bool], Json]
 
 
-@dataclass(frozen=True, kw_only=True)
-class EmbeddingEndpoint(OperationEndpoint):
+class EmbeddingEndpoint(OperationEndpoint, frozen=True, kw_only=True):
     read_request: Callable[[Json], EmbeddingRequest]
     write_request: Callable[[EmbeddingRequest, bool, Report], Json]
     """It reports what the format has no place for."""

@@ -43,13 +43,16 @@ class CallFitter:
     def name_call(self, call: ToolCall, calls_before: int) -> None:
         context, call.legacy = self.context, call.legacy and self.mode == "restore"
         in_history = context is not None and not self.forward and call.id in context.call_ids
-        reused = bool(call.id) and (in_history or crc32(call.id.encode()) in self.call_ids)
+        checksum = crc32(call.id.encode())
+        reused = bool(call.id) and (in_history or checksum in self.call_ids)
         if reused:
             self.report.add("tool-id", self.report.place(call, "id"), "An earlier call has this id.")
         if reused or not (call.id or (self.mode == "restore" and self.target.optional_call_ids)):
             call.id = f"call_{digest(f'{self.seed}/{calls_before}/{call.name}', 24)}"
-        self.call_ids.append(crc32(call.id.encode()))
-        del self.call_ids[:-_REMEMBERED_CALLS]
+            checksum = crc32(call.id.encode())
+        self.call_ids.append(checksum)
+        if len(self.call_ids) > _REMEMBERED_CALLS:
+            del self.call_ids[0]
         if call.search and self.mode == "fit":
             self.report.add("tool-shape", call.path, "A tool search arrives as the call of a function.")
             call.search = False

@@ -54,7 +54,7 @@ class Profiles:
         changes: dict[str, Any] = {}
         lowered = (model or "").lower()
         for scope, values in self._parsed.values():
-            if format_name in scope.formats and any(fnmatchcase(lowered, glob.lower()) for glob in scope.models):
+            if format_name in scope.formats and any(_matches(lowered, glob.lower()) for glob in scope.models):
                 changes |= values
         if chosen:
             scope, values = self._parsed[chosen]
@@ -76,3 +76,9 @@ def _parse(name: str, table: dict[str, Any]) -> tuple[_Scope, dict[str, Any]]:
     if unknown := {*rules.refuses, *rules.refuses_when_reasoning} - Settings.__optional_keys__:
         raise TranslationError("invalid-option", f"[{name}]: there is no setting {min(unknown)}")
     return scope, {key: getattr(rules, key) for key in values}
+
+
+def _matches(model: str, glob: str) -> bool:
+    """Most globs are ruled out by a piece of their text, which spares compiling them."""
+    could_match = "?" in glob or "[" in glob or max(glob.split("*"), key=len) in model
+    return could_match and fnmatchcase(model, glob)

@@ -342,14 +342,19 @@ class Stream:
             return []
         reported, fresh = self._state.reported, []
         for loss in found:
-            # What follows the chunk's number.
-            member = loss.path.partition(".")[2].lstrip("0123456789")[:_LONGEST_MEMBER]
-            checksum = _kind_of_loss(loss.code, member if len(reported) < _REMEMBERED_LOSSES else "")
+            checksum = _kind_of_loss(loss.code, _within_chunk(loss.path) if len(reported) < _REMEMBERED_LOSSES else "")
             if checksum not in reported:
                 reported.append(checksum)
                 fresh.append(loss)
-        fresh.sort()
-        return fresh
+        return sorted(fresh) if len(fresh) > 1 else fresh
+
+
+def _within_chunk(path: str) -> str:
+    """What follows the chunk's number."""
+    start = path.find(".") + 1 or len(path)
+    while start < len(path) and "0" <= path[start] <= "9":
+        start += 1
+    return path[start : start + _LONGEST_MEMBER]
 
 
 @lru_cache(maxsize=1024)

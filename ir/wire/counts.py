@@ -1,6 +1,6 @@
 """The answer to a count, which in every format is one number under one name."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct, field
 
 from milena.ir.exceptions import TranslationError
 from milena.ir.model import Json, TokenCount
@@ -8,8 +8,7 @@ from milena.ir.wire.reading import need, take_usual
 from milena.ir.wire.writing import restore
 
 
-@dataclass(frozen=True)
-class CountAnswer:
+class CountAnswer(Struct, frozen=True):
     member: str
     constants: Json = field(default_factory=dict)
     details: tuple[str, ...] = ()

@@ -15,6 +15,8 @@ from milena.topics.kafka.internals.shutdown import stop_consumer
 from milena.topics.kafka.security import connection_options
 
 _POLL_MS = 200
+_PATIENT_POLL_MS = 3000
+_USUAL_METADATA_MS = 30_000
 _METADATA_MS = 1000  # how soon a reader that follows a topic learns of new partitions
 
 
@@ -38,8 +40,13 @@ class TopicReader:
         *,
         partition: int | None = None,
         start: int | Literal["beginning", "end"] | Mapping[tuple[str, int], int] = "beginning",
+        is_patient: bool = False,
     ) -> None:
-        """A `start` that is a mapping gives the offsets of some partitions. The others start at their ends."""
+        """A `start` that is a mapping gives the offsets of some partitions. The others start at their ends.
+
+        A patient reader hears of records as soon as any other, but gives empty batches seldom, and so costs less.
+        """
+        self._poll_ms = min(_PATIENT_POLL_MS, config.kafka.request_timeout_ms // 2) if is_patient else _POLL_MS
         self.starts: dict[TopicPartition, int] = {}
         self._kafka = config.kafka
         self._topics = list(topics)
@@ -121,7 +128,7 @@ class TopicReader:
 
     async def _poll(self) -> dict[TopicPartition, list[TopicRecord]]:
         with _explained():
-            batches: dict[TopicPartition, list[TopicRecord]] = await self._consumer.getmany(timeout_ms=_POLL_MS)
+            batches: dict[TopicPartition, list[TopicRecord]] = await self._consumer.getmany(timeout_ms=self._poll_ms)
         return batches
 
     def _starts(self, beginnings: dict[TopicPartition, int]) -> dict[TopicPartition, int]:
@@ -146,8 +153,8 @@ class TopicReader:
             isolation_level=isolation,
             enable_auto_commit=False,
             auto_offset_reset="none",  # Records that expire while being read must not be skipped in silence.
-            fetch_max_wait_ms=_POLL_MS,
-            metadata_max_age_ms=_METADATA_MS,
+            fetch_max_wait_ms=self._poll_ms,
+            metadata_max_age_ms=_METADATA_MS if self._partition is None else _USUAL_METADATA_MS,
         )
         try:
             await consumer.start()

@@ -124,6 +124,10 @@ class Sender:
     async def enqueue(self, record: OutgoingRecord) -> asyncio.Future[Any]:
         """Queues a record, and gives the broker's confirmation for the caller to await, for as long as it likes."""
         self.check(record)
+        return await self.enqueue_checked(record)
+
+    async def enqueue_checked(self, record: OutgoingRecord) -> asyncio.Future[Any]:
+        """For a record that has passed `check`."""
         with _explained():
             delivery: asyncio.Future[Any] = await self._producer.send(
                 record.topic, record.value, record.key, record.partition, headers=list(record.headers)

@@ -14,6 +14,7 @@ from milena.workers.cli._translation import (
     shown_errors,
     translation_options,
 )
+from milena.workers.garbage import seldom_collected
 
 
 @click.command("translate")
@@ -59,16 +60,15 @@ def command(output: str | None, **options: Any) -> None:
     milena translate --to gemini --as batch -o batch.jsonl logs/
     milena translate --back batch.side.jsonl -o output.jsonl results.jsonl
     """
-    from milena.workers.files.run.destination import run_to
-    from milena.workers.files.run.options import Job
-    from milena.workers.files.run.summary import summary
-    from milena.workers.files.wording import printable
-    from milena.workers.garbage import seldom_collected
-
     if not options["target"] and not options["back"]:
         raise click.UsageError(f"Missing option '--to': {FORMATS}.")
-    job = Job(**options)
     with shown_errors(), seldom_collected():
+        from milena.workers.files.run.destination import run_to
+        from milena.workers.files.run.options import Job
+        from milena.workers.files.run.summary import summary
+        from milena.workers.files.wording import printable
+
+        job = Job(**options)
         counts, files = run_to(job, output, _say)
     for line in (*summary(counts, job), *files):
         _say(printable(line))

@@ -19,11 +19,11 @@ _PAUSE_FOR_A_STREAM = 0.004  # seconds
 _MOST_GATHERED_BYTES = 64 << 10  # of one stream. Beyond this it waits for Kafka, and its provider for it.
 
 
-async def enqueue(sender: Sender, record: OutgoingRecord) -> asyncio.Future[Any]:
+async def enqueue(sender: Sender, record: OutgoingRecord, is_checked: bool = False) -> asyncio.Future[Any]:
     """An answer has been paid for, so it waits for Kafka however long that is away."""
     while True:
         try:
-            return await sender.enqueue(record)
+            return await (sender.enqueue_checked if is_checked else sender.enqueue)(record)
         except Unreachable:
             await asyncio.sleep(1)
 
@@ -89,7 +89,8 @@ class AnswerWriter:
         """The records of one key are confirmed in order, so only the answer's last needs awaiting."""
         async with self._flushing:
             while self._gathered:
-                await enqueue(self._sender, self._gathered[0])  # If this is cancelled, the chunk is still there.
+                # If this is cancelled, the chunk is still there.
+                await enqueue(self._sender, self._gathered[0], is_checked=True)
                 self._gathered_bytes -= len(self._gathered.popleft().value)
 
     def whole(self, kind: Kind, body: bytes, status: int, retry_after: float | None = None) -> list[OutgoingRecord]:

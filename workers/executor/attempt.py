@@ -11,6 +11,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Final
 
 from milena.ir import ErrorClass, Result, Stream, TranslationError, Translator, Usage, error_result
 from milena.topics.contract import Envelope
@@ -19,9 +20,9 @@ from milena.workers.executor.answer import AnswerWriter
 from milena.workers.monitoring.metrics import MAX_TOKENS_AN_ANSWER
 from milena.workers.providers.http_client import Fault, HttpAnswer, ProviderClient, TransportError
 
-_LONGEST_CALL_SECONDS = 3600  # A server that sends only keep-alives is never silent.
-_MOST_HELD_EVENTS = 256
-_SHORTEST_SECRET = 8  # A shorter one is a dummy, and may well be a word of the message.
+_LONGEST_CALL_SECONDS: Final = 3600  # A server that sends only keep-alives is never silent.
+_MOST_HELD_EVENTS: Final = 256
+_SHORTEST_SECRET: Final = 8  # A shorter one is a dummy, and may well be a word of the message.
 
 
 class Remedy(Enum):

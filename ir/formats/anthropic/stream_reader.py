@@ -132,8 +132,9 @@ class MessagesReader(StreamReader):
         path = self.raw_blocks.pop(key, None)
         if path is None:
             self.kinds.pop(key, None)
-            for open_key in (key, f"{key} stray thinking_delta", f"{key} stray text_delta"):
-                sink.close(open_key)
+            sink.close(key)
+            sink.close(f"{key} stray thinking_delta")
+            sink.close(f"{key} stray text_delta")
         else:
             block, *deltas = parse_json(sink.journal.take_items(path), path, exact=True)
             sink.whole(read_block(_fold(block, deltas), path))

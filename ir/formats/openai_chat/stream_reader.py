@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Final
 
 from milena.ir.formats.openai_chat import reasoning
 from milena.ir.formats.openai_chat.answer import USAGE, take_content_logprobs, take_finish, take_head
+from milena.ir.formats.openai_chat.chunk_pattern import ChunkPattern, pattern_of
 from milena.ir.formats.openai_chat.content import take_content, take_images
 from milena.ir.formats.openai_chat.fast_path import NO_USAGE, decode_text_chunk
 from milena.ir.formats.openai_chat.messages import take_annotations
@@ -32,6 +33,7 @@ from milena.ir.wire.reading import (
     take_objects,
 )
 
+_PATTERNS_TRIED: Final = 8  # in a row with no match. Some servers' chunks differ in more than their text.
 _BESIDE_CALLS: Final = ("content", "refusal", "images", "extra_content", *reasoning.MEMBERS)
 
 
@@ -59,8 +61,23 @@ class ChatReader(StreamReader):
         """Some servers give each chunk an id of its own."""
         self.has_finished = False
         """What follows is seldom text, so the fast path is no longer tried. That need not be saved."""
+        self.pattern: ChunkPattern | None = None
+        """Of the text chunks since the last chunk that was read in full. Nor need this be saved."""
+        self.patterns_left = _PATTERNS_TRIED
 
     def fast_delta(self, chunk: bytes, key: str) -> str | None:
+        if self.pattern:
+            text = self.pattern.text_of(chunk)
+            if text is not None and not text.startswith("{"):  # Arguments that begin so may be a repeat.
+                self.patterns_left = _PATTERNS_TRIED
+                return text
+        text = self._decoded_delta(chunk, key)
+        self.pattern = None
+        if text and self.patterns_left:
+            self.pattern, self.patterns_left = pattern_of(chunk, text), self.patterns_left - 1
+        return text
+
+    def _decoded_delta(self, chunk: bytes, key: str) -> str | None:
         if self.has_finished:
             return None
         try:
@@ -68,26 +85,28 @@ class ChatReader(StreamReader):
         except NOT_A_TEXT_CHUNK:
             return None
         choices = decoded.choices
-        if len(choices) != 1 or choices[0].finish_reason or decoded.usage != NO_USAGE:
+        choice = choices[0] if len(choices) == 1 else None
+        if choice is None or choice.finish_reason or decoded.usage != NO_USAGE:
             return None
         if not self._has_labels(decoded.service_tier, decoded.system_fingerprint, decoded.provider):
             return None
         if (decoded.id != self.id and not self.ids_vary) or self.call_state.pending or self.call_state.doubtful:
             return None
-        delta = choices[0].delta
-        if delta.tool_calls:
-            call = delta.tool_calls[0]
-            alone = not (delta.content or delta.reasoning or delta.reasoning_content)
-            may_repeat = call.function.arguments.startswith("{")
-            continues = key == self.last_call == f"call {call.index}"
-            return call.function.arguments if alone and continues and not may_repeat else None
-        if not (delta.reasoning or delta.reasoning_content):
-            return delta.content if key == "text" else None
-        if key != "reasoning" or delta.content or (delta.reasoning and delta.reasoning_content):
+        delta = choice.delta
+        text, thought, other_thought = delta.content, delta.reasoning, delta.reasoning_content
+        if calls := delta.tool_calls:
+            arguments = calls[0].function.arguments
+            is_alone, may_repeat = not (text or thought or other_thought), arguments.startswith("{")
+            continues = key == self.last_call == f"call {calls[0].index}"
+            return arguments if is_alone and continues and not may_repeat else None
+        if not (thought or other_thought):
+            return text if key == "text" else None
+        if key != "reasoning" or text or (thought and other_thought):
             return None
-        return delta.reasoning or delta.reasoning_content
+        return thought or other_thought
 
     def read(self, chunk: Json, path: str, sink: Sink) -> None:
+        self.pattern = None
         if chunk.get("object") == "error":
             sink.fail(read_error(chunk, None, path))
             return
@@ -187,7 +206,8 @@ class ChatReader(StreamReader):
             if type(part) is Reasoning:
                 _add_reasoning(part, sink)
             elif type(part) is Text:
-                sink.leftover(part.rest or {}, part.path)
+                if part.rest:
+                    sink.leftover(part.rest, part.path)
                 sink.append("text", Text("", path=part.path), part.text)
             else:
                 sink.whole(part)

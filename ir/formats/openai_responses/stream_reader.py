@@ -288,8 +288,9 @@ class ResponsesReader(StreamReader):
         if error or kind == "response.failed" or (finish and finish.word == "failed"):
             sink.fail(read_error({"error": error or {"message": "The response failed."}}, None, path))
             return
-        for key, (item, place) in zip(self._keys_of([item for item, _ in items]), items, strict=True):
-            self._finish_item(key, item, place, sink)
+        keys = self._keys_of([item for item, _ in items])
+        for position, (item, place) in enumerate(items):
+            self._finish_item(keys[position], item, place, sink)
         sink.finish(finish or Finish("length" if kind == "response.incomplete" else "stop", path=path))
         sink.end()
 

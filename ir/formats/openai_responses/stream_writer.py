@@ -119,7 +119,7 @@ class ResponsesWriter(StreamWriter):
 
     def delta(self, text: str) -> bytes:
         self.sequence += 1
-        return b"".join((self.before, dump(text), _NUMBER, dump(self.sequence - 1), b"}"))
+        return b"".join((self.before, dump(text), _NUMBER, str(self.sequence - 1).encode(), b"}"))
 
     def close(self, part: Part, out: Output) -> None:
         if type(part) is Text or type(part) is Refusal:

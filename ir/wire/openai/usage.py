@@ -35,8 +35,11 @@ class UsageNames:
         usage = Usage(path=path)
         usage.input_tokens = _take_total(source, self._input, "input_tokens", usage)
         usage.output_tokens = _take_total(source, self._output, "output_tokens", usage)
-        usage.cache_read_tokens = self._take_cache_count(source, "cached_tokens", "cache_read_tokens", usage)
-        usage.cache_write_tokens = self._take_cache_count(source, "cache_write_tokens", "cache_write_tokens", usage)
+        others = has_any(source, _ALL_OTHER_NAMES)
+        usage.cache_read_tokens = self._take_cache_count(source, "cached_tokens", "cache_read_tokens", usage, others)
+        usage.cache_write_tokens = self._take_cache_count(
+            source, "cache_write_tokens", "cache_write_tokens", usage, others
+        )
         usage.reasoning_tokens = take_inside(source, self._output_details, "reasoning_tokens", int, path)
         cached = (usage.cache_read_tokens or 0) + (usage.cache_write_tokens or 0)
         if cached > usage.input_tokens:
@@ -56,9 +59,9 @@ class UsageNames:
         usage.rest = source or None
         return usage
 
-    def _take_cache_count(self, source: Json, member: str, field: str, usage: Usage) -> int | None:
+    def _take_cache_count(self, source: Json, member: str, field: str, usage: Usage, has_others: bool) -> int | None:
         details = source.get(self._input_details)
-        if has_any(source, _ALL_OTHER_NAMES) and not (type(details) is dict and details.get(member)):
+        if has_others and not (type(details) is dict and details.get(member)):
             for name in _OTHER_NAMES[field]:
                 if source.get(name):
                     spell(usage, field, name)

@@ -2,9 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
 from functools import lru_cache
-from typing import Final
+from typing import Any, Final
 
 from milena.ir import LOSS_CODES, Loss, is_lossy
 from milena.ir.losses.loss import without_positions
@@ -30,6 +29,7 @@ class Group:
         self.about = about
         self.records = 0
         self.samples: list[Json] = []
+        self._last_call = -1
 
     def add(self, record: FileRecord, loss: Loss | None = None, prompt: str | None = None) -> None:
         self.records += 1
@@ -37,6 +37,12 @@ class Group:
             sample = {"file": printable(record.file), "line": record.line}
             sample |= {"path": loss.path, "detail": loss.detail} if loss else {}
             self.samples.append(sample | ({"prompt": prompt} if prompt else {}))
+
+    def add_once(self, call: int, record: FileRecord, loss: Loss, prompt: str | None = None) -> None:
+        """A call counts once, however many such losses it has."""
+        if call != self._last_call:
+            self._last_call = call
+            self.add(record, loss, prompt)
 
     def to_dict(self) -> Json:
         return self.about | {"records": self.records, "samples": self.samples}
@@ -127,25 +133,20 @@ class RunCounts:
             self.kept_model.add(record)
 
     def _add_losses(self, record: FileRecord, outcome: RecordOutcome) -> None:
-        """A record counts once in each group, however many such losses it has."""
         self.denied.update(outcome.denied)
-        seen: set[object] = set()
         for loss in outcome.losses:
             key = (loss.code, loss.kind, loss.severity)
-            if key not in self._losses:
+            group = self._losses.get(key)
+            if group is None:
                 about = {"code": str(loss.code), "class": str(loss.kind), "severity": str(loss.severity)}
-                self._losses[key] = Group(about | {"meaning": LOSS_CODES[loss.code].meaning})
+                group = self._losses[key] = Group(about | {"meaning": LOSS_CODES[loss.code].meaning})
                 self._lost_members[key] = {}
-            if key not in seen:
-                seen.add(key)
-                self._losses[key].add(record, loss, outcome.prompt)
+            group.add_once(self.read, record, loss, outcome.prompt)
             members = self._lost_members[key]
             member = _bounded(members, _member_of(loss.path))
             if member not in members:
                 members[member] = Group({"path": member})
-            if (key, member) not in seen:
-                seen.add((key, member))
-                members[member].add(record, loss)
+            members[member].add_once(self.read, record, loss)
 
     def _add_rejection(self, record: FileRecord, code: str, cause: str, denied: list[str]) -> int:
         self.rejected += 1
@@ -194,7 +195,7 @@ def _count_name(counter: Counter[str], name: str) -> None:
     counter[_bounded(counter, name)] += 1
 
 
-def _bounded(known: Collection[str], name: str) -> str:
+def _bounded(known: dict[str, Any], name: str) -> str:
     return name if name in known or len(known) < _MOST_NAMES else _OTHERS
 
 

@@ -28,6 +28,7 @@ _REQUESTS: Final = re.compile(r'\{\s*"requests"\s*:\s*(?=\[)')
 # Gemini's batchEmbedContents has `requests` too, but is one call.
 _EMBEDDING_INPUTS = re.compile(r'\[\s*\{([^{}\[\]]|\{[^{}]*\})*"content"\s*:\s*\{')
 _OTLP: Final = re.compile(r'\{(?=\s*"resource(S|_s)pans"\s*:\s*\[)')
+_HOLDER: Final = re.compile("|".join(each.pattern for each in (_HAR, _REQUESTS, _OTLP)))
 _JOINED: Final = re.compile(r'\}\{"')  # on JSON, where quotes abound, this searches twice as fast as `in`
 _MEMBER_NAME = re.compile(r'\s*,?\s*"([^"\n]*)"\s*:')
 # Numbers are not converted: only the extent matters here, and `int` refuses very long ones.
@@ -62,6 +63,16 @@ def json_records(cursor: TextCursor, one_per_line: bool = False) -> Iterator[Fil
             # Where records share one endless line, looking for its end each time would take quadratic time.
             one_per_line = "\n" not in record.text and cursor.peek(1) == "\n"
             yield record
+
+
+def records_of_lines(lines: list[str]) -> list[FileRecord] | None:
+    """What `json_records` gives for JSON Lines, in half the time. None unless each line is plainly one record."""
+    records: list[FileRecord] = []
+    for line in lines:
+        if not line.startswith("{") or "\r" in line or _HOLDER.match(line, 0, _HEAD) or not _is_one_object(line):
+            return None
+        records.append(FileRecord(line[:-1], len(records) + 1))
+    return records
 
 
 def _is_one_object(line: str) -> bool:

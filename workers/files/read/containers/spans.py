@@ -14,7 +14,7 @@ import msgspec
 
 from milena.workers.files.exceptions import JobError
 from milena.workers.files.read.containers.cursor import TextCursor
-from milena.workers.files.read.containers.json_values import json_records
+from milena.workers.files.read.containers.json_values import json_records, records_of_lines
 from milena.workers.files.read.inputs import STANDARD_INPUT, as_text_stream
 from milena.workers.files.records import FileRecord
 
@@ -38,6 +38,9 @@ class Span(msgspec.Struct):
                 raise JobError(f"{self.file} was replaced while it was being read")
             stored.seek(self.start)
             data = stored.read(self.end - self.start)
+        lines = [line.decode(errors="surrogateescape") for line in io.BytesIO(data)]
+        if records := records_of_lines(lines):
+            return records, len(lines)
         cursor = TextCursor(as_text_stream(io.BufferedReader(io.BytesIO(data)), "utf-8"))
         records = list(json_records(cursor, one_per_line=self.start > 0))
         return records, cursor.line - 1

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec import Struct, field
 
 from milena.ir import ErrorClass, Operation, error_result, parse_json
 from milena.ir.model import Json
@@ -19,8 +19,7 @@ NOT_A_CALL = "not a call to a model"
 _OF_THE_LOG = ("status", "format", "request", "response", "chunks", "training", "non_preferred", "losses")
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(Struct, frozen=True):
     """A provider's batch API: its rules, and how a request and a result are written."""
 
     formats: tuple[str, ...]
@@ -42,8 +41,7 @@ class Batch:
     wrapper: tuple[bytes, bytes] | None = None  # set where the submission is one JSON document
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(Struct, frozen=True):
     """One kind of log. `matches` sees a parsed record and must not raise. `read` may raise Rejected or Skipped."""
 
     name: str
@@ -54,8 +52,7 @@ class Source:
     split: Callable[[Json], Iterator[Json] | None] | None = None
 
 
-@dataclass(frozen=True)
-class Wrapper:
+class Wrapper(Struct, frozen=True):
     """A source whose record holds another record, of any kind."""
 
     name: str
@@ -75,8 +72,7 @@ class SessionCall(NamedTuple):
     read: Callable[[], Exchange]  # It may raise Rejected, which then costs only this call.
 
 
-@dataclass(frozen=True)
-class Session:
+class Session(Struct, frozen=True):
     """A source in which many lines make one call. `calls` gets the lines of a whole file."""
 
     name: str

@@ -3,12 +3,11 @@
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from xopen import xopen
-
 from milena.ir import MAX_BODY_BYTES
 from milena.ir.model import Json
 from milena.workers.files.exceptions import Rejected, Skipped
 from milena.workers.files.exchange import Exchange, as_object, as_text
+from milena.workers.files.read.inputs import open_stored, unpacked
 from milena.workers.files.read.json_text import parse
 from milena.workers.files.read.sources.base import Source
 from milena.workers.files.read.sources.bedrock_batch import body_format
@@ -62,8 +61,9 @@ def _body(record: Json, side: str, file: str) -> Any:
     inline, pointer = holder.get(f"{side}BodyJson"), as_text(holder.get(f"{side}BodyS3Path"))
     if inline is not None or pointer is None or not file:
         return inline
+    path = str(Path(file).parent / "data" / PurePosixPath(pointer).name)
     try:
-        with xopen(Path(file).parent / "data" / PurePosixPath(pointer).name, "rb", threads=0) as stored:
+        with open_stored(path) as packed, unpacked(packed, path) as stored:
             data = stored.read(MAX_BODY_BYTES + 1)
     except Exception:  # absent, or damaged in one of the decompressors' own ways
         return None
