@@ -45,7 +45,7 @@ def rewrite(modules: dict[str, Path]) -> str:
             for node in own:
                 _make_plain(node, fields[node.name], set(definitions))
             trees[module].body[:0] = ast.parse(_imports_for(own, fields, trees, module)).body
-            trees[module].body += ast.parse(f"native.register({', '.join(node.name for node in own)})").body
+            trees[module].body += ast.parse(f"register({', '.join(node.name for node in own)})").body
             path.write_text(ast.unparse(trees[module]), encoding="utf-8")
     return struct_module
 
@@ -141,14 +141,14 @@ def _make_plain(struct: ast.ClassDef, fields: list[_Field], struct_names: set[st
             assignments.append(f"self.{name} = {name}")
         to_struct.append(f"{name}=self.{name}")
         holds_structs = _names_in(field.annotation) & struct_names
-        from_struct.append(f"{name}=native.from_struct({read})" if holds_structs else f"{name}={read}")
+        from_struct.append(f"{name}=from_struct({read})" if holds_structs else f"{name}={read}")
     if any(isinstance(member, ast.FunctionDef) and member.name == "__post_init__" for member in struct.body):
         assignments.append("self.__post_init__()")
 
     struct.body += ast.parse(f"""
 __struct_fields__: ClassVar[tuple[str, ...]] = {tuple(field.name for field in fields)}
 def __init__({", ".join(parameters)}) -> None: {"; ".join(assignments)}
-def to_struct(self) -> Any: return native.struct_named({struct.name!r})({", ".join(to_struct)})
+def to_struct(self) -> Any: return struct_named({struct.name!r})({", ".join(to_struct)})
 @staticmethod
 def from_struct(struct: Any) -> Any: return {struct.name}({", ".join(from_struct)})
 """).body
@@ -159,7 +159,7 @@ def _imports_for(
 ) -> str:
     """What the new methods need. That includes the types of the fields that a base in another module declares."""
     lines = ["from typing import Any, ClassVar", "from mypy_extensions import mypyc_attr"]
-    lines += ["from milena.ir import native", "from milena.ir.native import NativeStruct"]
+    lines += ["from milena.ir.native import NativeStruct, from_struct, register, struct_named"]
     wanted = {name for struct in structs for field in fields[struct.name] for name in _names_in(field.annotation)}
     for name in sorted(wanted - _names_in(ast.unparse(trees[module]))):
         provider = next(other for other, tree in trees.items() if _defines(tree, name))

@@ -7,8 +7,8 @@ from typing import Final, Literal, TypeAlias
 import msgspec
 from mypy_extensions import mypyc_attr
 
-from milena import ir
-from milena.ir.model import OPERATIONS
+from milena.ir.formats import format_names
+from milena.ir.model import OPERATIONS, Operation
 
 FORMAT: Final = "llm-format"
 TO: Final = "llm-to"
@@ -103,7 +103,7 @@ class Envelope(msgspec.Struct, gc=False):
     execute: bool | None = None
     fallbacks: tuple[str, ...] = ()
     origin: str | None = None
-    operation: ir.Operation = "chat"
+    operation: Operation = "chat"
 
     def headers(self) -> list[Header]:
         """The headers that `read_envelope` reads back as this envelope."""
@@ -261,7 +261,7 @@ def _text(name: str, value: bytes) -> str:
 
 def _known_format(header: str, name: str, providers: Collection[str] = ()) -> str:
     if not is_format(name):
-        message = f"header {header} names an unknown format; the formats are {', '.join(ir.format_names())}"
+        message = f"header {header} names an unknown format; the formats are {', '.join(format_names())}"
         if providers:
             message += f", and the providers {', '.join(providers)}"
         raise ContractError("unknown-format", message)
@@ -274,7 +274,7 @@ def is_format(name: str) -> bool:
 
 @cache
 def _format_names() -> frozenset[str]:
-    return frozenset(ir.format_names())
+    return frozenset(format_names())
 
 
 def _format(value: bytes) -> str:

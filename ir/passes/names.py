@@ -1,7 +1,6 @@
 """Legal tool names and call ids. Each is a pure function of the original, so it is the same in every turn."""
 
 import re
-from collections.abc import Callable
 from typing import Final
 
 from milena.ir.context import CallerTool
@@ -12,7 +11,23 @@ from milena.ir.profiles.rules import Rules
 
 _READABLE_LENGTH: Final = 55
 _LONGEST_NAME: Final = 256
-_MATCHERS: Final[dict[str, Callable[[str], object]]] = {}  # The patterns come from profiles, so there are few.
+_WORD_CHARACTERS: Final = re.compile(r"\[A-Za-z0-9_[.:]*-?\]\{1,(\d+)\}")
+
+
+class _Pattern:
+    """Most patterns take any word up to some length, and most names are words. Those need no matching."""
+
+    def __init__(self, pattern: str) -> None:
+        self._fullmatch = re.compile(pattern).fullmatch
+        takes_words = _WORD_CHARACTERS.fullmatch(pattern)
+        self._longest_word = int(takes_words[1]) if takes_words else 0
+
+    def matches(self, text: str) -> bool:
+        is_short_word = len(text) <= self._longest_word and text.isascii() and text.isidentifier()
+        return is_short_word or self._fullmatch(text) is not None
+
+
+_PATTERNS: Final[dict[str, _Pattern]] = {}  # They come from profiles, so there are few.
 
 
 def is_legal(name: str, pattern: str) -> bool:
@@ -20,10 +35,10 @@ def is_legal(name: str, pattern: str) -> bool:
 
 
 def _matches(text: str, pattern: str) -> bool:
-    fullmatch = _MATCHERS.get(pattern)
-    if fullmatch is None:
-        fullmatch = _MATCHERS[pattern] = re.compile(pattern).fullmatch
-    return fullmatch(text) is not None
+    compiled = _PATTERNS.get(pattern)
+    if compiled is None:
+        compiled = _PATTERNS[pattern] = _Pattern(pattern)
+    return compiled.matches(text)
 
 
 def flat_name(name: str, namespace: str | None) -> str:

@@ -58,8 +58,8 @@ class Pairing:
         self._steps.append((results, media, slots))
         return [results, media]
 
-    def place(self, result: ToolResult, in_order: bool) -> list[Part]:
-        """Give a result to its call. What comes back stays in the user's turn."""
+    def place(self, result: ToolResult, in_order: bool, staying: list[Part]) -> None:
+        """Give a result to its call. One that has none is added to the parts that stay in the user's turn."""
         call_id = id_without_signature(result)
         slot = _next_waiting(self._by_id, call_id)
         if slot is None and result.name:
@@ -68,11 +68,11 @@ class Pairing:
             if slot and slot.had_id and call_id:
                 slot = None
         if slot is None:
-            return self._demote(result)
+            staying += self._demote(result)
+            return
         slot.result = result
         if not in_order or slot.step != len(self._steps) - 1:
             self._fit.report.add("turn-order", result.path, "A result moved up to follow its call.")
-        return []
 
     def close(self) -> None:
         for results, media, slots in self._steps:

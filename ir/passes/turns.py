@@ -130,13 +130,14 @@ def _pair(fit: Fitting, turns: list[Message]) -> list[Message]:
     for turn in turns:
         paired.append(turn)
         if turn.role == "assistant":
-            paired += pairing.open_step(turn)
-            in_order = any(type(part) is ToolCall for part in turn.parts)
+            for_results = pairing.open_step(turn)
+            paired.extend(for_results)
+            in_order = bool(for_results)
             continue
         others: list[Part] = []
         for part in turn.parts:
             if type(part) is ToolResult:
-                others += pairing.place(part, in_order)
+                pairing.place(part, in_order, others)
             else:
                 others.append(part)
                 in_order = False

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from milena.workers.files.read.inputs import Inputs
 
 _SHOWN_PROBLEMS = 20
+from milena.workers.garbage import seldom_collected
 
 
 @click.command(short_help="Send the traffic in files to the workers.")
@@ -54,7 +55,7 @@ def command(
     send = Send(config, route, read_targets(config, to), headers, execute)
     totals = send.totals
 
-    with shown_errors():
+    with shown_errors(), seldom_collected():
         with OutputFiles(list_files(inputs.paths).files) as outputs:
             rejected = outputs.open(rejects) if rejects else None
 

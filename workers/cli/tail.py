@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from milena.topics.config import Config
     from milena.workers.files.transfer.tailing import Tail
     from milena.workers.files.write.output_files import OutputFile
+from milena.workers.garbage import seldom_collected
 
 
 @click.command(short_help="Write topics out as an exchange log.")
@@ -68,7 +69,7 @@ def command(
     elif new:
         tail.start = "end"
 
-    with shown_errors(), OutputFiles() as outputs:
+    with shown_errors(), seldom_collected(), OutputFiles() as outputs:
         written = asyncio.run(_write(tail, outputs.open(output)))
     click.echo(f"Lines written: {written}", err=True)
     if tail.shortfall:

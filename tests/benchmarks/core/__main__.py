@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tests.benchmarks.core.contenders import ROOT, Milena, Orjson, installed_peers
 from tests.benchmarks.core.growth import print_growth
+from tests.benchmarks.core.routes import print_routes
 from tests.benchmarks.core.speed import ROWS, agent_samples, measure, print_comparison, read_samples
 
 
@@ -36,12 +37,14 @@ def print_speed(logs, rows, seconds):
 def main():
     parser = argparse.ArgumentParser("python -m tests.benchmarks.core", description=__doc__.partition("\n")[0])
     parser.add_argument("logs", nargs="*", type=Path, metavar="LOG", help="default: examples/")
-    parser.add_argument("--only", action="append", choices=[*ROWS, "growth"], help="may be repeated")
+    parser.add_argument("--only", action="append", choices=[*ROWS, "routes", "growth"], help="may be repeated")
     parser.add_argument("--seconds", type=float, default=30, help="how long to go on with further rounds")
     options = parser.parse_args()
-    parts = set(options.only or [*ROWS, "growth"])
-    if parts - {"growth"}:
+    parts = set(options.only or [*ROWS, "routes", "growth"])
+    if parts & set(ROWS):
         print_speed(options.logs or default_logs(), parts, options.seconds)
+    if "routes" in parts:
+        print_routes(options.logs or default_logs())
     if "growth" in parts:
         print_growth()
 

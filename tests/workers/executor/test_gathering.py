@@ -1,0 +1,69 @@
+"""Gathering a stream's chunks changes when they are written, and never which or in what order."""
+
+import asyncio
+
+import pytest
+
+from milena.topics.contract import Envelope, read_envelope
+from milena.workers.executor.answer import AnswerWriter, Gatherer
+
+
+class RecordingSender:
+    """Takes a record only while `has_room` is set, as a producer whose queue fills does."""
+
+    def __init__(self):
+        self.records, self.has_room = [], asyncio.Event()
+        self.has_room.set()
+
+    def check(self, record):
+        pass
+
+    async def enqueue_checked(self, record):
+        await self.has_room.wait()
+        self.records.append(record)
+
+    def written(self, key):
+        return [(read_envelope(record.headers).seq, record.value) for record in self.records if record.key == key]
+
+
+def writer_for(key, sender, gatherer):
+    return AnswerWriter(sender, gatherer, "responses", key, Envelope("request", "anthropic"), 1)
+
+
+def test_chunks_wait_for_the_gatherer_unless_they_are_urgent_or_many():
+    async def scenario():
+        sender, gatherer = RecordingSender(), Gatherer(0.1)
+        first, second = (writer_for(key, sender, gatherer) for key in (b"a", b"b"))
+        await first.write_chunk(b"first text", at_once=True)
+        await first.write_chunk(b"more", at_once=False)
+        await second.write_chunk(b"small", at_once=False)
+        assert (sender.written(b"a"), sender.written(b"b")) == ([(0, b"first text")], [])
+        await second.write_chunk(b"x" * 70_000, at_once=False)
+        assert sender.written(b"b") == [(0, b"small"), (1, b"x" * 70_000)]
+
+        running = asyncio.create_task(gatherer.run())
+        await asyncio.sleep(0)
+        running.cancel()
+        assert sender.written(b"a") == [(0, b"first text"), (1, b"more")] and len(sender.records) == 4
+
+    asyncio.run(scenario())
+
+
+def test_each_chunk_is_written_once_and_in_order_when_kafka_is_slow_and_the_call_is_interrupted():
+    async def scenario():
+        sender, gatherer = RecordingSender(), Gatherer(0)
+        writer, running = writer_for(b"a", sender, gatherer), asyncio.create_task(gatherer.run())
+        sender.has_room.clear()
+        await writer.write_chunk(b"0", at_once=False)
+        await asyncio.sleep(0)  # The gatherer now waits for Kafka with this chunk.
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.01):
+                await writer.write_chunk(b"1", at_once=True)
+        ending = writer.ending([b"2"], "cut")
+        sender.has_room.set()
+        await writer.flush()
+        running.cancel()
+        sender.records += ending
+        assert sender.written(b"a") == [(0, b"0"), (1, b"1"), (2, b"2"), (3, b"")]
+
+    asyncio.run(scenario())
