@@ -4,6 +4,8 @@ import asyncio
 import os
 import subprocess
 
+import pytest
+
 from milena.topics.broker.install import find_jars, find_java
 from tests.support.kafka import PATIENCE, wait_for
 from tests.support.kafka_proxy import PRODUCE, KafkaProxy
@@ -47,6 +49,7 @@ def union_request(text, branches=10_000):
     return encode(chat_request(text, tools=[{"type": "function", "function": {"name": "f", "parameters": schema}}]))
 
 
+@pytest.mark.uncompiled
 def test_a_heavy_record_holds_up_neither_heartbeats_nor_other_partitions(site):
     toml = "kafka.session.timeout.ms = 2000\nkafka.heartbeat.interval.ms = 300\nroutes.default.allow_loss = 'all'"
     with site.worker(toml=toml, env=with_slow_core(site)) as worker:
@@ -65,6 +68,7 @@ def test_a_heavy_record_holds_up_neither_heartbeats_nor_other_partitions(site):
         assert worker.metric("milena_rebalances_total") == 1
 
 
+@pytest.mark.uncompiled
 def test_a_record_that_would_take_for_ever_is_refused_and_a_helpers_death_costs_nothing(site):
     padding = "x" * 2_000_000
     texts = {"endless": "never finish" + padding, "unlucky": "die once" + padding, "light": "hello"}

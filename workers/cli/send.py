@@ -9,13 +9,13 @@ import click
 
 from milena.workers.cli._kafka import header_option, kafka_options, read_targets, route_option
 from milena.workers.cli._translation import FILE, FORMATS, input_options, shown_errors
+from milena.workers.garbage import seldom_collected
 
 if TYPE_CHECKING:
     from milena.topics.config import Config
     from milena.workers.files.read.inputs import Inputs
 
 _SHOWN_PROBLEMS = 20
-from milena.workers.garbage import seldom_collected
 
 
 @click.command(short_help="Send the traffic in files to the workers.")

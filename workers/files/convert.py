@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, Final
 
 import msgspec
+from mypy_extensions import mypyc_attr
 
 from milena.ir import Call, Context, Loss, Options, Profiles, Result, StreamResult, Translator, Usage
 from milena.ir.formats import get_format
@@ -34,6 +35,7 @@ class Translation(msgspec.Struct):
     usage: Usage | None = None
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Converter:
     def __init__(self, options: Options, profiles: Profiles | None = None) -> None:
         self.options, self._profiles = options, profiles

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 from contextlib import AsyncExitStack
+from typing import cast
 
 from aiohttp import web
 
@@ -25,8 +26,7 @@ log = logging.getLogger(__name__)
 
 class _OneTooMany(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        assert isinstance(transport, asyncio.Transport)
-        transport.write(_FULL)
+        cast("asyncio.Transport", transport).write(_FULL)  # uvloop's transports do not inherit from asyncio's.
         asyncio.get_running_loop().call_later(1, transport.close)  # Closing on unread bytes would reset it.
 
 
