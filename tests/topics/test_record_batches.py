@@ -5,10 +5,12 @@ import random
 import pytest
 from aiokafka import errors
 from aiokafka.partitioner import murmur2
+from aiokafka.protocol import produce
 from aiokafka.record.default_records import DefaultRecordBatch, DefaultRecordBatchBuilder
 
 from milena.topics.kafka.internals.cluster import Partition
-from milena.topics.kafka.internals.record_batches import BatchAppender, FetchedBatch, RecordBatch
+from milena.topics.kafka.internals.produce_request import ProduceRequest
+from milena.topics.kafka.internals.record_batches import BatchAppender, FetchedBatch, RecordBatch, committed_batches
 from milena.topics.kafka.internals.records import NumberedHeaders, hash_key, pack_headers, record_size
 
 COMPRESSIONS = ("none", "gzip", "snappy", "lz4", "zstd")
@@ -73,6 +75,22 @@ def test_a_batch_that_ends_within_a_record_is_corrupt():
     for cut in range(1, 20):
         with pytest.raises(errors.CorruptRecordException):
             FetchedBatch(data[:-cut], 0, False).unpack(0)
+
+
+def test_a_changed_bit_is_noticed_wherever_the_checksum_reaches():
+    data = aiokafkas_batch([(b"key", b"value", [("name", b"text")])])
+    assert [batch.data for batch in committed_batches(data, 0, 0, [])[0]] == [data]
+    for place in range(17, len(data)):
+        with pytest.raises(errors.CorruptRecordException):
+            committed_batches(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :], 0, 0, [])
+
+
+@pytest.mark.parametrize("newest", [3, 7, 13])
+def test_a_produce_request_has_the_bytes_of_aiokafkas(newest):
+    topics, versions = [("out", [(0, b"one"), (11, b"x" * 70_000)]), ("losses", [(3, b"two")])], {0: (3, newest)}
+    own = ProduceRequest("žluť", 30_000, topics).prepare(versions)
+    theirs = produce.ProduceRequest("žluť", -1, 30_000, topics).prepare(versions)
+    assert (own.API_VERSION, own.encode()) == (theirs.API_VERSION, theirs.encode())
 
 
 def test_no_batch_passes_its_topics_limit():

@@ -33,20 +33,21 @@ def requests(place, rounds):
 
 
 def _compare(place, rounds, names, side, make_records):
-    """Java is slow until it has compiled itself, so it first gets two rounds that do not count."""
-    median = {}
+    """The contestants take turns, so that a change in the machine's speed falls on them all.
+
+    Java is slow until it has compiled itself, so it first gets two rounds that do not count.
+    """
+    prefixes, rates = {name: place.new_topics() for name in names}, {name: [] for name in names}
+    with contextlib.ExitStack() as running:
+        processes = {name: running.enter_context(place.contestant(name, prefixes[name])) for name in names}
+        for round_number, name in enumerate(["kafka_streams"] * 2 + [*names] * rounds):
+            records = make_records(name, round_number)
+            rates[name].append(len(records) / place.drain(prefixes[name], processes[name], records, side))
     for name in names:
-        prefix, rates = place.new_topics(), []
-        with place.contestant(name, prefix) as process:
-            for round_number in range(rounds + 2 * (name == "kafka_streams")):
-                records = make_records(name, round_number)
-                rates.append(len(records) / place.drain(prefix, process, records, side))
-        rates = rates[-rounds:]
-        median[name] = statistics.median(rates)
-        print(f"  {name:<16} {median[name]:>9,.0f} records per CPU second", end="")
-        print(
-            f"  ({min(rates):,.0f} to {max(rates):,.0f}); the worker does {median['worker'] / median[name]:.2f} times"
-        )
+        counted = rates[name][-rounds:]
+        median, ours = statistics.median(counted), statistics.median(rates["worker"])
+        print(f"  {name:<16} {median:>9,.0f} records per CPU second", end="")
+        print(f"  ({min(counted):,.0f} to {max(counted):,.0f}); the worker does {ours / median:.2f} times")
 
 
 def live(place, rounds):

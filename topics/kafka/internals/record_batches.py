@@ -13,9 +13,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Final, NamedTuple
 
+import google_crc32c
 from aiokafka import codec, errors
 from aiokafka.record.default_records import DefaultRecordBatch
-from aiokafka.record.util import calc_crc32c
 
 from milena.topics.kafka.internals.cluster import Partition
 from milena.topics.kafka.internals.records import FetchedRecord, read_records, record_size, write_record
@@ -30,6 +30,7 @@ _BEFORE_CHECKED: Final = struct.Struct(">qiibI")  # those two, the leader's epoc
 _CHECKED: Final = struct.Struct(">hiqqqhii")
 _HEAD_BYTES: Final[int] = _BEFORE_CHECKED.size + _CHECKED.size
 _LEADER_EPOCH: Final = slice(12, 16)
+_crc32c: Final = google_crc32c.value  # It uses the processor's instruction for this, and aiokafka's does not.
 
 
 class FetchedBatch(NamedTuple):
@@ -70,7 +71,7 @@ def committed_batches(
     aborting: set[int] = set()  # the producers that are now inside an aborted transaction
     for raw in _whole_batches(data):
         batch = DefaultRecordBatch(raw)
-        if not batch.validate_crc():
+        if _crc32c(raw[_BEFORE_CHECKED.size :]) != batch.crc:
             raise errors.CorruptRecordException
         leader_epoch = int.from_bytes(raw[_LEADER_EPOCH], signed=True)
         while upcoming and upcoming[-1][1] < batch.next_offset:
@@ -118,7 +119,7 @@ class RecordBatch:
             pieces = [bytes(_codec(self.compression, "encode")(b"".join(pieces)))]
         checked = b"".join([head, *pieces])
         length = _BEFORE_CHECKED.size - _BATCH_START.size + len(checked)
-        return _BEFORE_CHECKED.pack(0, length, -1, 2, calc_crc32c(checked)) + checked
+        return _BEFORE_CHECKED.pack(0, length, -1, 2, _crc32c(checked)) + checked
 
 
 class BatchAppender:

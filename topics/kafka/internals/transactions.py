@@ -27,7 +27,6 @@ from typing import Any, NamedTuple
 
 from aiokafka import errors
 from aiokafka.client import ConnectionGroup, CoordinationType
-from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.protocol.transaction import (
     AddOffsetsToTxnRequest,
     AddPartitionsToTxnRequest,
@@ -39,6 +38,7 @@ from milena.topics.kafka.internals.cluster import Cluster, Partition, by_topic, 
 from milena.topics.kafka.internals.consumer_group import Generation
 from milena.topics.kafka.internals.error_codes import UNSUPPORTED_COMPRESSION_TYPE, raise_for_code
 from milena.topics.kafka.internals.offset_requests import TxnOffsetCommitRequest
+from milena.topics.kafka.internals.produce_request import ProduceRequest
 from milena.topics.kafka.internals.record_batches import RecordBatch
 
 OFFSET_METADATA = "milena/2"  # tells a worker's offsets from those that an operator has set, or that release 0.1 did
@@ -46,7 +46,6 @@ OFFSET_METADATA = "milena/2"  # tells a worker's offsets from those that an oper
 # Gives the generation in which to commit. Given one that was refused, it waits for a later one, or raises.
 Generations = Callable[[Generation | None], Awaitable[Generation]]
 
-_ALL_REPLICAS = -1
 _REQUEST_BYTES = 8 << 20
 _SLOW_TO_COMPRESS_BYTES = 2 << 20
 _SEQUENCE_MODULUS = 1 << 31
@@ -216,7 +215,7 @@ class TransactionalWriter:
             if sending and size > _REQUEST_BYTES:
                 break
             sending.append((partition, (unsent[partition][0].data,)))
-        request = ProduceRequest(self._id, _ALL_REPLICAS, self._cluster.request_timeout_ms, by_topic(sending))
+        request = ProduceRequest(self._id, self._cluster.request_timeout_ms, by_topic(sending))
         response = await self._cluster.send(node, request, group=_PRODUCE_CONNECTION)
         failure = 0
         for partition, (code, *_) in per_partition(response.topics):
