@@ -141,13 +141,15 @@ def parse_unicode(data: bytes | str, path: str, exact: bool) -> Any:
 
 
 def _is_too_deep(value: object, levels: int) -> bool:
-    if levels == 0:
-        return isinstance(value, dict | list)
     if isinstance(value, dict):
-        return any(type(member) is not str and _is_too_deep(member, levels - 1) for member in value.values())
+        return levels == 0 or any(_nests(member) and _is_too_deep(member, levels - 1) for member in value.values())
     if isinstance(value, list):
-        return any(type(item) is not str and _is_too_deep(item, levels - 1) for item in value)
+        return levels == 0 or any(_nests(item) and _is_too_deep(item, levels - 1) for item in value)
     return False
+
+
+def _nests(value: object) -> bool:
+    return type(value) is dict or type(value) is list
 
 
 class _StructDecoder:

@@ -5,6 +5,8 @@ import pkgutil
 
 import click
 
+from milena.workers.garbage import seldom_collected
+
 
 class _ModuleCommands(click.Group):
     """Finds `milena dead-letters` as `command` in dead_letters.py. Modules that start with `_` are shared code."""
@@ -16,7 +18,8 @@ class _ModuleCommands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
-        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name.replace('-', '_')}").command
+        with seldom_collected():  # Imports make no garbage.
+            command: click.Command = importlib.import_module(f"{__name__}.{cmd_name.replace('-', '_')}").command
         return command
 
 

@@ -188,4 +188,4 @@ def _embedded(chunk: bytes) -> msgspec.Raw | str:
 
 def _raw(data: bytes) -> msgspec.Raw:
     """A body that was held as text and needed no change comes back as it was, with any line breaks."""
-    return msgspec.Raw(msgspec.json.format(data, indent=-1) if b"\n" in data or b"\r" in data else data)
+    return msgspec.Raw(msgspec.json.format(data, indent=-1) if ord("\n") in data or ord("\r") in data else data)

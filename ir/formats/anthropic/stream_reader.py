@@ -31,7 +31,7 @@ class MessagesReader(StreamReader):
         """The type of delta that each other open block takes."""
 
     def fast_delta(self, chunk: bytes, key: str) -> str | None:
-        if b'_delta"' not in chunk:  # A failed decoding costs more than a search.
+        if chunk.find(b'_delta"') < 0:  # A failed decoding costs more than a search, and so does `in`.
             return None
         try:
             event = decode_text_chunk(chunk)

@@ -32,7 +32,7 @@ class InteractionsReader(StreamReader):
         self.had_steps = False
 
     def fast_delta(self, chunk: bytes, key: str) -> str | None:
-        if b'"step.delta"' not in chunk:  # A failed decoding costs more than a search.
+        if chunk.find(b'"step.delta"') < 0:  # A failed decoding costs more than a search, and so does `in`.
             return None
         try:
             event = decode_text_chunk(chunk)

@@ -39,7 +39,7 @@ class ChunkPattern:
 
 def pattern_of(chunk: bytes, text: str) -> ChunkPattern | None:
     """With no escape in the chunk, the text stands in it as it is. If it stands there once, that is its place."""
-    if b"\\" in chunk:
+    if chunk.find(b"\\") >= 0:
         return None
     before, found, after = chunk.partition(b'"%b"' % text.encode())
     is_once = bool(found) and found not in b'"' + after  # A second one could begin with this one's last quote.

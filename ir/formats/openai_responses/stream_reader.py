@@ -75,7 +75,7 @@ class ResponsesReader(StreamReader):
         self.first_item: int | None = None
 
     def fast_delta(self, chunk: bytes, key: str) -> str | None:
-        if b'.delta"' not in chunk:  # A failed decoding costs more than a search.
+        if chunk.find(b'.delta"') < 0:  # A failed decoding costs more than a search, and so does `in`.
             return None
         try:
             event = decode_text_chunk(chunk)
