@@ -43,6 +43,7 @@ bench: .venv/bench.stamp build/compiled build/gateways/installed.stamp
 	$(COMPILED) $(BIN)/python -m tests.benchmarks.pipeline
 	$(COMPILED) $(BIN)/python -m tests.benchmarks.gateways
 	$(COMPILED) $(BIN)/python -m tests.benchmarks.files --log $(LOGS)
+	$(COMPILED) $(BIN)/python -m tests.benchmarks.transfer
 
 docs: .venv/dev.stamp
 	$(BIN)/python scripts/fidelity.py > docs/fidelity.md
@@ -73,7 +74,7 @@ $(BIN)/pip:
 	touch $@
 
 build/compiled: $(SOURCES) setup.py scripts/native_structs.py .venv/dev.stamp
-	@echo "Compiling the core, which takes about two minutes."
+	@echo "Compiling the core, which takes a minute or two."
 	rm -rf $@
 	$(INSTALL) --no-deps --target $@ .
 	touch $@

@@ -194,7 +194,7 @@ def main():
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", choices=[*parts, "all"], default="all")
-    parser.add_argument("--megabytes", type=int, default=1000, help="size of the log for cores")
+    parser.add_argument("--megabytes", type=int, default=300, help="size of the log for cores")
     parser.add_argument("--log", type=Path, nargs="*", help="exchange logs for cpu, in place of a made-up one")
     parser.add_argument("--rounds", type=int, default=5, help="runs with each number of cores; the median counts")
     options = parser.parse_args()
