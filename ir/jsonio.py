@@ -34,6 +34,12 @@ dump: Final = msgspec.json.Encoder(enc_hook=to_struct).encode
 """For structs, and for values as small as a chunk."""
 
 
+def dump_text(text: str) -> bytes:
+    """Compiled code knows this for bytes, and joins them with `+` in half the time of `join`."""
+    data: bytes = dump(text)
+    return data
+
+
 class Disposable:
     """A body that `bodies.parse_sound` has parsed, and that a reader may take apart: its owner needs it no more."""
 

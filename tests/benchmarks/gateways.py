@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import secrets
+import statistics
 import subprocess
 import tempfile
 import urllib.request
@@ -26,6 +27,7 @@ from tests.workers.translator.traffic import anthropic_message, anthropic_stream
 
 MODEL = "claude-sonnet-4-5"
 CALLERS = 32
+ROUNDS = 5
 WHOLE_CALLS, STREAMED_CALLS = 640, 64
 CHUNKS, SECONDS_A_CHUNK = 200, 0.02
 PEERS = ROOT / "build/gateways/bin"
@@ -129,21 +131,29 @@ def milliseconds_a_call(url, processes, count, stream):
 
 
 def main():
-    own = {}
-    for contender in (milena, litellm, switchyard):
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            Scripted(answer) as provider,
-            contender(Path(folder), provider.url) as (url, processes),
-        ):
+    """The contenders take turns, so that a change in the machine's speed falls on them all."""
+    with tempfile.TemporaryDirectory() as folder, Scripted(answer) as provider, contextlib.ExitStack() as running:
+        contenders = {
+            each.__name__: running.enter_context(each(Path(folder), provider.url))
+            for each in (milena, litellm, switchyard)
+        }
+        for url, _ in contenders.values():
             asyncio.run(call_many(url, WHOLE_CALLS // 4, False))
             asyncio.run(call_many(url, 4, True))
-            for kind, count in (("whole", WHOLE_CALLS), ("streamed", STREAMED_CALLS)):
-                shares = milliseconds_a_call(url, processes, count, kind == "streamed")
-                total = sum(shares.values())
-                ratio = own.setdefault(kind, total) / total
-                parts = ", ".join(f"{name} {share:.1f}" for name, share in shares.items())
-                print(f"{contender.__name__:11}{kind:9}{total:7.1f} ms ({parts}); Milena takes {ratio:.2f} of that")
+        for kind, count in (("whole", WHOLE_CALLS), ("streamed", STREAMED_CALLS)):
+            rounds = {name: [] for name in contenders}
+            for name in [*contenders] * ROUNDS:
+                rounds[name].append(milliseconds_a_call(*contenders[name], count, kind == "streamed"))
+            print_medians(kind, rounds)
+
+
+def print_medians(kind, rounds):
+    totals = {name: [sum(shares.values()) for shares in each] for name, each in rounds.items()}
+    for name, each in rounds.items():
+        total = statistics.median(totals[name])
+        ratio = statistics.median(ours / theirs for ours, theirs in zip(totals["milena"], totals[name], strict=True))
+        parts = ", ".join(f"{part} {statistics.median(shares[part] for shares in each):.1f}" for part in each[0])
+        print(f"{name:11}{kind:9}{total:7.1f} ms ({parts}); Milena takes {ratio:.3f} of that")
 
 
 if __name__ == "__main__":

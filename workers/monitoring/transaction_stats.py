@@ -39,7 +39,7 @@ class RecordStats(Struct, gc=False):
 
     def ages(self, now: float) -> list[float]:
         """In seconds. A producer's clock may run ahead of ours, and -1 stands for no timestamp."""
-        return [max(now - stamp / 1000, 0.0) for stamp in self.timestamps if stamp > 0]
+        return [now - stamp / 1000 if stamp < now * 1000 else 0.0 for stamp in self.timestamps if stamp > 0]
 
     def translated(self, losses: Sequence[Loss]) -> None:
         if losses and is_lossy(losses):

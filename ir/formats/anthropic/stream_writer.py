@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Final
 from milena.ir.formats.anthropic.answer import write_finish, write_usage
 from milena.ir.formats.anthropic.content import write_block, write_citation
 from milena.ir.formats.anthropic.errors import write_error
-from milena.ir.jsonio import dump
+from milena.ir.jsonio import dump_text
 from milena.ir.model import ApiError, Finish, Json, Part, Reasoning, Response, Text, ToolCall, Usage
 from milena.ir.streams.grammar import Output, StreamWriter
 
@@ -49,7 +49,7 @@ class MessagesWriter(StreamWriter):
         out.send({"type": "content_block_start", "index": self.index, "content_block": block})
 
     def delta(self, text: str) -> bytes:
-        return b"".join((self.before, dump(text), b"}}"))
+        return self.before + dump_text(text) + b"}}"
 
     def close(self, part: Part, out: Output) -> None:
         if type(part) is Text:

@@ -8,7 +8,7 @@ from milena.ir.formats.openai_chat.answer import USAGE, write_content_logprobs, 
 from milena.ir.formats.openai_chat.content import write_image
 from milena.ir.formats.openai_chat.messages import write_annotation
 from milena.ir.formats.openai_chat.reasoning import google_signature, note_place, signs_call, write_detail
-from milena.ir.jsonio import dump
+from milena.ir.jsonio import dump, dump_text
 from milena.ir.model import (
     ApiError,
     Finish,
@@ -96,7 +96,7 @@ class ChatWriter(StreamWriter):
 
     def delta(self, text: str) -> bytes:
         self.length += len(text)
-        return b"".join((self.head, self.before, dump(text), self.after))
+        return self.head + self.before + dump_text(text) + self.after
 
     def close(self, part: Part, out: Output) -> None:
         if type(part) is Text:

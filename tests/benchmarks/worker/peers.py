@@ -4,6 +4,7 @@ Each reads PREFIX.responses in the group PREFIX, and writes PREFIX.openai-chat.r
 """
 
 import asyncio
+import logging
 import sys
 
 
@@ -23,6 +24,7 @@ async def copy_loop(servers, prefix, input_name="responses", output_name="openai
     )
     # At aiokafka's own back-offs, 20 and 100 ms, the loop would mostly sleep while its last transaction is finished.
     sender.BACKOFF_OVERRIDE = 0.001
+    logging.getLogger("aiokafka").setLevel(logging.ERROR)  # It warns of each of those retries.
     producer = AIOKafkaProducer(
         bootstrap_servers=servers, transactional_id=group, max_batch_size=1 << 20, retry_backoff_ms=1
     )

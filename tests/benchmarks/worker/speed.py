@@ -12,6 +12,7 @@ from tests.benchmarks.worker.harness import PARTITIONS, cpu_seconds, streams, wa
 from tests.workers.translator.traffic import encode, interleave
 
 LIVE_RATE = 2000
+JAVA_WARM_UP_ROUNDS = 4
 _STAMP = b"@" * 19  # as long as a time in nanoseconds
 
 
@@ -19,7 +20,7 @@ def backlog(place, rounds):
     """Chunks for each second of the contestant's own CPU time."""
 
     def chunks(name, round_number):
-        count = 100 if name == "idiomatic_agent" else 3000
+        count = 30 if name == "idiomatic_agent" else 3000
         return list(interleave(streams(count, 100, f"round{round_number}"), width=200))
 
     _compare(place, rounds, ("worker", "kafka_streams", "copy_loop", "idiomatic_agent"), "responses", chunks)
@@ -35,19 +36,22 @@ def requests(place, rounds):
 def _compare(place, rounds, names, side, make_records):
     """The contestants take turns, so that a change in the machine's speed falls on them all.
 
-    Java is slow until it has compiled itself, so it first gets two rounds that do not count.
+    Java is slow until it has compiled itself, so it first gets some rounds that do not count. Its rate varies widely
+    even then, so this takes three times the usual rounds.
     """
+    rounds *= 3
     prefixes, rates = {name: place.new_topics() for name in names}, {name: [] for name in names}
     with contextlib.ExitStack() as running:
         processes = {name: running.enter_context(place.contestant(name, prefixes[name])) for name in names}
-        for round_number, name in enumerate(["kafka_streams"] * 2 + [*names] * rounds):
+        for round_number, name in enumerate(["kafka_streams"] * JAVA_WARM_UP_ROUNDS + [*names] * rounds):
             records = make_records(name, round_number)
             rates[name].append(len(records) / place.drain(prefixes[name], processes[name], records, side))
     for name in names:
         counted = rates[name][-rounds:]
-        median, ours = statistics.median(counted), statistics.median(rates["worker"])
-        print(f"  {name:<16} {median:>9,.0f} records per CPU second", end="")
-        print(f"  ({min(counted):,.0f} to {max(counted):,.0f}); the worker does {ours / median:.2f} times")
+        ratios = [ours / theirs for ours, theirs in zip(rates["worker"], counted, strict=True)]
+        rate = f"{statistics.median(counted):>9,.0f} records per CPU second"
+        spread = f"{min(counted):,.0f} to {max(counted):,.0f}"
+        print(f"  {name:<16} {rate}  ({spread}); the worker does {statistics.median(ratios):.2f} times")
 
 
 def live(place, rounds):

@@ -151,7 +151,7 @@ class NumberedHeaders:
 
     def packed(self, number: int) -> bytes:
         value = _SMALL_DECIMALS[number] if number < len(_SMALL_DECIMALS) else _decimal_blob(number)
-        return b"".join((self._before, value, self._after))
+        return self._before + value + self._after  # Compiled, `+` is faster than `join` for a few pieces.
 
 
 def _decimal_blob(number: int) -> bytes:
