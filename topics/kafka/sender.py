@@ -128,10 +128,12 @@ class Sender:
 
     async def enqueue_checked(self, record: OutgoingRecord) -> asyncio.Future[Any]:
         """For a record that has passed `check`."""
-        with _explained():
+        try:  # `_explained` would cost as much as translating a chunk.
             delivery: asyncio.Future[Any] = await self._producer.send(
                 record.topic, record.value, record.key, record.partition, headers=list(record.headers)
             )
+        except (TimeoutError, errors.KafkaError) as error:
+            raise _explanation(error) from None
         return delivery
 
     def _confirm(self, receipt: Any) -> None:
@@ -159,11 +161,15 @@ def _choose_partition(key: bytes | None, partitions: list[int], available: list[
 def _explained() -> Iterator[None]:
     try:
         yield
-    except (TimeoutError, errors.KafkaTimeoutError, errors.KafkaConnectionError):
-        raise Unreachable("Kafka stopped confirming records. `milena check` may tell why.") from None
-    except errors.ProducerFenced:
-        raise SetupError("Another run of this command has taken over.") from None
-    except errors.TransactionalIdAuthorizationFailed:
-        raise SetupError("This user lacks Write on the transactional id, which starts with the group's name.") from None
-    except errors.KafkaError as error:
-        raise SetupError(f"Kafka refused to take records: {type(error).__name__}.") from None
+    except (TimeoutError, errors.KafkaError) as error:
+        raise _explanation(error) from None
+
+
+def _explanation(error: Exception) -> SetupError:
+    if isinstance(error, TimeoutError | errors.KafkaTimeoutError | errors.KafkaConnectionError):
+        return Unreachable("Kafka stopped confirming records. `milena check` may tell why.")
+    if isinstance(error, errors.ProducerFenced):
+        return SetupError("Another run of this command has taken over.")
+    if isinstance(error, errors.TransactionalIdAuthorizationFailed):
+        return SetupError("This user lacks Write on the transactional id, which starts with the group's name.")
+    return SetupError(f"Kafka refused to take records: {type(error).__name__}.")

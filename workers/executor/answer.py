@@ -68,6 +68,7 @@ class AnswerWriter:
         self._chunk_headers: list[Header] = []
         self._gathered: deque[OutgoingRecord] = deque()
         self._gathered_bytes = 0
+        self._largest_checked = 0
         self._flushing = asyncio.Lock()
 
     def others(self) -> list[Header]:
@@ -77,7 +78,12 @@ class AnswerWriter:
     async def write_chunk(self, data: bytes, at_once: bool) -> None:
         if not self.chunks:  # Chunks whose headers are all alike take the worker's fast path.
             self._chunk_headers = self._headers()
-        self._gathered.append(self._checked(self._chunk(data, self.chunks)))
+        record = self._chunk(data, self.chunks)
+        size = len(data) + len(str(self.chunks))  # In all else the chunks are alike.
+        if size > self._largest_checked:
+            self._sender.check(record)
+            self._largest_checked = size
+        self._gathered.append(record)
         self._gathered_bytes += len(data)
         self.chunks += 1
         if at_once or self._gathered_bytes > _MOST_GATHERED_BYTES:

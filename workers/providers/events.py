@@ -39,7 +39,7 @@ class SseDecoder:
         if self._after_return:  # The two bytes of one line ending may come apart.
             data = data.removeprefix(b"\n")
         self._after_return = data.endswith(b"\r")
-        *lines, unfinished = _LINE_END.split(data) if b"\r" in data else data.split(b"\n")
+        *lines, unfinished = _LINE_END.split(data) if data.find(b"\r") >= 0 else data.split(b"\n")
         if lines and self._line:
             lines[0] = b"".join([*self._line, lines[0]])
             self._line = []

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from milena.topics.contract import Envelope, read_envelope
+from milena.topics.kafka.sender import Unsendable
 from milena.workers.executor.answer import AnswerWriter, Gatherer
 
 
@@ -16,7 +17,8 @@ class RecordingSender:
         self.has_room.set()
 
     def check(self, record):
-        pass
+        if len(record.value) + len(record.headers[-1][1]) > 100_000:
+            raise Unsendable
 
     async def enqueue_checked(self, record):
         await self.has_room.wait()
@@ -65,5 +67,18 @@ def test_each_chunk_is_written_once_and_in_order_when_kafka_is_slow_and_the_call
         running.cancel()
         sender.records += ending
         assert sender.written(b"a") == [(0, b"0"), (1, b"1"), (2, b"2"), (3, b"")]
+
+    asyncio.run(scenario())
+
+
+def test_a_chunk_that_its_longer_number_makes_too_large_is_refused():
+    async def scenario():
+        sender = RecordingSender()
+        writer = writer_for(b"a", sender, Gatherer(0))
+        for _ in range(10):
+            await writer.write_chunk(b"x" * 99_999, at_once=True)
+        with pytest.raises(Unsendable):
+            await writer.write_chunk(b"x" * 99_999, at_once=True)
+        assert len(sender.records) == 10
 
     asyncio.run(scenario())
