@@ -55,6 +55,9 @@ HEADERS: Final = frozenset((*_OF_BODIES, *_OF_REQUESTS, *_OF_ANSWERS, KEEP_FIRST
 # These two pass from a request to its provider's executor as any header outside the contract does.
 ANTHROPIC_BETA: Final = "anthropic-beta"
 WANTS_KEEP_ALIVES: Final = ("llm-keep-alive", b"true")
+# These two pass through as well, and a new call takes them into its facts.
+JOB: Final = "llm-job"
+REPEATS: Final = "llm-repeats"
 SENT_FROM_FILE: Final = "milena-exchange"  # `milena send` labels its records with this, and workers pass it through.
 
 Kind: TypeAlias = Literal["request", "failover", "response", "error", "chunk", "end"]
@@ -64,6 +67,7 @@ Header: TypeAlias = tuple[str, bytes | None]
 
 OUTCOMES: Final = ("complete", "error", "cut", "gap", "timeout")
 MAX_TARGETS: Final = 32
+MAX_JOB_BYTES: Final = 256  # Every chunk of a call's answer repeats its job's name.
 MAX_MODEL_BYTES: Final = 2048  # Bedrock's limit for a model's ARN, the longest name that any provider takes.
 
 _KINDS: Final[dict[bytes, Kind]] = {
@@ -109,7 +113,7 @@ class CallFacts(msgspec.Struct, omit_defaults=True, gc=False):
     id: str | None = None
     """None for a request that is only translated, and for the calls of release 0.2."""
     route: str | None = None
-    """The route that its request came in on. That is its caller, and its answer goes to one of that route's topics."""
+    """The route that its request came in on. Its answer goes to one of that route's topics."""
     reply_partition: int | None = None
     """The partition of that topic at which the caller waits, if it named one."""
     branch: str | None = None
@@ -136,6 +140,12 @@ class CallFacts(msgspec.Struct, omit_defaults=True, gc=False):
     """The codes of what the request lost, for the caller to be told."""
     uncounted_losses: tuple[tuple[str, str, int], ...] = ()
     """While it can still fail over: each code, its severity and its count, for the metrics if this choice answers."""
+    caller: str | None = None
+    """The name of its key at the gateway. Without one, its route is its caller."""
+    job: str | None = None
+    """Its sender's name for a group of calls."""
+    repeats: str | None = None
+    """The id of the call that it makes again."""
 
     @property
     def is_batch(self) -> bool:

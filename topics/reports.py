@@ -43,7 +43,7 @@ class LossReport(msgspec.Struct, kw_only=True):
     @classmethod
     def decode(cls, value: bytes) -> Self:
         try:
-            _check_version("loss report", msgspec.json.decode(value, type=_ReportVersion).version, LOSS_REPORT_VERSION)
+            check_version("loss report", msgspec.json.decode(value, type=_ReportVersion).version, LOSS_REPORT_VERSION)
             return msgspec.json.decode(value, type=cls)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise ReportError(f"not a loss report: {error}") from None
@@ -79,7 +79,7 @@ class DeadLetter(msgspec.Struct, kw_only=True, omit_defaults=True):
             if name.startswith(ERROR_PREFIX)
         }
         try:
-            _check_version(
+            check_version(
                 "dead letter", msgspec.convert(cause, _ReportVersion, strict=False).version, DEAD_LETTER_VERSION
             )
             return msgspec.convert(cause, cls, strict=False)
@@ -92,6 +92,6 @@ def original_headers(headers: Iterable[Header]) -> list[Header]:
     return [header for header in headers if not header[0].startswith(ERROR_PREFIX)]
 
 
-def _check_version(what: str, version: int, newest: int) -> None:
+def check_version(what: str, version: int, newest: int) -> None:
     if version > newest:
         raise ReportError(f"this {what} has version {version}, and this release reads up to {newest}: upgrade Milena")

@@ -164,6 +164,7 @@ def _check_topics(config: Config) -> None:
     roles = [
         (config.losses_topic, "the losses topic"),
         (config.dead_letters_topic, "the dead-letter topic"),
+        (config.ledger_topic, "the ledger"),
         (config.changelog_topic, "the changelog"),
     ]
     if config.providers:

@@ -125,6 +125,10 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
         return f"{self.prefix}.dead-letters"
 
     @property
+    def ledger_topic(self) -> str:
+        return f"{self.prefix}.calls"
+
+    @property
     def changelog_topic(self) -> str:
         """Named after the group, because stream state belongs with the offsets that it reflects."""
         return f"{self.group_id}.changelog"

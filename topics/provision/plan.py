@@ -7,7 +7,7 @@ from msgspec import Struct
 from milena.topics.config import Config
 from milena.topics.config.model import MIB
 
-TopicRole = Literal["input", "output", "losses", "dead-letters", "changelog", "cancellations", "handovers"]
+TopicRole = Literal["input", "output", "losses", "dead-letters", "ledger", "changelog", "cancellations", "handovers"]
 
 CHANGELOG_RECORD_BYTES = 8 * MIB  # A worker cuts longer state into pieces, because a record must fit in a segment.
 
@@ -44,6 +44,8 @@ def planned_topics(config: Config) -> list[TopicPlan]:
         TopicPlan(config.losses_topic, "losses", size),
         # Dead letters wait for a person, so they outlast Kafka's usual week.
         TopicPlan(config.dead_letters_topic, "dead-letters", size | {"retention.ms": str(30 * _DAY_MS)}),
+        # A month's budget and a quarter's spend are read from it.
+        TopicPlan(config.ledger_topic, "ledger", {**size, "retention.ms": str(100 * _DAY_MS)}),
         TopicPlan(config.changelog_topic, "changelog", size | compacted),
     ]
 

@@ -20,13 +20,17 @@ from milena.topics.config.model import InputTopic
 from milena.topics.config.providers import split_target
 from milena.topics.contract import (
     FORMAT,
+    JOB,
     KIND,
+    MAX_JOB_BYTES,
+    REPEATS,
     CallFacts,
     Envelope,
     Header,
     RecordLocation,
     call_id,
     is_format,
+    last_header,
     read_context,
     read_envelope,
 )
@@ -157,7 +161,18 @@ def name_call(received: InputRecord, place: RecordLocation) -> None:
         call.origin, call.sent_at = str(place), record.timestamp if record.timestamp > 0 else None
         is_senders_own = asked.id is not None and asked.id == call_id(route, record.key or b"")
         call.id = asked.id if is_senders_own else call_id(f"{call.origin}@{record.timestamp}", record.key or b"")
+        if envelope.others:
+            call.job, call.repeats = _senders_name(received, JOB), _senders_name(received, REPEATS)
     envelope.call = call
+
+
+def _senders_name(received: InputRecord, header: str) -> str | None:
+    value = last_header(received.envelope.others, header)
+    if value and len(value) > MAX_JOB_BYTES:
+        too_long = RecordError("bad-header", f"header {header} must be at most {MAX_JOB_BYTES} bytes long")
+        received.problem = received.problem or too_long
+        return None
+    return value.decode("utf-8", "replace") if value else None
 
 
 def is_heavy(record: FetchedRecord) -> bool:
