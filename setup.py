@@ -40,7 +40,7 @@ EXCEPT = (
     *("__init__.py", "ir/counts.py", "ir/operations.py", "ir/*/counts.py", "ir/*/*/counts.py", "embeddings.py"),
     *(f"translator/{name}.py" for name in ("app", "changelog", "heavy_job", "heavy_records", "logged_exchanges")),
     *(f"translator/{name}.py" for name in ("stream_states", "translator_cache")),
-    "calls/record_errors.py",
+    *("calls/metering.py", "calls/pricing.py", "calls/record_errors.py"),
 )
 # Plug-ins import these, so they stay Python. Compiled code needs them to be fast, so it gets a compiled copy of each.
 COPIED = ("ir/streams/grammar.py", "ir/wire/reading.py", "ir/wire/writing.py")

@@ -53,12 +53,18 @@ class KeySource(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Price(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """US dollars for a million tokens. Cached tokens cost what other input does, unless they have a price."""
+    """US dollars for a million tokens. A kind of token that has no price costs what other input or output does."""
 
     input: _Dollars
     output: _Dollars
     cache_read: _Dollars | None = None
     cache_write: _Dollars | None = None
+    cache_write_1h: _Dollars | None = None
+    input_audio: _Dollars | None = None
+    output_audio: _Dollars | None = None
+    output_image: _Dollars | None = None
+    web_searches: _Dollars | None = None  # For a thousand.
+    tiers: dict[str, _Dollars] = msgspec.field(default_factory=dict)  # What each multiplies the tokens' prices by.
 
 
 class Provider(ir.Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -86,6 +92,7 @@ class Provider(ir.Options, frozen=True, kw_only=True, forbid_unknown_fields=True
     wait_hours: Annotated[float, Meta(gt=0, le=24 * 365)] = 24.0  # The same for a batch call.
     executor_group: str | None = None  # For an executor of your own, so that a gateway can see that it runs.
     prices: dict[str, Price] = msgspec.field(default_factory=dict)  # By model, or by a glob.
+    price_list: str | None = None  # Whose list prices apply, where `base_url` does not tell, as behind a proxy.
 
 
 class Gateway(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -151,6 +158,8 @@ def checked_provider(name: str, provider: Provider, folder: Path) -> Provider:
     if (provider.cloud == "aws") != (provider.region is not None):
         raise SetupError(f'{place}: cloud = "aws" and region go together')
     _check_headers(place, provider)
+    if provider.price_list is not None:
+        _check_price_list(place, provider.price_list)
     if provider.api_version is not None and not _NAME.fullmatch(provider.api_version):
         raise SetupError(f"{place}.api_version must be a name such as 2025-04-01-preview")
     try:
@@ -194,6 +203,14 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _check_price_list(place: str, name: str) -> None:
+    from genai_prices.data import providers  # It takes a fifth of a second, which most commands need not spend.
+
+    names = tuple(seller.id for seller in providers)
+    if name not in names:
+        raise SetupError(f"{place}.price_list: there is no list {name!r}; there are {', '.join(names)}")
 
 
 def _check_headers(place: str, provider: Provider) -> None:

@@ -3,5 +3,7 @@
 choosing.py        which providers may get a request, and in what order
 preparing.py       the request for the first of those that can take it
 accounting.py      counts a record's translations, and what they lost
+metering.py        what a provider's answer says that it bills for
+pricing.py         what that costs
 record_errors.py   why a record cannot be translated
 """

@@ -16,8 +16,8 @@ from prometheus_client.core import Metric
 from milena.ir import ErrorClass, Usage
 from milena.topics.config import Config
 from milena.topics.config.providers import Provider, split_target
+from milena.workers.calls.pricing import cost_in_dollars
 from milena.workers.monitoring.metrics import MAX_TOKENS_AN_ANSWER, admit_model
-from milena.workers.monitoring.prices import cost_in_dollars
 from milena.workers.monitoring.series import OTHER, bounded
 from milena.workers.monitoring.service_metrics import ServiceMetrics, gauge
 
@@ -116,7 +116,7 @@ class CallMetrics(ServiceMetrics):
         if usage and all(0 <= count <= MAX_TOKENS_AN_ANSWER for count in (usage.input_tokens, usage.output_tokens)):
             self._tokens.labels(*labels, "input").observe(usage.input_tokens)
             self._tokens.labels(*labels, "output").observe(usage.output_tokens)
-            cost = cost_in_dollars(call.settings, call.model or "", usage)
+            cost = cost_in_dollars(call.settings, call.model or "", usage, time.time())
             self._cost.labels(*labels).inc(max(cost or 0, 0))
             self._unpriced.labels(*labels[:2]).inc(cost is None)
 

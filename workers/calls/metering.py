@@ -1,0 +1,193 @@
+"""Reads from a provider's answer what it bills for, beyond the totals of `Usage`.
+
+Translation has no use for these details, so the IR leaves them in remainders, and a stream's state drops them. A meter
+therefore sees the provider's own bytes: a whole answer, or each chunk. No two formats give one name different meanings,
+so it need not know the format. Counts are named as genai-prices names its units.
+"""
+
+import re
+from collections import Counter
+from typing import Any, Final
+
+import msgspec
+
+from milena.ir.model import Json
+
+_MAY_BE_BILLED: Final = re.compile(rb'"(?:usage(?:Metadata)?"\s*:\s*\{|webSearchQueries")')
+_MEMBERS: Final = msgspec.json.Decoder(dict[str, msgspec.Raw])  # It skips the content, which may be large.
+_EVENT_BODIES: Final = ("message", "response", "interaction", "metadata")
+_STANDARD_TIERS: Final = frozenset({"", "auto", "default", "standard", "on_demand", "unspecified"})
+_MODALITIES: Final = {"audio": "audio", "image": "image", "document": "image", "video": "video"}
+_BY_MODALITY: Final = {  # Gemini's name, and that of Interactions.
+    ("promptTokensDetails", "input_tokens_by_modality"): "input_{}_tokens",
+    ("toolUsePromptTokensDetails", "tool_use_tokens_by_modality"): "input_{}_tokens",
+    ("cacheTokensDetails", "cached_tokens_by_modality"): "cache_{}_read_tokens",
+    ("candidatesTokensDetails", "output_tokens_by_modality"): "output_{}_tokens",
+}
+_COUNTS: Final = {
+    ("prompt_tokens_details", "audio_tokens"): "input_audio_tokens",
+    ("prompt_tokens_details", "image_tokens"): "input_image_tokens",
+    ("completion_tokens_details", "audio_tokens"): "output_audio_tokens",
+    ("completion_tokens_details", "image_tokens"): "output_image_tokens",
+    ("input_tokens_details", "cache_write_tokens_details", "ttl_12h_tokens"): "cache_write_12h_tokens",
+    ("server_tool_use", "web_search_requests"): "web_searches",
+}
+_BILLED_ITEMS: Final = {  # Responses counts no use of a hosted tool, but lists each.
+    "web_search_call": "web_searches",
+    "file_search_call": "storage_searches",
+    "code_interpreter_call": "code_executions",
+    "image_generation_call": "generated_images",
+}
+_TICKS_IN_A_DOLLAR: Final = 1e10  # xAI's unit
+_MOST_DOLLARS: Final = 1e5  # A figure comes from outside, and an absurd one would swamp every sum.
+_MOST_UNITS: Final = 10**9
+
+
+class Charges(msgspec.Struct, kw_only=True):
+    counts: dict[str, int] = {}
+    """Parts of the totals, such as `input_audio_tokens`, and uses of hosted tools, such as `web_searches`."""
+    tier: str | None = None
+    """Such as `flex`, `priority`, `fast` or `batch`. None is the standard one."""
+    model: str | None = None
+    """The model that answered, which an alias or the name of a deployment does not tell."""
+    is_us_only: bool = False
+    advisors: list[tuple[str, dict[str, int]]] = []
+    """Other models that Claude consulted, and their shares of the totals."""
+    dollars: float | None = None
+    """What the provider itself says that it charged."""
+
+
+class Meter:
+    """For one attempt."""
+
+    def __init__(self) -> None:
+        self._usage: Json = {}
+        self._tier: object = None
+        self._model: object = None
+        self._items: Counter[str] = Counter()
+        self._queries: set[str] = set()
+
+    def read(self, data: bytes) -> None:
+        """Takes a whole answer, or the next chunk. What cannot be read is passed over."""
+        if not _MAY_BE_BILLED.search(data):
+            return
+        try:
+            body = _MEMBERS.decode(data)
+            if "usage" not in body:
+                body = next((_MEMBERS.decode(body[name]) for name in _EVENT_BODIES if name in body), body)
+            self._read_body(body, data)
+        except (ValueError, RecursionError):
+            return
+
+    def _read_body(self, body: dict[str, msgspec.Raw], data: bytes) -> None:
+        # A stream's counts are running totals, but Anthropic names its tier only in the first.
+        if type(usage := _member(body, "usage") or _member(body, "usageMetadata")) is dict:
+            self._usage.update({name: value for name, value in usage.items() if value is not None})
+        self._tier = _member(body, "service_tier") or _at(_member(body, "serviceTier"), "type") or self._tier
+        self._model = _member(body, "model") or _member(body, "modelVersion") or self._model
+        if "output" in body and b'_call"' in data:
+            self._items = Counter(filter(None, map(_billed_unit, _objects(_member(body, "output")))))
+        if b'"webSearchQueries"' in data:
+            for candidate in _objects(_member(body, "candidates")):
+                queries = _at(candidate, "groundingMetadata", "webSearchQueries")
+                self._queries.update(str(query) for query in (queries if type(queries) is list else ()) if query)
+
+    def charges(self) -> Charges:
+        usage = self._usage
+        counts = {unit: count for path, unit in _COUNTS.items() if path[0] in usage and (count := _count(usage, *path))}
+        counts |= _by_modality(usage)
+        counts |= self._items
+        if self._queries:
+            counts["web_searches"] = len(self._queries)
+        for tool in _objects(usage.get("grounding_tool_count")):
+            unit = "web_searches" if tool.get("type") == "google_search" else "other_grounding"
+            counts[unit] = counts.get(unit, 0) + _count(tool, "count")
+        charges = Charges(counts=counts, tier=self._tier_served(), dollars=_reported_dollars(usage))
+        charges.model = self._model if type(self._model) is str else None
+        charges.is_us_only = usage.get("inference_geo") == "us"
+        for iteration in _objects(usage.get("iterations")):
+            _add_iteration(charges, iteration)
+        return charges
+
+    def _tier_served(self) -> str | None:
+        usage = self._usage
+        for given in (usage.get("speed"), self._tier, *map(usage.get, ("service_tier", "serviceTier", "trafficType"))):
+            if type(given) is str:
+                tier = given.lower().removeprefix("on_demand_").removeprefix("traffic_type_")  # as Vertex spells it
+                if tier not in _STANDARD_TIERS:
+                    return tier
+        return None
+
+
+def _by_modality(usage: Json) -> dict[str, int]:
+    """A list that leaves out a modality says that there was none of it."""
+    counts: dict[str, int] = {}
+    for (name, other_name), unit in _BY_MODALITY.items():
+        if entries := _objects(usage.get(name) or usage.get(other_name)):
+            for modality in _MODALITIES.values():
+                counts.setdefault(unit.format(modality), 0)
+            for entry in entries:
+                if modality := _MODALITIES.get(str(entry.get("modality")).lower(), ""):
+                    counts[unit.format(modality)] += _count(entry, "tokenCount") or _count(entry, "tokens")
+    return counts
+
+
+def _billed_unit(item: Json) -> str | None:
+    """Opening a page that a search has found is free."""
+    is_free = item.get("status") == "failed" or _at(item, "action", "type") in ("open_page", "find_in_page")
+    return None if is_free else _BILLED_ITEMS.get(str(item.get("type")))
+
+
+def _add_iteration(charges: Charges, iteration: Json) -> None:
+    """`Usage` has the tokens of compactions and advisors in its totals, but not in its lifetimes."""
+    kind, long_lived = iteration.get("type"), _count(iteration, "cache_creation", "ephemeral_1h_input_tokens")
+    if kind == "fallback_message":
+        charges.model = str(iteration.get("model"))
+    if kind in ("compaction", "advisor_message") and long_lived:
+        charges.counts["cache_write_1h_tokens"] = charges.counts.get("cache_write_1h_tokens", 0) + long_lived
+    if kind == "advisor_message":
+        read, written = _count(iteration, "cache_read_input_tokens"), _count(iteration, "cache_creation_input_tokens")
+        share = {
+            "input_tokens": _count(iteration, "input_tokens") + read + written,
+            "output_tokens": _count(iteration, "output_tokens"),
+            "cache_read_tokens": read,
+            "cache_write_tokens": written,
+            "cache_write_1h_tokens": long_lived,
+        }
+        charges.advisors.append((str(iteration.get("model")), share))
+
+
+def _reported_dollars(usage: Json) -> float | None:
+    """xAI's, Perplexity's or OpenRouter's. With a key of your own, OpenRouter's `cost` is only its fee."""
+    if (ticks := usage.get("cost_in_usd_ticks")) is not None:
+        return _dollars(ticks, _TICKS_IN_A_DOLLAR)
+    cost = usage.get("cost")
+    dollars = _dollars(cost.get("total_cost") if type(cost) is dict else cost)
+    if dollars is None or usage.get("is_byok") is not True:
+        return dollars
+    upstream = _dollars(_at(usage, "cost_details", "upstream_inference_cost"))
+    return None if upstream is None else dollars + upstream
+
+
+def _dollars(amount: Any, in_a_dollar: float = 1.0) -> float | None:
+    is_plausible = type(amount) in (int, float) and 0 <= amount <= _MOST_DOLLARS * in_a_dollar
+    return amount / in_a_dollar if is_plausible else None
+
+
+def _member(body: dict[str, msgspec.Raw], name: str) -> Any:
+    return msgspec.json.decode(body[name]) if name in body else None
+
+
+def _at(value: Any, *path: str) -> Any:
+    for name in path:
+        value = value.get(name) if type(value) is dict else None
+    return value
+
+
+def _count(value: Json, *path: str) -> int:
+    count = _at(value, *path)
+    return count if type(count) is int and 0 <= count <= _MOST_UNITS else 0
+
+
+def _objects(value: object) -> list[Json]:
+    return [each for each in value if type(each) is dict] if type(value) is list else []
