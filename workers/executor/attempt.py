@@ -109,6 +109,10 @@ class Attempt:
         """`reader` goes from the provider's format to itself. `on_content` is awaited before the first chunk."""
         self._name, self._client, self._reader, self._writer = name, client, reader, writer
         self._on_content = on_content
+        self.status: int | None = None
+        """The provider's own, if an answer began."""
+        self.fault: str | None = None
+        """What went wrong, if the provider did not say so itself. It quotes nothing that the provider sent."""
         self._stream: Stream | None = None
         self._has_begun = False
         self._is_paid_for = False
@@ -128,7 +132,7 @@ class Attempt:
                 asyncio.timeout(_LONGEST_CALL_SECONDS),
                 self._client.post(body, request.model or "", bool(request.stream), request.operation, betas) as answer,
             ):
-                self._writer.request_id = answer.request_id
+                self.status, self._writer.request_id = answer.status, answer.request_id
                 if answer.is_stream and request.operation == "chat":
                     return await self._relay(answer, request.model)
                 self._is_paid_for = answer.status < 400
@@ -151,6 +155,7 @@ class Attempt:
         except TranslationError:
             if answer.status < 400 and _holds_nothing(body):
                 return self._no_answer(f"HTTP {answer.status} came with no answer", None)
+            self.fault = "the answer cannot be read"
             records = self._writer.whole(
                 "error" if answer.status >= 400 else "response", self._redacted(body), min(answer.status, 599)
             )
@@ -194,6 +199,8 @@ class Attempt:
         is_whole = is_readable and stream.end().outcome == "complete"
         if not (is_whole or self._has_begun):
             raise TransportError("broken", "the stream ended before it held any content")
+        if not is_whole:
+            self.fault = "the stream ended too soon" if is_readable else "the stream cannot be read"
         return Delivery(self._writer.ending(held), stream.usage, None if is_whole else ErrorClass.SERVER)
 
     def _refused(self, error: Result, error_class: ErrorClass, body: bytes, should_retry: bool | None) -> Failure:
@@ -212,11 +219,13 @@ class Attempt:
         return Failure(error_class, remedy, self._redacted(body), status, error.retry_after)
 
     def _no_answer(self, cause: str, usage: Usage | None) -> Failure:
+        self.fault = cause.partition(": ")[0]  # The provider's own words may follow.
         failure = self._own_failure(cause, ErrorClass.SERVER, Remedy.RETRY)
         failure.least_faults = 1 if usage and (usage.input_tokens or usage.output_tokens) else 0
         return failure
 
     def _broke(self, fault: Fault, cause: str) -> Delivery | Failure:
+        self.fault = cause
         error_class = ErrorClass.TIMEOUT if fault == "silent" else ErrorClass.SERVER
         if self._has_begun:
             # A connection may break after the last chunk that matters, and the worker can tell.

@@ -18,7 +18,7 @@ from milena.ir import ErrorClass, Translator, Usage
 from milena.ir.native import replace
 from milena.topics.config import Config
 from milena.topics.config.model import DEFAULT_ROUTE
-from milena.topics.config.providers import Provider
+from milena.topics.config.providers import Provider, split_target
 from milena.topics.contract import MODEL, STREAM, RecordLocation, call_id, read_envelope, write_context
 from milena.topics.exceptions import ContractError
 from milena.topics.kafka.reader import TopicRecord
@@ -34,7 +34,7 @@ from milena.workers.executor.state_machine import Action, CallState, Event, Fail
 from milena.workers.executor.throttle import Permit, Throttle, Ticket
 from milena.workers.monitoring import traces
 from milena.workers.monitoring.call_metrics import CallMetrics, CallReport
-from milena.workers.monitoring.logs import at, describe
+from milena.workers.monitoring.logs import LimitedLog, at, describe
 from milena.workers.providers.http_client import ProviderClient
 
 _LONGEST_FAILURE_BYTES = 16 << 10  # of an error that travels with a failover, in a header
@@ -43,6 +43,7 @@ _EVENT_OF_LOST_STAGE = {Stage.ANSWERING: Event.LOST_WHILE_ANSWERING, Stage.FAILI
 _reader_of = cache(lambda name: Translator(name, name))
 
 log = logging.getLogger(__name__)
+_limited_log = LimitedLog(log)
 
 
 @dataclass
@@ -82,7 +83,7 @@ class ProviderCall:
         is_batch = self.facts.is_batch
         patience = 3600 * provider.wait_hours if is_batch else provider.retry_seconds
         self._state = CallState(provider.attempts, patience, deadline, has_fallback, is_batch, self.facts.faults)
-        self._ticket = Ticket(self._request.model or "", is_batch, record.timestamp, record.value or b"")
+        self._ticket = Ticket(self._request.model or "", is_batch, record.timestamp, record.value or b"", self.facts.id)
         self._deadline, self._epoch = deadline, partition.progress.epoch
         self._writer = self._new_writer()
         self._ending: Delivery | Failure | None = None  # from the last attempt
@@ -159,6 +160,7 @@ class ProviderCall:
                     ending = await self._end_refused(ending)
                 self._services.metrics.ended(self._report, ending.usage, ending.error_class, self._is_cancelled)
             case Action.WRITE_FAILOVER:
+                self._log_failover()
                 await self._writer.write_last(self._failover)  # If it is refused, the cut that follows ends the call.
             case Action.WRITE_CUT:
                 await self._writer.write_last(self._writer.cut())
@@ -224,6 +226,8 @@ class ProviderCall:
         self._attempt = Attempt(services.name, self._client, _reader_of(self._format), self._writer, self._on_content)
         outcome = self._ending = await self._traced(self._attempt)
         services.metrics.attempted(self._report, outcome.error_class)
+        if outcome.error_class:
+            self._log_failed_attempt(outcome.error_class)
         if isinstance(outcome, Delivery):
             if usage := Usage() if self._report.is_count else outcome.usage:
                 services.throttle.note_usage(self._permit, usage)
@@ -244,13 +248,18 @@ class ProviderCall:
             return outcome
         finally:
             if span:
-                usage = outcome.usage if isinstance(outcome, Delivery) else None
+                usage = outcome.usage if isinstance(outcome, Delivery) else attempt.usage
                 facts = {
                     "gen_ai.operation.name": request.operation,
                     "gen_ai.provider.name": self._services.name,
                     "gen_ai.request.model": request.model,
                     "gen_ai.usage.input_tokens": usage.input_tokens if usage else None,
                     "gen_ai.usage.output_tokens": usage.output_tokens if usage else None,
+                    "gen_ai.response.time_to_first_chunk": self._report.first_content,
+                    "http.response.status_code": attempt.status,
+                    "milena.wait_seconds": self._report.waited,
+                    "milena.request_id": self._writer.request_id,
+                    "milena.fault": attempt.fault,
                 }
                 span.end(outcome.error_class if outcome else "interrupted", facts)
 
@@ -332,6 +341,19 @@ class ProviderCall:
         topic = services.config.answers_topic(self._report.route) or ""
         attempt = max(record.timestamp, 0) * 1000 + self._epoch % 1000
         return AnswerWriter(services.sender, services.gatherer, topic, key, self._request, self._context, attempt)
+
+    def _log_failed_attempt(self, reason: ErrorClass) -> None:
+        provider, status, fault = self._services.name, self._attempt.status, self._attempt.fault
+        facts = self._log_facts(provider=provider, model=self._ticket.loggable_model, reason=reason)
+        facts |= {"status": status, "request_id": self._writer.request_id, "cause": fault}
+        _limited_log.warning("an attempt failed", (provider, reason, status), facts)
+
+    def _log_failover(self) -> None:
+        provider, failure = self._services.name, self._last_failure()
+        stays = failure.remedy is Remedy.DROP_SIGNATURES or not self.facts.fallbacks
+        fallback = provider if stays else split_target(self.facts.fallbacks[0])[0]
+        facts = self._log_facts(provider=provider, fallback=fallback, reason=failure.error_class)
+        _limited_log.info("a call fails over", provider, facts)
 
     def _log_facts(self, **more: object) -> dict[str, object]:
         return at(*self._place, call_id=self.facts.id) | more

@@ -29,6 +29,7 @@ from milena.topics.config.providers import Provider
 from milena.workers.executor.model_health import FailureHistory, ModelHealth
 from milena.workers.executor.pacing import Charge, Pace
 from milena.workers.executor.state_machine import OF_THE_ACCOUNT, WORTH_A_FALLBACK_SECONDS
+from milena.workers.monitoring.logs import LimitedLog
 from milena.workers.monitoring.metrics import MODEL_NAME
 
 _INTERACTIVE_STARTS_IN_A_ROW = 9
@@ -52,7 +53,13 @@ class Ticket:
     is_batch: bool
     request_time: int  # its record's timestamp
     body: bytes
+    call_id: str | None = None
     history: FailureHistory = field(default_factory=FailureHistory)
+
+    @property
+    def loggable_model(self) -> str | None:
+        """A model's name may be a caller's own text."""
+        return self.model if MODEL_NAME.fullmatch(self.model) else None
 
     @cached_property
     def text_bytes(self) -> int:
@@ -108,6 +115,7 @@ class Throttle:
         self._batch_starts = 0  # in this pass of the event loop
         self._timer: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
+        self._log = LimitedLog(log)
 
     @property
     def is_resting(self) -> bool:
@@ -117,6 +125,12 @@ class Throttle:
     def rate(self) -> float:
         """The calls a second that may start, for the model that is held back most."""
         return min([self._pace.rate, *(model.pace.rate for model in self._models.values())])
+
+    def longest_wait(self, is_batch: bool) -> float:
+        """The age in seconds of the oldest request that waits for its turn."""
+        waiters = (each for model in self._with_waiters for each in model.queues[is_batch])
+        oldest = min((each.request_time for each in waiters if not each.decision.done()), default=math.inf)
+        return max(time.time() - oldest / 1000, 0)
 
     def configure(self, provider: Provider | None) -> None:
         """Other settings may be the repair that its calls have waited for. With none, every call is turned away."""
@@ -172,7 +186,7 @@ class Throttle:
         was_resting = permit.model.breaker.is_open
         permit.model.answered(permit.charge.at, self._loop.time(), permit.ticket.history.count > 0)
         if was_resting:
-            log.info("a model answers again", extra=self._log_facts(permit))
+            self._log.info("a model answers again", None, self._log_facts(permit))
             self._review()
 
     def note_usage(self, permit: Permit, usage: Usage) -> None:
@@ -194,13 +208,12 @@ class Throttle:
             own_faults = model.failed(ticket.history, cause, permit.charge.at, now, permit.is_trial, may_be_own)
             used_up = own_faults if ticket.is_batch else 1
             if model.breaker.is_open and not was_resting:
-                log.warning(
-                    "a model is rested, and its batch calls wait", extra=self._log_facts(permit) | {"reason": cause}
-                )
+                facts = self._log_facts(permit) | {"reason": cause}
+                self._log.warning("a model is rested, and its batch calls wait", None, facts)
             # Too few calls to rest their model wait just as long, and the cause may change during a rest.
             if not used_up and now - model.logged_at.get(cause, -math.inf) > _LOG_SECONDS:
                 model.logged_at[cause] = now
-                log.warning("a batch call failed, and waits", extra=self._log_facts(permit) | {"reason": cause})
+                self._log.warning("a batch call failed, and waits", cause, self._log_facts(permit) | {"reason": cause})
         else:
             self.note_content(permit)
             used_up = 1
@@ -303,6 +316,4 @@ class Throttle:
         return breaker.outage_seconds > min(self._provider.retry_seconds, _INTERACTIVE_OUTAGE_SECONDS)
 
     def _log_facts(self, permit: Permit) -> dict[str, object]:
-        """A model's name may be a caller's own text."""
-        name = permit.ticket.model
-        return {"provider": self._name, "model": name if MODEL_NAME.fullmatch(name) else None}
+        return {"provider": self._name, "model": permit.ticket.loggable_model, "call_id": permit.ticket.call_id}

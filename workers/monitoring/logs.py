@@ -11,13 +11,16 @@ import os
 import re
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from types import TracebackType
 
 from milena.ir import TranslationError
 
+_LINES_A_MINUTE = 10
 _STANDARD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _PLACEHOLDER = re.compile(r"%[-+.\d]*[sdrif]")
 # Where a library formatted a message itself, any data in it starts at a quote, a bracket or a new line.
@@ -57,6 +60,39 @@ def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and type(error).__module__ == "builtins" and error.errno and error.errno > 0:
         return f"{name}: {os.strerror(error.errno)}"
     return name
+
+
+@dataclass
+class _Minute:
+    began: float
+    lines: int = 0
+
+
+class LimitedLog:
+    """For lines that traffic can cause without end. Only the first few of each kind in a minute are written.
+
+    The first line of the next minute says how many were `skipped`. A `kind` must come from a small set of values.
+    """
+
+    def __init__(self, log: logging.Logger, clock: Callable[[], float] = time.monotonic) -> None:
+        self._log, self._clock = log, clock
+        self._minutes: dict[tuple[str, Hashable], _Minute] = {}
+
+    def info(self, message: str, kind: Hashable, facts: Mapping[str, object]) -> None:
+        self._write(logging.INFO, message, kind, facts)
+
+    def warning(self, message: str, kind: Hashable, facts: Mapping[str, object]) -> None:
+        self._write(logging.WARNING, message, kind, facts)
+
+    def _write(self, level: int, message: str, kind: Hashable, facts: Mapping[str, object]) -> None:
+        now, minute = self._clock(), self._minutes.get((message, kind))
+        if minute is None or now - minute.began >= 60:
+            if minute and minute.lines > _LINES_A_MINUTE:
+                facts = {**facts, "skipped": minute.lines - _LINES_A_MINUTE}
+            minute = self._minutes[message, kind] = _Minute(now)
+        minute.lines += 1
+        if minute.lines <= _LINES_A_MINUTE:
+            self._log.log(level, message, extra=facts)
 
 
 class JsonFormatter(logging.Formatter):

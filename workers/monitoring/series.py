@@ -8,8 +8,11 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, M
 from prometheus_client.utils import floatToGoString
 
 OTHER = "other"
-CALL_BOUNDS = (*(0.005 * 2**power for power in range(15)), 300, 3600)
-"""For the seconds that calls take. Those from 0.01 to 81.92 are the ones that OpenTelemetry advises."""
+_STEPS_OF_A_DECADE = (1, 1.25, 1.6, 2, 2.5, 3.2, 4, 5, 6.3, 8)
+_USUAL_SECONDS = (round(step * decade, 3) for decade in (0.1, 1, 10) for step in _STEPS_OF_A_DECADE)
+CALL_BOUNDS = (0.005, 0.01, 0.015, 0.02, 0.03, 0.045, 0.07, *_USUAL_SECONDS, 100, 140, 200, 300, 600, 1200, 3600)
+"""For the seconds that calls take. A quantile may be off by its bucket's width, which is about a quarter where most
+calls lie. With the doubling buckets that OpenTelemetry advises, it could read as twice the truth."""
 
 Labels = tuple[str, ...]
 

@@ -250,7 +250,14 @@ def _explained(what: str) -> Iterator[None]:
     except TimeoutError:
         raise TransportError("silent", f"{what}: the provider was silent for too long") from None
     except (aiohttp.ClientError, OSError) as error:
-        is_of_system = isinstance(error, OSError) and not isinstance(error, aiohttp.ClientSSLError)
-        number = getattr(error, "errno", None) if is_of_system else None
-        cause = os.strerror(number) if number and number > 0 else type(error).__name__
-        raise TransportError(_fault_of(error), f"{what}: {cause}") from None
+        raise TransportError(_fault_of(error), f"{what}: {_cause_of(error)}") from None
+
+
+def _cause_of(error: BaseException) -> str:
+    """In the system's or OpenSSL's words, without the host's name, since callers are told it too."""
+    if isinstance(error, aiohttp.ClientSSLError):
+        tls = error.__cause__
+        words = getattr(tls, "verify_message", None) or getattr(tls, "reason", None) or type(error).__name__
+        return f"TLS failed: {words.partition(',')[0]}"
+    number = error.errno if isinstance(error, OSError) else None
+    return os.strerror(number) if number and number > 0 else type(error).__name__

@@ -62,7 +62,7 @@ def attempt(serve, format="openai-chat", body=None, betas=None, operation="chat"
         writer = AnswerWriter(written, Gatherer(0), "responses", b"key", request, None, 1)
         try:
             async with http_client.ProviderClient(provider, credentials.Credentials(), 1 << 20) as client:
-                made = Attempt("p", client, Translator(format, format), writer, lambda: asyncio.sleep(0))
+                made = attempt.made = Attempt("p", client, Translator(format, format), writer, lambda: asyncio.sleep(0))
                 outcome = await asyncio.wait_for(made.run(json.dumps(body or {}).encode(), request), 10)
         finally:
             await runner.cleanup()
@@ -104,6 +104,15 @@ def is_answered(outcome):
 )  # fmt: skip
 def test_the_provider_says_whether_to_retry(status, says, remedy):
     assert attempt(replying({"error": {"message": "No."}}, status, {"x-should-retry": says})).remedy is remedy
+
+
+def test_an_attempt_keeps_the_providers_own_status_and_why_it_failed_without_its_words():
+    attempt(replying(b"<html>Sign in</html>"))
+    assert (attempt.made.status, attempt.made.fault) == (200, "HTTP 200 came with no answer")
+    attempt(hanging_up())
+    assert (attempt.made.status, attempt.made.fault) == (None, "no answer: ServerDisconnectedError")
+    attempt(replying({"choices": [{"message": {}, "finish_reason": "error", "error": {"message": "a prompt"}}]}))
+    assert attempt.made.fault == "its answer ended in an error"
 
 
 def test_a_provider_has_as_long_as_the_sdks_give_it():
@@ -333,7 +342,8 @@ def test_a_provider_may_have_a_ca_of_its_own(tmp_path):
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     tls.load_cert_chain(file)
     assert is_answered(attempt(replying(GOOD), tls=tls, ca_file=str(file)))
-    assert b"Certificate" in attempt(replying(GOOD), tls=tls).body
+    assert b"TLS failed: self-signed certificate" in attempt(replying(GOOD), tls=tls).body
+    assert attempt.made.fault == "no answer: TLS failed: self-signed certificate"
     with pytest.raises(SetupError, match="ca_file"):
         attempt(replying(GOOD), ca_file=str(tmp_path / "missing.pem"))
 

@@ -7,6 +7,7 @@ import time
 import pytest
 from aiohttp import web
 
+from tests.deploy.support import log_lines
 from tests.support.kafka import PATIENCE, consume, produce, wait_for
 from tests.support.pipeline import Pipeline, Scripted, chat_error, provider_table
 from tests.topics.samples import chat_request
@@ -23,7 +24,7 @@ VECTORS = {"object": "list", "model": "m", "data": [{"object": "embedding", "ind
 
 
 async def refuse(call):
-    return chat_error(401)
+    return chat_error(401, **{"request-id": "req_refused"})
 
 
 async def answer(call):
@@ -60,6 +61,16 @@ def ending(pipeline, name, format_name="openai-chat", route="default"):
     topic = pipeline.config.output_topic(route, format_name, "responses")
     (headers,) = own(consume(pipeline.config.kafka.bootstrap_servers, topic, until=own, timeout=30))
     return headers["llm-provider"], headers["llm-status"]
+
+
+def test_the_log_says_why_each_attempt_failed_and_where_the_call_went(pipeline):
+    send(pipeline, "logged", b"k", chat_request("logged"), CHAIN | {"llm-format": "openai-chat"})
+    assert ending(pipeline, "logged") == ("c", "200")
+    log = pipeline.services[1].log
+    failures = log_lines(log, "an attempt failed", status=401, request_id="req_refused", reason="authentication")
+    assert [(line["provider"], line["model"]) for line in failures[:2]] == [("a", "m"), ("b", "m")]
+    moves = log_lines(log, "a call fails over", call_id=failures[0]["call_id"])
+    assert [(line["provider"], line["fallback"]) for line in moves] == [("a", "b"), ("b", "c")]
 
 
 CASES = {

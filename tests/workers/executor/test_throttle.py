@@ -29,3 +29,14 @@ async def test_the_log_names_each_cause_that_batch_calls_wait_for_however_few_th
     assert [(line.provider, line.model, line.reason) for line in caplog.records] == [
         ("p", "m", each) for each in causes
     ]
+
+
+async def test_a_rest_and_its_end_name_the_calls_that_caused_them(caplog):
+    caplog.set_level("INFO")
+    throttle = Throttle("p", Provider(format="anthropic", base_url="http://127.0.0.1:1"))
+    throttle.set_share(1, slots=200)
+    permits = [await throttle.permit(Ticket("m", False, 0, b"", f"call-{n}"), False) for n in range(9)]
+    for permit in permits[:8]:
+        throttle.note_failure(permit, ErrorClass.SERVER, None, may_be_own=False)
+    throttle.note_content(permits[8])
+    assert [line.call_id for line in caplog.records] == ["call-7", "call-8"]

@@ -90,3 +90,18 @@ def test_no_level_turns_on_the_libraries_debugging():
 def test_control_characters_stay_text():
     [line] = logged(r'ours.info("x", extra={"topic": "a\n\x1b[2J\x9b\ud800"})')
     assert line["topic"] == "a\n\x1b[2J\x9b\ud800"
+
+
+def test_a_flood_of_one_kind_is_bounded_and_counted_and_hides_no_other_kind():
+    lines = logged("""
+        from milena.workers.monitoring.logs import LimitedLog
+        now = 0
+        limited = LimitedLog(ours, clock=lambda: now)
+        for number in range(500):
+            limited.warning("failed", "common", {"number": number})
+        limited.warning("failed", "rare", {"number": -1})
+        now = 61
+        limited.warning("failed", "common", {"number": 500})
+    """)
+    assert [line["number"] for line in lines] == [*range(10), -1, 500]
+    assert [line.get("skipped") for line in lines[-3:]] == [None, None, 490]
