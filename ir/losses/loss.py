@@ -33,4 +33,4 @@ class Loss(msgspec.Struct, frozen=True, order=True, omit_defaults=True, gc=False
 
 def is_lossy(losses: Iterable[Loss]) -> bool:
     """Whether more than bookkeeping was lost."""
-    return any(loss.severity != "info" for loss in losses)
+    return not {loss.severity for loss in losses} <= {"info"}

@@ -17,6 +17,7 @@ from milena.ir.native import replace
 from milena.topics.config import Config
 from milena.topics.config.providers import split_target
 from milena.topics.contract import CallFacts, Envelope, write_context
+from milena.workers.calls.record_errors import RecordError
 
 _KEPT_TRANSLATORS: Final = 1024  # A record may name any model, so they cannot all be kept.
 
@@ -37,7 +38,7 @@ class Preparer:
         self, route: str, source: str, body: bytes, request: Envelope, call: CallFacts, choices: Sequence[str]
     ) -> PreparedRequest:
         """Notes the choice in `call`. If none can take the request, this raises the first one's error."""
-        refusals: list[TranslationError] = []
+        refusals: list[RecordError] = []  # The originals' tracebacks would hold this frame, and so the body.
         for position, choice in enumerate(choices):
             if position:  # The signatures may be this choice's own.
                 call = replace(call, signatures=None)
@@ -54,13 +55,13 @@ class Preparer:
                 # A request that has been translated once is sound, so then any error is this choice's own.
                 if not (isinstance(refusal, LossError) or call.failovers):
                     raise
-                refusals.append(refusal)
+                refusals.append(RecordError.of(refusal))
                 continue
             name, call.fallbacks = split_target(choice)[0], tuple(choices[position + 1 :])
             envelope = self._envelope(request, call, name, result)
             envelope.format = translator.target
             return PreparedRequest(name, translator.target, result, envelope)
-        raise refusals[0]
+        raise refusals.pop(0)
 
     def _envelope(self, request: Envelope, call: CallFacts, name: str, result: Result) -> Envelope:
         context, losses = result.context, loss_codes(result.losses)

@@ -50,7 +50,7 @@ class RecordError(Exception):
     def of(cls, error: Exception) -> "RecordError":
         """Any exception, as the cause of a dead letter."""
         if isinstance(error, RecordError):
-            return error
+            return error.with_traceback(None)  # It would hold the frames that hold it.
         if isinstance(error, TranslationError):
             return cls(error.code, error.explain(_ROUTE_OPTIONS), error.losses if isinstance(error, LossError) else ())
         if isinstance(error, ContractError):

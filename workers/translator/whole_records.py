@@ -28,13 +28,10 @@ from milena.workers.translator.routing import InputRecord, Routing, lacks_contex
 def translate_request(publisher: Publisher, received: InputRecord, routing: Routing) -> None:
     call, source, is_shared = received.envelope.call, routing.source or "", len(routing.targets) > 1
 
-    def call_to(target: str) -> CallFacts:
-        return replace(call, id=call.id and branch_id(call.id, target), branch=target) if is_shared else call
-
     def forward(target: str) -> Translated:
-        return _send_request(
-            publisher, received, _prepare(publisher, received, source, call_to(target), routing.choices[target])
-        )
+        own_call = _branch_of(call, target) if is_shared else call
+        prepared = _prepare(publisher, received, source, own_call, routing.choices[target])
+        return _send_request(publisher, received, prepared)
 
     problems = _for_each_target(publisher, received, routing, forward)
     if not (problems or routing.problem) or not routing.source:
@@ -43,7 +40,7 @@ def translate_request(publisher: Publisher, received: InputRecord, routing: Rout
     if is_shared and (names_providers or call.reply_partition is not None):
         # Such a caller waits for an answer from each target, and can tell them apart.
         for target, problem in problems.items():
-            _send_error(publisher, received, source, problem, call_to(target))
+            _send_error(publisher, received, source, problem, _branch_of(call, target))
     elif len(problems) == len(routing.targets):
         # If any target took the request an answer is coming, and an error would arrive ahead of it.
         unsent = replace(call, provider=None, losses=())  # A choice that was noted in it may not have fitted.
@@ -141,6 +138,10 @@ def count_request_losses(publisher: Publisher, answer: InputRecord, routing: Rou
             publisher.outbox.stats.loss(
                 publisher.route, (routing.context.format, routing.source, code, severity), count, place
             )
+
+
+def _branch_of(call: CallFacts, target: str) -> CallFacts:
+    return replace(call, id=call.id and branch_id(call.id, target), branch=target)
 
 
 def _prepare(
