@@ -21,6 +21,11 @@ def seldom_collected() -> Iterator[None]:
         gc.unfreeze()
 
 
+def exempt_modules_from_collection() -> None:
+    """Call it after the imports. A full collection would search them all, and hold up every call for tens of ms."""
+    gc.freeze()
+
+
 def _keep_freed_buffers() -> None:
     """glibc would give each batch's buffers back to the kernel, and fault them in again for the next one.
 

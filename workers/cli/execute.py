@@ -25,10 +25,12 @@ def command(
     import uvloop
 
     from milena.workers.executor.service import run_executor
+    from milena.workers.garbage import exempt_modules_from_collection
 
     if not config.providers:
         raise click.UsageError("The configuration names no provider. Add a [providers.NAME] table, and give --config.")
     for name in names:
         if name not in config.providers:
             raise click.BadParameter(f"the providers are {', '.join(config.providers)}", param_hint="--provider")
+    exempt_modules_from_collection()
     uvloop.run(run_executor(config, load, names, metrics_host, metrics_port))

@@ -34,6 +34,8 @@ def command(
     """
     import uvloop
 
+    from milena.workers.garbage import exempt_modules_from_collection
     from milena.workers.gateway.service import run_gateway
 
+    exempt_modules_from_collection()
     uvloop.run(run_gateway(config, load, route, (host, port), (metrics_host, metrics_port), partition))
