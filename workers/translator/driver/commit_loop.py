@@ -17,8 +17,8 @@ that partition's id. This aborts the transaction at once.
 
 Readers see nothing of a transaction until all of it is committed. So a backlog, which is cheapest in long transactions,
 gets them only while it is alone. Interactive requests and all answers are *live* traffic, which goes first in each
-turn. Once some has come, the other inputs get only a moment of each transaction, until it has been quiet for a while.
-While there are interactive calls, a backlog also rests between its moments, so that most find no commit under way.
+turn, and leaves the other inputs a short share of that transaction. While there are interactive calls, the share is
+only a moment, and a backlog rests between its moments, so that most calls find no commit under way.
 """
 
 import asyncio
@@ -45,8 +45,8 @@ HELD_BYTES = 64 << 20
 
 _EVENT_BYTES = 512 << 10  # Between two events, heartbeats and the web port get their turn.
 _BACKLOG_EVENT_BYTES = 128 << 10  # Between two of these, live traffic that has come ends the transaction.
-_MOMENT_BYTES = 32 << 10  # of a backlog beside live traffic: a few milliseconds of work
-_QUIET_SECONDS = 2.0  # after live traffic, until a backlog counts as alone
+_SHARE_SECONDS = 0.02  # of a backlog beside answers: enough that its commits cost little
+_MOMENT_BYTES = 32 << 10  # of a backlog beside interactive calls: a few milliseconds of work
 _QUIET_AFTER_INTERACTIVE_SECONDS = 60.0  # An answer is on its way then, and more calls are likely.
 _TIMEOUT_BYTES = 1024  # what the ending of a silent stream counts for, as if it were input
 _TRANSLATING_SECONDS = 0.25  # for one transaction, so that a backlog delays other partitions' streams by little
@@ -67,7 +67,7 @@ class CommitLoop:
         self._recoveries: set[asyncio.Task[list[PartitionTask]]] = set()
         self._loading: set[int] = set()  # the partition numbers whose recovery is making progress
         self._tick_due = 0.0
-        self._live_until = self._interactive_until = self._backlog_rests_until = 0.0
+        self._interactive_until = self._backlog_rests_until = 0.0
         self._most_timeouts = 1  # in one slice
         self._shared: LoopResources
         self._fetcher: Fetcher
@@ -141,11 +141,11 @@ class CommitLoop:
         behind = [task for task in served if task.cursor.behind or task.has_work]
         if not behind:
             await self.committer.wait()
-        elif time.monotonic() < self._live_until and all(task.gives_way for task in behind):
+        elif time.monotonic() < self._interactive_until and all(task.gives_way for task in behind):
             self._fetch()  # The next turn may not wait for a fetch.
             await self.committer.wait()
-            if (now := time.monotonic()) < self._interactive_until:
-                self._backlog_rests_until = now + min(now - started, _TICK_SECONDS)
+            now = time.monotonic()
+            self._backlog_rests_until = now + min(now - started, _TICK_SECONDS)
 
     def _fetch(self) -> None:
         if sum(task.held_bytes for task in self._tasks.values() if task.has_work) < HELD_BYTES:
@@ -160,8 +160,7 @@ class CommitLoop:
             backlog.clear()
         if live and live[0].topic.interactive:
             self._interactive_until = started + _QUIET_AFTER_INTERACTIVE_SECONDS
-        if live:
-            self._live_until = max(started + _QUIET_SECONDS, self._interactive_until)
+        is_alone = not live and started >= self._interactive_until
         served: set[PartitionTask] = set()
 
         # Neither kind can starve the other: each may have half of the bytes, and a backlog as much time as the rest.
@@ -174,9 +173,11 @@ class CommitLoop:
                 break
 
         now = time.monotonic()
-        is_alone = now >= self._live_until
-        until = now + (_TRANSLATING_SECONDS if is_alone else now - started)
-        event_bytes = _BACKLOG_EVENT_BYTES if is_alone else _MOMENT_BYTES
+        if now < self._interactive_until:
+            event_bytes, until = _MOMENT_BYTES, now + (now - started)
+        else:
+            seconds = _TRANSLATING_SECONDS if is_alone else max(now - started, _SHARE_SECONDS)
+            event_bytes, until = _BACKLOG_EVENT_BYTES, now + seconds
         while slices := await self._next_slices(backlog, min(max(allowance - size, 1), event_bytes)):
             size += await self._serve(slices, live, backlog, served)
             if is_alone:
