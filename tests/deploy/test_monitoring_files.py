@@ -19,7 +19,7 @@ CALL_METRICS.add_provider("one")
 SCRAPES = [
     Metrics(["default"], ["invalid-json"], ["one"]).render(),
     CALL_METRICS.render(),
-    GatewayMetrics("default", ["anthropic"], dict).render(),
+    GatewayMetrics("default", ["anthropic"]).render(),
 ]
 NAME = r"\b(?:milena|gen_ai_client|gen_ai_server)_\w+"
 EXPORTED = {name for scrape in SCRAPES for name in re.findall(f"# TYPE ({NAME})", scrape.decode())}

@@ -100,7 +100,13 @@ class RequestConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
         )
         throttle = self._services.throttle
         return ProviderStatus(
-            self.waiting + sum(unread), throttle.running, throttle.is_resting, throttle.rate, len(self._owned)
+            waiting=self.waiting + sum(unread),
+            running=throttle.running,
+            is_resting=throttle.is_resting,
+            rate=throttle.rate,
+            partitions=len(self._owned),
+            longest_waits={"interactive": throttle.longest_wait(False), "batch": throttle.longest_wait(True)},
+            reaches_kafka=not self._contact.is_lost,
         )
 
     async def run(self) -> None:

@@ -32,6 +32,7 @@ from milena.workers.gateway.bodies import Bodies
 from milena.workers.gateway.exceptions import GatewayError
 from milena.workers.gateway.presence import Presence
 from milena.workers.gateway.reply import HttpReply
+from milena.workers.gateway.report import CallReport
 from milena.workers.gateway.sdk_retries import SdkRetries, sdk_call
 from milena.workers.gateway.signature import Signature
 from milena.workers.monitoring import traces
@@ -66,13 +67,16 @@ class Handler:
         format_name, facts, operation = self._read_path(request)
         key = new_key()
         reply = HttpReply(request, format_name, key, call_id(self._client.route, key))
+        report = CallReport(reply)
         try:
             try:
                 signature = self._access.check(request)
+                report.caller = self._client.route
                 if facts is None or request.method != "POST":
                     return await self._other_path(request, signature, facts)
-                await self._call(request, signature, facts, operation, reply)
+                await self._call(request, signature, facts, operation, report)
             except GatewayError as refusal:
+                report.own_error = str(refusal)
                 await reply.fail(str(refusal), refusal.error_class, refusal.status)
         except (ConnectionError, ReadTooSlowly):
             return self._abandon(request, format_name)
@@ -85,6 +89,8 @@ class Handler:
         finally:
             if reply.sdk_call and (failure := reply.failure()):
                 self._retries.note(reply.sdk_call, failure)
+            if facts and request.method == "POST":
+                report.publish(self._metrics)
         assert reply.response is not None
         self._metrics.ended(format_name, "cut" if reply.failed and reply.is_streaming else reply.response.status)
         return reply.response
@@ -123,8 +129,9 @@ class Handler:
         signature: Signature | None,
         facts: PathFacts,
         operation: Operation,
-        reply: HttpReply,
+        report: CallReport,
     ) -> None:
+        reply = report.reply
         if facts.stream and reply.format == "gemini" and request.query.get("alt") != "sse":
             raise GatewayError("Ask for the stream with ?alt=sse.", ErrorClass.INVALID_REQUEST)
         incoming = [
@@ -144,18 +151,25 @@ class Handler:
                     facts,
                     operation,
                     passed_on,
-                    reply,
+                    report,
                 )
         finally:
             if span:
                 status = reply.response.status if reply.response is not None else None
-                span.end("error" if reply.failed or status is None else None, {"http.response.status_code": status})
+                attributes = {
+                    "http.response.status_code": status,
+                    "gen_ai.response.time_to_first_chunk": report.first_content,
+                    "milena.caller": report.caller,
+                }
+                span.end("error" if reply.failed or status is None else None, attributes)
 
     async def _relay(
-        self, body: bytes, facts: PathFacts, operation: Operation, passed_on: dict[str, str], reply: HttpReply
+        self, body: bytes, facts: PathFacts, operation: Operation, passed_on: dict[str, str], report: CallReport
     ) -> None:
+        reply = report.reply
         reply.sdk_call = sdk_call(reply.request, reply.format, body)
         if reply.sdk_call and (failure := self._retries.earlier_failure(reply.sdk_call)):
+            report.is_repeat = True
             reply.repeat(failure)
             return
         began, asked = time.monotonic(), _read_asked(body)
@@ -166,6 +180,7 @@ class Handler:
                 None, facts.model, passed_on, stream=facts.stream, operation=operation, format=reply.format
             )
             providers = self._providers_for(envelope, model_asked_for(asked.model, facts.model))
+            report.provider = providers[0]
             if absent := self._presence.absent_for_new_call(providers[0]):
                 raise GatewayError(f"The pipeline is not ready: {absent}.", ErrorClass.OVERLOADED, 503)
             async with (
@@ -182,9 +197,13 @@ class Handler:
                         record, answer = records[0]
                         if answer.provider:  # From now on only the one that answers matters.
                             providers[:] = [answer.provider]
+                            report.is_from_provider = True
+                            report.provider = answer.provider if answer.provider in self._config.providers else None
                         if last is None and record.kind == "chunk":
                             self._metrics.first_content(time.monotonic() - began, record.provider_ms)
+                            report.first_content = report.seconds
                         last = records[-1][0]
+                        report.has_ending = last.kind != "chunk"
                         await reply.add(records)
                 finally:
                     watcher.cancel()

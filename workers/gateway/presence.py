@@ -58,6 +58,10 @@ class Presence:
         """For each provider, whether a new call could reach it."""
         return {name: self.absent_for_new_call(name) is None for name in self._config.providers}
 
+    @property
+    def reaches_kafka(self) -> bool:
+        return time.monotonic() - self._looked_at <= _KAFKA_GRACE
+
     def absent_for_new_call(self, provider: str | None) -> str | None:
         """What is missing, in words. `provider` is None where the target is only a format."""
         return self._absent(provider, _NEW_CALL_GRACE)

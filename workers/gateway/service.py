@@ -21,7 +21,7 @@ from milena.workers.gateway.handler import Handler
 from milena.workers.gateway.presence import Presence
 from milena.workers.gateway.sdk_retries import SdkRetries
 from milena.workers.monitoring.endpoints import explaining_port_errors, serve_endpoints
-from milena.workers.monitoring.gateway_metrics import GatewayMetrics
+from milena.workers.monitoring.gateway_metrics import GatewayMetrics, GatewayStatus
 from milena.workers.processes import allow_many_connections, stop_on_signals
 from milena.workers.reloading import LoadConfig, reloading
 
@@ -82,14 +82,15 @@ async def run_gateway(
         config.take_providers_of(newer)
 
     async with reloading(load, reload), AsyncExitStack() as resources:
-        async with serve_endpoints(*metrics_address, GatewayMetrics(route, formats, dict), lambda: False, lambda: None):
+        async with serve_endpoints(*metrics_address, GatewayMetrics(route, formats), lambda: False, lambda: None):
             config = await once_reachable(lambda: with_serving_group(config))
             client, presence = Client(config, formats, route=route, partition=partition), Presence(config)
             await once_reachable(lambda: resources.enter_async_context(client))
             await once_reachable(lambda: presence.open(resources))
         watching = asyncio.create_task(presence.watch())
         resources.callback(watching.cancel)
-        metrics = GatewayMetrics(route, formats, lambda: presence.present)
+        metrics = GatewayMetrics(route, formats, lambda: GatewayStatus(presence.reaches_kafka, presence.present))
+        metrics.start_at_zero([route], config.providers)
         handler = Handler(config, client, formats, access, presence, metrics, Bodies(config), SdkRetries())
         server = web.Server(
             handler,

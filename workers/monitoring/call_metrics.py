@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from prometheus_client.core import Metric
 
@@ -19,7 +19,7 @@ from milena.topics.config.providers import Provider, split_target
 from milena.workers.calls.pricing import cost_in_dollars
 from milena.workers.monitoring.metrics import MAX_TOKENS_AN_ANSWER, admit_model
 from milena.workers.monitoring.series import OTHER, bounded
-from milena.workers.monitoring.service_metrics import ServiceMetrics, gauge
+from milena.workers.monitoring.service_metrics import ServiceMetrics, gauge, kafka_gauge
 
 _TOKEN_BOUNDS = tuple(4**power for power in range(12))
 _ERROR_TYPES = ("", *ErrorClass)  # OpenTelemetry leaves `error.type` out for a success.
@@ -56,6 +56,8 @@ class ProviderStatus(NamedTuple):
     is_resting: bool
     rate: float
     partitions: int
+    longest_waits: Mapping[str, float]  # by priority
+    reaches_kafka: bool
 
 
 class CallMetrics(ServiceMetrics):
@@ -129,8 +131,15 @@ class CallMetrics(ServiceMetrics):
             ("milena_partitions_owned", "The partitions of a provider's requests that this executor serves."),
         )
         status = self._status()
+        yield kafka_gauge(any(each.reaches_kafka for each in status.values()))
+        yield gauge(
+            "milena_longest_wait_seconds",
+            "Age of the oldest request that waits for its turn.",
+            ("gen_ai_provider_name", "priority"),
+            [((name, kind), age) for name, each in status.items() for kind, age in each.longest_waits.items()],
+        )
         for position, (name, meaning) in enumerate(gauges):
-            samples = [((provider,), values[position]) for provider, values in status.items()]
+            samples = [((provider,), cast(float, values[position])) for provider, values in status.items()]
             yield gauge(name, meaning, ("gen_ai_provider_name",), [each for each in samples if math.isfinite(each[1])])
 
     def _start_at_zero(self, route: str, provider: str) -> None:

@@ -36,3 +36,7 @@ def gauge(name: str, meaning: str, labels: Labels, samples: Iterable[tuple[Label
     for values, value in samples:
         family.add_metric(values, value)
     return family
+
+
+def kafka_gauge(is_reachable: bool) -> Metric:
+    return gauge("milena_kafka_reachable", "1 while Kafka answers this service.", (), [((), is_reachable)])

@@ -13,6 +13,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from milena.topics.broker import LocalKafka
 from milena.topics.provision.plan import all_topics
+from tests.deploy.support import log_lines
 from tests.support.kafka import consume, milena, wait_for
 from tests.support.pipeline import Pipeline, Scripted, chat_error, provider_table, sse
 from tests.topics.samples import chat_chunks, chat_request, chat_text
@@ -127,6 +128,27 @@ def test_a_caller_who_disconnects_cancels_the_call(pipeline, provider):
     wait_for(lambda: "endless" in provider.dropped)
 
 
+@pytest.mark.parametrize(
+    ("body", "outcome"),
+    [
+        (chat_request(), "answered"),
+        (chat_request("overflow", stream=True), "failed"),
+        (chat_request("cut", stream=True), "cut"),
+        (b"{oops", "rejected"),
+        (b'{"model": "assistant", "messages": 7}', "rejected"),
+        (chat_request("endless", stream=True), "cancelled"),
+    ],
+)
+def test_a_call_is_counted_as_its_caller_saw_it_and_logged_unless_it_was_answered(pipeline, body, outcome):
+    gateway = pipeline.gateways[1]
+    before = gateway.metric("milena_gateway_calls_total", outcome=outcome)
+    with sent(gateway.url, body) as response:
+        response.close() if outcome == "cancelled" else response.read()
+    wait_for(lambda: gateway.metric("milena_gateway_calls_total", outcome=outcome) == before + 1)
+    lines = log_lines(gateway.log, "a call was not answered", call_id=response.headers["llm-call-id"])
+    assert [line["outcome"] for line in lines] == [outcome] * (outcome != "answered")
+
+
 def test_gateways_side_by_side_each_read_their_own_answers(pipeline):
     for number, gateway in enumerate(pipeline.gateways):
         assert post(gateway.url, chat_request(f"from {number}")).status == 200
@@ -229,6 +251,11 @@ def test_a_call_with_a_key_gives_one_trace_and_neither_key_nor_prompt_goes_furth
     ]
     assert len({span.trace_id for _, span in collector.spans}) == 1
     assert b"secret" not in collector.bytes
+    [attempt] = [span for service, span in collector.spans if service == "milena-executor"]
+    facts = {each.key: each.value for each in attempt.attributes}
+    assert facts["http.response.status_code"].int_value == 200
+    assert facts["gen_ai.response.time_to_first_chunk"].double_value > 0
+    assert "milena.wait_seconds" in facts
 
 
 def test_with_a_service_or_kafka_away_a_caller_is_told_which(tmp_path, provider):
@@ -253,3 +280,4 @@ def test_with_a_service_or_kafka_away_a_caller_is_told_which(tmp_path, provider)
             assert "no executor is running" in events(response.read().decode())[-1]["error"]["message"]
         kafka.stop()
         wait_for(lambda: says("Kafka does not answer"))
+        assert gateway.metric("milena_gateway_calls_total", outcome="unsent") >= 3

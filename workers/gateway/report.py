@@ -1,0 +1,61 @@
+"""How one call went for its caller, for the gateway's metrics and its log."""
+
+import logging
+import time
+from dataclasses import dataclass, field
+
+from milena.workers.gateway.reply import HttpReply
+from milena.workers.monitoring.gateway_metrics import CallOutcome, GatewayMetrics
+from milena.workers.monitoring.logs import LimitedLog
+
+log = LimitedLog(logging.getLogger(__name__))
+
+
+@dataclass
+class CallReport:
+    reply: HttpReply
+    began: float = field(default_factory=time.monotonic)
+    caller: str | None = None
+    provider: str | None = None  # The first choice, until one answers.
+    first_content: float | None = None  # in seconds
+    has_ending: bool = False  # The last record of its answer has come.
+    is_from_provider: bool = False
+    own_error: str | None = None  # The message, if the gateway itself ended the call.
+    is_repeat: bool = False  # It only tells an SDK's retry how its call ended.
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.began
+
+    @property
+    def outcome(self) -> CallOutcome:
+        reply = self.reply
+        if reply.response is None or not (self.has_ending or self.own_error):
+            return "cancelled"
+        if not reply.failed:
+            return "answered"
+        if reply.is_streaming:
+            return "cut"
+        if reply.response.status < 500 and not self.is_from_provider:
+            return "rejected"
+        if not reply.is_sent:
+            return "unsent"
+        return "timeout" if reply.response.status == 504 else "failed"
+
+    def publish(self, metrics: GatewayMetrics) -> None:
+        if self.is_repeat:
+            return
+        outcome, response = self.outcome, self.reply.response
+        metrics.call_ended(self.caller, self.provider, outcome, self.seconds)
+        if outcome != "answered":
+            status = response.status if response is not None else None
+            facts = {
+                "call_id": self.reply.call_id,
+                "caller": self.caller,
+                "provider": self.provider,
+                "outcome": outcome,
+                "status": status,
+                "seconds": round(self.seconds, 3),
+                "cause": None if outcome == "rejected" else self.own_error,  # A refusal may quote the request.
+            }
+            log.warning("a call was not answered", (outcome, status), facts)
