@@ -26,7 +26,7 @@ import msgspec
 
 from milena import ir
 from milena.topics.config import Config
-from milena.topics.config.model import DEFAULT_ROUTE, as_names
+from milena.topics.config.model import DEFAULT_ROUTE, InputTopic, as_names
 from milena.topics.contract import (
     CALL_ID,
     SEQ,
@@ -115,15 +115,19 @@ class Connection:
         partition: int | None = None,
         start: Mapping[tuple[str, int], int] | None = None,
     ) -> None:
-        inputs = as_names(config.route(route).requests)
-        if not inputs:
-            raise SetupError(f"The route {route} has no input topic for requests.")
-        self.route, self.partition, self.input = route, partition, config.inputs[inputs[0]]
-        self.sender = Sender(config, [inputs[0], config.cancellations_topic] if config.providers else inputs[:1])
+        self.route, self.partition = route, partition
         self._config, self._start = config, start
         self._formats = [formats] if isinstance(formats, str) else formats
-        self._replies = [config.output_topic(route, name, "responses") for name in self._formats]
+        self.input, self._replies = self._topics()
+        self.sender = Sender(config, [self.input.topic, *([config.cancellations_topic] if config.providers else [])])
         self._resources = AsyncExitStack()
+
+    def _topics(self) -> tuple[InputTopic, list[str]]:
+        """The one that it writes to, and those that it reads."""
+        config, inputs = self._config, as_names(self._config.route(self.route).requests)
+        if not inputs:
+            raise SetupError(f"The route {self.route} has no input topic for requests.")
+        return config.inputs[inputs[0]], [config.output_topic(self.route, name, "responses") for name in self._formats]
 
     async def __aenter__(self) -> Self:
         if self.partition is None:
@@ -170,7 +174,7 @@ class Connection:
 
     def record(self, key: bytes, body: RequestBody, request: Envelope) -> OutgoingRecord:
         """The request of a call whose key is from `new_key`. Raises Unsendable."""
-        request.call.id, request.call.reply_partition = call_id(self.route, key), self.partition
+        request.call.id, request.call.reply_partition = call_id(self.input.id_scope, key), self.partition
         record = OutgoingRecord(self.input.topic, key, encode_value(body), request.headers())
         self.sender.check(record)
         return record
@@ -193,7 +197,7 @@ class Client(Connection):
         self._calls: dict[bytes, _OpenCall] = {}
         self._cancellations: set[asyncio.Task[None]] = set()
         self._dispatcher: asyncio.Task[None] | None = None
-        topic = config.interactive_topics.get(route)
+        topic = None if self.input.interactive else config.interactive_topics.get(route)
         self._interactive = InteractiveInput(config, topic) if topic else None
 
     async def __aenter__(self) -> Self:
@@ -371,7 +375,7 @@ class Client(Connection):
         """It runs apart from the call, which may itself be in the midst of being cancelled."""
 
         async def tell_executors(target: str | None) -> None:
-            named = [(CALL_ID, branch_id(call_id(self.route, key), target).encode())]
+            named = [(CALL_ID, branch_id(call_id(self.input.id_scope, key), target).encode())]
             record = OutgoingRecord(self._config.cancellations_topic, key, b"", named)
             with suppress(SetupError, Unsendable):  # Kafka refuses it, and the deadline will have to do.
                 await confirmed(await self.sender.enqueue(record))

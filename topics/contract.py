@@ -58,6 +58,7 @@ WANTS_KEEP_ALIVES: Final = ("llm-keep-alive", b"true")
 # These two pass through as well, and a new call takes them into its facts.
 JOB: Final = "llm-job"
 REPEATS: Final = "llm-repeats"
+CALLER: Final = "llm-caller"  # It counts only on a gateway's own input, and passes on to no other record.
 SENT_FROM_FILE: Final = "milena-exchange"  # `milena send` labels its records with this, and workers pass it through.
 
 Kind: TypeAlias = Literal["request", "failover", "response", "error", "chunk", "end"]
@@ -146,6 +147,11 @@ class CallFacts(msgspec.Struct, omit_defaults=True, gc=False):
     """Its sender's name for a group of calls."""
     repeats: str | None = None
     """The id of the call that it makes again."""
+
+    @property
+    def caller_name(self) -> str:
+        """Under which `[callers]` may limit it. Only the calls of release 0.2 have none."""
+        return self.caller or self.route or ""
 
     @property
     def is_batch(self) -> bool:

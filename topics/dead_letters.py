@@ -112,7 +112,7 @@ async def discard(config: Config, wanted: Callable[[StoredDeadLetter], bool]) ->
 
 async def _writable_inputs(config: Config) -> list[str]:
     """A deployment need not have its interactive inputs."""
-    found = (await describe(config.kafka, config.interactive_topics.values())).topics
+    found = (await describe(config.kafka, config.optional_inputs)).topics
     writable = [name for name, topic in found.items() if "Write" in topic.allowed]
     return [name for name, topic in config.inputs.items() if not topic.interactive or name in writable]
 

@@ -67,12 +67,14 @@ class InteractiveInput:
             elif self._opened_sender:
                 self.sender = self._opened_sender
             else:
-                sender = await self._resources.enter_async_context(Sender(self._config, [self.topic]))
-                self.sender = self._opened_sender = sender
+                self.sender = self._opened_sender = await self._open()
         except errors.GroupAuthorizationFailedError:
             self.sender, self._is_read = None, False
         except (errors.KafkaError, OSError, SetupError):
             pass  # Kafka is away, which changes nothing for this input.
+
+    async def _open(self) -> Sender:
+        return await self._resources.enter_async_context(Sender(self._config, [self.topic]))
 
     async def _is_open(self) -> bool:
         # While the group is empty or rebalancing, what its last members read still holds.

@@ -18,7 +18,7 @@ from milena.topics.broker import LocalKafka
 from milena.topics.config import Config, load_config
 from milena.topics.config.kafka_settings import variable_for
 from milena.topics.config.model import DEFAULT_ROUTE, as_names
-from milena.topics.config.providers import split_target
+from milena.topics.config.providers import Choices, split_target
 from milena.topics.exceptions import SetupError
 from milena.topics.provision.create import create_topics
 from milena.workers.gateway.access import Access
@@ -124,7 +124,8 @@ def _destinations(config: Config) -> Iterator[str]:
     """A route's own target takes every name."""
     targets = as_names(config.route(DEFAULT_ROUTE).to)
     names: dict[str, list[str]] = {}
-    for model, choices in ({"*": targets} if targets else config.models).items():
+    models: dict[str, Choices] = {"*": targets} if targets else config.models
+    for model, choices in models.items():
         if choices:
             destination = ", then ".join(_destination(config, choice) for choice in choices)
             names.setdefault(destination, []).append(model)
@@ -136,7 +137,10 @@ def _destinations(config: Config) -> Iterator[str]:
         yield "  Any other name is refused."
 
 
-def _destination(config: Config, choice: str) -> str:
+def _destination(config: Config, choice: str | dict[str, float]) -> str:
+    if isinstance(choice, dict):
+        total = sum(choice.values())
+        return " or ".join(f"{_destination(config, each)} ({100 * choice[each] / total:.3g}%)" for each in choice)
     provider = config.providers.get(split_target(choice)[0])
     if provider is None:
         return choice

@@ -2,6 +2,7 @@
 
     model.py            what can be configured, as typed structs with their defaults
     loading.py          reads the TOML file and the environment into the model, and checks the result
+    callers.py          the `[callers]` table
     kafka_settings.py   the `[kafka]` table: Kafka's client settings under their usual names
 
 To add a setting, give a struct in model.py a field with a default, and describe it in docs/configuration.md. A rule

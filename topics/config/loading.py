@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 import msgspec
 
 from milena import ir
+from milena.topics.config.callers import Caller, check_callers
 from milena.topics.config.kafka_settings import KafkaSettings, read_settings, suggestion
 from milena.topics.config.model import DEFAULT_ROUTE, LOG_FIELDS, SIDES, Config, Limits, Route, Target, as_names
-from milena.topics.config.providers import Gateway, Provider, check_models, checked_provider, split_target
+from milena.topics.config.providers import Choices, Gateway, Provider, check_models, checked_provider, split_target
 from milena.topics.contract import read_envelope
 from milena.topics.exceptions import ContractError, SetupError
 
@@ -58,6 +59,7 @@ def load_config(
         for name in config.all_routes:
             _check_route(config, name)
         _check_providers(config)
+        check_callers(config.callers, [*config.gateway.keys, *config.all_routes])
     except SetupError as error:
         raise SetupError(f"{path}: {error}" if path else str(error)) from None
     return config
@@ -70,7 +72,9 @@ def _build(table: dict[str, Any], folder: Path, kafka: KafkaSettings) -> Config:
     providers = _table(table.get("providers", {}), "providers").items()
     table["providers"] = {name: _provider(name, provider, folder) for name, provider in providers}
     models = _table(table.get("models", {}), "models").items()
-    table["models"] = {model: [choices] if isinstance(choices, str) else choices for model, choices in models}
+    table["models"] = {model: _choices(model, choices) for model, choices in models}
+    callers = _table(table.get("callers", {}), "callers").items()
+    table["callers"] = {name: _convert(caller, Caller, f"callers.{name}") for name, caller in callers}
     gateway = _convert(table.get("gateway", {}), Gateway, "gateway")
     keys = {name: key.anchored(f"gateway.keys.{name}", folder) for name, key in gateway.keys.items()}
     table["gateway"] = msgspec.structs.replace(gateway, keys=keys)
@@ -96,7 +100,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _table(value: object, place: str) -> dict[str, Any]:
     if not isinstance(value, dict):
-        example = f"[{place}.NAME]" if place.endswith(("routes", "targets", "providers")) else f"[{place}]"
+        example = f"[{place}.NAME]" if place.endswith(("routes", "targets", "providers", "callers")) else f"[{place}]"
         raise SetupError(f"{place} must be a table, written {example}")
     return dict(value)
 
@@ -129,6 +133,16 @@ def _route(name: str, value: object) -> Route:
         for target, policy in _table(table.pop("targets", {}), f"{place}.targets").items()
     }
     return msgspec.structs.replace(_convert(table, Route, place), targets=targets)
+
+
+def _choices(model: str, value: object) -> Choices:
+    try:
+        return msgspec.convert(value if isinstance(value, list) else [value], Choices)
+    except msgspec.ValidationError:
+        raise SetupError(
+            f'models.{model}: a choice is a target, or weights as in {{ "a/x" = 95, "b/y" = 5 }}; '
+            'a name with a dot needs quotes, as in "gpt-4.1"'
+        ) from None
 
 
 def _provider(name: str, value: object, folder: Path) -> Provider:
@@ -169,6 +183,8 @@ def _check_topics(config: Config) -> None:
     ]
     if config.providers:
         roles += [(config.cancellations_topic, "the cancellations"), (config.handovers_topic, "the handovers")]
+        roles.append((config.quotas_topic, "the quotas"))
+    roles += [(topic, f"the gateway's {side}") for side in SIDES for topic in config.gateway_topics(side)]
     # Routes and targets may share an output, so each is listed once.
     roles += dict.fromkeys((topic, f"an output for {side}") for (_, _, side), topic in config.outputs.items())
     for name, route in config.all_routes.items():

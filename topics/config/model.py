@@ -15,8 +15,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from milena import ir
+from milena.topics.config.callers import Caller
 from milena.topics.config.kafka_settings import KafkaSettings
-from milena.topics.config.providers import Gateway, Provider, split_target
+from milena.topics.config.providers import Choices, Gateway, Provider, split_target
 from milena.topics.contract import HEADERS, Header, Side
 from milena.topics.exceptions import SetupError
 
@@ -89,7 +90,13 @@ class InputTopic(Struct, frozen=True):
     providers: dict[str, str]  # The format of each.
     routes_served: dict[str, str]  # For the route that an answer's context names, the route that it takes here.
     logged: bool = False  # One of a route's `logs`, whose side only says how its headers are read.
-    interactive: bool = False  # Its route's input for interactive calls, without which a deployment works too.
+    interactive: bool = False  # An input for interactive calls, without which a deployment works too.
+    of_gateway: bool = False  # Only gateways write to it, so its records may name their caller.
+
+    @property
+    def id_scope(self) -> str:
+        """For `call_id`. A gateway's record that is copied to another input gets another id."""
+        return self.topic if self.of_gateway else self.route
 
 
 class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict=True):
@@ -104,7 +111,8 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
     kafka: KafkaSettings = KafkaSettings()
     routes: dict[str, Route] = {}
     providers: dict[str, Provider] = {}
-    models: dict[str, tuple[str, ...]] = {}
+    models: dict[str, Choices] = {}
+    callers: dict[str, Caller] = {}
     gateway: Gateway = Gateway()
 
     @property
@@ -150,6 +158,26 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
         """Where executors tell each other of the calls that outlive a rebalance."""
         return f"{self.group_id}.handovers"
 
+    @property
+    def quotas_topic(self) -> str:
+        """Where executors tell each other what the callers have used of their budgets and rates."""
+        return f"{self.prefix}.quotas"
+
+    @property
+    def has_quotas(self) -> bool:
+        return any(caller.has_quota for caller in self.callers.values())
+
+    def gateway_topic(self, route: str, side: Side) -> str:
+        """For the calls of the gateway's keys, and for their answers in every format. No `Client` shares it."""
+        return f"{self.prefix}.gateway.{route}.{side}"
+
+    def gateway_topics(self, side: Side) -> list[str]:
+        return [self.gateway_topic(topic.route, side) for topic in self.inputs.values() if topic.of_gateway]
+
+    @property
+    def optional_inputs(self) -> list[str]:
+        return [name for name, topic in self.inputs.items() if topic.interactive]
+
     def provider_topic(self, provider: str) -> str:
         return f"{self.prefix}.{provider}.requests"
 
@@ -162,11 +190,13 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
         return next((topic for each in routes for topic in as_names(each.responses)), None)
 
     def take_providers_of(self, newer: Config) -> None:
-        """Replace `[providers]` and `[models]` for all that hold this. `inputs` and `outputs` do not follow."""
+        """Replace `[providers]`, `[models]` and `[callers]` for all that hold this. The topics do not follow."""
         self.providers.clear()
         self.providers.update(newer.providers)
         self.models.clear()
         self.models.update(newer.models)
+        self.callers.clear()
+        self.callers.update(newer.callers)
 
     def format_of(self, target: str) -> str:
         provider = self.providers.get(split_target(target)[0])
@@ -213,6 +243,9 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
             if interactive := self.interactive_topics.get(name):
                 ordinary = inputs[as_names(route.requests)[0]]
                 inputs[interactive] = msgspec.structs.replace(ordinary, topic=interactive, interactive=True)
+            if self.gateway.keys and route.requests:
+                ordinary, own = inputs[as_names(route.requests)[0]], self.gateway_topic(name, "requests")
+                inputs[own] = msgspec.structs.replace(ordinary, topic=own, interactive=True, of_gateway=True)
         return inputs
 
     def _routes_served(self, reader: str, side: Side) -> dict[str, str]:

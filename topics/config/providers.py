@@ -1,13 +1,16 @@
 """The `[providers]`, `[models]` and `[gateway]` tables: who can answer, who is asked for which model, and who may ask.
 
 A *target* is a format, a provider's name, or `provider/model`. Records name targets, and never an address or a key.
+A *choice* in `[models]` is a target, or a table of targets with their weights, of which each conversation draws one.
 """
 
 import ipaddress
+import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
+from hashlib import sha256
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
@@ -26,6 +29,8 @@ _SECRET_HEADER = re.compile(r"authorization|api-?key|token|secret", re.IGNORECAS
 _Positive = Annotated[int, Meta(gt=0)]
 _Dollars = Annotated[float, Meta(ge=0, le=1e6)]
 _Seconds = Annotated[float, Meta(gt=0, le=24 * 3600)]
+
+Choices = tuple[str | dict[str, float], ...]
 
 
 class KeySource(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -109,7 +114,31 @@ def split_target(target: str) -> tuple[str, str | None]:
     return name, model or None
 
 
-def choices_for(models: Mapping[str, tuple[str, ...]], model: str | None) -> tuple[str, ...]:
+def targets_in(choices: Choices, draw: Callable[[dict[str, float]], str] | None = None) -> tuple[str, ...]:
+    """One target for each choice. Without `draw`, a weighted choice gives every target that can be drawn."""
+    targets: list[str] = []
+    for choice in choices:
+        if isinstance(choice, str):
+            targets.append(choice)
+        else:
+            weights = {target: weight for target, weight in choice.items() if weight}
+            targets += [draw(weights)] if draw else weights
+    return tuple(dict.fromkeys(targets))
+
+
+def draw_target(weights: Mapping[str, float], conversation: bytes) -> str:
+    """By rendezvous hashing, so a change of one weight moves only the conversations that it must."""
+
+    def score(target: str) -> float:
+        number = int.from_bytes(sha256(target.encode() + b"\0" + conversation).digest()[:6])
+        return weights[target] / -math.log((number + 0.5) / 2**48)
+
+    return max(weights, key=score)
+
+
+def choices_for(
+    models: Mapping[str, Choices], model: str | None, draw: Callable[[dict[str, float]], str] | None = None
+) -> tuple[str, ...]:
     """The first choice and the fallbacks for a caller's model. Its exact name wins, then the first glob.
 
     An entry with no choices refuses its names. In a choice, the model `*` stands for what the glob's star matched.
@@ -118,7 +147,7 @@ def choices_for(models: Mapping[str, tuple[str, ...]], model: str | None) -> tup
     glob = name if name in models else next((glob for glob in models if fnmatchcase(name, glob)), None)
     if glob is None:
         return ()
-    choices = models[glob]
+    choices = targets_in(models[glob], draw)
     if not any(map(_takes_the_match, choices)):
         return choices
     before, _, after = glob.partition("*")
@@ -132,9 +161,9 @@ def _takes_the_match(choice: str) -> bool:
     return split_target(choice)[1] == "*"
 
 
-def served_names(models: Mapping[str, tuple[str, ...]]) -> str:
+def served_names(models: Mapping[str, Choices]) -> str:
     """Sentences for a caller whose model has no choices."""
-    open_ended = [glob for glob, choices in models.items() if any(map(_takes_the_match, choices))]
+    open_ended = [glob for glob, choices in models.items() if any(map(_takes_the_match, targets_in(choices)))]
     served = [glob for glob, choices in models.items() if choices and glob not in open_ended]
     spellings = " or ".join(glob.replace("*", "MODEL") for glob in open_ended)
     sentences = [f"It serves {', '.join(served)}."] if served else []
@@ -172,8 +201,12 @@ def checked_provider(name: str, provider: Provider, folder: Path) -> Provider:
     return msgspec.structs.replace(provider, api_key=key, ca_file=ca_file)
 
 
-def check_models(models: Mapping[str, tuple[str, ...]], providers: Mapping[str, Provider]) -> None:
-    for model, choices in models.items():
+def check_models(models: Mapping[str, Choices], providers: Mapping[str, Provider]) -> None:
+    for model, listed in models.items():
+        for weights in (choice.values() for choice in listed if isinstance(choice, dict)):
+            if not (any(weights) and all(0 <= weight < math.inf for weight in weights)):
+                raise SetupError(f"models.{model}: weights must be numbers from 0, and one of them above 0")
+        choices = [target for choice in listed for target in ([choice] if isinstance(choice, str) else choice)]
         has_one_star = re.fullmatch(r"[^*?[]*\*[^*?[]*", model)
         if not has_one_star and any(map(_takes_the_match, choices)):
             raise SetupError(f"models.{model}: the model * needs a name with one * and no other wildcard")

@@ -85,7 +85,7 @@ async def _check_broker(config: Config, node: int, address: tuple[str, int]) -> 
 
 
 def _topic_findings(config: Config, cluster: ClusterState) -> list[Finding]:
-    forbidden = [name for name in cluster.forbidden if name not in config.interactive_topics.values()]
+    forbidden = [name for name in cluster.forbidden if name not in _optional_topics(config)]
     needed = replace(without_optional(config, cluster), forbidden=forbidden)
     faults = [*access_problems(needed), *setting_problems(config, cluster.topics)]
     faults += unserved_partitions(config, cluster.topics)
@@ -98,13 +98,17 @@ def _topic_findings(config: Config, cluster: ClusterState) -> list[Finding]:
     return findings + [Finding("warning", "topics", risk) for risk in _risks(config, cluster)]
 
 
+def _optional_topics(config: Config) -> list[str]:
+    return [*config.optional_inputs, *config.gateway_topics("responses")]
+
+
 def _permission_faults(config: Config, cluster: ClusterState) -> Iterator[str]:
     for operation in ("Read", "Write"):
         denied = [
             acl.name
             for acl in worker_acls(config)
             if acl.resource == "topic" and operation in acl.operations and acl.name in cluster.topics
-            if operation not in cluster.topics[acl.name].allowed and acl.name not in config.interactive_topics.values()
+            if operation not in cluster.topics[acl.name].allowed and acl.name not in _optional_topics(config)
         ]
         if denied:
             yield f"This user lacks {operation} on {', '.join(denied)}. {_SEE_ACLS}"
@@ -123,6 +127,13 @@ def _risks(config: Config, cluster: ClusterState) -> Iterator[str]:
         yield (
             f"Workers cannot read {', '.join(names)}, so interactive calls share the ordinary input with any backlog. "
             f"Run `milena topics create`. {_SEE_ACLS}"
+        )
+    writable = {name for name, topic in topics if "Write" in topic.allowed}
+    names = [name for name in config.gateway_topics("requests") if name not in readable]
+    if names := names + [name for name in config.gateway_topics("responses") if name not in writable]:
+        yield (
+            f"Workers cannot use {', '.join(names)}, so the gateway's callers cannot be told apart, and those in "
+            f"[callers] are refused. Run `milena topics create`. {_SEE_ACLS}"
         )
     if names := [name for name, topic in topics if not topic.settings]:
         yield f"Without DescribeConfigs, the settings of {', '.join(names)} cannot be checked."
@@ -148,7 +159,7 @@ async def _check_group(config: Config) -> Finding:
 
 
 async def _check_executor_topics(config: Config) -> Finding:
-    names = [topic.name for topic in executor_topics(config)]
+    names = [topic.name for topic in executor_topics(config) if topic.role != "quotas" or config.has_quotas]
     try:
         cluster = await describe(config.kafka, names)
     except SetupError as error:

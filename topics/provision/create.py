@@ -40,10 +40,10 @@ async def create_topics(
     config = await with_serving_group(config)
     plans = all_topics(config)
     cluster = await describe(config.kafka, (plan.name for plan in plans))
-    interactive = config.interactive_topics.values()
+    interactive = config.optional_inputs
     if cluster.forbidden:
         refusal = f"This user may not see or create {', '.join(cluster.forbidden)}. {_ASK_AN_ADMINISTRATOR}"
-        if not set(cluster.forbidden) <= set(interactive):
+        if not set(cluster.forbidden) <= {*interactive, *config.gateway_topics("responses"), config.quotas_topic}:
             raise SetupError(refusal)
         say(refusal)
     widest = widest_input(config, cluster.topics)

@@ -1,13 +1,17 @@
 """The topics and ACLs that a configuration needs."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct
 
 from milena.topics.config import Config
-from milena.topics.config.model import MIB
+from milena.topics.config.model import DEFAULT_ROUTE, MIB
+from milena.topics.exceptions import SetupError
 
-TopicRole = Literal["input", "output", "losses", "dead-letters", "ledger", "changelog", "cancellations", "handovers"]
+TopicRole = Literal[
+    "input", "output", "losses", "dead-letters", "ledger", "changelog", "cancellations", "handovers", "quotas"
+]
 
 CHANGELOG_RECORD_BYTES = 8 * MIB  # A worker cuts longer state into pieces, because a record must fit in a segment.
 
@@ -41,6 +45,7 @@ def planned_topics(config: Config) -> list[TopicPlan]:
     return [
         *(TopicPlan(topic, "input", size) for topic in config.inputs),
         *(TopicPlan(topic, "output", size) for topic in dict.fromkeys(config.outputs.values())),
+        *(TopicPlan(topic, "output", size) for topic in config.gateway_topics("responses")),
         TopicPlan(config.losses_topic, "losses", size),
         # Dead letters wait for a person, so they outlast Kafka's usual week.
         TopicPlan(config.dead_letters_topic, "dead-letters", size | {"retention.ms": str(30 * _DAY_MS)}),
@@ -71,11 +76,14 @@ def executor_topics(config: Config) -> list[TopicPlan]:
         return []
     # A handover must outlast the offsets that it stands in for, which Kafka keeps for a week.
     kept = {"cleanup.policy": "compact,delete", "retention.ms": str(90 * _DAY_MS), "segment.ms": str(_DAY_MS)}
+    # An executor that starts reads all the quotas, and only closed segments are compacted.
+    for_a_month = kept | {"retention.ms": str(35 * _DAY_MS), "segment.bytes": str(4 * MIB)}
     return [
         TopicPlan(
             config.cancellations_topic, "cancellations", {"retention.ms": str(_DAY_MS), "segment.ms": str(_DAY_MS)}, 1
         ),
         TopicPlan(config.handovers_topic, "handovers", kept, 1),
+        TopicPlan(config.quotas_topic, "quotas", for_a_month, 1),
     ]
 
 
@@ -98,6 +106,9 @@ def executor_acls(config: Config) -> list[Acl]:
     notices = [config.handovers_topic, config.cancellations_topic]
     read = [*map(config.provider_topic, config.providers), *_request_inputs(config), *notices]
     written = executor_outputs(config)
+    if config.has_quotas:
+        read += [config.quotas_topic, config.ledger_topic]
+        written.append(config.quotas_topic)
     return [
         *(
             Acl("topic", name, (*["Read"] * (name in read), *["Write"] * (name in written), "DescribeConfigs"))
@@ -107,15 +118,14 @@ def executor_acls(config: Config) -> list[Acl]:
     ]
 
 
-def caller_acls(config: Config) -> list[Acl]:
-    """The least that a gateway or a `Client` needs, on every route."""
-    written = _request_inputs(config)
+def caller_acls(config: Config, route: str | None = None) -> list[Acl]:
+    """The least that a `Client` needs, on every route. With `route`, for that caller's own topics alone."""
+    written = [name for name in _request_inputs(config) if _is_open_to(config, name, route)]
     written += [config.cancellations_topic] if config.providers else []
-    read = dict.fromkeys(topic for (_, _, side), topic in config.outputs.items() if side == "responses")
     return [
         *(Acl("topic", name, ("Write", "DescribeConfigs")) for name in written),
-        *(Acl("topic", name, ("Read",)) for name in read),
-        # A gateway looks at these to learn whether a call could go through.
+        *(Acl("topic", name, ("Read",)) for name in _answer_topics(config, route)),
+        # It looks at these to learn whether a call could go through.
         *(
             Acl("group", name, ("Describe",))
             for name in (config.group_id, *map(config.executor_group, config.providers))
@@ -124,4 +134,39 @@ def caller_acls(config: Config) -> list[Acl]:
     ]
 
 
-ACLS = {"worker": worker_acls, "executor": executor_acls, "caller": caller_acls}
+def _is_open_to(config: Config, name: str, route: str | None) -> bool:
+    topic, rules = config.inputs[name], config.callers.get(route or "")
+    is_above_its_priority = topic.interactive and rules is not None and rules.priority == "batch"
+    return route in (None, topic.route) and not (topic.of_gateway or is_above_its_priority)
+
+
+def _answer_topics(config: Config, route: str | None) -> list[str]:
+    """The standard topics are the default route's, so another route that is kept apart must name its own."""
+    if route is None or route == DEFAULT_ROUTE:
+        outputs = config.outputs.items()
+        topics = [topic for (name, _, side), topic in outputs if side == "responses" and route in (None, name)]
+    else:
+        topics = [target.responses for target in config.route(route).targets.values() if target.responses]
+        if not topics:
+            raise SetupError(
+                f"The answers of {route} share their topics with other callers'. "
+                f"Give it a topic of its own, in routes.{route}.targets.FORMAT.responses."
+            )
+    return list(dict.fromkeys(topics))
+
+
+def gateway_acls(config: Config) -> list[Acl]:
+    """Whoever may write to a gateway's input can call as any of its keys."""
+    return [
+        *(Acl("topic", name, ("Write", "DescribeConfigs")) for name in config.gateway_topics("requests")),
+        *(Acl("topic", name, ("Read",)) for name in config.gateway_topics("responses")),
+        *caller_acls(config),
+    ]
+
+
+ACLS: dict[str, Callable[[Config], list[Acl]]] = {
+    "worker": worker_acls,
+    "executor": executor_acls,
+    "gateway": gateway_acls,
+    "caller": caller_acls,
+}

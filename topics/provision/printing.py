@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from milena.topics.config import Config
-from milena.topics.provision.plan import ACLS, Acl, all_topics
+from milena.topics.provision.plan import ACLS, Acl, all_topics, caller_acls
 
 
 class Sizing(msgspec.Struct, frozen=True, kw_only=True):
@@ -21,6 +21,7 @@ class Sizing(msgspec.Struct, frozen=True, kw_only=True):
     cluster: str
     managed: bool = False
     service: str = "worker"  # whose ACLs are wanted
+    caller: str | None = None  # a route, if they are for that one caller
 
 
 class _SizedTopic(msgspec.Struct):
@@ -39,11 +40,15 @@ def _sized_topics(config: Config, sizing: Sizing) -> Iterator[_SizedTopic]:
         yield _SizedTopic(topic.name, topic.role, topic.partitions or sizing.partitions, sizing.replicas, settings)
 
 
+def _acls(config: Config, sizing: Sizing) -> list[Acl]:
+    return caller_acls(config, sizing.caller) if sizing.caller else ACLS[sizing.service](config)
+
+
 def as_table(config: Config, sizing: Sizing) -> str:
     topics = [(topic.name, topic.role, " ".join(_assignments(topic.config))) for topic in _sized_topics(config, sizing)]
     acls = [
         (acl.resource, acl.name + ("*" if acl.pattern == "prefix" else ""), ", ".join(acl.operations))
-        for acl in ACLS[sizing.service](config)
+        for acl in _acls(config, sizing)
     ]
     return "\n".join(
         [
@@ -58,7 +63,7 @@ def as_table(config: Config, sizing: Sizing) -> str:
 
 def as_json(config: Config, sizing: Sizing) -> str:
     topics = list(_sized_topics(config, sizing))
-    return msgspec.json.format(msgspec.json.encode({"topics": topics, "acls": ACLS[sizing.service](config)})).decode()
+    return msgspec.json.format(msgspec.json.encode({"topics": topics, "acls": _acls(config, sizing)})).decode()
 
 
 def as_shell(config: Config, sizing: Sizing) -> str:
@@ -71,7 +76,7 @@ def as_shell(config: Config, sizing: Sizing) -> str:
         commands.append(
             ["kafka-topics.sh", *server, *create, *size, *_repeated("--config", _assignments(topic.config))]
         )
-    for acl in ACLS[sizing.service](config):
+    for acl in _acls(config, sizing):
         grant = ["--add", "--allow-principal", f"User:{sizing.user}", *_repeated("--operation", acl.operations)]
         resource = ["--transactional-id" if acl.resource == "transactionalId" else f"--{acl.resource}", acl.name]
         pattern = ["--resource-pattern-type", "prefixed" if acl.pattern == "prefix" else "literal"]
@@ -91,7 +96,7 @@ def as_strimzi(config: Config, sizing: Sizing) -> str:
     mutual_tls = config.kafka.ssl_certificate_location and not config.kafka.uses_sasl
     user = {
         "authentication": {"type": "tls" if mutual_tls else "scram-sha-512"},
-        "authorization": {"type": "simple", "acls": [_strimzi_acl(acl) for acl in ACLS[sizing.service](config)]},
+        "authorization": {"type": "simple", "acls": [_strimzi_acl(acl) for acl in _acls(config, sizing)]},
     }
     documents = [*topics, resource("KafkaUser", sizing.user, user)]
     return "---\n".join(msgspec.yaml.encode(document).decode() for document in documents).rstrip()

@@ -19,7 +19,12 @@ async def require_topics(config: Config) -> dict[str, TopicState]:
 def without_optional(config: Config, cluster: ClusterState) -> ClusterState:
     """A missing or forbidden output costs only its own records. Interactive calls can take the ordinary input, and
     the ledger's records wait for their topic."""
-    optional = {*config.outputs.values(), *config.interactive_topics.values(), config.ledger_topic}
+    optional = {
+        *config.outputs.values(),
+        *config.optional_inputs,
+        *config.gateway_topics("responses"),
+        config.ledger_topic,
+    }
     missing = [name for name in cluster.missing if name not in optional]
     return replace(cluster, missing=missing, forbidden=[name for name in cluster.forbidden if name not in optional])
 

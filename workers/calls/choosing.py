@@ -2,9 +2,13 @@
 
 The request's llm-to decides, or else its route's `to`, or else `[models]`. Each target is a call of its own, with a
 list of *choices*: a first one, and then its fallbacks. A request with several targets has no fallbacks.
+
+Of a weighted choice, each conversation draws one target, and always the same.
 """
 
 from collections.abc import Callable
+from functools import partial
+from hashlib import sha256
 from typing import Any, Final
 
 import msgspec
@@ -13,8 +17,9 @@ from milena.ir import Operation
 from milena.ir.formats import get_format
 from milena.ir.jsonio import decoder
 from milena.topics.config import Config
-from milena.topics.config.providers import choices_for, split_target
+from milena.topics.config.providers import choices_for, draw_target, split_target
 from milena.topics.contract import Envelope
+from milena.workers.calls.conversation import conversation_in
 
 
 class _NamesModel(msgspec.Struct):
@@ -28,14 +33,25 @@ _decode_model: Final = decoder(_NamesModel)
 
 
 def choices_by_target(
-    config: Config, route_targets: tuple[str, ...], request: Envelope, model: Callable[[], str | None]
+    config: Config,
+    route_targets: tuple[str, ...],
+    request: Envelope,
+    model: Callable[[], str | None],
+    body: bytes | None = None,
 ) -> dict[str, tuple[str, ...]]:
-    """Empty if nothing names a target. `model` gives the caller's name for it, and is called only if that matters."""
+    """Empty if nothing names a target. `model` gives the caller's name for it, and is called only if that matters.
+
+    With no `body`, the choices include all that any request might draw.
+    """
     targets, fallbacks = request.to or route_targets, request.call.fallbacks
     needs_model = not targets or any(each in config.providers for each in (*targets, *fallbacks))
-    listed = choices_for(config.models, model()) if config.models and needs_model else ()
+    name = model() if config.models and needs_model else None
+    listed = choices_for(config.models, name) if needs_model else ()
     if not targets:
-        targets, fallbacks = listed[:1], fallbacks or listed[1:]
+        drawn = listed
+        if body is not None and len(listed) > 1:
+            drawn = choices_for(config.models, name, partial(_draw, request, body))
+        targets, fallbacks = drawn[:1], fallbacks or drawn[1:]
     elif len(targets) > 1:
         fallbacks = ()
     chosen = {}
@@ -65,6 +81,16 @@ def model_asked_for(in_body: object, beside_body: str | None) -> str | None:
     """The body's model wins, as it does in translation. But Gemini's bodies may repeat the URL's, with a prefix."""
     is_own_name = isinstance(in_body, str) and in_body not in ("", f"models/{beside_body}")
     return str(in_body) if is_own_name else beside_body
+
+
+def _draw(request: Envelope, body: bytes, weights: dict[str, float]) -> str:
+    """Another model has other tokens and other vectors, so only a chat may draw any model but the first."""
+    if request.operation == "chat":
+        return draw_target(weights, conversation_in(body, request.format))
+    first = next(iter(weights))
+    model = split_target(first)[1]
+    alike = {each: weights[each] for each in weights if each == first or (model and split_target(each)[1] == model)}
+    return draw_target(alike, sha256(body).digest())
 
 
 def _with_model(config: Config, choice: str, listed: tuple[str, ...]) -> str:

@@ -13,6 +13,7 @@ REASONS = (
     "ambiguous-format",
     "unsupported-operation",
     "no-target",
+    "not-allowed",
     "unknown-route",
     "invalid-context",
     "invalid-json",
@@ -64,6 +65,8 @@ class RecordError(Exception):
         """The class of the error that the caller of a rejected request is sent."""
         if self.code in _NOT_THE_CALLERS_FAULT:
             return ErrorClass.SERVER
+        if self.code == "not-allowed":
+            return ErrorClass.PERMISSION
         return ErrorClass.TOO_LARGE if self.code.endswith("too-large") else ErrorClass.INVALID_REQUEST
 
     @property

@@ -26,15 +26,21 @@ _REPLICAS = click.IntRange(1, 100)
 @click.option(
     "--for",
     "service",
-    type=click.Choice(["worker", "executor", "caller"]),
-    default="worker",
-    help="Whose ACLs to print. A gateway is a caller.",
+    type=click.Choice(["worker", "executor", "gateway", "caller"]),
+    help="Whose ACLs to print.  [default: worker]",
 )
+@click.option("--caller", "--route", metavar="NAME", help="Print the ACLs for this one caller's topics. It is a route.")
 @click.option("--cluster", default="kafka", help="Name of Strimzi's Kafka resource.")
 @click.option("--managed", is_flag=True, help="Leave out the settings that managed Kafka services refuse.")
-def _print_plan(config: Config, form: str, user: str | None, **sizing: Any) -> None:
+def _print_plan(config: Config, form: str, user: str | None, service: str | None, **sizing: Any) -> None:
     from milena.topics.provision.printing import WRITERS, Sizing
 
+    caller = sizing["caller"]
+    if caller and service not in (None, "caller"):
+        raise click.UsageError(f"--caller does not go with --for {service}.")
+    if caller in config.gateway.keys and caller not in config.all_routes:
+        raise click.UsageError(f"{caller} calls through the gateway, and needs no ACL. `--for gateway` prints those.")
+    sizing["service"] = service or ("caller" if caller else "worker")
     click.echo(WRITERS[form](config, Sizing(user=user or config.kafka.sasl_username or "milena", **sizing)))
 
 

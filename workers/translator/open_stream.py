@@ -338,7 +338,7 @@ class OpenStream:
         partitions = dict(opening.partitions)
         context, call = read_context(opening.context) if opening.context else (None, CallFacts())
         route = publisher.config.inputs[publisher.origin.topic].routes_served.get(call.route or "")
-        publisher = publisher.for_call(route, call.id)
+        publisher = publisher.for_call(route, call.id, call.caller)
         stream = cls(publisher, key, opening, Routing(opening.source, tuple(partitions), context, None))
         stream.next_seq, stream.displaced_another = head.next_seq, head.displaced_another
         # Version 1 knew only the first chunk's checksum, so later ones that come again will count as another answer.

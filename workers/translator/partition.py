@@ -134,7 +134,7 @@ class PartitionTranslator:
         received = receive(record, self._topic, self._limits.record_bytes)
         envelope = received.envelope
         if envelope.kind == "request" and not self._topic.logged:
-            name_call(received, self._publisher.place(record.offset))
+            name_call(received, self._publisher.place(record.offset), self._topic, self._config)
         elif received.key and lacks_context(envelope) and envelope.seq != 0 and envelope.kind != "response":
             # An executor may copy llm-context onto a stream's first record alone.
             latest = self._table.latest.get(received.key)
@@ -183,7 +183,7 @@ class PartitionTranslator:
             )
 
     def _publisher_for(self, received: InputRecord) -> Publisher:
-        return self._publisher.for_call(received.route, received.envelope.call.id)
+        return self._publisher.for_call(received.route, received.envelope.call.id, received.envelope.call.caller)
 
     def _routing(self, received: InputRecord) -> Routing:
         return resolve_routing(received, self._config, self._topic)

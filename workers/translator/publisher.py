@@ -35,14 +35,16 @@ class Publisher:
         outbox: Outbox,
         route: str,
         call_id: str | None = None,
+        caller: str | None = None,
     ) -> None:
         self.config, self.translators, self.origin, self.outbox = config, translators, origin, outbox
         self.route, self.call_id = route, call_id
+        self.caller = caller  # if the call is of a key at the gateway
         self.opening_offset = -1  # of the record that began its stream
 
-    def for_call(self, route: str | None, call_id: str | None) -> "Publisher":
+    def for_call(self, route: str | None, call_id: str | None, caller: str | None = None) -> "Publisher":
         """One that writes to that call's own route, and names the call in what it reports."""
-        return Publisher(self.config, self.translators, self.origin, self.outbox, route or self.route, call_id)
+        return Publisher(self.config, self.translators, self.origin, self.outbox, route or self.route, call_id, caller)
 
     def place(self, offset: int) -> RecordLocation:
         return RecordLocation(self.origin.topic, self.origin.partition, offset)
@@ -75,6 +77,8 @@ class Publisher:
 
     def output_topic(self, target: str, side: OutputKind) -> str:
         """For a format that the deployment does not use, this is a topic that takes no record."""
+        if self.caller and side == "responses":
+            return self.config.gateway_topic(self.route, "responses")
         return self.config.outputs.get((self.route, target, side)) or self.config.standard_output(target, side)
 
     def partition_for(self, topic: str, key: bytes | None, chosen: int | None = None) -> int:
@@ -185,7 +189,7 @@ class Publisher:
     def _for_one_of_several(self, target: str) -> "Publisher":
         """Each of a request's targets is a call of its own. An answer's are all of one call."""
         if self.call_id and self.config.inputs[self.origin.topic].side == "requests":
-            return self.for_call(None, branch_id(self.call_id, target))
+            return self.for_call(None, branch_id(self.call_id, target), self.caller)
         return self
 
     def cancel_call(self) -> None:

@@ -19,6 +19,7 @@ from milena.topics.config import Config
 from milena.topics.config.model import InputTopic
 from milena.topics.config.providers import split_target
 from milena.topics.contract import (
+    CALLER,
     FORMAT,
     JOB,
     KIND,
@@ -33,10 +34,12 @@ from milena.topics.contract import (
     last_header,
     read_context,
     read_envelope,
+    write_context,
 )
 from milena.topics.exceptions import ContractError
 from milena.topics.kafka.records import FetchedRecord, pack_headers
 from milena.workers.calls.choosing import choices_by_target, model_in
+from milena.workers.calls.permissions import why_forbidden
 from milena.workers.calls.record_errors import RecordError
 from milena.workers.translator.state_keys import state_key
 
@@ -81,6 +84,8 @@ class Routing(Struct, gc=False):
     context: Context | None
     problem: RecordError | None
     choices: dict[str, tuple[str, ...]] = {}  # of a request, for each of its targets
+    refusals: dict[str, RecordError] | None = None  # If `models` limits its caller: for the targets that it forbids.
+    model: str | None = None  # the name by which that was judged
 
     def context_for(self, target: str) -> Context | None:
         """A context serves the caller's own copy of an answer, or a logged answer that follows its request."""
@@ -136,6 +141,11 @@ def receive(record: FetchedRecord, topic: InputTopic, max_bytes: int) -> InputRe
 def _take_facts_from_context(received: InputRecord, topic: InputTopic) -> None:
     envelope = received.envelope
     received.context, call = read_context(envelope.context or "")
+    served = topic.routes_served.get(call.route or "", call.route)
+    if served != call.route or (call.caller and topic.side == "requests"):
+        # No executor of that caller's writes here, so this is its sender's own record, whoever the context names.
+        call.caller, call.route = None, served
+        envelope.context = write_context(received.context, call)
     if received.key:
         received.key = state_key(received.key, call)
     if call.route:
@@ -148,7 +158,7 @@ def _take_facts_from_context(received: InputRecord, topic: InputTopic) -> None:
     envelope.call = call
 
 
-def name_call(received: InputRecord, place: RecordLocation) -> None:
+def name_call(received: InputRecord, place: RecordLocation, topic: InputTopic, config: Config) -> None:
     """Give a new request its call's facts. Of its sender's headers, none can make it another caller's.
 
     Its id follows from its place in Kafka, so a worker that reads it again gives it the same one.
@@ -157,9 +167,14 @@ def name_call(received: InputRecord, place: RecordLocation) -> None:
     asked = envelope.call
     call = CallFacts(route=route, reply_partition=asked.reply_partition)
     call.take_headers_of(asked)
+    if envelope.others and (named := last_header(envelope.others, CALLER)):
+        envelope.others = [header for header in envelope.others if header[0] != CALLER]
+        call.caller = named.decode("utf-8", "replace") if topic.of_gateway else None
+    if config.callers and (rules := config.callers.get(call.caller_name)) and rules.priority == "batch":
+        call.priority = "batch"
     if envelope.is_to_be_executed:
         call.origin, call.sent_at = str(place), record.timestamp if record.timestamp > 0 else None
-        is_senders_own = asked.id is not None and asked.id == call_id(route, record.key or b"")
+        is_senders_own = asked.id is not None and asked.id == call_id(topic.id_scope, record.key or b"")
         call.id = asked.id if is_senders_own else call_id(f"{call.origin}@{record.timestamp}", record.key or b"")
         if envelope.others:
             call.job, call.repeats = _senders_name(received, JOB), _senders_name(received, REPEATS)
@@ -190,7 +205,7 @@ def resolve_routing(received: InputRecord, config: Config, topic: InputTopic) ->
     if envelope.kind == "request":
         # Parsing a record that has been refused may be the very work that the worker must not do.
         body = b"" if problem else received.record.value or b""
-        choices = choices_by_target(config, topic.to, envelope, lambda: model_in(body, envelope.model))
+        choices = choices_by_target(config, topic.to, envelope, lambda: model_in(body, envelope.model), body)
         targets = tuple(choices)
         if not (targets or problem):
             problem = _why_no_request(body, envelope)
@@ -219,7 +234,23 @@ def resolve_routing(received: InputRecord, config: Config, topic: InputTopic) ->
             source = detect_format(parse_json(received.record.value or b""), envelope.kind, envelope.operation)
         except Exception as error:
             problem = problem or RecordError.of(error)
-    return Routing(source, targets, context, problem, choices)
+    routing = Routing(source, targets, context, problem, choices)
+    if config.callers and envelope.kind == "request":
+        _apply_allowed_models(routing, received, config, topic)
+    return routing
+
+
+def _apply_allowed_models(routing: Routing, received: InputRecord, config: Config, topic: InputTopic) -> None:
+    caller = received.envelope.call.caller_name
+    has_no_target = routing.problem is not None and routing.problem.code == "no-target"
+    if caller not in config.callers or config.callers[caller].models is None or (routing.problem and not has_no_target):
+        return
+    routing.model, routing.refusals = model_in(received.record.value or b"", received.envelope.model), {}
+    if has_no_target and (cause := why_forbidden(config, caller, topic.to, routing.model, ())):
+        routing.problem = RecordError("not-allowed", cause)
+    for target, choices in routing.choices.items():
+        if cause := why_forbidden(config, caller, topic.to, routing.model, choices):
+            routing.refusals[target] = RecordError("not-allowed", cause)
 
 
 def _why_no_request(body: bytes, envelope: Envelope) -> RecordError | None:

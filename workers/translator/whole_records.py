@@ -29,8 +29,13 @@ def translate_request(publisher: Publisher, received: InputRecord, routing: Rout
     call, source, is_shared = received.envelope.call, routing.source or "", len(routing.targets) > 1
 
     def forward(target: str) -> Translated:
+        if routing.refusals and target in routing.refusals:
+            raise routing.refusals[target]
         own_call = _branch_of(call, target) if is_shared else call
         prepared = _prepare(publisher, received, source, own_call, routing.choices[target])
+        context = prepared.result.context
+        if routing.refusals is not None and context and context.model != routing.model:
+            raise RecordError("not-allowed", "the request names its model twice, and differently")
         return _send_request(publisher, received, prepared)
 
     problems = _for_each_target(publisher, received, routing, forward)

@@ -70,7 +70,7 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
                 await asyncio.sleep(1)
 
     async def _look_at_interactive_inputs(self) -> _LeftOut:
-        names, changelog = set(self._config.interactive_topics.values()), self._config.changelog_topic
+        names, changelog = set(self._config.optional_inputs), self._config.changelog_topic
         widths = await self._cluster.usable_topics([*names, changelog], "Read")
         served = {name for name, width in widths.items() if width <= widths.get(changelog, 0)}
         return _LeftOut(names - widths.keys(), names - served)
