@@ -77,7 +77,13 @@ class BodyTranslator:
         self._operations = OperationTranslator(self._source, self._target, self._policy, strip)
 
     def request(
-        self, body: Body, model: str | None, stream: bool | None, operation: Operation, signatures: bool = True
+        self,
+        body: Body,
+        model: str | None,
+        stream: bool | None,
+        operation: Operation,
+        signatures: bool = True,
+        usage: bool = False,
     ) -> Result:
         report = Report()
         data = as_bytes(body, "request")
@@ -119,6 +125,8 @@ class BodyTranslator:
             if not (request.messages or request.system or is_count):
                 refuse_own_empty_request(fit)
             edited = self._fit_own(fit, data, new_model is not None) or edited
+            if usage and context.stream and not context.usage and "stream_usage" not in rules.refuses:
+                request.settings["stream_usage"] = context.hides_usage = edited = True
         if not edited and request.model == asked and self._can_pass(source, mode):
             mode = "pass"
         if mode != "pass":

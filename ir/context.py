@@ -71,6 +71,8 @@ class Context(msgspec.Struct, omit_defaults=True, gc=False):
     echo: Echo | None = None
     """It holds parts of the prompt, so a context is as private as its request."""
     reasoning: ExpectedReasoning = "all"
+    hides_usage: bool = False
+    """The provider was asked for a stream's usage, and not by the caller."""
 
     @property
     def constrains_text(self) -> bool:

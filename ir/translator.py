@@ -92,13 +92,15 @@ class Translator:
         stream: bool | None = None,
         operation: Operation = "chat",
         signatures: bool = True,
+        usage: bool = False,
     ) -> Result:
         """`model`, `stream` and `operation` are for what HTTP keeps outside the body.
 
-        With `signatures=False` even the target's own are dropped, for an account that has refused them.
+        With `signatures=False` even the target's own are dropped, for an account that has refused them. With
+        `usage=True` a Chat stream is asked for its usage even if its caller, in Chat too, did not ask and gets none.
         """
         check_call(None, model, "", operation, stream)
-        return self._bodies.request(body, model, stream, operation, bool(signatures))
+        return self._bodies.request(body, model, stream, operation, bool(signatures), bool(usage))
 
     def response(
         self,

@@ -140,6 +140,10 @@ class StreamReader:
         """Should this chunk turn out to fail the stream, whether this format's clients would notice."""
         return True
 
+    def holds_only_usage(self, chunk: Json) -> bool:
+        """For a format with `optional_stream_usage`: whether this is the chunk that comes only on request."""
+        return False
+
     def flush(self, sink: Sink) -> None:
         """The source has ended. Tell the sink what was held back."""
 

@@ -215,9 +215,12 @@ class ChunkTranslator:
 
     def _pass_on(self, data: bytes, chunk: Any, path: str) -> None:
         shows_error = type(chunk) is not dict or self._reader.shows_error(chunk)
+        context = self.state.context
+        hides_usage = context is not None and context.hides_usage and type(chunk) is dict
+        is_hidden = hides_usage and self._reader.holds_only_usage(chunk)
         if not self._read_parsed(chunk, path):
             return
-        self._out.chunks = [self._with_callers_model(data)]
+        self._out.chunks = [] if is_hidden else [self._with_callers_model(data)]
         if self.sequencer.error and not shows_error:
             self._out.send(self._target.write_error(self.sequencer.error))
 

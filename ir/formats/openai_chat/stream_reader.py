@@ -138,6 +138,11 @@ class ChatReader(StreamReader):
     def shows_error(self, chunk: Json) -> bool:
         return bool(chunk.get("error"))
 
+    def holds_only_usage(self, chunk: Json) -> bool:
+        choices = chunk.get("choices") or []
+        has_usage = bool(chunk.get("usage")) and not chunk.get("error")
+        return has_usage and type(choices) is list and all(_says_nothing(choice) for choice in choices)
+
     def flush(self, sink: Sink) -> None:
         CallReader(self.call_state, self.calls, sink).flush()
 
@@ -299,3 +304,10 @@ def _add_reasoning(part: Reasoning, sink: Sink) -> None:
         if part.signature:
             sink.sign("reasoning", part.signature)
             sink.close("reasoning")
+
+
+def _says_nothing(choice: object) -> bool:
+    """Some gateways put an empty choice beside the usage."""
+    if type(choice) is not dict or type(delta := choice.get("delta") or {}) is not dict:
+        return False
+    return not any(value for name, value in (choice | delta).items() if name not in ("index", "delta", "role"))
