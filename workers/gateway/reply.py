@@ -41,7 +41,7 @@ class HttpReply:
         self.is_streaming = False
         self.failed = False
         self.request, self.format, self._api = request, format_name, get_api(format_name)
-        self._headers = {CALL_ID: call_id, _SHOULD_RETRY: "false"}
+        self._headers = {CALL_ID: call_id, self._api.request_id_header: call_id, _SHOULD_RETRY: "false"}
         self._last_chunk = b""
         self._failure: Failure | None = None
         self._written_at = time.monotonic()
@@ -50,7 +50,7 @@ class HttpReply:
     async def add(self, records: list[tuple[Envelope, Answer]]) -> None:
         """Pass on the next records of the answer, of which only the last can end it. Its chunks make one write."""
         if self.response is None:
-            self._headers |= _labels(records[0][0], self._api.request_id_header)
+            self._headers |= _labels(records[0][0])
         if chunks := [answer.data for envelope, answer in records if envelope.kind == "chunk"]:
             await self._write_chunks(chunks)
         envelope, answer = records[-1]
@@ -142,9 +142,9 @@ class HttpReply:
             self._written_at = time.monotonic()
 
 
-def _labels(envelope: Envelope, request_id_header: str) -> dict[str, str]:
+def _labels(envelope: Envelope) -> dict[str, str]:
     """A model's name may be the caller's own text, so all but plain characters are escaped."""
     losses = ",".join(sorted({*envelope.call.losses, *envelope.losses}))
     labels = {PROVIDER: envelope.call.provider, PROVIDER_MODEL: envelope.provider_model, LOSSES: losses}
-    labels[REQUEST_ID] = labels[request_id_header] = envelope.request_id
+    labels[REQUEST_ID] = envelope.request_id
     return {name: quote(value[:1024], safe="/:@,=+") for name, value in labels.items() if value}

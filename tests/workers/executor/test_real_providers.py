@@ -66,10 +66,10 @@ def pipeline(kafka, tmp_path_factory):
 
 
 def test_an_empty_answer_fails_over_with_the_callers_betas_and_the_request_id_comes_back(pipeline):
-    message = pipeline.claude.beta.messages.create(
+    answer = pipeline.claude.beta.messages.with_raw_response.create(
         model="sturdy", max_tokens=9, messages=[{"role": "user", "content": "Hi"}], betas=["one", "two"]
     )
-    assert (message.content[0].text, message._request_id) == ("Done.", "req_claude")
+    assert (answer.parse().content[0].text, answer.headers["llm-provider-request-id"]) == ("Done.", "req_claude")
     assert [call.request.headers.get("anthropic-beta") for call in seen["empty"]] == [None, None]
     assert seen["claude"][-1].request.headers["anthropic-beta"] == "one,two"
 
@@ -92,7 +92,7 @@ def test_the_tool_runner_keeps_its_thread(pipeline):
 def test_comments_keep_a_stream_alive_and_reach_no_caller(pipeline):
     def through_gateway():
         with pipeline.openai.chat.completions.create(**chat_request(model="pensive"), stream=True) as stream:
-            return chat_text([chunk.to_dict() for chunk in stream]), stream.response.headers["x-request-id"]
+            return chat_text([chunk.to_dict() for chunk in stream]), stream.response.headers["llm-provider-request-id"]
 
     async def through_client(client):
         chunks = [chunk async for chunk in client.stream(chat_request(), to="pensive", timeout=PATIENCE)]

@@ -143,6 +143,34 @@ def test_an_sdk_does_not_repeat_what_the_pipeline_has_tried(url, provider, ask, 
         assert provider.calls[prompt] == calls
 
 
+@pytest.mark.parametrize(("prompt", "key"), [("Hi", KEY), ("down", KEY), ("Hi", "a-wrong-key")])
+def test_each_sdk_shows_the_calls_id_as_its_request_id(url, prompt, key):
+    request = {"model": "m", "max_tokens": 9, "messages": [{"role": "user", "content": prompt}]}
+    with (
+        openai.OpenAI(base_url=url + "/v1", api_key=key) as chat,
+        anthropic.Anthropic(base_url=url, api_key=key) as sdk,
+    ):
+        for resource in (chat.chat.completions, sdk.messages):
+            try:
+                raw = resource.with_raw_response.create(**request)
+                shown, headers = raw.parse()._request_id, raw.headers
+            except (openai.APIStatusError, anthropic.APIStatusError) as error:
+                shown, headers = error.request_id, error.response.headers
+            assert shown == headers["llm-call-id"]
+    with contextlib.closing(bedrock(url, key)) as sdk:
+        try:
+            answer = sdk.converse(modelId="m", messages=[{"role": "user", "content": [{"text": prompt}]}])
+        except botocore.exceptions.ClientError as error:
+            answer = error.response
+        assert answer["ResponseMetadata"]["RequestId"] == answer["ResponseMetadata"]["HTTPHeaders"]["llm-call-id"]
+    with genai.Client(api_key=key, http_options={"base_url": url}) as sdk:
+        try:
+            headers = sdk.models.generate_content(model="m", contents=prompt).sdk_http_response.headers
+        except genai.errors.APIError as error:
+            headers = error.response.headers
+        assert headers["x-request-id"] == headers["llm-call-id"]
+
+
 def test_only_the_same_callers_same_interaction_is_taken_for_a_retry(url, provider):
     def ask(key, prompt="down alike", agent="google-genai-sdk/2.0.0 gl-python/3.11.7"):
         body, headers = {"model": "alike", "input": prompt, "store": False}, {"User-Agent": agent}
