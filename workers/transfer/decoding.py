@@ -16,6 +16,8 @@ from milena.topics.reports import DeadLetter, ReportError
 from milena.workers.exchanges.exchange import Exchange, LogFacts
 from milena.workers.transfer.label import Label, read_label
 
+StreamId = tuple[str, int, bytes | None, int | None, str | None, str | None]
+
 
 @dataclass
 class PartialLine:
@@ -43,7 +45,7 @@ class Assembler:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._of_exchanges = {topic for (_, _, kind), topic in config.outputs.items() if kind == "exchanges"}
-        self._streams: dict[tuple[str, int, bytes | None, int | None, str | None, str | None], _Stream] = {}
+        self._streams: dict[StreamId, _Stream] = {}
         self._failovers: set[object] = set()  # whose `end` is still to come
 
     def add(self, record: TopicRecord) -> PartialLine | None:
@@ -69,7 +71,7 @@ class Assembler:
             side: Side = "requests" if envelope.is_request else "responses"
             return PartialLine(side, label, exchange.to_line(), self._target(record, envelope))
 
-        identity = record.topic, record.partition, record.key, envelope.attempt, envelope.call.branch, envelope.call.id
+        identity = _stream_id(record, envelope)
         if identity not in self._streams:
             self._streams[identity] = _Stream(record, envelope)
         stream = self._streams[identity]
@@ -80,6 +82,12 @@ class Assembler:
             return None
         stream.outcome = envelope.outcome
         return self._stream_part(self._streams.pop(identity))
+
+    def place_in_stream(self, record: TopicRecord) -> tuple[StreamId, Envelope] | None:
+        """None for a record that is a line by itself."""
+        envelope = self._envelope(record, record.topic)
+        is_of_stream = envelope.kind in ("chunk", "end") and not self._cause(record)
+        return (_stream_id(record, envelope), envelope) if is_of_stream else None
 
     def unfinished(self) -> Iterator[PartialLine]:
         """The streams whose `end` has not been read, as far as they go."""
@@ -123,6 +131,10 @@ class Assembler:
         if not cause.omitted:
             _set_body(exchange, envelope, record)
         return PartialLine("responses", None, exchange.to_line())
+
+
+def _stream_id(record: TopicRecord, envelope: Envelope) -> StreamId:
+    return record.topic, record.partition, record.key, envelope.attempt, envelope.call.branch, envelope.call.id
 
 
 def _exchange(record: TopicRecord, envelope: Envelope, label: Label | None, losses: set[str]) -> Exchange:

@@ -18,6 +18,8 @@ from milena.workers.transfer.decoding import Assembler
 from milena.workers.transfer.joining import Joiner, Shortfall
 from milena.workers.transfer.label import NewerLabel
 
+_FIRST_REACH = 1000
+
 
 @dataclass
 class Tail:
@@ -39,10 +41,17 @@ class Tail:
         """Batches of lines."""
         assembler = Assembler(self.config)
         with closing(Joiner(ordered=not self.follow and not self.limit, joins=len(self.topics) > 1)) as joiner:
+            # Lines come as their streams end. But an offset is from a report or a log, and means that very record.
+            first = await self._stream_at_start(assembler)
+            yield [line for record in first for line in self._read(record, assembler, joiner)]
+            if not self.follow:
+                yield [line for part in assembler.unfinished() for line in joiner.add(part)]
+            taken = {record.offset for record in first}
             async with TopicReader(self.config, self.topics, partition=self.partition, start=self.start) as reader:
                 batches = reader.follow() if self.follow else reader.snapshot()
                 async for records in batches:
-                    yield [line for record in records for line in self._read(record, assembler, joiner)]
+                    unread = (record for record in records if record.offset not in taken)
+                    yield [line for record in unread for line in self._read(record, assembler, joiner)]
                     if self.stopping:
                         break
             for part in assembler.unfinished():
@@ -50,6 +59,37 @@ class Tail:
             for line in joiner.drain():
                 yield [line]
             self.shortfall = joiner.shortfall if self._reads_everything else None
+
+    async def _stream_at_start(self, assembler: Assembler) -> list[TopicRecord]:
+        """All the records of the stream that the record at `start` belongs to, if there is one."""
+        if not isinstance(self.start, int) or len(self.topics) > 1:
+            return []
+        async with TopicReader(self.config, self.topics, partition=self.partition, start=self.start) as reader:
+            member = await anext((record async for records in reader.snapshot() for record in records), None)
+        if member is None or assembler.place_in_stream(member) is None:
+            return []
+        reach = _FIRST_REACH
+        while (stream := await self._stream_within(reach, member, assembler)) is None:
+            reach *= 8
+        return stream
+
+    async def _stream_within(self, reach: int, member: TopicRecord, assembler: Assembler) -> list[TopicRecord] | None:
+        """None if the member's stream may begin more than `reach` offsets before it."""
+        stream: list[TopicRecord] = []
+        wanted, start = assembler.place_in_stream(member), {(member.topic, member.partition): member.offset - reach}
+        async with TopicReader(self.config, self.topics, partition=self.partition, start=start) as reader:
+            has_beginning = min(reader.starts.values()) > member.offset - reach
+            async for record in (each async for batch in reader.snapshot() for each in batch if each.key == member.key):
+                place = assembler.place_in_stream(record)
+                if not (place and wanted and place[0] == wanted[0]):
+                    continue
+                stream.append(record)
+                has_beginning = has_beginning or place[1].seq == 0
+                if place[1].kind == "end":
+                    if record.offset >= member.offset:
+                        break
+                    stream, has_beginning = [], True  # That was an earlier one under the same key.
+        return stream if has_beginning else None
 
     @property
     def _reads_everything(self) -> bool:

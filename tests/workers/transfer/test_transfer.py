@@ -141,6 +141,26 @@ def test_tail_shows_whatever_other_producers_wrote(config, compression):
     assert (lines["open"]["outcome"], lines["open"]["chunks"]) == ("open", chat_chunks("a")[:1])
 
 
+def test_an_offset_within_a_stream_gives_that_stream_whole(config):
+    """Though a shorter one ends first, its beginning lies far back, and its key has been used before and after."""
+
+    def stream(key, *words):
+        headers = {"llm-format": "openai-chat", "llm-kind": "chunk"}
+        chunks = [(topic, key, chunk, headers) for chunk in chat_chunks(*words)]
+        return [*chunks, (topic, key, b"", headers | {"llm-kind": "end"})]
+
+    topic, mine = f"{config.prefix}.responses", ["a", "b", "c"]
+    first, second, *rest = stream("mine", *mine)
+    before = [*stream("mine", "earlier"), first, *stream("long", *"x" * 1100)]
+    produce(
+        config.kafka.bootstrap_servers, [*before, second, *stream("short", "s"), *rest, *stream("mine", "later")], 0
+    )
+
+    lines = parse(milena("tail", topic, *flags(config), "--partition", 0, "--offset", len(before), "-n", 3).stdout)
+    expected = [("mine", chat_chunks(*mine)), ("short", chat_chunks("s")), ("mine", chat_chunks("later"))]
+    assert [(line["id"], line["chunks"]) for line in lines] == expected
+
+
 def test_follow_prints_lines_as_they_come_and_ends_on_ctrl_c(config, tmp_path):
     line = {"id": "a", "format": "openai-chat", "request": chat_request(), "chunks": chat_chunks("a")}
     output = tmp_path / "out"
