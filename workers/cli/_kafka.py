@@ -111,4 +111,24 @@ header_option = click.option(
     help="Set this header on every record. Repeatable.",
 )
 
+
+def _check_job(context: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
+    from milena.topics.contract import MAX_JOB_BYTES
+
+    if name is not None and not (name.isprintable() and 0 < len(name.encode()) <= MAX_JOB_BYTES):
+        raise click.BadParameter(f"it must be 1 to {MAX_JOB_BYTES} bytes of printable text")
+    return name
+
+
+job_option = click.option(
+    "--job", metavar="NAME", callback=_check_job, help="A name for these calls, by which `milena calls` finds them."
+)
+
+
+def with_job(headers: dict[str, bytes], job: str | None) -> dict[str, bytes]:
+    from milena.topics.contract import JOB
+
+    return headers | {JOB: job.encode()} if job else headers
+
+
 route_option = click.option("--route", default="default", help="The route whose topics to use.")

@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from milena.workers.cli._kafka import header_option, kafka_options, read_targets, route_option, unwind_on_signals
+from milena.workers.cli._kafka import (
+    header_option,
+    job_option,
+    kafka_options,
+    read_targets,
+    route_option,
+    unwind_on_signals,
+    with_job,
+)
 from milena.workers.cli._translation import FILE, input_options, shown_errors
 
 if TYPE_CHECKING:
@@ -39,6 +47,7 @@ _SECONDS_BETWEEN_LINES = 10
     help="Stop if no answer comes for so long.  [default: wait out a provider's outage]",
 )
 @click.option("--resend", is_flag=True, help="Cancel an earlier run's unanswered calls, and make them again.")
+@job_option
 @header_option
 @route_option
 @kafka_options
@@ -51,6 +60,7 @@ def command(
     at_once: int,
     timeout: float | None,
     resend: bool,
+    job: str | None,
     headers: dict[str, bytes],
     route: str,
 ) -> None:
@@ -82,7 +92,7 @@ def command(
             journal.forget_failures()
             journal.commit()
             patience = Patience(config, choices.providers, timeout, lambda line: click.echo(line, err=True))
-            _ask(PipelineRun(config, route, journal, headers, resend), journal, at_once, patience)
+            _ask(PipelineRun(config, route, journal, with_job(headers, job), resend), journal, at_once, patience)
             results = RunResults(journal)
             for line in results.lines():
                 written.write(line)

@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from milena.workers.cli._kafka import Config, header_option, kafka_options, read_targets, route_option
+from milena.workers.cli._kafka import (
+    Config,
+    header_option,
+    job_option,
+    kafka_options,
+    read_targets,
+    route_option,
+    with_job,
+)
 from milena.workers.cli._translation import FILE, FORMATS, input_options, shown_errors
 from milena.workers.garbage import seldom_collected
 
@@ -24,6 +32,7 @@ _SHOWN_PROBLEMS = 20
 @click.option("--rejects", type=FILE, help="Write the lines that cannot be sent here, ready to run again.")
 @click.option("--wait", is_flag=True, help="Return only when the workers have dealt with every record.")
 @click.option("--execute", is_flag=True, help="Have executors call the providers, in place of the logged answers.")
+@job_option
 @header_option
 @route_option
 @kafka_options
@@ -34,6 +43,7 @@ def command(
     rejects: Path | None,
     wait: bool,
     execute: bool,
+    job: str | None,
     headers: dict[str, bytes],
     route: str,
 ) -> None:
@@ -51,7 +61,7 @@ def command(
     from milena.workers.files.write.output_files import OutputFiles
     from milena.workers.transfer.sending import Send
 
-    send = Send(config, route, read_targets(config, to), headers, execute)
+    send = Send(config, route, read_targets(config, to), with_job(headers, job), execute)
     totals = send.totals
 
     with shown_errors(), seldom_collected():
