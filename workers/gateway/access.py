@@ -9,6 +9,7 @@ machine still sends that name as the Host.
 """
 
 import hashlib
+from typing import NamedTuple
 
 from aiohttp import web
 
@@ -23,28 +24,48 @@ _KEY_HEADERS = ("Authorization", "x-api-key", "x-goog-api-key", "api-key")
 _SHORTEST_KEY = 16
 
 
+class Credentials(NamedTuple):
+    """What a request has shown. It has neither if the gateway has no keys."""
+
+    key_name: str | None = None
+    signature: Signature | None = None
+
+    @property
+    def caller(self) -> str | None:
+        """A signed request is nobody's until its body has been read."""
+        return self.signature.caller if self.signature else self.key_name
+
+
 class Access:
     def __init__(self, config: Config, host: str) -> None:
-        self._keys: dict[bytes, str] = {}  # By their digests.
+        self._keys: dict[str, str] = {}  # By their names.
+        self._names: dict[bytes, str] = {}  # By their keys' digests.
         for name, place in config.gateway.keys.items():
             key = place.read(f"gateway.keys.{name}")
             if len(key) < _SHORTEST_KEY:
                 raise SetupError(f"gateway.keys.{name}: a key needs at least {_SHORTEST_KEY} characters")
-            self._keys[_digest(key)] = key
+            if twin := self._names.get(_digest(key)):
+                if {name, twin} & config.callers.keys():
+                    raise SetupError(
+                        f"gateway.keys.{name} is the key of {twin} too, so their calls cannot be told apart"
+                    )
+                continue
+            self._keys[name], self._names[_digest(key)] = key, name
         if not self._keys and not is_loopback(host):
             raise SetupError(
                 f"Anyone who reaches {host or 'this machine'} could spend your credit. Give each caller a key, as in "
                 '[gateway.keys] app.env = "APP_KEY", or listen on 127.0.0.1.'
             )
 
-    def check(self, request: web.BaseRequest) -> Signature | None:
-        """Raises GatewayError. If it gives a signature, the request is nobody's until that has been verified."""
+    def check(self, request: web.BaseRequest) -> Credentials:
+        """Raises GatewayError."""
         if self._keys:
             offered = [request.headers.get(name, "").removeprefix("Bearer ") for name in _KEY_HEADERS]
-            if not self._keys.keys().isdisjoint(map(_digest, [*offered, request.query.get("key", "")])):
-                return None
+            for key in (*offered, request.query.get("key", "")):
+                if key and (name := self._names.get(_digest(key))) is not None:
+                    return Credentials(name)
             if request.headers.get("Authorization", "").startswith(ALGORITHM):
-                return Signature(request, self._keys.values())
+                return Credentials(signature=Signature(request, self._keys))
             raise GatewayError("This gateway does not know the API key.", ErrorClass.AUTHENTICATION)
         host = request.headers.get("Host", "")
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
@@ -55,7 +76,7 @@ class Access:
             )
         if request.method == "POST" and request.content_type != "application/json":
             raise GatewayError("The Content-Type must be application/json.", ErrorClass.INVALID_REQUEST)
-        return None
+        return Credentials()
 
 
 def _digest(key: str) -> bytes:

@@ -23,18 +23,19 @@ from milena.ir.http_api import PathFacts
 from milena.ir.model import OPERATIONS
 from milena.topics import Client, Config, ContractError, ReadTooSlowly, SetupError
 from milena.topics.client import new_key
-from milena.topics.config.providers import served_names, split_target
-from milena.topics.contract import ANTHROPIC_BETA, Envelope, call_id
+from milena.topics.config.providers import choices_for, served_names, split_target
+from milena.topics.contract import ANTHROPIC_BETA, CALLER, Envelope, call_id
 from milena.topics.kafka.sender import Unsendable
 from milena.workers.calls.choosing import choices_by_target, has_operation, model_asked_for
-from milena.workers.gateway.access import Access
+from milena.workers.calls.permissions import why_forbidden
+from milena.workers.gateway.access import Access, Credentials
 from milena.workers.gateway.bodies import Bodies
+from milena.workers.gateway.clients import Clients
 from milena.workers.gateway.exceptions import GatewayError
 from milena.workers.gateway.presence import Presence
 from milena.workers.gateway.reply import HttpReply
 from milena.workers.gateway.report import CallReport
 from milena.workers.gateway.sdk_retries import SdkRetries, sdk_call
-from milena.workers.gateway.signature import Signature
 from milena.workers.monitoring import traces
 from milena.workers.monitoring.gateway_metrics import GatewayMetrics
 
@@ -55,7 +56,7 @@ _ASKED = msgspec.json.Decoder(_Asked)
 @dataclass
 class Handler:
     _config: Config
-    _client: Client
+    _clients: Clients
     _formats: Collection[str]
     _access: Access
     _presence: Presence
@@ -65,16 +66,16 @@ class Handler:
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
         format_name, facts, operation = self._read_path(request)
-        key = new_key()
-        reply = HttpReply(request, format_name, key, call_id(self._client.route, key))
+        key, client = new_key(), await self._clients.for_new_call()
+        reply = HttpReply(request, format_name, key, call_id(client.input.id_scope, key))
         report = CallReport(reply)
         try:
             try:
-                signature = self._access.check(request)
-                report.caller = self._client.route
+                credentials = self._access.check(request)
+                report.caller = credentials.key_name or client.route
                 if facts is None or request.method != "POST":
-                    return await self._other_path(request, signature, facts)
-                await self._call(request, signature, facts, operation, report)
+                    return await self._other_path(request, credentials, facts)
+                await self._call(client, request, credentials, facts, operation, report)
             except GatewayError as refusal:
                 report.own_error = str(refusal)
                 await reply.fail(str(refusal), refusal.error_class, refusal.status)
@@ -106,16 +107,15 @@ class Handler:
         return "gemini" if "x-goog-api-key" in request.headers else _USUAL_FORMAT, None, "chat"
 
     async def _other_path(
-        self, request: web.BaseRequest, signature: Signature | None, facts: PathFacts | None
+        self, request: web.BaseRequest, credentials: Credentials, facts: PathFacts | None
     ) -> web.Response:
-        if signature:
+        if credentials.signature:
             with self._bodies.share() as share:
-                await self._bodies.read(request, signature, share)
+                await self._bodies.read(request, credentials.signature, share)
         if "Upgrade" in request.headers:  # Codex tries a WebSocket first, and this status makes it use HTTP at once.
             return web.Response(status=426)
         if request.method in ("GET", "HEAD") and request.path in ("/v1/models", "/v1beta/models"):
-            names = [name for name, choices in self._config.models.items() if choices and not set(name) & set("*?[")]
-            return web.json_response(_model_list(names))
+            return web.json_response(_model_list(self._models_for(credentials.caller or self._clients.shared.route)))
         if facts:
             raise GatewayError("Send the request with POST.", ErrorClass.INVALID_REQUEST, 405)
         raise GatewayError(
@@ -123,10 +123,20 @@ class Handler:
             ErrorClass.NOT_FOUND,
         )
 
+    def _models_for(self, caller: str) -> list[str]:
+        config, route_targets = self._config, self._clients.shared.input.to
+        names = [name for name, choices in config.models.items() if choices and not set(name) & set("*?[")]
+        return [
+            name
+            for name in names
+            if not why_forbidden(config, caller, route_targets, name, route_targets or choices_for(config.models, name))
+        ]
+
     async def _call(
         self,
+        client: Client,
         request: web.BaseRequest,
-        signature: Signature | None,
+        credentials: Credentials,
         facts: PathFacts,
         operation: Operation,
         report: CallReport,
@@ -147,7 +157,9 @@ class Handler:
             with self._bodies.share() as share:
                 # No name here holds the body, so that it is freed once Kafka has it.
                 await self._relay(
-                    _with_deployment(request, await self._bodies.read(request, signature, share)),
+                    client,
+                    _with_deployment(request, await self._bodies.read(request, credentials.signature, share)),
+                    credentials.caller,
                     facts,
                     operation,
                     passed_on,
@@ -164,24 +176,34 @@ class Handler:
                 span.end("error" if reply.failed or status is None else None, attributes)
 
     async def _relay(
-        self, body: bytes, facts: PathFacts, operation: Operation, passed_on: dict[str, str], report: CallReport
+        self,
+        client: Client,
+        body: bytes,
+        caller: str | None,
+        facts: PathFacts,
+        operation: Operation,
+        passed_on: dict[str, str],
+        report: CallReport,
     ) -> None:
-        reply = report.reply
-        reply.sdk_call = sdk_call(reply.request, reply.format, body)
+        reply, report.caller = report.reply, caller or client.route
+        reply.sdk_call = sdk_call(reply.request, reply.format, body, caller)
         if reply.sdk_call and (failure := self._retries.earlier_failure(reply.sdk_call)):
             report.is_repeat = True
             reply.repeat(failure)
             return
         began, asked = time.monotonic(), _read_asked(body)
-        client, settings = self._client, self._config.gateway
+        settings = self._config.gateway
+        if caller and client.input.of_gateway:
+            passed_on[CALLER] = caller
         last: Envelope | None = None
         try:
             envelope = client.envelope(
                 None, facts.model, passed_on, stream=facts.stream, operation=operation, format=reply.format
             )
-            providers = self._providers_for(envelope, model_asked_for(asked.model, facts.model))
+            model = model_asked_for(asked.model, facts.model)
+            providers = self._providers_for(envelope, body, model, caller or client.route)
             report.provider = providers[0]
-            if absent := self._presence.absent_for_new_call(providers[0]):
+            if absent := self._presence.absent_for_new_call(providers[0]) or self._clients.why_closed(client, caller):
                 raise GatewayError(f"The pipeline is not ready: {absent}.", ErrorClass.OVERLOADED, 503)
             async with (
                 asyncio.timeout(None) as patience,
@@ -236,10 +258,13 @@ class Handler:
         causes = [self._presence.absent_for_running_call(provider) for provider in providers]
         return causes[0] if all(causes) else None
 
-    def _providers_for(self, request: Envelope, model: str | None) -> list[str | None]:
+    def _providers_for(self, request: Envelope, body: bytes, model: str | None, caller: str) -> list[str | None]:
         """The first choice and the fallbacks. None stands for a target that is only a format."""
-        by_target = choices_by_target(self._config, self._client.input.to, request, lambda: model)
+        route_targets = self._clients.shared.input.to
+        by_target = choices_by_target(self._config, route_targets, request, lambda: model, body)
         choices, operation = next(iter(by_target.values()), ()), request.operation
+        if cause := why_forbidden(self._config, caller, route_targets, model, choices):
+            raise GatewayError(f"The request is refused: {cause}.", ErrorClass.PERMISSION)
         if not choices:
             served = served_names(self._config.models)
             raise GatewayError(f"This gateway has no provider for that model. {served}", ErrorClass.NOT_FOUND)

@@ -93,7 +93,7 @@ class Presence:
                     if end != self._handovers_end:
                         self._handovers_end, self._handover_at = end, time.monotonic()
         except (errors.GroupAuthorizationFailedError, errors.TopicAuthorizationFailedError):
-            raise SetupError("A gateway needs more permissions. `milena topics --for caller` prints them.") from None
+            raise SetupError("A gateway needs more permissions. `milena topics --for gateway` prints them.") from None
         except (errors.KafkaError, OSError):  # A timeout is an OSError too.
             return
         self._looked_at = time.monotonic()

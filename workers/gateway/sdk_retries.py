@@ -40,12 +40,12 @@ class SdkCall(NamedTuple):
     may_be_retry: bool
 
 
-def sdk_call(request: web.BaseRequest, format_name: str, body: bytes) -> SdkCall | None:
+def sdk_call(request: web.BaseRequest, format_name: str, body: bytes, caller: str | None) -> SdkCall | None:
     headers = request.headers
     if 0 < len(invocation := headers.get("amz-sdk-invocation-id", "")) <= _LONGEST_ID:
-        return SdkCall(invocation, True, bool(_IS_RETRY.search(headers.get("amz-sdk-request", ""))))
+        return SdkCall(f"{caller} {invocation}", True, bool(_IS_RETRY.search(headers.get("amz-sdk-request", ""))))
     if format_name == "gemini-interactions" and "gl-python/" in headers.get("User-Agent", ""):
-        digest = hashlib.sha256(ascii([headers.get("x-goog-api-key"), headers.get("Authorization")]).encode())
+        digest = hashlib.sha256(ascii([caller, headers.get("x-goog-api-key"), headers.get("Authorization")]).encode())
         digest.update(body)
         return SdkCall(digest.digest(), False, True)
     return None

@@ -11,12 +11,13 @@ from typing import cast
 from aiohttp import web
 
 from milena.ir.formats import get_format
-from milena.topics import Client, Config, SetupError
+from milena.topics import Config, SetupError
 from milena.topics.config.model import as_names
 from milena.topics.kafka.serving_group import with_serving_group
 from milena.topics.kafka.waiting import once_reachable
 from milena.workers.gateway.access import Access
 from milena.workers.gateway.bodies import Bodies
+from milena.workers.gateway.clients import Clients
 from milena.workers.gateway.handler import Handler
 from milena.workers.gateway.presence import Presence
 from milena.workers.gateway.sdk_retries import SdkRetries
@@ -84,14 +85,15 @@ async def run_gateway(
     async with reloading(load, reload), AsyncExitStack() as resources:
         async with serve_endpoints(*metrics_address, GatewayMetrics(route, formats), lambda: False, lambda: None):
             config = await once_reachable(lambda: with_serving_group(config))
-            client, presence = Client(config, formats, route=route, partition=partition), Presence(config)
-            await once_reachable(lambda: resources.enter_async_context(client))
+            presence = Presence(config)
+            clients = Clients(config, formats, route, partition, presence)
+            await clients.open(resources)
             await once_reachable(lambda: presence.open(resources))
         watching = asyncio.create_task(presence.watch())
         resources.callback(watching.cancel)
         metrics = GatewayMetrics(route, formats, lambda: GatewayStatus(presence.reaches_kafka, presence.present))
-        metrics.start_at_zero([route], config.providers)
-        handler = Handler(config, client, formats, access, presence, metrics, Bodies(config), SdkRetries())
+        metrics.start_at_zero(list(config.gateway.keys) or [route], config.providers)
+        handler = Handler(config, clients, formats, access, presence, metrics, Bodies(config), SdkRetries())
         server = web.Server(
             handler,
             handler_cancellation=True,
@@ -107,11 +109,11 @@ async def run_gateway(
 
         def ready() -> bool:
             reaches_a_provider = not config.providers or any(presence.present.values())
-            is_held_up = client.is_stalled or presence.absent_for_new_call(None)
+            is_held_up = clients.is_stalled or presence.absent_for_new_call(None)
             return not (stopping.is_set() or trouble() or is_held_up) and reaches_a_provider
 
         def trouble() -> str | None:
-            return None if client.is_running else "answers can no longer be read"
+            return None if clients.are_running else "answers can no longer be read"
 
         with explaining_port_errors("listen", *address, "--port"):
             listener = await loop.create_server(accept, *address, backlog=1024)

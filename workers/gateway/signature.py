@@ -7,7 +7,7 @@ the path, the query, some headers, the time and the body's hash, under a key tha
 import hashlib
 import hmac
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from urllib.parse import quote
 
@@ -26,8 +26,9 @@ _VALID_FOR = timedelta(minutes=15)
 
 
 class Signature:
-    def __init__(self, request: web.BaseRequest, keys: Collection[str]) -> None:
-        """Raises GatewayError for all that can be seen without the body."""
+    def __init__(self, request: web.BaseRequest, keys: Mapping[str, str]) -> None:
+        """`keys` are by their callers' names. Raises GatewayError for all that can be seen without the body."""
+        self.caller: str | None = None  # known once it has been verified
         self._request, self._keys, self._time = request, keys, request.headers.get("X-Amz-Date", "")
         found = _AUTHORIZATION.fullmatch(request.headers["Authorization"])
         if found is None:
@@ -44,7 +45,11 @@ class Signature:
     def verify(self, body: bytes) -> None:
         digest = hashlib.sha256(self._canonical_request(body).encode(errors="surrogateescape")).hexdigest()
         signed = "\n".join([ALGORITHM, self._time, self._scope, digest])
-        if not any(hmac.compare_digest(self._sign(key, signed), self._signature) for key in self._keys):
+        signers = (
+            name for name, key in self._keys.items() if hmac.compare_digest(self._sign(key, signed), self._signature)
+        )
+        self.caller = next(signers, None)
+        if self.caller is None:
             raise _refusal("The signature matches no key of this gateway. Give your key as the secret access key.")
 
     def _canonical_request(self, body: bytes) -> str:

@@ -15,7 +15,7 @@ from prometheus_client.core import Metric
 
 from milena.ir import ErrorClass, Usage
 from milena.topics.config import Config
-from milena.topics.config.providers import Provider, split_target
+from milena.topics.config.providers import Provider, split_target, targets_in
 from milena.workers.calls.pricing import cost_in_dollars
 from milena.workers.monitoring.metrics import MAX_TOKENS_AN_ANSWER, admit_model
 from milena.workers.monitoring.series import OTHER, bounded
@@ -91,7 +91,7 @@ class CallMetrics(ServiceMetrics):
         )
 
     def add_provider(self, provider: str) -> None:
-        named = [split_target(choice) for choices in self._config.models.values() for choice in choices]
+        named = [split_target(choice) for choices in self._config.models.values() for choice in targets_in(choices)]
         self._models.setdefault(provider, set()).update(model for each, model in named if each == provider and model)
         for route in self._config.all_routes:
             self._start_at_zero(route, provider)
