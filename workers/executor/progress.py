@@ -22,8 +22,8 @@ import msgspec
 from milena.topics.exceptions import SetupError
 
 _PREFIX = "milena:"
-_VERSION = 3
-_STAGES_OF_VERSION = {"1": 2, "2": 3, "3": 3}  # Version 2 added FAILING_OVER, and version 3 the lanes.
+# Version 2 added FAILING_OVER, version 3 the lanes, and version 4 the callers' own lanes.
+_STAGES_OF_VERSION = {"1": 2, "2": 3, "3": 3, "4": 3}
 
 
 class _Encoded(msgspec.Struct, array_like=True):
@@ -34,6 +34,7 @@ class _Encoded(msgspec.Struct, array_like=True):
     gaps: list[int]
     states: list[int]
     behind: dict[int, int] = {}
+    by_caller_from: int | None = None
 
 
 class Stage(IntEnum):
@@ -61,6 +62,8 @@ class PartitionProgress:
     """None is a call that is waiting for its turn."""
     behind: dict[int, int] = field(default_factory=dict)
     """For each lane whose requests are being passed over, the offset from which they have yet to be taken up."""
+    by_caller_from: int | None = None
+    """The offset from which each caller has lanes of its own. Those that were behind before it keep their requests."""
 
     @property
     def committed_offset(self) -> int:
@@ -70,7 +73,8 @@ class PartitionProgress:
         """Without what it says of the offsets from `end` on, which other records will have."""
         unfinished = {offset: mark for offset, mark in self.unfinished.items() if offset < end}
         behind = {lane: offset for lane, offset in self.behind.items() if offset < end}
-        return replace(self, next_offset=end, unfinished=unfinished, behind=behind)
+        by_caller_from = self.by_caller_from and min(self.by_caller_from, end)
+        return replace(self, next_offset=end, unfinished=unfinished, behind=behind, by_caller_from=by_caller_from)
 
     def encode(self) -> str:
         """Brokers take 4,096 characters. Gaps and ages are small numbers, which compress to a few bits each."""
@@ -81,9 +85,10 @@ class PartitionProgress:
             for started in map(self.unfinished.get, offsets)
         ]
         fields = _Encoded(
-            self.epoch, self.handed_over, self.next_offset, self.newest_timestamp, gaps, states, self.behind
+            self.epoch, self.handed_over, self.next_offset, self.newest_timestamp, gaps, states, self.behind, self.by_caller_from
         )
-        return f"{_PREFIX}{_VERSION}:{base64.b64encode(zlib.compress(msgspec.msgpack.encode(fields))).decode()}"
+        version = 4 if self.behind and self.by_caller_from is not None else 3  # Older executors read 3.
+        return f"{_PREFIX}{version}:{base64.b64encode(zlib.compress(msgspec.msgpack.encode(fields))).decode()}"
 
     @classmethod
     def decode(cls, text: str) -> "PartitionProgress | None":
@@ -104,4 +109,4 @@ class PartitionProgress:
             for state in read.states
         ]
         unfinished = dict(zip(accumulate(read.gaps), marks, strict=False))
-        return cls(read.epoch, read.handed_over, read.next_offset, read.newest_timestamp, unfinished, read.behind)
+        return cls(read.epoch, read.handed_over, read.next_offset, read.newest_timestamp, unfinished, read.behind, read.by_caller_from)

@@ -18,6 +18,9 @@ class ServiceMetrics(Collector):
         self._registry.register(self)
         prometheus.ProcessCollector(registry=self._registry)
 
+    def include(self, collector: Collector) -> None:
+        self._registry.register(collector)
+
     def render(self) -> bytes:
         """The body of /metrics."""
         return prometheus.generate_latest(self._registry)
