@@ -3,7 +3,8 @@
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
-from typing import Literal, Protocol, Self
+from dataclasses import dataclass
+from typing import Literal, Self
 
 from aiokafka import TopicPartition, errors
 
@@ -19,7 +20,10 @@ _USUAL_METADATA_MS = 30_000
 _METADATA_MS = 1000  # how soon a reader that follows a topic learns of new partitions
 
 
-class TopicRecord(Protocol):
+@dataclass(slots=True)
+class TopicRecord:
+    """aiokafka's records have these members too, and are passed on as they are."""
+
     topic: str
     partition: int
     offset: int

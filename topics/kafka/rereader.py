@@ -4,32 +4,20 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
 
 from aiokafka import errors
 
 from milena.topics.config.kafka_settings import KafkaSettings
-from milena.topics.contract import Header
 from milena.topics.kafka.internals.cluster import Cluster
 from milena.topics.kafka.internals.fetch_cursor import FetchCursor
 from milena.topics.kafka.internals.fetcher import read_up_to
+from milena.topics.kafka.reader import TopicRecord
 from milena.topics.kafka.records import Partition
 from milena.topics.kafka.security import connection_options
 
 _RETRY_SECONDS = 1
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(slots=True)
-class RereadRecord:
-    topic: str
-    partition: int
-    offset: int
-    timestamp: int
-    key: bytes | None
-    value: bytes | None
-    headers: tuple[Header, ...]
 
 
 class Rereader:
@@ -39,7 +27,7 @@ class Rereader:
         self.cluster = Cluster(connection_options(settings), [topic])
         self._topic = topic
 
-    async def read(self, partition: int, start: int, end: int) -> AsyncGenerator[RereadRecord, None]:
+    async def read(self, partition: int, start: int, end: int) -> AsyncGenerator[TopicRecord, None]:
         """The committed records from `start` up to `end`, and any more that came with the last of them.
 
         It waits out an outage of Kafka, and passes over what retention has deleted.
@@ -51,7 +39,7 @@ class Rereader:
                     async for records in batches:
                         for each in records:
                             start = each.offset + 1
-                            yield RereadRecord(
+                            yield TopicRecord(
                                 *place, each.offset, each.timestamp, each.key, each.value, tuple(each.headers)
                             )
                 return

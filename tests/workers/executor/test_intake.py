@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from aiokafka import TopicPartition
 
-from milena.topics.kafka.rereader import RereadRecord
+from milena.topics.kafka.reader import TopicRecord
 from milena.workers.executor import intake
 from milena.workers.executor.partition import OwnedPartition
 from milena.workers.executor.progress import PartitionProgress
@@ -25,7 +25,7 @@ def take_up(monkeypatch):
     """Gives the offsets that were taken up, and the longest metadata that a commit had."""
 
     async def main(requests, records_a_commit):
-        log = [RereadRecord("t", 0, offset, NOW, None, *each) for offset, each in enumerate(requests)]
+        log = [TopicRecord("t", 0, offset, NOW, None, *each) for offset, each in enumerate(requests)]
         partition, taken, sizes = OwnedPartition(TopicPartition("t", 0), PartitionProgress(1), bool), [], []
 
         def new_call(services, partition, record):
