@@ -15,4 +15,5 @@ attempt.py            one HTTP exchange
 answer.py             the records of one answer
 originals.py          reads a caller's own request again, for a failover
 throttle.py           decides when a call may start, with pacing.py, and model_health.py and its breaker.py
+silence.py            whether a call that has heard nothing was lost in an outage, and when it is made again
 """

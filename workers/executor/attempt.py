@@ -40,6 +40,10 @@ _REFUSED_SIGNATURE: Final = re.compile(
 )
 
 _OF_EITHER_CAUSE: Final = ((500, ErrorClass.SERVER), (403, ErrorClass.PERMISSION))
+# With those statuses, these are OpenRouter's, OpenAI's and llama.cpp's words for a request that is bad in itself.
+_BLAMES_THE_REQUEST: Final = re.compile(
+    rb"input was flagged|model produced invalid content|failed to parse messages|raise_exception\(", re.IGNORECASE
+)
 
 _REMEDY_OF_CLASS = {
     ErrorClass.RATE_LIMIT: Remedy.RETRY,
@@ -74,6 +78,8 @@ class Failure:
     """The attempts that it uses up even in an outage, because it may have been billed."""
     may_be_own: bool = False
     """The provider's status is one that it gives both in an outage and for a request that is bad in itself."""
+    is_unheard: bool = False
+    """Not even a good status came within `timeout`, so the provider may never have had the request."""
 
     @classmethod
     def own(cls, format_name: str, message: str, error_class: ErrorClass, remedy: Remedy = Remedy.NONE) -> "Failure":
@@ -158,6 +164,7 @@ class Attempt:
         if result.error_class:
             failure = self._refused(result, result.error_class, body, answer.should_retry)
             failure.may_be_own = (answer.status, result.error_class) in _OF_EITHER_CAUSE
+            failure.least_faults = 1 if failure.may_be_own and _BLAMES_THE_REQUEST.search(body) else 0
             return failure
         if result.no_answer:
             return self._no_answer(result.no_answer, result.usage)
@@ -224,6 +231,7 @@ class Attempt:
             return Delivery(self._writer.ending([], outcome), self.usage, error_class)
         remedy = Remedy.NONE if self._is_paid_for else _REMEDY_OF_FAULT[fault]
         failure = self._own_failure(cause, error_class, remedy)
+        failure.is_unheard = fault == "silent" and self._stream is None and not self._is_paid_for
         if fault == "broken" and time.monotonic() - self._began >= _REFUSAL_SECONDS:
             failure.least_faults = (self._client.attempts + 1) // 2  # So it is tried only once more.
         return failure

@@ -234,7 +234,9 @@ class ProviderCall:
             self._permit, outcome.error_class, outcome.retry_after, outcome.may_be_own
         )
         faults = max(faults, outcome.least_faults)
-        return Failed(outcome.error_class, outcome.remedy, outcome.retry_after, faults, time.time(), random.random())
+        is_lost = outcome.is_unheard and services.throttle.note_silence(self._permit)
+        now, jitter = time.time(), random.random()
+        return Failed(outcome.error_class, outcome.remedy, outcome.retry_after, faults, now, jitter, is_lost)
 
     async def _traced(self, attempt: Attempt) -> Delivery | Failure:
         request, outcome = self._request, None
@@ -266,6 +268,8 @@ class ProviderCall:
         origin = RecordLocation.parse(call.origin)
         if origin is None or context is None or origin.topic not in config.inputs:
             return Event.ORIGINAL_MISSING
+        if call.id is None and self._state.phase is Phase.RECOVERING:
+            return Event.ORIGINAL_MISSING  # Under a new id, the worker would not know that it has had the answer.
         if call.id is None:  # Release 0.2 gave a call none, and the worker knows a repeated failover by it.
             call.id = call_id(f"{origin} {call.branch}", self._record.key or b"")
             self._request.context = write_context(context, call)

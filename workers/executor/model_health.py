@@ -5,8 +5,15 @@ one call, so the other calls are the evidence. A call becomes a *suspect* when i
 between, answered a call that began after it. A suspect's failures are its own, unless a call that is no suspect has
 also failed since the last answer.
 
-No call begins after the last ones of a backlog. If only a few of those fail, with a status that a request can cause,
-and were waiting while the model answered, the failures count as their own too. Any other failure counts as an outage.
+No call begins after the last ones of a backlog, and a made-up call would be billed. So where the status is one that a
+request can cause, the likelier cause is taken. An outage fails every call, and seldom begins just before the very last.
+
+    the calls that have failed since the last answer                             their failures are
+    -------------------------------------------------------------------------    ------------------
+    one, which was waiting while the model answered                              its own
+    a few such calls, of a backlog that has had a suspect                        their own
+    a few that have had 500s for an hour, which hardly any outage lasts          their own
+    any others                                                                   an outage
 """
 
 from collections import deque
@@ -16,7 +23,9 @@ from milena.ir import ErrorClass
 from milena.workers.executor.breaker import Breaker
 from milena.workers.executor.pacing import Pace
 
-_TOO_MANY_FOR_CHANCE = 8
+TOO_MANY_FOR_CHANCE = 8
+DOUBT_SECONDS = 3600
+"""For how long a failure that may be a request's own is taken for an outage, while no call can show which it is."""
 
 
 @dataclass
@@ -27,9 +36,10 @@ class FailureHistory:
     count: int = 0
     started_at: float = 0.0
     failed_at: float = 0.0
+    first_failed_at: float = 0.0
     recoveries: int = 0  # the model's, by then
     is_suspect: bool = False
-    is_among_few: bool = True  # and has always had a status that a request can cause
+    may_be_bad: bool = True  # It has always had a status that a request can cause, and has not been one of many.
 
 
 class ModelHealth:
@@ -39,10 +49,10 @@ class ModelHealth:
         self.breaker = Breaker()
         self.cause = ErrorClass.OVERLOADED
         """Of the last failure."""
-        self._answered_at = self._latest_answers_start = 0.0
+        self._answered_at = self._latest_answers_start = self._suspect_failed_at = 0.0
         self._recoveries = 0
         self._others_are_failing = self._awaits_recovery = self._failure_may_be_own = False
-        self._failed_calls_starts = deque([0.0], maxlen=_TOO_MANY_FOR_CHANCE)
+        self._first_failures: deque[tuple[float, float]] = deque(maxlen=TOO_MANY_FOR_CHANCE)  # their starts and ends
 
     def answered(self, started_at: float, now: float, had_failed: bool = False) -> None:
         """It has begun a good answer, or has refused a request for the request's own fault."""
@@ -66,25 +76,32 @@ class ModelHealth:
     ) -> int:
         """Gives the number of the call's attempts that this shows to have been its own fault."""
         was_suspect = call.is_suspect
-        answered_another = self._answered_at > call.failed_at and self._latest_answers_start > call.started_at
+        answered_another = self._has_answered_after(call.started_at, call.failed_at)
         outlived_an_outage = call.count > 0 and call.recoveries != self._recoveries
         if not call.count:
-            self._failed_calls_starts.append(started_at)
+            call.first_failed_at = now
+            self._first_failures.append((started_at, now))
         elif answered_another and not outlived_an_outage:
-            call.is_suspect = True
-        few_fail = self._failed_calls_starts[0] <= self._latest_answers_start
-        call.is_among_few &= may_be_own and few_fail and not outlived_an_outage
-        is_doubtful = call.is_among_few and call.taken_up_at < self._answered_at
-        self._others_are_failing |= not (call.is_suspect or is_doubtful)
+            call.is_suspect, self._suspect_failed_at = True, now
+        failing = sum(not self._has_answered_after(*failure) for failure in self._first_failures)
+        call.may_be_bad &= may_be_own and failing < TOO_MANY_FOR_CHANCE and not outlived_an_outage
+        is_no_outage = failing <= 1 or call.taken_up_at < self._suspect_failed_at
+        is_likely_bad = call.may_be_bad and is_no_outage and call.taken_up_at < self._answered_at
+        self._others_are_failing |= not (call.is_suspect or is_likely_bad)
         self.cause, self._failure_may_be_own = cause, may_be_own
         self.breaker.failed(now, first_of_its_call=not call.count, was_trial=was_trial)
         call.count, call.started_at, call.failed_at, call.recoveries = call.count + 1, started_at, now, self._recoveries
-        if self._others_are_failing or (not answered_another and self._has_untried_calls()):
+        if call.may_be_bad and cause is ErrorClass.SERVER and now - call.first_failed_at > DOUBT_SECONDS:
+            return 1
+        if self._others_are_failing or (not answered_another and self.has_untried_calls()):
             return 0
         if not call.is_suspect:
             return int(call.count > 1)
         return 1 if was_suspect else 2  # The failure before this one was its own too.
 
-    def _has_untried_calls(self) -> bool:
+    def _has_answered_after(self, started_at: float, failed_at: float) -> bool:
+        return self._answered_at > failed_at and self._latest_answers_start > started_at
+
+    def has_untried_calls(self) -> bool:
         """One of those will soon give better evidence."""
         return False

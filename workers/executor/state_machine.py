@@ -5,14 +5,15 @@ that it returns, in order, and the last of them gives the next event.
 
 An HTTP call cannot be part of a transaction, so the order of the writes is what keeps a call from being paid for twice.
 Before anything is written that a caller or a worker could act on, a *mark* that says so is saved with the partition's
-progress. Whoever finds that mark after a crash does not call the provider. It writes the last record again, and the
-worker drops that if it has had it already.
+progress. Whoever finds that mark after a crash does not call the provider. Only the worker knows whether anything was
+written, so the call is handed back to it. The worker drops that if it has had a record of the call already, and the
+`end` that follows then closes a stream that was left open.
 
     phase         event                       actions                                    next phase
     -----------   -------------------------   ----------------------------------------   -------------
     NEW           TAKEN_UP                    MARK_WAITING, AWAIT_PERMIT                 QUEUED
                   NOT_TO_BE_MADE              FINISH                                     ENDED
-                  LOST_WHILE_ANSWERING        WRITE_CUT, FINISH                          ENDED
+                  LOST_WHILE_ANSWERING        FETCH_ORIGINAL                             RECOVERING
                   LOST_WHILE_FAILING_OVER     FETCH_ORIGINAL                             RESUMING
 
     QUEUED        PERMITTED                   ATTEMPT                                    CALLING
@@ -40,6 +41,9 @@ worker drops that if it has had it already.
                                               WRITE_CUT, which lets the worker forget
                   ORIGINAL_MISSING            WRITE_CUT, FINISH                          ENDED
 
+    RECOVERING    ORIGINAL_FOUND              WRITE_FAILOVER, WRITE_CUT, FINISH          ENDED
+                  ORIGINAL_MISSING            WRITE_CUT, FINISH                          ENDED
+
 A deadline, a cancellation or a fault in Milena is STOPPED. A batch call is retried as an interactive one is, but for
 hours, also for trouble with the account, and an outage uses up none of its attempts (model_health.py).
 """
@@ -58,6 +62,7 @@ OF_THE_ACCOUNT: Final = (ErrorClass.AUTHENTICATION, ErrorClass.PERMISSION, Error
 _ATTEMPTS_BEFORE_FAILOVER: Final = 2
 _FIRST_BACK_OFF_SECONDS: Final = 0.25
 _LONGEST_BACK_OFF_SECONDS: Final = 20.0
+_LONGEST_BATCH_DELAY: Final = 25.0  # whatever the provider asks for, so as to go on within 30 s of the repair
 
 
 class Phase(Enum):
@@ -68,6 +73,7 @@ class Phase(Enum):
     BACKING_OFF = auto()
     FAILING_OVER = auto()  # The caller's own request is being read, to hand it back to a worker.
     RESUMING = auto()  # The same, for an earlier owner that was lost as it did that.
+    RECOVERING = auto()  # The same, for one that was lost as it answered, and may not have written anything.
     ENDED = auto()
 
 
@@ -106,6 +112,7 @@ class Failed(NamedTuple):
     faults: int  # the attempts that it uses up
     now: float  # Unix time
     jitter: float  # from 0 to 1. It keeps calls that failed together from coming back together.
+    is_lost_in_outage: bool = False  # It met silence, as the calls around it did (silence.py).
 
 
 class Action(Enum):
@@ -150,7 +157,7 @@ _HAND_BACK: Final = (Action.WRITE_FAILOVER, Action.FINISH, Action.SAVE_FINISHED,
 _PLAIN_ROWS: Final[dict[tuple[Phase, Event], tuple[Phase, tuple[Action, ...]]]] = {
     (Phase.NEW, Event.TAKEN_UP): (Phase.QUEUED, (Action.MARK_WAITING, Action.AWAIT_PERMIT)),
     (Phase.NEW, Event.NOT_TO_BE_MADE): (Phase.ENDED, (Action.FINISH,)),
-    (Phase.NEW, Event.LOST_WHILE_ANSWERING): _CUT,
+    (Phase.NEW, Event.LOST_WHILE_ANSWERING): (Phase.RECOVERING, (Action.FETCH_ORIGINAL,)),
     (Phase.NEW, Event.LOST_WHILE_FAILING_OVER): (Phase.RESUMING, (Action.FETCH_ORIGINAL,)),
     (Phase.QUEUED, Event.PERMITTED): (Phase.CALLING, (Action.ATTEMPT,)),
     (Phase.CALLING, Event.CONTENT_CAME): (Phase.RELAYING, (Action.SAVE_ANSWERING,)),
@@ -163,6 +170,8 @@ _PLAIN_ROWS: Final[dict[tuple[Phase, Event], tuple[Phase, tuple[Action, ...]]]] 
     (Phase.FAILING_OVER, Event.PARTITION_LOST): (Phase.ENDED, (Action.MARK_WAITING,)),
     (Phase.RESUMING, Event.ORIGINAL_FOUND): (Phase.ENDED, _HAND_BACK),
     (Phase.RESUMING, Event.ORIGINAL_MISSING): _CUT,
+    (Phase.RECOVERING, Event.ORIGINAL_FOUND): (Phase.ENDED, (Action.WRITE_FAILOVER, Action.WRITE_CUT, Action.FINISH)),
+    (Phase.RECOVERING, Event.ORIGINAL_MISSING): _CUT,
 }
 
 
@@ -181,11 +190,14 @@ def decide(state: CallState, event: Event | Failed) -> Step:
 
 
 def _after_failure(state: CallState, failed: Failed) -> Step:
-    awaits_repair = state.is_batch and failed.error_class in OF_THE_ACCOUNT
+    awaits_repair = state.is_batch and (failed.error_class in OF_THE_ACCOUNT or failed.is_lost_in_outage)
+    asked_delay = 0 if awaits_repair else failed.retry_after or 0
+    if state.is_batch:
+        asked_delay = min(asked_delay, _LONGEST_BATCH_DELAY)
     state = state._replace(
         failures=state.failures + 1,
         faults=state.faults + failed.faults,
-        delay=_back_off(state.failures, failed.jitter, None if awaits_repair else failed.retry_after),
+        delay=_back_off(state.failures, failed.jitter, asked_delay),
         give_up_at=min(state.give_up_at, failed.now + state.retry_seconds),
     )
     if failed.remedy is Remedy.DROP_SIGNATURES:
@@ -201,9 +213,9 @@ def _after_failure(state: CallState, failed: Failed) -> Step:
     return _enter(state, alone)
 
 
-def _back_off(earlier_failures: int, jitter: float, retry_after: float | None) -> float:
+def _back_off(earlier_failures: int, jitter: float, asked_delay: float) -> float:
     longest = min(_FIRST_BACK_OFF_SECONDS * 2.0 ** min(earlier_failures, 16), _LONGEST_BACK_OFF_SECONDS)
-    return max((1 + jitter) / 2 * longest, (1 + jitter / 10) * (retry_after or 0))
+    return max((1 + jitter) / 2 * longest, (1 + jitter / 10) * asked_delay)
 
 
 def _fail_over(state: CallState, otherwise: Phase) -> Step:

@@ -140,6 +140,32 @@ def test_an_answer_that_cannot_be_read_is_not_paid_for_again(serve):
     assert attempt(serve).remedy is Remedy.NONE
 
 
+@pytest.mark.parametrize("begins", [False, True])
+def test_only_a_request_that_has_had_no_status_may_be_lost_in_an_outage(begins):
+    async def serve(request):
+        if begins:
+            await web.StreamResponse(headers=SSE).prepare(request)
+        await asyncio.sleep(60)
+
+    failure = attempt(serve, timeout=0.5 if begins else 0.05)
+    assert (failure.error_class, failure.is_unheard) == (ErrorClass.TIMEOUT, not begins)
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "least_faults"),
+    [
+        (403, 'm requires moderation on OpenAI. Your input was flagged for "violence".', 1),
+        (500, "The model produced invalid content. Consider modifying your prompt.", 1),
+        (500, 'Failed to parse messages: Unsupported content part type: "image_url"', 1),
+        (500, "Roles must alternate at row 2: {{ raise_exception('Roles must alternate') }}", 1),
+        (500, "The server had an error while processing your request.", 0),
+        (403, "Your project has no access to this model.", 0),
+    ],
+)
+def test_an_error_that_blames_the_request_uses_up_an_attempt_even_with_no_other_call(status, message, least_faults):
+    assert attempt(replying({"error": {"message": message}}, status)).least_faults == least_faults
+
+
 def test_a_server_that_speaks_no_http_has_billed_nothing():
     assert attempt(hanging_up(b"SSH-2.0-OpenSSH\r\n\r\n")).remedy is Remedy.RETRY
 

@@ -29,18 +29,21 @@ class Crash(Exception):
 class World:
     """One call's way through the providers. The crashes fall before the steps whose numbers are in `crashes`."""
 
-    def __init__(self, config_file, seed, crashes):
-        self.chance, self.crashes, self.steps = random.Random(seed), crashes, 0
+    def __init__(self, config_file, seed, crashes, failing=0.7):
+        self.chance, self.crashes, self.steps, self.failing = random.Random(seed), crashes, 0, failing
         self.body = chat_request(stream=self.chance.random() < 0.5)
         self.worker = OfflineWorker(config_file)
         self.answers_given = self.crashes_in_calls = 0
+        self.kinds_written = set()
 
     def run(self):
         headers = {"llm-kind": "request", "llm-format": "openai-chat", "llm-to": "a/m", "llm-fallbacks": "b/m,c/m"}
         self.worker.send(("key", self.body, headers))
         for provider in PROVIDERS:
-            for request in self.worker.requests(provider):
-                self.serve(request)
+            served = 0
+            while unserved := self.worker.requests(provider)[served:]:  # A call may be handed back to where it was.
+                self.serve(unserved[0])
+                served += 1
         return self
 
     def serve(self, request):
@@ -103,13 +106,17 @@ class World:
             case Action.WRITE_CUT:
                 self.write(("key", b"", {"llm-kind": "end", "llm-outcome": "cut"}))
             case Action.WRITE_FAILOVER:
-                headers = {"llm-kind": "failover", "llm-fallbacks": self.request.headers["llm-fallbacks"]}
-                self.write(("key", self.body, headers | {"llm-failure": encode(ERROR), "llm-status": "529"}))
+                headers = {"llm-kind": "failover"}
+                if self.state.has_fallback:
+                    headers["llm-fallbacks"] = self.request.headers["llm-fallbacks"]
+                if self.state.without_fallback is Phase.ENDED:
+                    headers |= {"llm-failure": encode(ERROR), "llm-status": "529"}
+                self.write(("key", self.body, headers))
         return None
 
     def attempt(self):
         assert not self.worker.answers(), "the caller has had some of its answer, and the call is made again"
-        if self.chance.random() < 0.7:
+        if self.chance.random() < self.failing:
             error_class = self.chance.choice([ErrorClass.RATE_LIMIT, ErrorClass.OVERLOADED])
             remedy = self.chance.choices([Remedy.RETRY, Remedy.FAIL_OVER, Remedy.NONE], [6, 3, 1])[0]
             return Failed(
@@ -128,6 +135,7 @@ class World:
         copied = {name: self.request.headers[name] for name in ("llm-context", "llm-format")}
         for key, value, headers in records:
             self.step()
+            self.kinds_written.add(headers["llm-kind"])
             self.worker.send(
                 (key, value, copied | headers | {"llm-attempt": str(self.epoch)}), restarting=self.steps % 5 == 0
             )
@@ -151,8 +159,27 @@ def test_wherever_crashes_fall_a_call_ends_once_and_an_answered_one_is_not_made_
         kinds = Counter(answer.headers["llm-kind"] for answer in world.worker.answers())
         assert kinds["response"] + kinds["error"] + kinds["end"] == 1, crashes
         assert world.answers_given <= 1 + world.crashes_in_calls, crashes
-        assert all(len(world.worker.requests(provider)) <= 1 for provider in PROVIDERS), crashes
+        *handed_on, at_last_choice = (len(world.worker.requests(provider)) for provider in PROVIDERS)
+        assert max(handed_on) <= 1 and at_last_choice <= 1 + len(crashes), crashes
         assert not world.worker.dead_letters, crashes
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_crash_ends_a_call_in_an_error_only_if_its_stream_has_begun(config_file, streams):
+    class Healthy(World):
+        def perform(self, action):
+            return {Action.AWAIT_PERMIT: Event.PERMITTED, Action.FETCH_ORIGINAL: Event.ORIGINAL_FOUND}.get(
+                action
+            ) or super().perform(action)
+
+    def endings(crashes):
+        world = Healthy(config_file, 1, crashes, failing=0)
+        world.body = chat_request(stream=streams)
+        last = world.run().worker.answers()[-1]
+        is_good = last.headers["llm-kind"] == "response" or last.headers.get("llm-outcome") == "complete"
+        return "good" if is_good else "begun" if "chunk" in world.kinds_written else "error"
+
+    assert {endings([step]) for step in range(20)} == ({"good", "begun"} if streams else {"good"})
 
 
 def failed(error_class=ErrorClass.SERVER, remedy=Remedy.RETRY, retry_after=None, faults=1):
@@ -166,6 +193,9 @@ def failed(error_class=ErrorClass.SERVER, remedy=Remedy.RETRY, retry_after=None,
         ({"failures": 30}, failed(), Phase.BACKING_OFF, 20),
         ({}, failed(retry_after=10), Phase.BACKING_OFF, 11),
         ({}, failed(retry_after=200), Phase.ENDED, 220),
+        ({"is_batch": True}, failed(ErrorClass.RATE_LIMIT, retry_after=10), Phase.BACKING_OFF, 11),
+        ({"is_batch": True}, failed(ErrorClass.RATE_LIMIT, retry_after=86_400), Phase.BACKING_OFF, 27.5),
+        ({"is_batch": True}, failed(retry_after=60), Phase.BACKING_OFF, 27.5),
         ({"give_up_at": 0.1}, failed(), Phase.ENDED, 0.25),
         ({"faults": 2}, failed(), Phase.ENDED, 0.25),
         ({"faults": 2}, failed(ErrorClass.RATE_LIMIT, faults=0), Phase.BACKING_OFF, 0.25),

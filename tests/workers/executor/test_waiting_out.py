@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import math
 import random
 import time
@@ -26,6 +27,7 @@ CAUSES = {
     502: ErrorClass.SERVER,
     503: ErrorClass.OVERLOADED,
 }
+SILENCE = 504
 
 
 def new_throttle(provider=PROVIDER):
@@ -43,19 +45,22 @@ def endings(rows, status_of, **settings):
 
     async def call(throttle, row, clock, jitter):
         await asyncio.sleep(row / 100_000)
-        ticket, state = new_ticket(), CallState(PROVIDER.attempts, 3600, math.inf, False, True)
+        ticket, state = new_ticket(), CallState(PROVIDER.attempts, 3600 * PROVIDER.wait_hours, math.inf, False, True)
         while True:
-            permit = await throttle.permit(ticket, False)
+            if not (permit := await throttle.permit(ticket, False)):
+                return SILENCE, clock()
             status = status_of(row, clock())
-            await asyncio.sleep(0.05 if status == 200 else 0.01)
+            await asyncio.sleep({200: 0.05, SILENCE: settings.get("timeout", PROVIDER.timeout)}.get(status, 0.01))
             if status == 200:
                 throttle.note_content(permit)
                 throttle.release(permit)
                 return status, clock()
-            faults = throttle.note_failure(permit, CAUSES[status], None, status in (403, 500))
+            cause = CAUSES.get(status, ErrorClass.TIMEOUT)
+            faults = throttle.note_failure(permit, cause, None, status in (403, 500))
+            is_lost = status == SILENCE and throttle.note_silence(permit)
             throttle.release(permit)
-            remedy = Remedy.RETRY if status >= 500 else Remedy.FAIL_OVER
-            state, _ = decide(state, Failed(CAUSES[status], remedy, None, faults, clock(), jitter()))
+            remedy = Remedy.RETRY if 500 <= status < SILENCE else Remedy.FAIL_OVER
+            state, _ = decide(state, Failed(cause, remedy, None, faults, clock(), jitter(), is_lost))
             if state.phase is Phase.ENDED:
                 return status, clock()
             await asyncio.sleep(state.delay)
@@ -96,10 +101,62 @@ def test_the_last_call_of_a_backlog_waits_out_an_outage(status):
 
 @pytest.mark.parametrize("status", [403, 500])
 @pytest.mark.parametrize("concurrency", [1, 4, 256])
-@pytest.mark.parametrize("bad", [[0], [49], [3, 20, 49], [47, 48, 49], range(10), range(0, 50, 5)], ids=str)
+@pytest.mark.parametrize("last", [2, 3, 7])
+def test_the_last_few_calls_of_a_backlog_wait_out_an_outage_that_fails_them_all(status, concurrency, last):
+    def status_of(row, now):
+        return status if next(arrivals) >= 50 - last and now < 1800 else 200
+
+    arrivals = itertools.count()
+    assert endings(range(50), status_of, concurrency=concurrency)[0] == {200: 50}
+
+
+@pytest.mark.parametrize(("count", "ending"), [(1, 500), (7, 500), (8, 200)])
+def test_a_few_calls_that_get_500s_for_an_hour_with_no_other_to_compare_are_bad_in_themselves(count, ending):
+    statuses, last = endings(range(count), lambda row, now: 500 if now < 7200 else 200)
+    assert statuses == {ending: count} and last > 3600
+
+
+@pytest.mark.parametrize("status", [403, 500])
+@pytest.mark.parametrize("concurrency", [1, 4, 256])
+@pytest.mark.parametrize("bad", [[0], [49], [3, 20, 49], [9, 47, 48, 49], range(10), range(0, 50, 5)], ids=str)
 def test_requests_that_are_bad_in_themselves_end_wherever_they_stand(status, concurrency, bad):
     statuses, last = endings(range(50), lambda row, now: status if row in bad else 200, concurrency=concurrency)
     assert statuses == {200: 50 - len(bad), status: len(bad)} and last < 120
+
+
+@pytest.mark.parametrize(
+    ("count", "settings", "begins", "ends"),
+    [
+        (2, {}, 0, 30),
+        (20, {}, 0, 3000),
+        (20, {"timeout": 2}, 0, 300),
+        (600, {}, 0.06, 3000),
+        (600, {"timeout": 2}, 0.06, 300),
+        (100, {"concurrency": 4}, 0.3, 30),
+        (600, {"requests_per_minute": 60}, 100, 130),  # The model answers again long before their time is up.
+    ],
+)
+def test_calls_that_an_outage_swallows_are_made_again(count, settings, begins, ends):
+    statuses, _ = endings(range(count), lambda row, now: SILENCE if begins <= now < ends else 200, **settings)
+    assert statuses == {200: count}
+
+
+@pytest.mark.parametrize("concurrency", [4, 256])
+@pytest.mark.parametrize(("count", "slow"), [(1, [0]), (50, [49]), (50, [3, 4, 5, 20]), (50, range(0, 50, 5))], ids=str)
+def test_a_request_that_takes_too_long_while_others_are_answered_is_made_only_once(concurrency, count, slow):
+    def status_of(row, now):
+        return SILENCE if next(arrivals) in slow else 200
+
+    arrivals = itertools.count()
+    statuses, _ = endings(range(count), status_of, concurrency=concurrency)
+    assert (statuses[SILENCE], next(arrivals)) == (len(slow), count)
+
+
+@pytest.mark.parametrize("count", [2, 200])
+def test_when_all_requests_take_too_long_only_one_at_a_time_is_repeated_and_only_for_an_hour(count):
+    made = []
+    statuses, _ = endings(range(count), lambda row, now: made.append(row) or SILENCE)
+    assert statuses == {SILENCE: count} and len(made) <= count + 6
 
 
 def test_a_token_limit_that_a_reload_brings_holds_for_the_calls_that_are_waiting():
