@@ -65,7 +65,7 @@ def shown_errors() -> Iterator[None]:
 
 
 def input_options(command: Command) -> Command:
-    """Adds FILE..., --from, --field and --encoding, and passes them on as `inputs`."""
+    """Adds FILE..., --from, --field, --encoding, --since and --until, and passes them on as `inputs`."""
 
     @click.argument("files", nargs=-1, type=click.Path(allow_dash=True), metavar="[FILE]...")
     @click.option("--from", "source", metavar="FORMAT", help="Format of records that do not say.  [default: detected]")
@@ -79,15 +79,19 @@ def input_options(command: Command) -> Command:
         "A * in the path stands for each item of a list.",
     )
     @click.option("--encoding", callback=_encoding, metavar="NAME", help="For text that is not UTF-8, -16 or -32.")
+    @click.option("--since", metavar="TIME", help="Only calls from this time on: a date, an ISO time, or an age: 7d.")
+    @click.option("--until", metavar="TIME", help="Only calls before this time. One with no zone is in UTC.")
     @functools.wraps(command)
     def with_inputs(
         files: tuple[str, ...], source: str | None, fields: dict[str, str], encoding: str | None, **rest: Any
     ) -> Any:
-        from milena.workers.files.read.inputs import Inputs
+        from milena.workers.files.read.inputs import Inputs, period_of
 
         if not files and sys.stdin.isatty():
             raise click.UsageError("Name a file or a folder, or pipe records in.")
-        return command(inputs=Inputs(files or ("-",), source, fields, encoding), **rest)
+        with shown_errors():
+            period = period_of(rest.pop("since"), rest.pop("until"))
+        return command(inputs=Inputs(files or ("-",), source, fields, encoding, period), **rest)
 
     return with_inputs
 

@@ -32,6 +32,12 @@ class LogFacts(msgspec.Struct, gc=False):
     members: Json = {}  # the line as it was read, so that other members pass through in their order
     kind: str = "log"  # the name of its reader
     not_saved: list[str] | None = None  # what the program that wrote it did not keep of this call
+    origin: Json | None = None  # its time, ids, user and the like (readers/origins.py), which `members` has too
+
+    def add_origin(self, origin: Json) -> None:
+        """A member that the line has already stays as it is."""
+        self.origin = origin
+        self.members = origin | self.members
 
     def lacks(self, what: str) -> None:
         """`what` is a fixed phrase."""

@@ -73,6 +73,8 @@ def read_call(
     """
     exchange = read_fields(record, fields, fetch) if fields else unwrap(record, fetch)
     exchange.log.kind = log_kind or exchange.log.kind
+    if exchange.log.origin:
+        exchange.log.add_origin(exchange.log.origin)
     _parse_bodies(exchange)
     if exchange.request is None and not exchange.answered:
         raise Rejected("invalid-shape", "the record's request and response are both empty")

@@ -11,11 +11,11 @@ from milena.workers.exchanges.exchange import as_list, as_object
 IR_MARK = "milena_ir"  # not imported, so that a run that never meets the IR does not load it
 
 
-# The steps from a document of OTLP down to its spans, each with its spellings.
+# The steps from a document of OTLP down to its spans and log events, each with its spellings.
 SPAN_PATH = (
-    ("resourceSpans", "resource_spans"),
-    ("scopeSpans", "scope_spans", "instrumentationLibrarySpans"),
-    ("spans",),
+    ("resourceSpans", "resource_spans", "resourceLogs", "resource_logs"),
+    ("scopeSpans", "scope_spans", "instrumentationLibrarySpans", "scopeLogs", "scope_logs"),
+    ("spans", "logRecords", "log_records"),
 )
 
 

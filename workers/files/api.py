@@ -4,6 +4,8 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from datetime import date
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -21,19 +23,22 @@ from milena.workers.exchanges.rebuild.padding import (
 )
 from milena.workers.files.exceptions import JobError
 from milena.workers.files.outcome import Settled
-from milena.workers.files.read.calls import read_calls
+from milena.workers.files.read.calls import each_once, read_calls
 from milena.workers.files.read.containers.tables import row_text
 from milena.workers.files.read.file_records import file_records
-from milena.workers.files.read.inputs import Inputs
+from milena.workers.files.read.inputs import Inputs, period_of
+from milena.workers.files.read.repeats import SeenCalls
 from milena.workers.files.records import FileRecord
 from milena.workers.files.run.options import Job
 from milena.workers.files.run.step import Step
+from milena.workers.files.wording import span_name
 from milena.workers.files.write.lessons import LoggedExamples
 
 __all__ = ["JobError", "Rejection", "read", "translate"]
 
 Path = str | os.PathLike[str]
 Records = Path | Iterable[Path] | Iterable[Mapping[str, Any]]
+Time = str | date | None
 
 _LAYOUTS = ("log", "requests", "responses", "fine-tuning")
 _ROWS = "<rows>"
@@ -47,9 +52,10 @@ class Rejection(Exception):
     line: int
     code: str
     cause: str
+    span: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}: rejected ({self.code}): {self.cause}"
+        return f"{self.file}:{self.line}{span_name(self.span)}: rejected ({self.code}): {self.cause}"
 
 
 def read(
@@ -58,12 +64,14 @@ def read(
     source: str | None = None,
     fields: Mapping[str, str] | None = None,
     encoding: str | None = None,
+    since: Time = None,
+    until: Time = None,
     on_rejection: Callable[[Rejection], object] | None = None,
 ) -> Iterator[Json]:
     """Each call as a line of the exchange log, untranslated. Without `on_rejection`, a rejection is raised."""
-    inputs = Inputs((), source, fields or {}, encoding)
+    inputs = Inputs((), source, fields or {}, encoding, period_of(since, until))
     found: set[str] = set()
-    calls = (call for record in _records(records, inputs) for call in read_calls(record, inputs, found))
+    calls = each_once(call for record in _records(records, inputs) for call in read_calls(record, inputs, found))
     results = ((record, item if isinstance(item, Problem) else item.to_line()) for record, item in calls)
     return _lines(results, inputs, found, on_rejection)
 
@@ -76,18 +84,28 @@ def translate(
     source: str | None = None,
     fields: Mapping[str, str] | None = None,
     encoding: str | None = None,
+    since: Time = None,
+    until: Time = None,
     on_rejection: Callable[[Rejection], object] | None = None,
     **options: Any,
 ) -> Iterator[Json]:
     """The lines that `milena translate` would write. `options` are those of `milena.ir.Options`."""
     if layout not in _LAYOUTS:
         raise JobError(f"layout must be one of {', '.join(_LAYOUTS)}; the command writes the others")
-    inputs = Inputs((), source, fields or {}, encoding)
+    inputs = Inputs((), source, fields or {}, encoding, period_of(since, until))
     step = Step(Job(inputs, to, Options(**options), layout=layout))
-    outcomes = ((record, outcome) for record in _records(records, inputs) for outcome in step(record))
+    outcomes = _outcomes(step, _records(records, inputs))
     settled = _trained_once(outcomes, to) if layout == "fine-tuning" else outcomes
     results = ((record, outcome.problem or outcome.data) for record, outcome in settled)
     return _lines(results, inputs, step.found_fields, on_rejection)
+
+
+def _outcomes(step: Step, records: Iterable[FileRecord]) -> Iterator[Settled]:
+    seen = SeenCalls()
+    for record in records:
+        for outcome in step(record):
+            outcome.skip_as_repeat(seen)
+            yield record.naming(outcome.call.span), outcome
 
 
 def _lines(
@@ -102,7 +120,7 @@ def _lines(
             any_given = True
             yield json.loads(result)
         elif not result.skipped:
-            rejection = Rejection(record.file, record.line, result.code, result.cause)
+            rejection = Rejection(record.file, record.line, result.code, result.cause, record.span)
             if on_rejection is None:
                 raise rejection
             on_rejection(rejection)
@@ -123,12 +141,15 @@ def _records(records: Records, inputs: Inputs) -> Iterator[FileRecord]:
     if hasattr(records, "columns"):  # Iterating a data frame gives its columns.
         raise JobError('give a data frame\'s rows: frame.to_dict("records") in pandas, frame.to_dicts() in Polars')
     number = 0
-    for item in [records] if isinstance(records, str | os.PathLike) else records:
-        if isinstance(item, Mapping):
-            number += 1
-            yield _row_record(item, number)
+    given: Iterable[Any] = [records] if isinstance(records, str | os.PathLike) else records
+    for are_rows, items in groupby(given, lambda item: isinstance(item, Mapping)):
+        if are_rows:
+            for row in items:
+                number += 1
+                yield _row_record(row, number)
             continue
-        for record in file_records(replace(inputs, paths=(os.fspath(item),))):
+        # Together, since a span and its log events may be in different files.
+        for record in file_records(replace(inputs, paths=tuple(map(os.fspath, items)))):
             record.number = number = number + 1
             yield record
 

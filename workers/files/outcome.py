@@ -9,6 +9,7 @@ from milena.ir import Loss, Usage
 from milena.workers.exchanges.exceptions import Problem
 from milena.workers.files.batch.pairing import PairedResult
 from milena.workers.files.batch.side_file import LossyEntry
+from milena.workers.files.read.repeats import REPEAT, SeenCalls
 from milena.workers.files.records import FileRecord
 
 
@@ -24,6 +25,8 @@ class CallSummary(msgspec.Struct, gc=False):
     notes: list[str] = []  # what was already wrong in the log
     usage: Usage | None = None  # only for a report
     prompt: str | None = None  # only for a report with examples
+    span: str | None = None
+    identity: bytes | None = None  # the same in every export that holds the call
 
 
 class BatchRequest(msgspec.Struct, gc=False):
@@ -50,9 +53,14 @@ class RecordOutcome(msgspec.Struct, gc=False):
     def is_rejected(self) -> bool:
         return self.problem is not None and not self.problem.skipped
 
+    def skip_as_repeat(self, seen: SeenCalls) -> None:
+        """Only a call that was written counts, so that a whole copy can follow one that was rejected."""
+        if not self.problem and seen.repeats(self.call.identity):
+            self.problem, self.data, self.losses, self.lessons, self.call.notes = REPEAT, b"", [], (), []
+
     def skipped_as(self, reason: str) -> "RecordOutcome":
         """For a record that was translated, and then proved needless."""
-        call = CallSummary(self.call.log_kind, self.call.format, self.call.model)
+        call = CallSummary(self.call.log_kind, self.call.format, self.call.model, span=self.call.span)
         return RecordOutcome(problem=Problem("superseded", reason, skipped=True), call=call)
 
 

@@ -13,8 +13,9 @@ from milena.ir.model import Json
 from milena.workers.exchanges.exceptions import UNUSABLE, Problem, Rejected
 from milena.workers.exchanges.exchange import REJECTION_MEMBER, as_object, json_line
 from milena.workers.exchanges.json_text import parse, parsed
-from milena.workers.exchanges.readers import har
+from milena.workers.exchanges.readers import har, vcr
 from milena.workers.exchanges.readers.base import fetch_nothing
+from milena.workers.exchanges.readers.origins import origin_of
 from milena.workers.files.read.containers import HAR_MARKS
 from milena.workers.files.records import FileRecord
 from milena.workers.files.wording import printable
@@ -53,7 +54,7 @@ def take_note(value: Json) -> RejectionNote | None:
 
 def reject_line(record: FileRecord, problem: Problem) -> bytes:
     value = parsed(record.text) if record.text else {}
-    if isinstance(value, dict) and har.matches(value):
+    if isinstance(value, dict) and (har.matches(value) or vcr.matches(value)):
         value = _without_http(value)
     elif problem.code.startswith(_NOT_UNDERSTOOD) and (record.from_har or HAR_MARKS.search(record.text)):
         value = {}
@@ -68,6 +69,9 @@ def reject_line(record: FileRecord, problem: Problem) -> bytes:
 
 def _without_http(entry: Json) -> Json:
     try:
-        return as_object(parse(har.read(entry, fetch_nothing).to_line()))
+        reader = har.READER if har.matches(entry) else vcr.READER
+        exchange = reader.read(entry, fetch_nothing)
+        exchange.log.add_origin(origin_of(reader.name, entry) or {})
+        return as_object(parse(exchange.to_line()))
     except UNUSABLE:
         return {}

@@ -8,3 +8,8 @@ def printable(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def span_name(span: str | None) -> str:
+    """What follows a place in a file, if the call there has an id."""
+    return f" (span {printable(span[:64])})" if span else ""

@@ -7,6 +7,7 @@ is committed exactly once with the record's offset.
 A call that fails is a dead letter of its own, which holds that call alone. So a replay repeats none of its neighbours.
 """
 
+import io
 from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
@@ -17,13 +18,17 @@ from milena.ir.losses.report import loss_codes
 from milena.ir.native import replace
 from milena.topics.config.model import InputTopic, Target
 from milena.topics.contract import FORMAT, LOSSES, Header
+from milena.topics.exceptions import SetupError
 from milena.topics.kafka.records import NO_HEADERS, FetchedRecord
 from milena.workers.calls.accounting import Translated
 from milena.workers.calls.record_errors import REASONS, RecordError
 from milena.workers.exchanges.convert import Converter, Translation, model_named
-from milena.workers.exchanges.exceptions import UNUSABLE, Problem, Vocabulary, problem_of
+from milena.workers.exchanges.exceptions import UNUSABLE, Problem, Rejected, Vocabulary, problem_of
 from milena.workers.exchanges.exchange import REJECTION_MEMBER, Exchange
+from milena.workers.exchanges.otlp import protobuf
+from milena.workers.exchanges.readers import origin_in
 from milena.workers.exchanges.reading import parse_record, read_call, split_calls
+from milena.workers.extras import import_extra
 from milena.workers.monitoring.series import OTHER
 from milena.workers.translator.publisher import Publisher
 from milena.workers.translator.routing import InputRecord
@@ -31,7 +36,7 @@ from milena.workers.translator.routing import InputRecord
 KIND = "exchange"
 
 _FRAMING_BYTES = 5  # a zero, and the schema's id in the registry
-_NOT_JSON = "the value is not JSON; Avro and Protobuf are not read, so have the producer write JSON, such as otlp_json"
+_NOT_JSON = "the value is neither JSON nor OTLP; Avro and other Protobuf are not read, so have the producer write JSON"
 _REASON_FOR = {"unknown-envelope": "unknown-format", "invalid-encoding": "invalid-json"}
 _ROUTES_WORDS = Vocabulary(LIBRARY_OPTIONS._replace(format="the llm-format header"), "`fields`", "the route's fields")
 
@@ -77,11 +82,16 @@ def _calls(
         try:
             yield own_text, read_call(call, offset, source, fields)
         except UNUSABLE as error:
-            yield own_text, problem_of(error, _ROUTES_WORDS)
+            problem = problem_of(error, _ROUTES_WORDS)
+            if not problem.skipped and (span := origin_in(call).get("span_id")):
+                problem.cause = f"span {span[:64]}: {problem.cause}"
+            yield own_text, problem
 
 
 def _json_records(value: bytes) -> list[str]:
     """None for a tombstone, and several for a producer that writes a list of records."""
+    if value.startswith(b"\n") and protobuf.START.match(value):
+        return [_as_otlp_json(value)]
     if value.startswith(b"\0"):
         value = value[_FRAMING_BYTES:]
     try:
@@ -93,6 +103,16 @@ def _json_records(value: bytes) -> list[str]:
     if text and not text.startswith(("{", '"')):
         raise RecordError("invalid-json", _NOT_JSON)
     return [text] if text else []
+
+
+def _as_otlp_json(value: bytes) -> str:
+    """One document, so that the log events of a call stay together."""
+    try:
+        import_extra(protobuf.MODULE, protobuf.EXTRA)
+        listed = list(protobuf.decode(io.BytesIO(value).read))
+    except (SetupError, Rejected) as error:
+        raise RecordError("invalid-json", f"the value cannot be read as OTLP's protobuf: {error}") from None
+    return msgspec.json.encode({"resourceSpans": [{"scopeSpans": [{"spans": listed}]}]}).decode()
 
 
 def _with_value(record: FetchedRecord, text: str) -> FetchedRecord:

@@ -125,7 +125,7 @@ def test_turns_are_sorted_by_number():
 
 
 def test_an_otlp_document_is_read_span_by_span_with_their_lines():
-    text = json.dumps(otlp(span(genai()), span({}), span(genai())), indent=1)
+    text = json.dumps(otlp(span(genai()), span({}), span(genai(), spanId="02")), indent=1)
     first, skipped, last = read(text)
     assert (first.log.kind, skipped.skipped, last.log.kind) == ("opentelemetry", True, "opentelemetry")
     assert text.splitlines()[skipped.line].strip().startswith('"traceId"')

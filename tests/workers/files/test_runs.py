@@ -165,7 +165,7 @@ def test_a_process_that_dies_while_it_sends_its_results_ends_the_run():
     with processes.Pool(BatchRunner(die_halfway_through_the_answer), 2) as pool:
         pool.submit([FileRecord("", 1)])
         with pytest.raises(JobError, match="was killed"):
-            pool.next_results()
+            list(pool.next_results())
 
 
 def die_halfway_through_the_answer(record):

@@ -64,7 +64,7 @@ def test_a_rejected_call_is_a_dead_letter_of_its_own_whose_replay_repeats_nothin
     ("value", "code", "advice"),
     [
         (b"\0\0\0\0\x07\x02\x10avro\xff", "invalid-json", "Avro"),
-        (b"\n\x85\x03\n\x1c", "invalid-json", "otlp_json"),
+        (b"\n\x85\x03\n\x1c", "invalid-json", "cut or damaged"),
         ({"req": {}}, "unknown-format", "the route's fields"),
         (logs.CODEX[2], "unknown-format", "session"),
         (logs.DATA_SETS["sharegpt"], "invalid-shape", "fine-tuning"),

@@ -6,20 +6,22 @@ to the readers in turn, and the first that recognises it reads it.
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib import import_module
 
 from milena.ir.model import Json
-from milena.workers.exchanges.exceptions import OptionNeeded, Rejected
+from milena.workers.exchanges.exceptions import UNUSABLE, OptionNeeded, Rejected
 from milena.workers.exchanges.exchange import Exchange
 from milena.workers.exchanges.json_text import parse
 from milena.workers.exchanges.readers import flat, log
 from milena.workers.exchanges.readers.base import Batch, Fetch, Reader, Session, Wrapper
+from milena.workers.exchanges.readers.origins import origin_of
 
 # The first match wins. So the readers with marks of their own come first, and those that go by common names last.
 _MODULES = (
-    *("har", "litellm", "openai_batch", "anthropic_batch", "vertex_batch", "gemini_batch", "bedrock_batch"),
-    *("bedrock_log", "cloudevents", "kcat", "mlflow", "otel", "langfuse", "langsmith", "braintrust"),
-    *("sharegpt", "llama_factory", "alpaca", "trl", "flat", "fine_tuning", "log"),
+    *("har", "vcr", "litellm", "openai_batch", "anthropic_batch", "vertex_batch", "gemini_batch", "bedrock_batch"),
+    *("bedrock_log", "cloudevents", "kcat", "mlflow", "phoenix", "otel", "langfuse", "langsmith", "braintrust"),
+    *("inspect_ai", "sharegpt", "llama_factory", "alpaca", "trl", "flat", "fine_tuning", "log"),
     *("gemini_cli", "codex", "claude_code", "bare"),
 )
 READERS: list[Reader | Wrapper | Session] = [import_module(f"{__name__}.{name}").READER for name in _MODULES]
@@ -67,10 +69,20 @@ def unwrap(record: Json, fetch: Fetch) -> Exchange:
     if isinstance(reader, Wrapper):
         exchange = unwrap(_content(reader, record), fetch)
         exchange.id = reader.id(record) if exchange.id is None else exchange.id
+        exchange.log.origin = exchange.log.origin or origin_of(reader.name, record)
         return exchange
     exchange = reader.read(record, fetch)
-    exchange.log.kind = reader.name
+    exchange.log.kind, exchange.log.origin = reader.name, origin_of(reader.name, record)
     return exchange
+
+
+def origin_in(record: Json) -> Json:
+    """The origin of a call that could not be read."""
+    reader = reader_of(record)
+    with suppress(*UNUSABLE):
+        if isinstance(reader, Wrapper) and (inner := origin_in(_content(reader, record))):
+            return inner
+    return (reader and origin_of(reader.name, record)) or {}
 
 
 def names_in(record: Json) -> str:

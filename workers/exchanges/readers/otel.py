@@ -1,22 +1,22 @@
-"""OpenTelemetry spans, in OTLP's JSON or as the SDK's console prints them.
+"""OpenTelemetry spans and log events, in OTLP's JSON or as the SDK's console prints them.
 
 This module finds the spans and their attributes. What the attributes mean depends on the instrumentation, and each
 convention has a module in conventions/.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 from milena.ir.model import Json
-from milena.workers.exchanges.exceptions import Skipped
-from milena.workers.exchanges.exchange import Exchange, as_list, as_number, as_object, as_text
+from milena.workers.exchanges.exceptions import Rejected, Skipped
+from milena.workers.exchanges.exchange import Exchange, as_list, as_object
+from milena.workers.exchanges.otlp import log_events
+from milena.workers.exchanges.otlp.values import attributes_of, ids_of
 from milena.workers.exchanges.readers import langfuse
 from milena.workers.exchanges.readers.base import NOT_A_CALL, Fetch, Reader
-from milena.workers.exchanges.readers.conventions import genai, openinference, openllmetry
+from milena.workers.exchanges.readers.conventions import events, genai, openinference, openllmetry
 from milena.workers.exchanges.rebuild.answers import count, set_failure
 from milena.workers.exchanges.recognition import SPAN_PATH
 
-_OTHER_SIGNALS = ("resourceLogs", "resourceMetrics")
 _FAILED = (2, "2", "STATUS_CODE_ERROR", "ERROR")
 
 
@@ -28,12 +28,12 @@ def _matches(record: Json) -> bool:
     if "spanId" in record and "traceId" in record:
         return "request" not in record and "messages" not in record
     if "attributes" in record:
-        return "span_id" in record or "span_id" in as_object(record.get("context"))
-    return _is_document(record) or any(name in record for name in _OTHER_SIGNALS)
+        return "span_id" in record or "span_id" in as_object(record.get("context")) or log_events.is_event(record)
+    return _is_document(record) or "resourceMetrics" in record or log_events.is_event(record)
 
 
 def _split(record: Json) -> Iterator[Json] | None:
-    return _descend(record, SPAN_PATH) if _is_document(record) else None
+    return log_events.join_all(list(_descend(record, SPAN_PATH))) if _is_document(record) else None
 
 
 def _descend(value: Json, path: tuple[tuple[str, ...], ...]) -> Iterator[Json]:
@@ -46,9 +46,16 @@ def _descend(value: Json, path: tuple[tuple[str, ...], ...]) -> Iterator[Json]:
 
 
 def _read(span: Json, fetch: Fetch) -> Exchange:
-    attributes = _attributes(span.get("attributes"))
+    if log_events.holds_content(span):
+        span = log_events.joined(None, [("", span)])
+    elif log_events.is_event(span):
+        raise Skipped(NOT_A_CALL)
+    attributes, turn_events = _with_details(span)
+    _refuse_references(attributes)
     is_cut = count(span.get("droppedAttributesCount") or span.get("dropped_attributes_count")) > 0
-    if "openinference.span.kind" in attributes:
+    if turn_events:
+        exchange = events.read(attributes, turn_events)
+    elif "openinference.span.kind" in attributes:
         exchange = openinference.read(attributes, is_cut)
     elif "langfuse.observation.type" in attributes and "gen_ai.input.messages" not in attributes:
         exchange = langfuse.read_attributes(attributes)
@@ -58,36 +65,35 @@ def _read(span: Json, fetch: Fetch) -> Exchange:
         exchange = genai.read(attributes)
     else:
         raise Skipped(NOT_A_CALL)
-    exchange.id = _span_id(span)
+    exchange.id = "-".join(filter(None, ids_of(span))) or None
+    if "gen_ai.output.messages_ref" in attributes and not exchange.answered:
+        exchange.answer.missing = "the span has only a reference to the answer, and none is fetched"
+    if "gen_ai.tool.definitions_ref" in attributes and "gen_ai.tool.definitions" not in attributes:
+        exchange.log.lacks("the tool definitions, to which the span only refers")
     status = as_object(span.get("status"))
-    if status.get("code", status.get("status_code")) in _FAILED:
+    failed_by_its_event = log_events.NO_SPAN_MEMBER in span and "error.type" in attributes
+    if status.get("code", status.get("status_code")) in _FAILED or failed_by_its_event:
         set_failure(exchange, status.get("message") or status.get("description") or attributes.get("error.type"))
     return exchange
 
 
-def _span_id(span: Json) -> str | None:
-    ids = span | as_object(span.get("context"))
-    found = (as_text(ids.get(f"{kind}Id") or ids.get(f"{kind}_id")) for kind in ("trace", "span"))
-    return "-".join(each.removeprefix("0x") for each in found if each) or None
+def _with_details(span: Json) -> tuple[Json, list[Json]]:
+    """The span's attributes, with those of the event that has the call's details. Without one, its other events."""
+    attributes = attributes_of(span.get("attributes"))
+    own = [as_object(event) for event in as_list(span.get(log_events.EVENTS_MEMBER))]
+    if details := next((event for event in own if log_events.name_of(event) == log_events.DETAILS), None):
+        return attributes | attributes_of(details.get("attributes")), []
+    if own and log_events.NO_SPAN_MEMBER in span:
+        cause = "these log events lack their span, which has the model and says whether the call failed"
+        raise Rejected("not-replayable", f"{cause}; give the files of spans and of logs to one run")
+    return attributes, own
 
 
-def _attributes(given: Any) -> Json:
-    if isinstance(given, dict):
-        return given
-    pairs = map(as_object, as_list(given))
-    return {str(pair.get("key")): _value(pair.get("value")) for pair in pairs}
-
-
-def _value(typed: Any) -> Any:
-    """OTLP wraps each value in a member that names its type."""
-    kind, value = next(iter(as_object(typed).items()), ("", None))
-    if kind.startswith("array"):
-        return [_value(item) for item in as_list(as_object(value).get("values"))]
-    if kind.startswith("kvlist"):
-        return _attributes(as_list(as_object(value).get("values")))
-    if kind.startswith("int") and isinstance(value, str):
-        return int(value) if value.removeprefix("-").isdecimal() and len(value) <= 20 else as_number(value)
-    return value
+def _refuse_references(attributes: Json) -> None:
+    """An instrumentation may upload content, and keep only its address."""
+    for name in ("gen_ai.input.messages", "gen_ai.system_instructions"):
+        if f"{name}_ref" in attributes and not attributes.get(name):
+            raise Rejected("not-replayable", f"{name} is missing: the span has only a reference, and none is fetched")
 
 
 READER = Reader("opentelemetry", _matches, _read, split=_split)

@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import BinaryIO, cast
 
+from milena.workers.exchanges.json_text import parsed
+from milena.workers.exchanges.readers import otel, reader_of
 from milena.workers.files.exceptions import JobError
-from milena.workers.files.read.containers import parquet, read_container, unreadable
+from milena.workers.files.read.containers import binary_records, read_container, unreadable
 from milena.workers.files.read.containers.byte_ranges import ByteRange, can_divide, divide
 from milena.workers.files.read.containers.cursor import TextCursor
 from milena.workers.files.read.inputs import STANDARD_INPUT, Inputs, as_text_stream, open_stored, unpacked
 from milena.workers.files.read.listing import list_files
+from milena.workers.files.read.log_events import LogEvents
 from milena.workers.files.read.sessions import join_sessions
 from milena.workers.files.records import FileRecord
 
@@ -18,11 +21,15 @@ from milena.workers.files.records import FileRecord
 class FileRecords:
     """The records of several files, in order. A file that cannot be read gives one faulty record."""
 
-    def __init__(self, files: list[str], encoding: str | None = None, *, sessions: bool = False) -> None:
+    def __init__(
+        self, files: list[str], encoding: str | None = None, *, sessions: bool = False, among: list[str] | None = None
+    ) -> None:
+        """`among` is for a run into a folder: all its files, since one that is done may hold a part of a new call."""
         self.empty_files: list[str] = []
         self.files = files
         self._encoding = encoding
         self._sessions = sessions
+        self._log_events = LogEvents(among or files, self._read_again, may_come_late=among is not None)
         self._stored: BinaryIO | None = None
         self._finished_bytes = 0
 
@@ -45,12 +52,17 @@ class FileRecords:
                 self.empty_files.append(name)
 
     def _records_of(self, file: str) -> Iterator[FileRecord]:
-        return join_sessions(self._read(file)) if self._sessions else self._read(file)
+        records = self._read(file)
+        return join_sessions(self._log_events.join(file, records)) if self._sessions else records
+
+    def _read_again(self, file: str) -> Iterator[FileRecord]:
+        """Apart from the count of bytes."""
+        return iter(FileRecords([file], self._encoding))
 
     def _ranges_of(self, file: str) -> Iterator[FileRecord | ByteRange]:
         records = self._records_of(file)
         first = next(records, None)
-        if first and not self._encoding and can_divide(file, first):
+        if first and not self._encoding and can_divide(file, first) and not _needs_others(first):
             with open(file, "rb") as stored:
                 self._stored, size = stored, os.fstat(stored.fileno()).st_size
                 yield from divide(stored, file)
@@ -67,21 +79,32 @@ class FileRecords:
 
     def _read(self, file: str) -> Iterator[FileRecord]:
         with ExitStack() as opened:
+            line = 0
             try:
                 self._stored = stored = opened.enter_context(open_stored(file))
                 data = unpacked(stored, file)
-                is_parquet = data.peek(len(parquet.MAGIC)).startswith(parquet.MAGIC)
-                cursor = None if is_parquet else TextCursor(as_text_stream(data, self._encoding))
+                records = binary_records(data, is_stored=data is stored)
+                cursor = None if records else TextCursor(as_text_stream(data, self._encoding))
+                for record in records or ():
+                    line = record.line
+                    yield record
             except JobError:
                 raise
             except Exception as error:  # each decompressor has an error class of its own
-                yield unreadable(error, 1)
+                yield unreadable(error, line + 1)
                 return
-            yield from read_container(cursor, file) if cursor else parquet.parquet_records(data, data is stored)
+            if cursor:
+                yield from read_container(cursor, file)
             self._finished_bytes, self._stored = self.bytes_read, None
 
 
-def file_records(inputs: Inputs, files: list[str] | None = None) -> FileRecords:
+def _needs_others(first: FileRecord) -> bool:
+    """Whether the records of this one's file may have to be joined, so that it cannot be divided."""
+    value = parsed(first.text)
+    return isinstance(value, dict) and reader_of(value) is otel.READER
+
+
+def file_records(inputs: Inputs, files: list[str] | None = None, among: list[str] | None = None) -> FileRecords:
     """`files` are for a caller that has listed them already."""
     files = list_files(inputs.paths).files if files is None else files
-    return FileRecords(files, inputs.encoding, sessions=not inputs.fields)
+    return FileRecords(files, inputs.encoding, sessions=not inputs.fields, among=among)

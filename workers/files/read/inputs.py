@@ -8,11 +8,12 @@ import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Any, BinaryIO, cast
 
 from milena.ir import MAX_BODY_BYTES
-from milena.workers.exchanges.exceptions import Rejected
+from milena.workers.exchanges.times import Period, chosen_time
 from milena.workers.files import stores
 from milena.workers.files.exceptions import JobError
 
@@ -20,11 +21,6 @@ STANDARD_INPUT = "-"
 
 _REMOTE_BUFFER_BYTES = 1 << 20
 MAGIC_OF_COMPRESSIONS = {b"\x1f\x8b": "gz", b"\x28\xb5\x2f\xfd": "zst", b"BZh": "bz2", b"\xfd7zXZ\0": "xz"}
-_OTHER_FILES = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
-    b"ARRO": "an Arrow file; save it as Parquet",
-}
 
 
 @dataclass(frozen=True)
@@ -35,11 +31,25 @@ class Inputs:
     format: str | None = None
     fields: Mapping[str, str] = field(default_factory=dict)
     encoding: str | None = None
+    period: Period | None = None
 
     def check_fields(self, found: Collection[str]) -> None:
         """A misspelt path would lose every answer or id in silence. `found` are the fields that some record had."""
         if unmatched := [f"--field {name}={path}" for name, path in self.fields.items() if name not in found]:
             raise JobError(f"no record has anything at {' or '.join(unmatched)}; mend the path, or leave it out")
+
+
+def period_of(since: object, until: object) -> Period | None:
+    ends, now = [], datetime.now(UTC)
+    for name, given in (("since", since), ("until", until)):
+        try:
+            ends.append(None if given is None else chosen_time(given, now))
+        except ValueError as error:
+            raise JobError(f"--{name}: {error}") from None
+    period = Period(*ends)
+    if period.since and period.until and period.since >= period.until:
+        raise JobError("--since must be before --until, whose own time is left out")
+    return period if any(ends) else None
 
 
 @contextmanager
@@ -81,8 +91,6 @@ def as_text_stream(data: "io.BufferedReader[Any]", encoding: str | None) -> IO[s
     Bytes that do not decode survive as surrogates, so they cost one record and reach the rejects file intact.
     """
     head = data.peek(4)[:4]
-    if head in _OTHER_FILES:
-        raise Rejected("unreadable-file", f"this is {_OTHER_FILES[head]}")
     return io.TextIOWrapper(data, encoding or json.detect_encoding(head), errors="surrogateescape")
 
 

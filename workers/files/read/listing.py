@@ -9,14 +9,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from milena.workers.exchanges.otlp import protobuf
 from milena.workers.files import own_outputs, stores
 from milena.workers.files.exceptions import JobError
+from milena.workers.files.read.containers import cassettes
 from milena.workers.files.read.inputs import STANDARD_INPUT, open_stored
 
 _ROTATION = r"([._-][0-9][0-9T_.:-]*)?"  # app.log.1, app.jsonl.2026-10-01, app.log-20261001
 _LOG_NAME = re.compile(
-    rf"\.(jsonl?|ndjson|z?har|sse|log|txt|out|[ct]sv|parquet){_ROTATION}$|\.(gz|zst|bz2|xz)$", re.IGNORECASE
+    rf"\.(jsonl?|ndjson|z?har|sse|log|txt|out|[ct]sv|parquet|eval){_ROTATION}$|\.(gz|zst|bz2|xz)$", re.IGNORECASE
 )
+_MAY_BE_A_LOG = re.compile(r"\.(ya?ml|pb|binpb|bin|proto(buf)?|otlp)$", re.IGNORECASE)
 _EXTENSION = re.compile(r"\.[a-z][a-z0-9]{0,7}$", re.IGNORECASE)
 _LOG_START = re.compile(rb"(\xef\xbb\xbf)?\s*(\{|\[\s*\{)|PAR1|\x1f\x8b|\x28\xb5\x2f\xfd")
 # Files that lie among logs and hold no records of their own: a Bedrock job's manifest, the large bodies that a
@@ -110,12 +113,14 @@ def _remote_files(url: str) -> list[str] | None:
 
 
 def _is_log(file: str) -> bool:
-    """By its name, or if that has no extension, as with Spark's `part-00000`, by its first bytes."""
+    """By its name, or where that says little, as Spark's `part-00000` or `.yaml` does, by its first bytes."""
     if not stores.is_url(file) and not os.path.isfile(file):
         return False
     if _LOG_NAME.search(file):
         return True
-    if not _EXTENSION.search(file):
+    if not _EXTENSION.search(file) or _MAY_BE_A_LOG.search(file):
         with suppress(OSError), open_stored(file) as stored:
-            return bool(_LOG_START.match(stored.read(64)))
+            head = stored.read(512)
+            is_plain = not _EXTENSION.search(file) and _LOG_START.match(head)
+            return bool(is_plain or protobuf.START.match(head) or cassettes.START.match(head.decode(errors="replace")))
     return False

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,8 +61,26 @@ class BatchRunner:
         """The records go back without their text. The number is that of the bytes that are kept back."""
         results = self.run(before)
         for record, _ in results:
-            record.text = ""
-        return results, self._keep_output(results) if self._output else 0
+            record.text, record.joined = "", None
+        may_repeat = any(outcome.call.identity for _, outcomes in results for outcome in outcomes)
+        return results, self._keep_output(results) if self._output and not may_repeat else 0
+
+    def write_in_parent(self, results: list[Stepped], offset: int) -> Generator[Stepped, None, int]:
+        """Gives results that came with their output, and then writes it, but for the calls that proved to be repeats.
+
+        Returns the number of bytes.
+        """
+        if self._output is None:
+            yield from results
+            return 0
+        output = [(outcome, outcome.data) for _, outcomes in results for outcome in outcomes if not outcome.problem]
+        for outcome, _ in output:
+            outcome.data = b""
+        yield from results
+        if data := b"".join([data for outcome, data in output if not outcome.problem]):
+            self._unwritten.append(data)
+            self.write([offset])
+        return len(data)
 
     def write(self, offsets: list[int]) -> None:
         """Write the output of the oldest batches."""

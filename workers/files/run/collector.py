@@ -11,6 +11,7 @@ from milena.workers.files.batch.batch_sink import BatchSink
 from milena.workers.files.batch.retries import RetriedResults
 from milena.workers.files.batch.side_file import SideFileEntry
 from milena.workers.files.outcome import RecordOutcome
+from milena.workers.files.read.repeats import SeenCalls
 from milena.workers.files.records import FileRecord
 from milena.workers.files.run.counts import RunCounts
 from milena.workers.files.run.options import Job
@@ -24,9 +25,16 @@ SHOWN_ALIKE = 5  # rejections with one cause, and missing ids, that are printed 
 
 class Collector:
     def __init__(
-        self, job: Job, step: Step, outputs: OutputFiles, counts: RunCounts, say: Callable[[str], None]
+        self,
+        job: Job,
+        step: Step,
+        outputs: OutputFiles,
+        counts: RunCounts,
+        say: Callable[[str], None],
+        seen: SeenCalls | None = None,
     ) -> None:
-        self.counts = counts
+        """`seen` has the calls that earlier runs wrote."""
+        self.counts, self._seen = counts, seen or SeenCalls()
         self._job, self._step, self._say = job, step, say
         # The main output is opened last, and so appears last.
         self.rejects = outputs.open(job.rejects) if job.rejects else None
@@ -53,6 +61,9 @@ class Collector:
 
     def add(self, record: FileRecord, outcome: RecordOutcome) -> None:
         self.counts.found_fields.update(outcome.found_fields)
+        if outcome.call.span:
+            record = record.naming(outcome.call.span)
+            outcome.skip_as_repeat(self._seen)
         if self._examples:
             self._examples.note_bad(outcome)
         if self._retries and (paired := outcome.pairing):
@@ -89,6 +100,7 @@ class Collector:
             self._output.write(outcome.data)
         if self._losses and outcome.losses:
             place = {"version": 1, "id": outcome.call.id, "file": printable(record.file), "line": record.line}
+            place |= {"span": record.span} if record.span else {}
             self._losses.write(json_line(place | {"losses": outcome.losses}))
 
     def finish(self) -> list[str]:

@@ -36,6 +36,7 @@ class Group:
         self.records += 1
         if len(self.samples) < _SAMPLES:
             sample = {"file": printable(record.file), "line": record.line}
+            sample |= {"span": record.span} if record.span else {}
             sample |= {"path": loss.path, "detail": loss.detail} if loss else {}
             self.samples.append(sample | ({"prompt": prompt} if prompt else {}))
 

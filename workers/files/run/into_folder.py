@@ -21,6 +21,7 @@ from milena.workers.files.exceptions import JobError
 from milena.workers.files.read.file_records import file_records
 from milena.workers.files.read.inputs import STANDARD_INPUT
 from milena.workers.files.read.listing import list_files, searched_folders
+from milena.workers.files.read.repeats import SeenCalls
 from milena.workers.files.run.batches import Stepped
 from milena.workers.files.run.checkpoints import STATE_NAME, Checkpoints
 from milena.workers.files.run.collector import Collector
@@ -57,7 +58,7 @@ def run_into_folder(job: Job, folder: Path, say: Callable[[str], None]) -> tuple
         options, shape = _fingerprint(step, step.options.model), _fingerprint(step, None)
         if not state.adopt(options, shape, earlier_rejects.need_a_model):
             raise JobError(f"{folder} was begun with other options; give the same ones, or name a new folder")
-        records = file_records(job.inputs, state.unfinished(files, job.ambiguous))
+        records = file_records(job.inputs, state.unfinished(files, job.ambiguous), among=files)
         earlier_rejects.note_mended(state.mended)
         counts.empty_files, counts.ambiguous_files = records.empty_files, len(state.ambiguous)
 
@@ -101,7 +102,7 @@ class _Parts:
         job, counts = self._job_for_next_part(), self.counts
         written, rejected = counts.written, counts.rejected
         with OutputFiles([*self.files, *self.earlier_rejects.files], searched_folders(job.inputs.paths)) as outputs:
-            collector = Collector(job, self.step, outputs, counts, self.say)
+            collector = Collector(job, self.step, outputs, counts, self.say, SeenCalls(self.state.database))
             for record, outcomes in results:
                 self.check_signals()
                 for outcome in outcomes:
@@ -201,6 +202,7 @@ def _fingerprint(step: Step, model: object) -> str:
     """What gives the parts their shape. The loss policy and the encoding may change, as their rejections teach."""
     inputs, options = step.inputs, step.options
     shape = [step.target, step.layout, inputs.format, dict(inputs.fields), model, options.profile]
+    shape += [inputs.period] if inputs.period else []  # What it leaves out counts as done.
     return hashlib.sha256(msgspec.json.encode([*shape, options.strip, options.auto_cache], order="sorted")).hexdigest()
 
 

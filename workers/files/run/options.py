@@ -42,6 +42,8 @@ class Job:
 
 
 def layout_of(job: Job, target: str) -> str:
+    if job.inputs.period and (job.back or job.requests):
+        raise JobError("--back and --requests account for every result; leave out --since and --until")
     if job.back:
         if job.requests or job.layout not in (None, "log"):
             raise JobError(

@@ -92,7 +92,7 @@ def _batches(records: Iterable[FileRecord | ByteRange]) -> Iterator[Batch]:
     for item in records:
         if isinstance(item, FileRecord):
             batch.append(item)
-            size += len(item.text)
+            size += len(item.joined or item.text)
         if batch and (isinstance(item, ByteRange) or size >= _BATCH_CHARACTERS or len(batch) >= _BATCH_RECORDS):
             yield batch
             batch, size = [], 0

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from multiprocessing import get_context, parent_process
@@ -83,13 +84,16 @@ class Pool:
         before, self._extent = self._extent, Future()
         self._under_way.append(self._threads.submit(self._run, batch, before, self._extent))
 
-    def next_results(self) -> list[Stepped]:
+    def next_results(self) -> Iterator[Stepped]:
         """Those of the oldest batch. All that comes before it in the output is now known, and so is its place."""
         process, results, kept_bytes = self._under_way.popleft().result()
         if kept_bytes:
             process.offsets.append(self._output_bytes)
             self._output_bytes += kept_bytes
-        return results
+            yield from results
+        else:
+            written = yield from self._runner.write_in_parent(results, self._output_bytes)
+            self._output_bytes += written
 
     def finish(self) -> None:
         """Call this once all results have been taken."""

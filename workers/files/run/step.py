@@ -17,6 +17,7 @@ from milena.workers.exchanges.convert import Converter, model_named
 from milena.workers.exchanges.exceptions import UNUSABLE, Problem, Rejected, Skipped, problem_of
 from milena.workers.exchanges.exchange import Exchange, json_line
 from milena.workers.exchanges.readers import BATCHES
+from milena.workers.exchanges.readers.origins import identity_of
 from milena.workers.files.batch import marks
 from milena.workers.files.batch.lines import batch_request, batch_result, inputs_to_embed, side_file_entry
 from milena.workers.files.batch.request_index import RequestIndex, with_request
@@ -79,12 +80,15 @@ class Step:
 
     def _outcome(self, record: FileRecord, item: Exchange | Problem) -> RecordOutcome:
         outcome = RecordOutcome(problem=item) if isinstance(item, Problem) else self._translated(item)
+        outcome.call.span = record.span
         if self.keeps_rejects and outcome.problem and not outcome.problem.skipped:
             outcome.data = reject_line(record, outcome.problem)
         return outcome
 
     def _translated(self, exchange: Exchange) -> RecordOutcome:
         outcome = RecordOutcome(call=CallSummary(exchange.log.kind, exchange.format, id=exchange.id, key=exchange.key))
+        if exchange.log.origin:
+            outcome.call.identity = identity_of(exchange)
         try:
             self._run(exchange, outcome)
         except UNUSABLE as error:

@@ -6,7 +6,7 @@ from milena.ir.model import Json
 from milena.workers.files.run.collector import SHOWN_ALIKE
 from milena.workers.files.run.counts import RunCounts
 from milena.workers.files.run.options import Job
-from milena.workers.files.wording import counted, printable
+from milena.workers.files.wording import counted, printable, span_name
 
 # The title of each table of remarks, its member in the report, and the member that says what a group is.
 REMARKS = (("Already missing in the source", "source_notes", "note"), ("Skipped", "skips", "reason"))
@@ -123,7 +123,7 @@ def _advice(report: Json) -> Iterator[str]:
 def places(group: Json, most: int | None = None) -> str:
     """`a.jsonl:1, 2, b.jsonl:7`."""
     places, previous = [], None
-    for file, line in dict.fromkeys((sample["file"], sample["line"]) for sample in group["samples"][:most]):
-        places.append(str(line) if file == previous else f"{file}:{line}")
+    for file, line, span in dict.fromkeys((at["file"], at["line"], at.get("span")) for at in group["samples"][:most]):
+        places.append((str(line) if file == previous else f"{file}:{line}") + span_name(span))
         previous = file
     return ", ".join(places)

@@ -117,9 +117,8 @@ def _columns_left_out(original: Exchange) -> list[Loss]:
     if original.log.kind == "log":
         return []
     detail = "A fine-tuning line has no place for a row's other columns."
-    columns = (
-        name for name, value in original.log.members.items() if value is not None and name not in ("id", *GRADES)
-    )
+    no_content = ("id", *GRADES, *(original.log.origin or ()))
+    columns = (name for name, value in original.log.members.items() if value is not None and name not in no_content)
     return [Loss(name, "metadata", "dropped", "advisory", detail) for name in columns]
 
 

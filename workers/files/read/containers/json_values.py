@@ -1,4 +1,4 @@
-"""JSON Lines, pretty-printed JSON, arrays, HARs, OTLP and Anthropic's `{"requests": [...]}`, cut into records.
+"""JSON Lines, pretty-printed JSON, arrays, and documents that list records, as a HAR or OTLP does, cut into records.
 
 The standard library's decoder only finds where each value ends, and the value's own text is passed on. So one parser
 reads every record however it was saved, every record has a line number, and reading goes on after a broken one. An
@@ -28,8 +28,11 @@ _HAR: Final = re.compile(r'\{\s*"log"\s*:\s*\{(?=\s*"(version|creator|browser|pa
 _REQUESTS: Final = re.compile(r'\{\s*"requests"\s*:\s*(?=\[)')
 # Gemini's batchEmbedContents has `requests` too, but is one call.
 _EMBEDDING_INPUTS = re.compile(r'\[\s*\{([^{}\[\]]|\{[^{}]*\})*"content"\s*:\s*\{')
-_OTLP: Final = re.compile(r'\{(?=\s*"resource(S|_s)pans"\s*:\s*\[)')
-_HOLDER: Final = re.compile("|".join(each.pattern for each in (_HAR, _REQUESTS, _OTLP)))
+_OTLP: Final = re.compile(r'\{(?=\s*"resource(Spans|_spans|Logs|_logs)"\s*:\s*\[)')
+_CASSETTE: Final = re.compile(r'\{(?=\s*("version"\s*:\s*1\s*,\s*)?"interactions"\s*:\s*\[\s*\{\s*"request"\s*:)')
+_EVAL_LOG: Final = re.compile(r'\{(?=\s*"version"\s*:\s*\d+\s*,\s*"status"\s*:\s*"\w+"\s*,\s*"eval"\s*:)')
+_LISTS: Final = ((_OTLP, SPAN_PATH), (_CASSETTE, (("interactions",),)), (_EVAL_LOG, (("samples",),)))
+_HOLDER: Final = re.compile("|".join(each.pattern for each in (_HAR, _REQUESTS, _OTLP, _CASSETTE, _EVAL_LOG)))
 _JOINED: Final = re.compile(r'\}\{"')  # on JSON, where quotes abound, this searches twice as fast as `in`
 _MEMBER_NAME = re.compile(r'\s*,?\s*"([^"\n]*)"\s*:')
 # Numbers are not converted: only the extent matters here, and `int` refuses very long ones.
@@ -44,17 +47,9 @@ def json_records(cursor: TextCursor, one_per_line: bool = False) -> Iterator[Fil
             cursor.skip(first)
         elif _ARRAY.match(head):
             yield from _array(cursor)
-        elif (opening := _REQUESTS.match(head)) and not _EMBEDDING_INPUTS.match(head, opening.end()):
+        elif (opening := _HOLDER.match(head)) and not _is_one_call(head):
             cursor.skip(opening[0])
-            yield from _elements(cursor)
-            yield from _rest_of_object(cursor)
-        elif opening := _HAR.match(head):
-            cursor.skip(opening[0])
-            yield from _rest_of_object(cursor, (("entries",),))
-            yield from _rest_of_object(cursor)
-        elif opening := _OTLP.match(head):
-            cursor.skip(opening[0])
-            yield from _rest_of_object(cursor, SPAN_PATH)
+            yield from _held_records(cursor, head)
         elif one_per_line and first == "{" and _is_one_object(text := cursor.peek_line(MAX_BODY_BYTES)):
             # The usual case is not parsed here at all, which leaves the work to the other processes.
             yield FileRecord(text[:-1], cursor.line)
@@ -64,6 +59,21 @@ def json_records(cursor: TextCursor, one_per_line: bool = False) -> Iterator[Fil
             # Where records share one endless line, looking for its end each time would take quadratic time.
             one_per_line = "\n" not in record.text and cursor.peek(1) == "\n"
             yield record
+
+
+def _is_one_call(head: str) -> bool:
+    opening = _REQUESTS.match(head)
+    return bool(opening and _EMBEDDING_INPUTS.match(head, opening.end()))
+
+
+def _held_records(cursor: TextCursor, head: str) -> Iterator[FileRecord]:
+    """Those of a document that lists them. `head` is its start, and the cursor is past what `_HOLDER` matched."""
+    for opening, path in _LISTS:
+        if opening.match(head):
+            yield from _rest_of_object(cursor, path)
+            return
+    yield from _rest_of_object(cursor, (("entries",),)) if _HAR.match(head) else _elements(cursor)
+    yield from _rest_of_object(cursor)
 
 
 def records_of_lines(lines: list[str]) -> list[FileRecord] | None:

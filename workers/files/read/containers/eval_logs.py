@@ -1,0 +1,47 @@
+"""Inspect AI's `.eval`, a zip archive with a member for each sample. A record's line is its sample's number."""
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import IO
+
+from milena.ir import MAX_BODY_BYTES
+from milena.workers.exchanges.exceptions import Rejected
+from milena.workers.files.read.containers.json_values import TOO_LARGE
+from milena.workers.files.records import FileRecord
+
+MAGIC = b"PK\x03\x04"
+
+_HEADERS = ("header.json", "_journal/start.json")  # The first is written only when the evaluation ends.
+
+
+def eval_records(data: IO[bytes], is_stored: bool) -> Iterator[FileRecord]:
+    """`is_stored` says that these are a file's own bytes, which were not unpacked."""
+    if sys.version_info >= (3, 14):
+        import zipfile
+    else:
+        from backports.zstd import zipfile  # Newer logs are compressed with zstd.
+
+    with ExitStack() as stack:
+        if not (is_stored and data.seekable()):  # the archive's index is at its end
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(data, copy)
+            data = copy
+        try:
+            archive = stack.enter_context(zipfile.ZipFile(data))
+        except zipfile.BadZipFile:
+            raise Rejected("unreadable-file", "this is a zip archive that is cut or damaged") from None
+        names = dict.fromkeys(archive.namelist())  # A sample that was run again is there twice, and the last counts.
+        if names.keys().isdisjoint(_HEADERS):
+            cause = "this is a zip archive or an Excel workbook; unpack it, or save it as CSV"
+            raise Rejected("unreadable-file", cause)
+        samples = (name for name in names if name.startswith("samples/") and name.endswith(".json"))
+        for number, name in enumerate(samples, 1):
+            with archive.open(name) as member:
+                sample = member.read(MAX_BODY_BYTES + 1)
+            if len(sample) > MAX_BODY_BYTES:
+                yield FileRecord("", number, fault=TOO_LARGE)
+            else:
+                yield FileRecord(sample.decode(errors="surrogateescape"), number)

@@ -1,0 +1,124 @@
+"""Joins OpenTelemetry's log events to their spans, wherever in a run's files each lies.
+
+Nothing is done until a record needs it: an event with content, or a call's span without. Then all the files are read
+once more, and such events and spans go into a table on disk. What cannot be read twice, as standard input cannot, is
+kept there whole from that point on. A record keeps its place and its text, and gains what is to be read in its stead:
+
+    the record                                  is read as
+    -----------------------------------------   ------------------------------------------------------------
+    a call's span without content               the span with its events
+    the last event of a span that is missing    its events alone, which the reader may refuse
+    any other event                             nothing: it is skipped
+
+A run into a folder may meet a call's last event a night after its span. There that event is the whole call too, and the
+folder writes the call once (repeats.py).
+"""
+
+import os
+import pickle
+import sqlite3
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+import msgspec
+
+from milena.ir.model import Json
+from milena.workers.exchanges.json_text import parse, parsed
+from milena.workers.exchanges.otlp import log_events as otlp
+from milena.workers.files import stores
+from milena.workers.files.read.inputs import STANDARD_INPUT
+from milena.workers.files.records import FileRecord
+
+_TABLES = """
+PRAGMA journal_mode = OFF;
+CREATE TABLE events (span TEXT, file BLOB, position INTEGER, text TEXT);
+CREATE INDEX events_by_span ON events (span);
+CREATE TABLE spans (span TEXT PRIMARY KEY, text TEXT);  -- no text where it has content of its own
+CREATE TABLE kept (file BLOB, record BLOB);
+"""
+_READ_WITH_ITS_SPAN = ("skipped", "a log event, which is read with its span")
+_CONTENT_MARKS = ('"gen_ai.input.messages"', '"gen_ai.prompt.0.content"')
+
+_Numbered = tuple[int, FileRecord]
+
+
+class LogEvents:
+    def __init__(self, files: list[str], read: Callable[[str], Iterator[FileRecord]], may_come_late: bool) -> None:
+        self._files, self._read, self._may_come_late = files, read, may_come_late
+        self._table: sqlite3.Connection | None = None
+        self._begun: set[str] = set()
+
+    def join(self, file: str, unread: Iterator[FileRecord]) -> Iterator[FileRecord]:
+        self._begun.add(file)
+        was_kept = self._table is not None and not _can_be_read_again(file)
+        records = self._kept(file) if was_kept else enumerate(unread)
+        while numbered := next(records, None):
+            position, record = numbered
+            if "gen_ai." in record.text and (value := _to_be_joined(record.text)):
+                if self._table is None and not _can_be_read_again(file):
+                    self._fill({file: chain([numbered], records)})
+                    records = self._kept(file)
+                    continue
+                self._join(self._table or self._fill({}), file, position, record, value)
+            yield record
+
+    def _fill(self, unread: dict[str, Iterator[_Numbered]]) -> sqlite3.Connection:
+        """`unread` is the rest of the file that is being read, if that cannot be read again."""
+        self._table = table = sqlite3.connect("")  # a private temporary file, so what is unpickled is this run's own
+        table.executescript(_TABLES)
+        for file in dict.fromkeys(self._files):
+            must_keep = not _can_be_read_again(file)
+            if must_keep and file in self._begun and file not in unread:
+                continue
+            for position, record in unread.get(file) or enumerate(self._read(file)):
+                if must_keep:
+                    numbered = pickle.dumps((position, record))
+                    table.execute("INSERT INTO kept VALUES (?, ?)", (os.fsencode(file), numbered))
+                if "gen_ai." in record.text:
+                    _note(table, file, position, record.text)
+        return table
+
+    def _kept(self, file: str) -> Iterator[_Numbered]:
+        assert self._table is not None
+        rows = self._table.execute("SELECT record FROM kept WHERE file = ? ORDER BY rowid", (os.fsencode(file),))
+        return (pickle.loads(record) for (record,) in rows)
+
+    def _join(self, table: sqlite3.Connection, file: str, position: int, record: FileRecord, value: Json) -> None:
+        key = otlp.span_key(value)
+        span: Json | None = value
+        if otlp.is_event(value):
+            query = "SELECT file, position FROM events WHERE span = ? ORDER BY rowid DESC"
+            is_last = table.execute(query, (key,)).fetchone() == (os.fsencode(file), position)
+            found = table.execute("SELECT text FROM spans WHERE span = ?", (key,)).fetchone()
+            if not is_last or (found and not (found[0] and self._may_come_late)):
+                record.fault = _READ_WITH_ITS_SPAN
+                return
+            span = found and parse(found[0])
+        rows = table.execute("SELECT file, text FROM events WHERE span = ? ORDER BY rowid", (key,)).fetchall()
+        if rows:
+            events = ((export, parse(text)) for export, text in rows)
+            record.joined = msgspec.json.encode(otlp.joined(span, events)).decode()
+
+
+def _to_be_joined(text: str) -> Json | None:
+    """The value of an event with content, or of a call's span without. Most spans need not be parsed to tell."""
+    if any(mark in text for mark in _CONTENT_MARKS) and otlp.DETAILS not in text:
+        return None
+    value = parsed(text)
+    if not isinstance(value, dict) or not otlp.span_key(value):
+        return None
+    return value if otlp.holds_content(value) or (otlp.is_models_span(value) and otlp.lacks_content(value)) else None
+
+
+def _note(table: sqlite3.Connection, file: str, position: int, text: str) -> None:
+    value = parsed(text)
+    if not isinstance(value, dict) or not (key := otlp.span_key(value)):
+        return
+    if otlp.holds_content(value):
+        table.execute("INSERT INTO events VALUES (?, ?, ?, ?)", (key, os.fsencode(file), position, text))
+    elif otlp.is_models_span(value):
+        table.execute("REPLACE INTO spans VALUES (?, ?)", (key, text if otlp.lacks_content(value) else None))
+
+
+def _can_be_read_again(file: str) -> bool:
+    return file != STANDARD_INPUT and (stores.is_url(file) or os.path.isfile(file))
