@@ -38,7 +38,8 @@ def framed(value):
 def test_every_layout_comes_out_as_the_file_job_writes_it(worker, form):
     records = list(logs.TRACES.values())
     done = worker().send(*((None, form(record), {}) for record in records))
-    assert lines(done) == list(api.translate(records, "anthropic", model="claude-opus-5"))
+    alone = [line for record in records for line in api.translate([record], "anthropic", model="claude-opus-5")]
+    assert lines(done) == alone
     assert (len(lines(done)), done.reasons, done.stored) == (len(records), [], {})
 
 
