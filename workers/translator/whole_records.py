@@ -27,13 +27,7 @@ from milena.workers.translator.routing import InputRecord, Routing, lacks_contex
 
 def translate_request(publisher: Publisher, received: InputRecord, routing: Routing) -> None:
     call, source, is_shared = received.envelope.call, routing.source or "", len(routing.targets) > 1
-
-    def forward(target: str) -> Translated:
-        own_call = _branch_of(call, target) if is_shared else call
-        prepared = _prepare(publisher, received, source, own_call, routing.choices[target])
-        return _send_request(publisher, received, prepared)
-
-    problems = _for_each_target(publisher, received, routing, forward)
+    problems = _for_each_target(publisher, received, routing, lambda to: _forward(publisher, received, routing, to))
     if not (problems or routing.problem) or not routing.source:
         return
     names_providers = any(publisher.config.format_of(target) != target for target in routing.targets)
@@ -138,6 +132,12 @@ def count_request_losses(publisher: Publisher, answer: InputRecord, routing: Rou
             publisher.outbox.stats.loss(
                 publisher.route, (routing.context.format, routing.source, code, severity), count, place
             )
+
+
+def _forward(publisher: Publisher, received: InputRecord, routing: Routing, target: str) -> Translated:
+    call = _branch_of(received.envelope.call, target) if len(routing.targets) > 1 else received.envelope.call
+    prepared = _prepare(publisher, received, routing.source or "", call, routing.choices[target])
+    return _send_request(publisher, received, prepared)
 
 
 def _branch_of(call: CallFacts, target: str) -> CallFacts:
