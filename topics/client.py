@@ -29,6 +29,8 @@ from milena.topics.config import Config
 from milena.topics.config.model import DEFAULT_ROUTE, InputTopic, as_names
 from milena.topics.contract import (
     CALL_ID,
+    JOB,
+    MAX_JOB_BYTES,
     SEQ,
     WANTS_KEEP_ALIVES,
     Envelope,
@@ -159,6 +161,7 @@ class Connection:
         operation: ir.Operation = "chat",
         format: str | None = None,
         priority: Priority | None = None,
+        job: str | None = None,
     ) -> Envelope:
         """A request's headers, checked. `format` is by default the first."""
         targets = as_names(to) if isinstance(to, str) else tuple(to or ())
@@ -167,6 +170,10 @@ class Connection:
         )
         written.call.priority = priority
         written.others = [(name, encode_value(value)) for name, value in (headers or {}).items()]
+        if job:
+            if len(job.encode()) > MAX_JOB_BYTES:
+                raise ValueError(f"a job's name must be at most {MAX_JOB_BYTES} bytes long")
+            written.others.append((JOB, job.encode()))
         envelope = read_envelope(written.headers(), "requests", self.input.defaults, self._config.providers)
         if not (envelope.to or self.input.to or self._config.models):
             raise ValueError("a call needs exactly one target: pass `to`")
@@ -247,13 +254,15 @@ class Client(Connection):
         timeout: float = DEFAULT_TIMEOUT,
         operation: ir.Operation = "chat",
         priority: Priority | None = None,
+        job: str | None = None,
     ) -> Answer:
         """The whole response. Raises CallFailed, or TimeoutError after `timeout` seconds of silence.
 
         `to` is a provider or a format, unless the route or `[models]` decides. `model` is for formats that keep it in
-        the URL. A call is interactive, unless `priority` or the route's headers make it a batch call.
+        the URL. A call is interactive, unless `priority` or the route's headers make it a batch call. `job`
+        names a group of calls, which `milena calls` can list, sum and cancel.
         """
-        request = self.envelope(to, model, headers, stream=False, operation=operation, priority=priority)
+        request = self.envelope(to, model, headers, stream=False, operation=operation, priority=priority, job=job)
         if len(request.to or self.input.to) > 1:
             raise ValueError("`call` needs exactly one target; `call_each` takes several")
         (result,) = (await self._collect(body, request, timeout)).values()
@@ -271,9 +280,10 @@ class Client(Connection):
         timeout: float = DEFAULT_TIMEOUT,
         operation: ir.Operation = "chat",
         priority: Priority | None = None,
+        job: str | None = None,
     ) -> dict[str, Answer | CallFailed]:
         """One request to several targets, and what became of it at each. A failure is returned, and not raised."""
-        request = self.envelope(to, model, headers, stream=False, operation=operation, priority=priority)
+        request = self.envelope(to, model, headers, stream=False, operation=operation, priority=priority, job=job)
         results = await self._collect(body, request, timeout)
         return {target: results.get(target) or results[None] for target in request.to}
 
@@ -286,6 +296,7 @@ class Client(Connection):
         headers: Mapping[str, str] | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         priority: Priority | None = None,
+        job: str | None = None,
     ) -> AsyncIterator[Answer]:
         """The chunks as they arrive. A stream that does not end whole raises CallFailed after its last chunk.
 
@@ -294,7 +305,7 @@ class Client(Connection):
         """
         last_chunks: dict[str | None, Answer] = {}
         failures = []
-        request = self.envelope(to, model, headers, stream=True, priority=priority)
+        request = self.envelope(to, model, headers, stream=True, priority=priority, job=job)
         async with aclosing(self.exchange(body, request, timeout)) as batches:
             async for records in batches:
                 for envelope, answer in records:

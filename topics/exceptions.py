@@ -9,6 +9,10 @@ class Unreachable(SetupError):
     """No broker answered. Unlike other set-up errors, this one may pass by itself."""
 
 
+class TakenOver(SetupError):
+    """Another run of a command has taken its transactional id."""
+
+
 class ContractError(Exception):
     """A record breaks the contract. `code` is `bad-header`, `unknown-format` or `missing-key`."""
 

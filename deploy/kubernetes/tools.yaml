@@ -1,4 +1,4 @@
-# Where people run `milena tail`, `translate` and `dead-letters`, which the workers' own user may not:
+# Where people run `milena tail`, `translate`, `calls` and `dead-letters`, which the workers' own user may not:
 #   kubectl -n kafka exec -it deploy/milena-tools -- bash
 # Whoever may enter this pod can read every prompt and answer.
 apiVersion: kafka.strimzi.io/v1
@@ -12,12 +12,17 @@ spec:
     type: simple
     acls:
       - {resource: {type: topic, name: milena., patternType: prefix}, operations: [Read]}
-      # The rest is for `dead-letters replay`.
+      # The rest is for `dead-letters replay`, `calls retry` and `calls cancel`.
       - {resource: {type: topic, name: milena.requests, patternType: literal}, operations: [Write]}
       - {resource: {type: topic, name: milena.requests.interactive, patternType: literal}, operations: [Write]}
       - {resource: {type: topic, name: milena.responses, patternType: literal}, operations: [Write]}
       - {resource: {type: topic, name: milena.dead-letters, patternType: literal}, operations: [Write]}
+      - {resource: {type: topic, name: milena.gateway.default.requests, patternType: literal}, operations: [Write]}
+      - {resource: {type: topic, name: milena.retried-calls, patternType: literal}, operations: [Write]}
+      - {resource: {type: topic, name: milena.cancellations, patternType: literal}, operations: [Write]}
+      - {resource: {type: topic, name: milena.handovers, patternType: literal}, operations: [Write]}
       - {resource: {type: transactionalId, name: milena-replay, patternType: literal}, operations: [Write]}
+      - {resource: {type: transactionalId, name: milena-retry, patternType: literal}, operations: [Write]}
 ---
 apiVersion: apps/v1
 kind: Deployment

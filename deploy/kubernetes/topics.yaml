@@ -43,6 +43,20 @@ spec:
 apiVersion: kafka.strimzi.io/v1
 kind: KafkaTopic
 metadata:
+  name: milena.gateway.default.requests
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.gateway.default.requests
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
   name: milena.anthropic.requests
   labels:
     strimzi.io/cluster: kafka
@@ -253,6 +267,20 @@ spec:
 apiVersion: kafka.strimzi.io/v1
 kind: KafkaTopic
 metadata:
+  name: milena.gateway.default.responses
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.gateway.default.responses
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
   name: milena.losses
   labels:
     strimzi.io/cluster: kafka
@@ -277,6 +305,21 @@ spec:
   config:
     max.message.bytes: '34603008'
     retention.ms: '2592000000'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.calls
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.calls
+  partitions: 12
+  replicas: 3
+  config:
+    max.message.bytes: '34603008'
+    retention.ms: '8640000000'
     min.insync.replicas: '2'
 ---
 apiVersion: kafka.strimzi.io/v1
@@ -328,6 +371,37 @@ spec:
     min.insync.replicas: '2'
 ---
 apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.quotas
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.quotas
+  partitions: 1
+  replicas: 3
+  config:
+    cleanup.policy: compact,delete
+    retention.ms: '3024000000'
+    segment.ms: '86400000'
+    segment.bytes: '4194304'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
+kind: KafkaTopic
+metadata:
+  name: milena.retried-calls
+  labels:
+    strimzi.io/cluster: kafka
+spec:
+  topicName: milena.retried-calls
+  partitions: 1
+  replicas: 3
+  config:
+    retention.ms: '8640000000'
+    min.insync.replicas: '2'
+---
+apiVersion: kafka.strimzi.io/v1
 kind: KafkaUser
 metadata:
   name: milena
@@ -356,6 +430,13 @@ spec:
     - resource:
         type: topic
         name: milena.requests.interactive
+        patternType: literal
+      operations:
+      - Read
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.gateway.default.requests
         patternType: literal
       operations:
       - Read
@@ -467,6 +548,13 @@ spec:
       - DescribeConfigs
     - resource:
         type: topic
+        name: milena.gateway.default.responses
+        patternType: literal
+      operations:
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: topic
         name: milena.losses
         patternType: literal
       operations:
@@ -475,6 +563,13 @@ spec:
     - resource:
         type: topic
         name: milena.dead-letters
+        patternType: literal
+      operations:
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.calls
         patternType: literal
       operations:
       - Write

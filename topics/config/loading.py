@@ -179,6 +179,7 @@ def _check_topics(config: Config) -> None:
         (config.losses_topic, "the losses topic"),
         (config.dead_letters_topic, "the dead-letter topic"),
         (config.ledger_topic, "the ledger"),
+        (config.receipts_topic, "the receipts of retries"),
         (config.changelog_topic, "the changelog"),
     ]
     if config.providers:

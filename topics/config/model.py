@@ -137,6 +137,11 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
         return f"{self.prefix}.calls"
 
     @property
+    def receipts_topic(self) -> str:
+        """Which calls `milena calls retry` has made again."""
+        return f"{self.prefix}.retried-calls"
+
+    @property
     def changelog_topic(self) -> str:
         """Named after the group, because stream state belongs with the offsets that it reflects."""
         return f"{self.group_id}.changelog"

@@ -11,7 +11,7 @@ from aiokafka import errors
 
 from milena.topics.config import Config
 from milena.topics.contract import Header
-from milena.topics.exceptions import SetupError, Unreachable
+from milena.topics.exceptions import SetupError, TakenOver, Unreachable
 from milena.topics.kafka.describe import require_existing
 from milena.topics.kafka.internals.cluster import Cluster
 from milena.topics.kafka.internals.producer import OF_A_RECORD, TOO_LARGE, Producer, Refused
@@ -260,7 +260,7 @@ def _explained() -> Iterator[None]:
     except (TimeoutError, RequestUnanswered, TransactionTooSlow):
         raise Unreachable(_SILENT) from None
     except (errors.InvalidProducerEpoch, errors.ProducerFenced):
-        raise SetupError("Another run of this command has taken over.") from None
+        raise TakenOver("Another run of this command has taken over.") from None
     except errors.TransactionalIdAuthorizationFailed:
         raise SetupError("This user lacks Write on the transactional id, which starts with the group's name.") from None
     except WriteRefused as refusal:

@@ -10,7 +10,16 @@ from milena.topics.config.model import DEFAULT_ROUTE, MIB
 from milena.topics.exceptions import SetupError
 
 TopicRole = Literal[
-    "input", "output", "losses", "dead-letters", "ledger", "changelog", "cancellations", "handovers", "quotas"
+    "input",
+    "output",
+    "losses",
+    "dead-letters",
+    "ledger",
+    "changelog",
+    "cancellations",
+    "handovers",
+    "quotas",
+    "receipts",
 ]
 
 CHANGELOG_RECORD_BYTES = 8 * MIB  # A worker cuts longer state into pieces, because a record must fit in a segment.
@@ -88,7 +97,9 @@ def executor_topics(config: Config) -> list[TopicPlan]:
 
 
 def all_topics(config: Config) -> list[TopicPlan]:
-    return [*planned_topics(config), *executor_topics(config)]
+    # A receipt is kept for as long as the ledger's record of the call that it is for.
+    receipts = TopicPlan(config.receipts_topic, "receipts", {"retention.ms": str(100 * _DAY_MS)}, 1)
+    return [*planned_topics(config), *executor_topics(config), receipts]
 
 
 def executor_outputs(config: Config) -> list[str]:

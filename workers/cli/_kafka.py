@@ -112,7 +112,7 @@ header_option = click.option(
 )
 
 
-def _check_job(context: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
+def check_job(context: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
     from milena.topics.contract import MAX_JOB_BYTES
 
     if name is not None and not (name.isprintable() and 0 < len(name.encode()) <= MAX_JOB_BYTES):
@@ -121,7 +121,7 @@ def _check_job(context: click.Context, parameter: click.Parameter, name: str | N
 
 
 job_option = click.option(
-    "--job", metavar="NAME", callback=_check_job, help="A name for these calls, by which `milena calls` finds them."
+    "--job", metavar="NAME", callback=check_job, help="A name for these calls, by which `milena calls` finds them."
 )
 
 

@@ -27,9 +27,7 @@ if TYPE_CHECKING:
 @click.option("-n", "--lines", "limit", type=click.IntRange(1), metavar="N", help="Stop after N lines.")
 @click.option("--new", is_flag=True, help="Skip what is there already, and follow.")
 @click.option("--partition", type=click.IntRange(0), help="Only this partition.")
-@click.option(
-    "--offset", type=click.IntRange(0), help="Start at this offset of --partition, with a whole stream."
-)
+@click.option("--offset", type=click.IntRange(0), help="Start at this offset of --partition, with a whole stream.")
 @click.option("--key", help="Only records with this key.")
 @click.option("--call-id", metavar="ID", help="Only records with this llm-call-id.")
 @route_option

@@ -21,7 +21,7 @@ from milena.topics.contract import DEADLINE, FALLBACKS, MODEL, PRIORITY
 from milena.topics.kafka.reader import TopicRecord
 from milena.topics.kafka.rereader import Rereader
 from milena.workers.executor.call import ProviderCall, ProviderServices
-from milena.workers.executor.notices import CallName
+from milena.workers.executor.notices import CallName, jobs_of
 from milena.workers.executor.partition import OwnedPartition
 
 MOST_LANES_BEHIND: Final = 64  # in one partition. Beyond that its reading pauses.
@@ -141,7 +141,7 @@ class Intake:
 
     def _start_call(self, partition: OwnedPartition, record: TopicRecord, lane: int) -> None:
         call, size = ProviderCall(self._services, partition, record), len(record.value or b"")
-        names: list[CallName] = [name for name in (call.facts.id, record.key) if name]
+        names: list[CallName] = [name for name in (call.facts.id, record.key, *jobs_of(call.facts)) if name]
 
         def forget(task: asyncio.Task[None]) -> None:
             del partition.tasks[record.offset]

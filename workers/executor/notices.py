@@ -6,7 +6,8 @@ reports, and takes the calls over only if they stop coming.
 
 A caller cancels a call by writing its id to the cancellations topic, or on the default route only its key. The request
 may still be far back in a backlog, so cancellations are remembered. Keys are used again, so one that names only a key
-holds for the requests that were sent before it. A worker that ends a stream early cancels too, in its transaction.
+holds for the requests that were sent before it. A worker that ends a stream early cancels too, in its transaction. An
+operator cancels a whole job on the handovers topic (topics/cancellations.py), and that too holds for what came before.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ from typing import NamedTuple
 
 from aiokafka import TopicPartition
 
+from milena.topics.cancellations import Job
 from milena.topics.config import Config
 from milena.topics.config.model import DEFAULT_ROUTE
 from milena.topics.contract import CALL_ID, CallFacts, last_header
@@ -31,7 +33,7 @@ _REMEMBERED_CANCELLATIONS = 200_000
 _REMEMBERED_EPOCHS = 64  # of each partition
 _LONGEST_KEY = 1024
 
-CallName = str | bytes  # a call's id, or its request's key
+CallName = str | bytes | Job  # a call's id, its request's key, or its job
 
 
 class Handover(NamedTuple):
@@ -44,6 +46,11 @@ def handover_record(config: Config, partition: TopicPartition, progress: Partiti
     return OutgoingRecord(config.handovers_topic, key.encode(), progress.encode().encode(), [], partition=0)
 
 
+def jobs_of(call: CallFacts) -> list[Job]:
+    """The names under which its job may be cancelled."""
+    return [Job(call.job), Job(call.job, call.caller or call.route)] if call.job else []
+
+
 class Notices:
     """Call `open`, and then run `follow` in a task."""
 
@@ -51,6 +58,7 @@ class Notices:
         self.on_cancellation: list[Callable[[CallName], None]] = []
         self._config = config
         self._cancelled_at: dict[CallName, int] = {}
+        self._jobs_cancelled_at: dict[Job, int] = {}  # Apart, so that no flood of cancellations pushes one out.
         self._handovers: defaultdict[TopicPartition, dict[int, Handover]] = defaultdict(dict)
 
     async def open(self, resources: AsyncExitStack) -> None:
@@ -79,6 +87,10 @@ class Notices:
     def is_cancelled(self, call: CallFacts, request: TopicRecord) -> bool:
         if call.id in self._cancelled_at:
             return True
+        if call.job and self._jobs_cancelled_at:
+            by_job = max(self._jobs_cancelled_at.get(job, 0) for job in jobs_of(call))
+            if by_job and (call.sent_at or request.timestamp) <= by_job:
+                return True
         by_key = self._cancelled_at.get(request.key or b"") if call.route in (None, DEFAULT_ROUTE) else None
         return by_key is not None and (call.sent_at or request.timestamp) <= by_key
 
@@ -98,6 +110,10 @@ class Notices:
         if record.topic == self._config.cancellations_topic:
             named = last_header(record.headers, CALL_ID)
             self._note_cancellation(named.decode(errors="replace") if named else record.key, record.timestamp)
+        elif job := Job.cancelled_by(record.key):
+            self._jobs_cancelled_at[job] = max(record.timestamp, self._jobs_cancelled_at.get(job, 0))
+            for listener in self.on_cancellation:
+                listener(job)
         elif record.key and (progress := PartitionProgress.decode((record.value or b"").decode(errors="replace"))):
             topic, number, _ = record.key.decode().split("/")
             reports = self._handovers[TopicPartition(topic, int(number))]
@@ -106,7 +122,7 @@ class Notices:
             if len(reports) > _REMEMBERED_EPOCHS:
                 del reports[next(iter(reports))]
 
-    def _note_cancellation(self, name: CallName | None, timestamp: int) -> None:
+    def _note_cancellation(self, name: str | bytes | None, timestamp: int) -> None:
         if not name or len(name) > _LONGEST_KEY:
             return
         self._cancelled_at[name] = max(timestamp, self._cancelled_at.pop(name, 0))

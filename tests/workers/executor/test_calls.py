@@ -243,6 +243,29 @@ def test_a_cancelled_stream_closes_its_connection_and_a_waiting_call_is_never_ma
     assert wait_for(lambda: pipeline.executor.metric("milena_cost_dollars_total", gen_ai_request_model="m")) == 3.4
 
 
+def test_a_cancelled_job_ends_with_its_whole_backlog_and_no_other(pipeline, scripted, tmp_path):
+    config, log = pipeline.config, tmp_path / "log.jsonl"
+    log.write_text("\n".join(json.dumps({"id": f"j{n}", "request": chat_request(f"hang j{n}")}) for n in range(150)))
+
+    async def work(client):
+        sent = ("--to", "twin", "--execute", "--job", "night", log)
+        await asyncio.to_thread(milena, "send", *pipeline.flags, *sent)
+        await asyncio.to_thread(wait_for, lambda: any(prompt.startswith("hang j") for prompt in list(scripted.calls)))
+        spared = asyncio.create_task(client.call(chat_request("spared"), to="twin", job="day", priority="batch"))
+        for job in (["--job", "day", "--caller", "another"], ["--job", "night"]):
+            await asyncio.to_thread(milena, "calls", "cancel", *pipeline.flags, *job)
+        return await spared, await client.call(chat_request("next night"), to="twin", job="night")
+
+    def of_the_job(records):
+        return [record for record in records if record.headers.get("llm-job") == "night" and record.key[:1] == b"j"]
+
+    assert list(map(text_of, pipeline.use(work))) == ["spared", "next night"]
+    topic = f"{config.prefix}.openai-chat.responses"
+    ends = of_the_job(consume(config.kafka.bootstrap_servers, topic, until=lambda seen: len(of_the_job(seen)) == 150))
+    assert all(b"cancelled" in record.value for record in ends)
+    assert sum(prompt.startswith("hang j") for prompt in scripted.calls) == 1
+
+
 def test_a_client_reads_only_its_own_partition(pipeline):
     async def work(client):
         calls = [client.call(chat_request("Hi"), to="wild", headers={"who": "me"}) for _ in range(12)]
