@@ -15,6 +15,7 @@ from milena.topics.kafka.clients import Consumer, new_consumer, running
 from milena.topics.kafka.describe import require_existing
 
 _POLL_MS = 200
+_BATCH_RECORDS = 2000  # One fetch of small, compressed records may hold hundreds of thousands.
 _PATIENT_POLL_MS = 3000
 _USUAL_METADATA_MS = 30_000
 _METADATA_MS = 1000  # how soon a reader that follows a topic learns of new partitions
@@ -103,6 +104,17 @@ class TopicReader:
                 batch += [record for record in records if record.offset < self._ends[partition]]
             yield batch
 
+    async def skip_to_time(self, timestamp: int) -> None:
+        """In each partition, go to the first record that is no older. Older ones may still follow it."""
+        with _explained():
+            found = await self._consumer.offsets_for_times(dict.fromkeys(self._ends, timestamp))
+        for partition, end in self._ends.items():
+            self._consumer.seek(partition, min(found[partition].offset, end) if found.get(partition) else end)
+
+    def skip_to_offset(self, topic: str, partition: int, offset: int) -> None:
+        place = TopicPartition(topic, partition)
+        self._consumer.seek(place, min(offset, self._ends[place]))
+
     async def _add_new_partitions(self) -> None:
         """All that a new partition holds was written after this reader took its place, so it is read from the start."""
         consumer, known = self._consumer, self._consumer.assignment()
@@ -132,7 +144,9 @@ class TopicReader:
 
     async def _poll(self) -> dict[TopicPartition, list[TopicRecord]]:
         with _explained():
-            batches: dict[TopicPartition, list[TopicRecord]] = await self._consumer.getmany(timeout_ms=self._poll_ms)
+            batches: dict[TopicPartition, list[TopicRecord]] = await self._consumer.getmany(
+                timeout_ms=self._poll_ms, max_records=_BATCH_RECORDS
+            )
         return batches
 
     def _starts(self, beginnings: dict[TopicPartition, int]) -> dict[TopicPartition, int]:

@@ -10,7 +10,7 @@ import msgspec
 
 from milena.topics.config import Config
 from milena.topics.exceptions import SetupError
-from milena.topics.kafka.seeking import SeekingReader
+from milena.topics.kafka.reader import TopicReader
 from milena.topics.ledger import LEDGER_VERSION, CallRecord
 from milena.topics.reports import ReportError
 
@@ -62,7 +62,7 @@ class Ledger:
     async def read(self, since: int | None, holding: bytes = b"") -> AsyncIterator[list[StoredCall]]:
         """Batches of the records that are there now. Only those that hold these bytes are parsed."""
         unreadable, first_fault = 0, ""
-        async with SeekingReader(self.config, [self.config.ledger_topic]) as reader:
+        async with TopicReader(self.config, [self.config.ledger_topic]) as reader:
             if since:
                 await reader.skip_to_time(since)
             async for records in reader.snapshot():

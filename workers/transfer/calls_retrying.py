@@ -32,7 +32,6 @@ from milena.topics.contract import (
 from milena.topics.exceptions import TakenOver
 from milena.topics.kafka.describe import describe
 from milena.topics.kafka.reader import TopicReader, TopicRecord
-from milena.topics.kafka.seeking import SeekingReader
 from milena.topics.kafka.sender import OutgoingRecord, TransactionalSender, Unsendable
 from milena.topics.ledger import CallRecord
 from milena.workers.transfer.calls_reading import CallFilter, Ledger, has_failed, temporary_database
@@ -162,7 +161,7 @@ class Retry:
         if not waiting:
             return
         start = {(topic, partition): waiting[0].offset}
-        async with SeekingReader(self._config, [topic], start=start) as reader:
+        async with TopicReader(self._config, [topic], start=start) as reader:
             async for records in reader.snapshot():
                 for record in records:
                     if waiting and waiting[0].offset < record.offset:
