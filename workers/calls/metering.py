@@ -18,8 +18,8 @@ _MEMBERS: Final = msgspec.json.Decoder(dict[str, msgspec.Raw])  # It skips the c
 _EVENT_BODIES: Final = ("message", "response", "interaction", "metadata")
 _STANDARD_TIERS: Final = frozenset({"", "auto", "default", "standard", "on_demand", "unspecified"})
 _MODALITIES: Final = {"audio": "audio", "image": "image", "document": "image", "video": "video"}
-_BY_MODALITY: Final = {  # Gemini's name, and that of Interactions.
-    ("promptTokensDetails", "input_tokens_by_modality"): "input_{}_tokens",
+_BY_MODALITY: Final = {  # Gemini's names, and those of its embeddings and of Interactions.
+    ("promptTokensDetails", "promptTokenDetails", "input_tokens_by_modality"): "input_{}_tokens",
     ("toolUsePromptTokensDetails", "tool_use_tokens_by_modality"): "input_{}_tokens",
     ("cacheTokensDetails", "cached_tokens_by_modality"): "cache_{}_read_tokens",
     ("candidatesTokensDetails", "output_tokens_by_modality"): "output_{}_tokens",
@@ -84,6 +84,8 @@ class Meter:
         if type(usage := _member(body, "usage") or _member(body, "usageMetadata")) is dict:
             self._usage.update({name: value for name, value in usage.items() if value is not None})
         self._tier = _member(body, "service_tier") or _at(_member(body, "serviceTier"), "type") or self._tier
+        if _at(_member(body, "performanceConfig"), "latency") == "optimized":  # Bedrock has other prices for it.
+            self._tier = "optimized"
         self._model = _member(body, "model") or _member(body, "modelVersion") or self._model
         if "output" in body and b'_call"' in data:
             self._items = Counter(filter(None, map(_billed_unit, _objects(_member(body, "output")))))
@@ -122,8 +124,8 @@ class Meter:
 def _by_modality(usage: Json) -> dict[str, int]:
     """A list that leaves out a modality says that there was none of it."""
     counts: dict[str, int] = {}
-    for (name, other_name), unit in _BY_MODALITY.items():
-        if entries := _objects(usage.get(name) or usage.get(other_name)):
+    for names, unit in _BY_MODALITY.items():
+        if entries := _objects(next(filter(None, map(usage.get, names)), None)):
             for modality in _MODALITIES.values():
                 counts.setdefault(unit.format(modality), 0)
             for entry in entries:

@@ -23,7 +23,10 @@ from milena.workers.calls.metering import Charges
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
 
-_US_ONLY_PREMIUM: Final = 1.1  # Anthropic's, on tokens. The list leaves it out.
+# Since 4.5, Claude's tokens cost more where they stay in one region. The list has that for Bedrock alone.
+_REGIONAL_PREMIUM: Final = 1.1
+_REGION_OF_VERTEX: Final = re.compile(r"\.googleapis\.com/.*/locations/(?!global\b)")
+_LATER_CLAUDE: Final = re.compile(r"claude-(?!3|(opus|sonnet)-4(-[01])?(@|-20|$))")
 _LONGEST_MODEL_NAME: Final = 512
 # What is charged on top of the tokens, or above their usual rate. With no rate for it, a cost is not known.
 _SURCHARGES: Final = frozenset(
@@ -71,14 +74,21 @@ def cost_in_dollars(
         return None
 
     counts, tier, minute = _counts(usage, charges), charges.tier or usage.service_tier, int(at // 60)
-    if not own and charges.model and _listing(_price_list(provider), charges.model):
-        model = charges.model
+    if not own:
+        model = _model_billed(_price_list(provider), model, charges.model)
     costs = []
     for advisor, share in charges.advisors:
         costs.append(_cost_of_model(provider, advisor, share, None, minute, charges.is_us_only))
         counts |= {unit: counts[unit] - count for unit, count in share.items()}
     costs.append(_cost_of_model(provider, model, counts, tier, minute, charges.is_us_only))
     return None if None in costs else round(sum(filter(None, costs), 0.0), 12)
+
+
+def _model_billed(price_list: str | None, asked: str, answered: str | None) -> str:
+    """An alias or a deployment may be called anything. But on Bedrock only the name asked for tells the region."""
+    if price_list == "aws" and _listing(price_list, asked):
+        return asked
+    return answered if answered and _listing(price_list, answered) else asked
 
 
 def _counts(usage: Usage, charges: Charges) -> dict[str, int]:
@@ -97,12 +107,13 @@ def _counts(usage: Usage, charges: Charges) -> dict[str, int]:
 def _cost_of_model(
     provider: Provider, model: str, counts: dict[str, int], tier: str | None, minute: int, is_us_only: bool
 ) -> float | None:
-    if counts.get("web_searches") and model.startswith(("gemini-1", "gemini-2")):
+    if counts.get("web_searches") and model.removeprefix("models/").startswith(("gemini-1", "gemini-2")):
         counts = counts | {"web_searches": 1}  # Before Gemini 3, Google bills a grounded prompt and not its queries.
     own = _own_price(provider, model)
     if not own:
         rates = _listed_rates(_price_list(provider), model, tier, minute)
-        return None if rates is None else _total(rates, counts, _US_ONLY_PREMIUM if is_us_only else 1.0)
+        is_regional = is_us_only or (_REGION_OF_VERTEX.search(provider.base_url) and _LATER_CLAUDE.match(model))
+        return None if rates is None else _total(rates, counts, _REGIONAL_PREMIUM if is_regional else 1.0)
     if tier and tier not in own.tiers:
         return None
     rates = _own_rates(own)
@@ -190,8 +201,10 @@ def _listing(price_list: str | None, model: str) -> _Listing | None:
 
 @lru_cache(maxsize=4096)
 def _find_listing(price_list: str, model: str) -> _Listing | None:
-    seller = _sellers()[price_list]
-    found = seller.find_model(model.removeprefix("models/"), all_providers=list(_sellers().values()))
+    if price_list == "openai" and "-search-" in model:  # Each call has a fee that is neither listed nor reported.
+        return None
+    seller, name = _sellers()[price_list], model.rpartition("/")[2] if model.startswith(("arn:", "models/")) else model
+    found = seller.find_model(name, all_providers=list(_sellers().values()))
     return _Listing(found, not any(found is each for each in seller.models)) if found else None
 
 

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 import genai_prices
 import pytest
 from genai_prices.data import providers
+from msgspec.structs import replace
 
 from milena.ir import Translator, Usage
 from milena.topics.config.providers import Price, Provider, checked_provider
@@ -26,6 +27,10 @@ BEDROCK = Provider(format="bedrock", base_url="https://bedrock-runtime.us-east-1
 
 def at(base_url, **settings):
     return Provider(format="openai-chat", base_url=base_url, **settings)
+
+
+def vertex(host, location):
+    return Provider(format="anthropic", base_url=f"https://{host}.googleapis.com/v1/projects/p/locations/{location}")
 
 
 def own(**prices):
@@ -147,7 +152,7 @@ CASES = {
         None,
     ),
     "queries": (GEMINI, "gemini-3.5-flash", [gemini(["a", "b"])], 2400 + 2 * 14_000),
-    "a grounded prompt": (GEMINI, "gemini-2.5-flash", gemini(["a", "b"]), 550 + 35_000),
+    "a grounded prompt": (GEMINI, "models/gemini-2.5-flash", gemini(["a", "b"]), 550 + 35_000),
     "provisioned": (GEMINI, "gemini-3.5-flash", gemini(trafficType="PROVISIONED_THROUGHPUT"), None),
     "on demand": (GEMINI, "models/gemini-3.5-flash", gemini(trafficType="ON_DEMAND"), 2400),
     "an interaction": (
@@ -164,6 +169,12 @@ CASES = {
         7500 + 2000,
     ),
     "Bedrock's tiers are not listed": (BEDROCK, OPUS, bedrock(serviceTier={"type": "reserved"}), None),
+    "less latency": (BEDROCK, OPUS, bedrock(performanceConfig={"latency": "optimized"}), None),
+    "an ARN": (BEDROCK, f"arn:aws:bedrock:us-east-1:1:inference-profile/{OPUS}", bedrock(), 7500),
+    "Bedrock's profile": (replace(BEDROCK, format="anthropic"), OPUS, claude() | {"model": "claude-opus-5"}, 7500),
+    "Vertex": (vertex("aiplatform", "global"), "claude-opus-5", claude(), 7500),
+    "a region of Vertex": (vertex("us-east5-aiplatform", "us-east5"), "claude-opus-5", claude(), 8250),
+    "a fee that is not reported": (CHAT, "gpt-5-search-api", chat(), None),
     "a deployment": (at("https://mine.openai.azure.com/openai/v1"), "prod", chat(model="gpt-6-sol"), 3000),
     "OpenRouter's own": (at("https://openrouter.ai/api/v1"), "new", chat({"cost": 0.5}), 500_000),
     "with your key": (
@@ -197,6 +208,9 @@ def test_an_answer_costs_what_its_provider_bills(case):
 def test_embeddings_cost_their_input():
     answer = {"data": [{"index": 0, "embedding": [0.5]}], "usage": {"prompt_tokens": 1000, "total_tokens": 1000}}
     assert micros(CHAT, "text-embedding-3-small", answer, "embeddings") == 20
+    usage = {"promptTokenCount": 1000, "promptTokenDetails": modality("AUDIO", 600)}
+    answer = {"embedding": {"values": [0.5]}, "usageMetadata": usage}
+    assert micros(GEMINI, "gemini-embedding-2", answer, "embeddings") == 400 * 0.2 + 600 * 6.5
 
 
 def test_the_price_is_that_of_the_calls_time():
