@@ -158,6 +158,9 @@ class Handler:
         if reply.sdk_call and (failure := self._retries.earlier_failure(reply.sdk_call)):
             reply.repeat(failure)
             return
+        if reply.sdk_call and reply.sdk_call.has_heard_nothing:
+            reply.repeat(reply.abandoned()._replace(status=reply.sdk_call.timeout_status))
+            return
         began, asked = time.monotonic(), _read_asked(body)
         client, settings = self._client, self._config.gateway
         last: Envelope | None = None

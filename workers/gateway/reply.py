@@ -26,8 +26,9 @@ _SILENCES_BEFORE_BEGINNING = 3
 _APART_SECONDS = 0.25
 _SHOULD_RETRY = "x-should-retry"
 _PASSING_REFUSALS = (408, 503)
+_TIMEOUTS = (408, 504)
 _ABANDONED = (
-    "The SDK stopped waiting for this call, which was then cancelled. It may have been billed, so it is not made "
+    "The SDK stopped waiting for this call, or lost its connection. It may have been billed, so it is not made "
     "again. Give the SDK a longer timeout, such as read_timeout, or ask for a stream."
 )
 
@@ -71,8 +72,9 @@ class HttpReply:
         """What a later try at this call is to be told, if the call was sent and its caller got no answer."""
         if not self.is_sent:
             return None
-        if self.response is not None:
-            return self._failure
+        return self.abandoned() if self.response is None else self._failure
+
+    def abandoned(self) -> Failure:
         error = error_result(self.format, _ABANDONED, ErrorClass.TIMEOUT)
         return Failure(error.status, self._headers, error.data)
 
@@ -91,6 +93,8 @@ class HttpReply:
             await self._write_chunks(self._as_chunks(body, status))
             await self._end_stream()
             return
+        if self.sdk_call and self.is_sent and status in _TIMEOUTS:
+            status = self.sdk_call.timeout_status
         if retry_after is not None:
             self._headers["Retry-After"] = str(math.ceil(retry_after))
         if self.failed and self._api.framing == "aws":

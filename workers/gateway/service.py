@@ -6,6 +6,7 @@ It waits out an outage of Kafka, at its start too. It takes no connection until 
 import asyncio
 import logging
 from contextlib import AsyncExitStack
+from email.utils import formatdate
 from typing import cast
 
 from aiohttp import web
@@ -29,6 +30,7 @@ _IDLE_CONNECTION_SECONDS = 75  # Load balancers keep theirs for 60, and must be 
 _STALLED_SECONDS = 30
 _FULL = (
     b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nx-should-retry: true\r\n"
+    b"Date: %b\r\n"  # Without it, boto3's retry would pass for that of a try which got no answer.
     b"Connection: close\r\nContent-Length: 0\r\n\r\n"
 )
 
@@ -37,7 +39,8 @@ log = logging.getLogger(__name__)
 
 class _OneTooMany(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        cast("asyncio.Transport", transport).write(_FULL)  # uvloop's transports do not inherit from asyncio's.
+        refusal = _FULL % formatdate(usegmt=True).encode()
+        cast("asyncio.Transport", transport).write(refusal)  # uvloop's transports do not inherit from asyncio's.
         asyncio.get_running_loop().call_later(1, transport.close)  # Closing on unread bytes would reset it.
 
 

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import gzip
 import http.client
+import http.server
 import json
 import socket
+import threading
 import zlib
 from datetime import UTC, datetime, timedelta
 from urllib.parse import urlsplit
@@ -22,6 +24,7 @@ from aiohttp import web
 from google import genai
 from google.genai._interactions import APIStatusError
 
+from milena.topics.config.providers import Gateway
 from tests.support.kafka import wait_for
 from tests.support.pipeline import Pipeline, Scripted, chat_error, provider_table
 from tests.topics.samples import chat_request
@@ -38,7 +41,7 @@ async def script(call):
         return web.json_response({"candidates": [{"content": said, "finishReason": "STOP"}]})
     if call.prompt.startswith("down"):
         return chat_error(503)
-    if call.prompt == "slow":
+    if call.prompt.startswith("slow"):
         await asyncio.Event().wait()
     return await call.answer("x" * (12 << 20) if call.prompt == "long" else call.body["model"])
 
@@ -52,9 +55,10 @@ def provider():
 @pytest.fixture(scope="module")
 def url(kafka, tmp_path_factory, provider):
     toml = provider_table("p", provider.url, more="attempts = 1") + provider_table("google", provider.url, "gemini")
-    toml += provider_table("absent", provider.url)
+    toml += provider_table("absent", provider.url) + provider_table("hasty", provider.url, more="timeout = 0.1")
     toml += f"""[models]
         absent = "absent"
+        hasty = "hasty"
         "tunedModels/*" = "google"
         "*" = "p"
         [gateway.keys]
@@ -64,7 +68,7 @@ def url(kafka, tmp_path_factory, provider):
         record_bytes = {LIMIT}"""
     keys = {"APP_KEY": KEY, "OTHER_KEY": OTHER_KEY}
     with Pipeline(kafka, tmp_path_factory.mktemp("sdks"), toml, 1, keys) as pipeline:
-        executor = pipeline.start("execute", "--provider", "p", "--provider", "google")
+        executor = pipeline.start("execute", "--provider", "p", "--provider", "google", "--provider", "hasty")
         services = [pipeline.start("worker"), executor, pipeline.start_gateway()]
         url = [service.ready() for service in services][-1].url
         wait_for(lambda: post(url, chat_request(), **WITH_KEY).status == 200)
@@ -156,6 +160,45 @@ def test_boto3_does_not_pay_again_for_an_answer_that_it_did_not_wait_for(url, pr
     with pytest.raises(botocore.exceptions.ClientError, match="read_timeout"):
         converse(bedrock(url, read_timeout=2), "slow")
     assert provider.calls["slow"] <= 1
+
+
+@pytest.mark.parametrize(("was_refused", "calls"), [(False, 0), (True, 1)])
+def test_boto3s_retry_is_made_only_if_another_gateway_has_refused_its_first_try(url, provider, was_refused, calls):
+    class Balancer(http.server.BaseHTTPRequestHandler):
+        """The first try goes to another gateway, and the others to this one."""
+
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            if "attempt=1" not in self.headers["amz-sdk-request"]:
+                with contextlib.closing(http.client.HTTPConnection(urlsplit(url).netloc)) as gateway:
+                    gateway.request("POST", self.path, body, dict(self.headers))
+                    answer = gateway.getresponse()
+                    self.send_response(answer.status)
+                    self.end_headers()
+                    self.wfile.write(answer.read())
+            elif was_refused:
+                self.send_error(503)
+
+    prompt = f"balanced {was_refused}"
+    with http.server.HTTPServer(("127.0.0.1", 0), Balancer) as balancer:
+        threading.Thread(target=balancer.serve_forever, args=[0.01], daemon=True).start()
+        with contextlib.suppress(botocore.exceptions.ClientError):
+            converse(bedrock(f"http://127.0.0.1:{balancer.server_port}"), prompt)
+        balancer.shutdown()
+    assert provider.calls[prompt] == calls
+
+
+def test_a_timeout_has_a_status_that_no_sdk_retries_since_another_gateway_would_make_the_call(url):
+    with pytest.raises(botocore.exceptions.ClientError, match="ModelTimeout") as timeout:
+        ask_bedrock(url, "slow too", "hasty")
+    assert timeout.value.response["ResponseMetadata"]["RetryAttempts"] == 0
+    with pytest.raises(APIStatusError, match="silent") as timeout:
+        ask_interactions(url, "slow too", "hasty")
+    assert timeout.value.status_code == 499
+
+
+def test_the_gateway_gives_up_before_an_sdk_would_and_so_can_forbid_its_retry():
+    assert Gateway().timeout < min(openai.DEFAULT_TIMEOUT.read, anthropic.DEFAULT_TIMEOUT.read)
 
 
 def test_a_call_that_was_never_sent_is_tried_again(url):
