@@ -191,6 +191,9 @@ class Handler:
             report.is_repeat = True
             reply.repeat(failure)
             return
+        if reply.sdk_call and reply.sdk_call.has_heard_nothing:
+            reply.repeat(reply.abandoned()._replace(status=reply.sdk_call.timeout_status))
+            return
         began, asked = time.monotonic(), _read_asked(body)
         settings = self._config.gateway
         if caller and client.input.of_gateway:
