@@ -42,12 +42,12 @@ def milena(*arguments, check=True, **options):
     return run
 
 
-def wait_for(condition, what="the condition", timeout=PATIENCE):
+def wait_for(condition, what="the condition", timeout=PATIENCE, pause=0.1):
     """Polls until `condition()` is truthy, and gives its value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what} after {timeout} s"
-        time.sleep(0.1)
+        time.sleep(pause)
     return value
 
 

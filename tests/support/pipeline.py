@@ -30,10 +30,14 @@ class Service:
     """A process of `milena COMMAND`, whose output goes to the file `log`."""
 
     def __init__(self, command, log, arguments, environment):
-        self.port, self.log = free_port(), log
-        with open(log, "ab") as output:
-            line = [*MILENA, command, "--metrics-port", str(self.port), *map(str, arguments)]
-            self.process = subprocess.Popen(line, stdout=output, stderr=output, env=os.environ | environment)
+        self.port, self.log, self._environment = free_port(), log, os.environ | environment
+        self._line = [*MILENA, command, "--metrics-port", str(self.port), *map(str, arguments)]
+        self.start()
+
+    def start(self):
+        """After it has exited, it may be started again on the same ports."""
+        with open(self.log, "ab") as output:
+            self.process = subprocess.Popen(self._line, stdout=output, stderr=output, env=self._environment)
 
     def is_ready(self):
         assert self.process.poll() is None, self.log.read_text()

@@ -106,7 +106,8 @@ class RequestConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
             rate=throttle.rate,
             partitions=len(self._owned),
             longest_waits={"interactive": throttle.longest_wait(False), "batch": throttle.longest_wait(True)},
-            reaches_kafka=not self._contact.is_lost,
+            # One that is finishing its calls has stopped asking Kafka, and only writes to it.
+            reaches_kafka=not (self._services.sender.is_stalled if self.stopping.is_set() else self._contact.is_lost),
         )
 
     async def run(self) -> None:

@@ -88,6 +88,7 @@ class GatewayMetrics(ServiceMetrics):
 
     def collect(self) -> Iterator[Metric]:
         status = self._status()
+        yield gauge("milena_gateway_info", "Always 1.", ("route",), [((self._route,), 1)])
         yield kafka_gauge(status.reaches_kafka)
         meaning = "1 if a call could reach this provider's executors."
         samples = [((provider,), is_present) for provider, is_present in status.providers.items()]

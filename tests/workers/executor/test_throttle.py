@@ -1,6 +1,7 @@
 """The order in which calls get their permits."""
 
 import asyncio
+import time
 
 from milena.ir import ErrorClass
 from milena.topics.config.providers import Provider
@@ -40,3 +41,14 @@ async def test_a_rest_and_its_end_name_the_calls_that_caused_them(caplog):
         throttle.note_failure(permit, ErrorClass.SERVER, None, may_be_own=False)
     throttle.note_content(permits[8])
     assert [line.call_id for line in caplog.records] == ["call-7", "call-8"]
+
+
+async def test_the_longest_wait_is_of_the_oldest_call_of_its_priority_that_still_waits():
+    throttle = Throttle("p", Provider(format="anthropic", base_url="http://127.0.0.1:1"))
+    tickets = [Ticket("m", False, int(1000 * (time.time() - hours * 3600)), b"") for hours in (1, 5)]
+    younger, older = (asyncio.create_task(throttle.permit(ticket, False)) for ticket in tickets)
+    await asyncio.sleep(0)
+    assert (throttle.longest_wait(is_batch=False) // 3600, throttle.longest_wait(is_batch=True)) == (5, 0)
+    older.cancel()
+    assert throttle.longest_wait(is_batch=False) // 3600 == 1
+    younger.cancel()
