@@ -85,7 +85,14 @@ class PartitionProgress:
             for started in map(self.unfinished.get, offsets)
         ]
         fields = _Encoded(
-            self.epoch, self.handed_over, self.next_offset, self.newest_timestamp, gaps, states, self.behind, self.by_caller_from
+            self.epoch,
+            self.handed_over,
+            self.next_offset,
+            self.newest_timestamp,
+            gaps,
+            states,
+            self.behind,
+            self.by_caller_from,
         )
         version = 4 if self.behind and self.by_caller_from is not None else 3  # Older executors read 3.
         return f"{_PREFIX}{version}:{base64.b64encode(zlib.compress(msgspec.msgpack.encode(fields))).decode()}"
@@ -109,4 +116,12 @@ class PartitionProgress:
             for state in read.states
         ]
         unfinished = dict(zip(accumulate(read.gaps), marks, strict=False))
-        return cls(read.epoch, read.handed_over, read.next_offset, read.newest_timestamp, unfinished, read.behind, read.by_caller_from)
+        return cls(
+            read.epoch,
+            read.handed_over,
+            read.next_offset,
+            read.newest_timestamp,
+            unfinished,
+            read.behind,
+            read.by_caller_from,
+        )

@@ -21,6 +21,7 @@ import logging
 import math
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -57,6 +58,7 @@ class Ticket:
     call_id: str | None = None
     history: FailureHistory = field(default_factory=FailureHistory)
     silence: SilenceHistory = field(default_factory=SilenceHistory)
+    is_withheld: Callable[[], bool] | None = None  # If so when its turn comes, it is turned away and uses no pace.
 
     @property
     def loggable_model(self) -> str | None:
@@ -258,6 +260,9 @@ class Throttle:
             if model is None or waiter is None or start > now:
                 self._timer = self._loop.call_at(start, self._review) if start < math.inf else None
                 return
+            if waiter.ticket.is_withheld and waiter.ticket.is_withheld():
+                waiter.decision.set_result(None)
+                continue
             if waiter.ticket.is_batch and not self._fits_in_this_pass():
                 return
             self._grant(model, waiter, now)
