@@ -39,8 +39,16 @@ from milena.workers.providers.http_client import ProviderClient
 _READ_AT_ONCE = 256
 _REBALANCE_MS = 30_000
 _TICK_SECONDS = 0.1
+_TOKENS_FOR_AN_EXECUTOR = 2_000_000  # twice the usual largest context, since partitions may not divide evenly
 
 log = logging.getLogger(__name__)
+
+
+def most_executors(provider: Provider) -> int:
+    """Each needs a slot, and a part of `tokens_per_minute` that holds the largest prompt, since it asks no other."""
+    if provider.tokens_per_minute is None:
+        return provider.concurrency
+    return min(provider.concurrency, max(provider.tokens_per_minute // _TOKENS_FOR_AN_EXECUTOR, 1))
 
 
 class RequestConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
@@ -68,8 +76,7 @@ class RequestConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
             rebalance_timeout_ms=_REBALANCE_MS,
             max_poll_interval_ms=2**31 - 1,  # With a backlog and a slow provider, not polling is the normal state.
             metadata_max_age_ms=30_000,
-            # With more executors than slots, some would own partitions and have no slot to serve them with.
-            partition_assignment_strategy=(round_robin_among(lambda: services.provider.concurrency),),
+            partition_assignment_strategy=(round_robin_among(lambda: most_executors(services.provider)),),
         )
         self._saver = ProgressSaver(services, self._consumer, self._owned, tasks)
 
@@ -121,12 +128,12 @@ class RequestConsumer(ConsumerRebalanceListener):  # type: ignore[misc]
 
     def configure(self, provider: Provider | None, client: ProviderClient | None) -> None:
         """Calls under way finish with the client that they have. None is for a provider that has been removed."""
-        services, concurrency = self._services, self._services.provider.concurrency
+        services, executors = self._services, most_executors(self._services.provider)
         services.provider, services.client = provider or services.provider, client
         services.throttle.configure(provider)
         self._share_limits()
-        if self.is_member and services.provider.concurrency != concurrency:
-            rebalance(self._consumer)  # It may now have slots for fewer executors, or for more.
+        if self.is_member and most_executors(services.provider) != executors:
+            rebalance(self._consumer)  # Its limits may now be enough for fewer executors, or for more.
 
     async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
         self.is_member = False

@@ -10,7 +10,9 @@ import pytest
 import sseclient
 
 from milena.topics import SetupError, load_config
+from milena.topics.config.providers import Provider
 from milena.workers.executor.breaker import Breaker
+from milena.workers.executor.consumer import most_executors
 from milena.workers.executor.notices import Handover
 from milena.workers.executor.pacing import Pace
 from milena.workers.executor.partition import OwnedPartition
@@ -51,6 +53,16 @@ def test_no_minute_has_more_tokens_than_the_limit_though_answers_are_longer_than
 @pytest.mark.parametrize("limit", [100_000, 200_000, 450_000])
 def test_no_minute_has_more_tokens_than_the_limit_though_one_prompt_is_much_of_it(limit):
     assert most_within(starts(Pace(None, limit), 600, tokens=(80_000, 10)), 60) == limit // 80_010
+
+
+@pytest.mark.parametrize("limit", [1_000_000, 3_000_000, 4_000_000, 9_000_000])
+def test_executors_together_keep_to_the_limit_on_tokens_with_the_largest_prompts(limit):
+    working, times = min(most_executors(Provider(format="anthropic", base_url="", tokens_per_minute=limit)), 6), []
+    for executor in range(working):
+        pace = Pace(None, limit)
+        pace.share = len(range(executor, 6, working)) / 6
+        times += starts(pace, 600, tokens=(900_000, 10))
+    assert 0 < 900_010 * most_within(sorted(times), 60) <= limit
 
 
 def test_the_pace_falls_to_a_hidden_limit_and_recovers_when_that_is_lifted():
