@@ -27,6 +27,7 @@ def test_a_plan_follows_from_its_seed_and_has_every_kind_before_any_comes_again(
     faults = [str(fault) for step in plan(3, 100, 12) for fault in step]
     assert len(faults) == 100
     assert len(set(faults[:KINDS])) == KINDS
+    assert any({"executor", "broker"} <= {fault.part for fault in step} for step in plan(3, 100, 12))
     assert plan(3, 100, 12) == plan(3, 100, 12) != plan(4, 100, 12)
 
 

@@ -2,8 +2,8 @@
 
 The long form:  python -m tests.faults.pipeline.run --calls 200000 --faults 100 --seed 1
 
-The faults come in steps. A step strikes either the brokers, or a worker, an executor and the gateway at about the same
-time. A provider's outage may come on top of either. The next step begins when all is in service again.
+The faults come in steps. A step strikes the brokers, or a worker, an executor and the gateway, or all four at about the
+same time. A provider's outage may come on top of any. The next step begins when all is in service again.
 """
 
 import argparse
@@ -62,7 +62,10 @@ def plan(seed, count, longest):
 
     while count > 0:
         by_role = [[fault(how, role) for how in chance.sample(WAYS, len(WAYS))] for role in COUNTS]
-        more = [*map(list, zip(*by_role, strict=True)), *([fault(*kind)] for kind in OF_BROKERS)]
+        of_services = [*map(list, zip(*by_role, strict=True))]
+        of_brokers = [[fault(*kind)] for kind in chance.sample(OF_BROKERS, len(OF_BROKERS))]
+        of_services[0] += of_brokers.pop()
+        more = of_services + of_brokers
         chance.shuffle(more)
         for step, outage in zip(chance.sample(more, len(OUTAGES)), OUTAGES, strict=True):
             step.append(fault(outage, "provider"))
