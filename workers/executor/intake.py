@@ -1,6 +1,7 @@
 """Decides which of a provider's requests are taken into memory, so that a backlog stays in Kafka and blocks nobody.
 
-Each request belongs to a *lane*, by its urgency, its model and roughly the time to its deadline. A lane has room for a
+Each request belongs to a *lane*, by its urgency, its model and roughly the time to its deadline. With `[callers]` its
+caller counts too, so that a backlog which waits for a budget holds up nobody else. A lane has room for a
 few more calls than can run at once. The consumer always reads a partition to its end, and offers each request here. If
 the request's lane has no room, the lane falls *behind*: the offset is noted with the partition's progress, and the
 lane's requests are passed over from there on. A task then reads that stretch again as room comes, and takes up only
@@ -13,11 +14,12 @@ only its own calls. A backlog is read twice, which costs far less than its calls
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Coroutine
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, Final
 from zlib import crc32
 
-from milena.topics.contract import DEADLINE, FALLBACKS, MODEL, PRIORITY
+from milena.ir import TranslationError
+from milena.topics.contract import CONTEXT, DEADLINE, FALLBACKS, MODEL, PRIORITY, read_context
 from milena.topics.kafka.reader import TopicRecord
 from milena.topics.kafka.rereader import Rereader
 from milena.workers.executor.call import ProviderCall, ProviderServices
@@ -40,7 +42,7 @@ _CROWDED_METADATA: Final = (3000, 2400, 2400)
 _METADATA_OF_A_CALL: Final = 3  # at most. It is counted until a commit shows the true size.
 
 
-def lane_of(record: TopicRecord) -> int:
+def lane_of(record: TopicRecord, by_caller_from: int | None = None) -> int:
     """Commits store these numbers, so the same record must give the same one in every release."""
     found = dict(record.headers)
     priority, deadline = found.get(PRIORITY), found.get(DEADLINE) or b""
@@ -52,7 +54,11 @@ def lane_of(record: TopicRecord) -> int:
     seconds = max(int(deadline[:18]) - record.timestamp, 0) // 1000 if deadline.isdigit() else 0
     # A call that can fail over must not lie behind those that wait out an outage.
     kind = seconds.bit_length() + (64 if found.get(FALLBACKS) else 0)
-    return crc32(found.get(MODEL) or b"", kind) // 4 * _URGENCIES + urgency
+    name = found.get(MODEL) or b""
+    if by_caller_from is not None and record.offset >= by_caller_from:
+        with suppress(TranslationError):
+            name += b" " + read_context((found.get(CONTEXT) or b"").decode(errors="replace"))[1].caller_name.encode()
+    return crc32(name, kind) // 4 * _URGENCIES + urgency
 
 
 class Intake:
@@ -74,8 +80,13 @@ class Intake:
         """For each record in turn, while fewer than MOST_LANES_BEHIND are behind."""
         if not partition.note_read(record.offset, record.timestamp):
             return
-        lane = lane_of(record)
-        if lane in partition.progress.behind:
+        progress = partition.progress
+        if not progress.behind:  # Then no request's lane is stored, and the rule may change for all of them.
+            progress.by_caller_from = 0 if self._services.config.callers else None
+        elif progress.by_caller_from is None and self._services.config.callers:
+            progress.by_caller_from = record.offset
+        lane = lane_of(record, progress.by_caller_from)
+        if lane in progress.behind:
             return
         if self._room_in(partition, lane) > 0:
             self._take_up(partition, record, lane)
@@ -107,7 +118,7 @@ class Intake:
                 async for record in records:
                     if record.offset >= end:
                         break
-                    if lane_of(record) == lane:
+                    if lane_of(record, progress.by_caller_from) == lane:
                         while self._room_in(partition, lane) <= 0:
                             await self._room_came[lane].wait()
                         self._take_up(partition, record, lane)
@@ -124,7 +135,7 @@ class Intake:
                 async for record in records:
                     if record.offset in unread:
                         del unread[record.offset]
-                        self._start_call(partition, record, lane_of(record))
+                        self._start_call(partition, record, lane_of(record, partition.progress.by_caller_from))
             if first in unread:  # The topic's retention has deleted it.
                 del unread[first]
                 partition.finish(first)

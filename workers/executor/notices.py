@@ -91,7 +91,8 @@ class Notices:
             by_job = max(self._jobs_cancelled_at.get(job, 0) for job in jobs_of(call))
             if by_job and (call.sent_at or request.timestamp) <= by_job:
                 return True
-        by_key = self._cancelled_at.get(request.key or b"") if call.route in (None, DEFAULT_ROUTE) else None
+        is_of_default_route = call.route in (None, DEFAULT_ROUTE) and not call.caller
+        by_key = self._cancelled_at.get(request.key or b"") if is_of_default_route else None
         return by_key is not None and (call.sent_at or request.timestamp) <= by_key
 
     def handover(self, partition: TopicPartition, epoch: int) -> Handover | None:

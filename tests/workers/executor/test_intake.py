@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import pytest
 from aiokafka import TopicPartition
 
+from milena.ir import Context
+from milena.topics.contract import CallFacts, write_context
 from milena.topics.kafka.reader import TopicRecord
 from milena.workers.executor import intake
 from milena.workers.executor.partition import OwnedPartition
@@ -24,7 +26,7 @@ def request(model, value=b"", **headers):
 def take_up(monkeypatch):
     """Gives the offsets that were taken up, and the longest metadata that a commit had."""
 
-    async def main(requests, records_a_commit):
+    async def main(requests, records_a_commit, callers_from):
         log = [TopicRecord("t", 0, offset, NOW, None, *each) for offset, each in enumerate(requests)]
         partition, taken, sizes = OwnedPartition(TopicPartition("t", 0), PartitionProgress(1), bool), [], []
 
@@ -35,7 +37,7 @@ def take_up(monkeypatch):
                 partition.finish(record.offset)
 
             taken.append(record.offset)
-            return SimpleNamespace(run=run, facts=SimpleNamespace(id=None))
+            return SimpleNamespace(run=run, facts=CallFacts())
 
         async def read(number, start, end):
             for record in log[start:end]:
@@ -49,8 +51,10 @@ def take_up(monkeypatch):
 
         monkeypatch.setattr(intake, "ProviderCall", new_call)
         services = SimpleNamespace(throttle=SimpleNamespace(slots=256), notices=SimpleNamespace(on_cancellation=[]))
+        services.config = SimpleNamespace(callers={})
         taker = intake.Intake(services, SimpleNamespace(read=read), asyncio.get_running_loop())
         for record in log:
+            services.config.callers = {"night": None} if record.offset in callers_from else {}
             taker.offer(partition, record)
             if record.offset % records_a_commit == 0:
                 await commit()
@@ -59,7 +63,7 @@ def take_up(monkeypatch):
         assert len(taken) == len(set(taken))
         return set(taken), max(sizes)
 
-    return lambda requests, records_a_commit=256: run_in_virtual_time(main(requests, records_a_commit))
+    return lambda requests, each=256, callers_from=(): run_in_virtual_time(main(requests, each, callers_from))
 
 
 @pytest.mark.parametrize(("models", "value"), [(20, b""), (5, b" " * (1 << 20))], ids=["calls", "bytes"])
@@ -87,3 +91,21 @@ def test_a_near_deadline_is_watched_behind_a_backlog_of_far_ones(take_up, priori
 def test_a_call_with_a_fallback_is_taken_up_behind_a_backlog_that_waits_out_an_outage(take_up):
     taken, _ = take_up([*[request("down")] * 1500, request("down", fallbacks="other")])
     assert 1500 in taken
+
+
+def of_caller(name, model):
+    return request(model, context=write_context(Context("openai-chat"), CallFacts(route=name)))
+
+
+@pytest.mark.parametrize("ruled", [range(9999), range(600, 9999), range(1000)], ids=["always", "added", "removed"])
+def test_a_callers_backlog_holds_up_no_other_and_loses_no_call_as_callers_are_configured(take_up, ruled):
+    taken, _ = take_up([*[of_caller("night", "down")] * 1500, of_caller("day", "down")], callers_from=ruled)
+    assert 1500 in taken and 1499 not in taken
+    taken, _ = take_up([of_caller(name, "up") for name in ("night", "day")] * 1500, 3000, ruled)
+    assert len(taken) == 3000
+
+
+def test_a_commit_keeps_the_callers_lanes_and_is_new_to_older_executors_only_if_it_has_some():
+    behind = PartitionProgress(1, behind={7: 3}, by_caller_from=2)
+    assert PartitionProgress.decode(behind.encode()) == behind and behind.encode().startswith("milena:4:")
+    assert PartitionProgress(1, behind={7: 3}).encode().startswith("milena:3:")

@@ -104,7 +104,7 @@ def test_progress_of_version_1_opens():
     assert (PartitionProgress.decode(progress.encode()), progress.committed_offset) == (progress, 2)
     assert PartitionProgress.decode("") is None
     with pytest.raises(SetupError, match="later release"):
-        PartitionProgress.decode("milena:4:")
+        PartitionProgress.decode("milena:5:")
 
 
 def test_when_kafka_has_lost_a_topics_tail_the_calls_before_it_stay_finished():
