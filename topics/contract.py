@@ -17,6 +17,7 @@ from milena.ir.formats import format_names
 from milena.ir.jsonio import decode_as, decoder, dump
 from milena.ir.model import OPERATIONS, Operation
 from milena.ir.native import replace
+from milena.topics.attempts import AttemptRecord
 from milena.topics.exceptions import ContractError
 
 FORMAT: Final = "llm-format"
@@ -48,10 +49,11 @@ REQUEST_LOSSES: Final = "llm-request-losses"
 TARGET: Final = "llm-target"
 REJECTED: Final = "llm-rejected"
 REPLY_PARTITION: Final = "llm-reply-partition"
+ACCOUNT: Final = "llm-account"
 _OF_BODIES: Final = (FORMAT, TO, KIND, OPERATION, SEQ, ATTEMPT, MODEL, STREAM, STATUS, RETRY_AFTER, CONTEXT, LOSSES)
 _OF_REQUESTS: Final = (CALL_ID, DEADLINE, PRIORITY, EXECUTE, FALLBACKS, ORIGIN, REPLY_PARTITION, FAILURE)
 _OF_ANSWERS: Final = (OUTCOME, PROVIDER, PROVIDER_MODEL, PROVIDER_MS, REQUEST_ID, REQUEST_LOSSES, TARGET, REJECTED)
-HEADERS: Final = frozenset((*_OF_BODIES, *_OF_REQUESTS, *_OF_ANSWERS, KEEP_FIRST))
+HEADERS: Final = frozenset((*_OF_BODIES, *_OF_REQUESTS, *_OF_ANSWERS, KEEP_FIRST, ACCOUNT))
 # These two pass from a request to its provider's executor as any header outside the contract does.
 ANTHROPIC_BETA: Final = "anthropic-beta"
 WANTS_KEEP_ALIVES: Final = ("llm-keep-alive", b"true")
@@ -147,6 +149,8 @@ class CallFacts(msgspec.Struct, omit_defaults=True, gc=False):
     """Its sender's name for a group of calls."""
     repeats: str | None = None
     """The id of the call that it makes again."""
+    attempts: tuple[AttemptRecord, ...] = ()
+    """Those that it has had with its earlier choices."""
 
     @property
     def caller_name(self) -> str:
@@ -160,7 +164,8 @@ class CallFacts(msgspec.Struct, omit_defaults=True, gc=False):
 
     def take_headers_of(self, request: "CallFacts") -> None:
         """Take over the facts that travel only in a request's own headers."""
-        self.deadline, self.priority, self.fallbacks = request.deadline, request.priority, request.fallbacks
+        self.deadline, self.fallbacks = request.deadline, request.fallbacks
+        self.priority = request.priority or self.priority
 
 
 def call_id(route: str, key: bytes) -> str:
@@ -176,7 +181,7 @@ def branch_id(request_id: str, branch: str | None) -> str:
 def write_context(context: Context, call: CallFacts) -> str:
     """The value of llm-context. Every chunk repeats it, so it leaves out what only requests need."""
     if call.deadline is not None or call.priority or call.fallbacks:
-        call = replace(call, deadline=None, priority=None, fallbacks=())
+        call = replace(call, deadline=None, priority=None if call.is_batch else "interactive", fallbacks=())
     return context.encode(beside=dump(call))
 
 
@@ -217,6 +222,7 @@ class Envelope(msgspec.Struct, gc=False):
     failure: bytes | None = None  # Of a failover: the error for its caller, if no fallback can take it.
     request_id: str | None = None  # The provider's own.
     keep_first: bool | None = None  # Of an answer: it gives way to any that its call has begun to get.
+    account: bytes | None = None  # Of an answer or a failover: its executor's `Account`. It is not passed on.
 
     @property
     def is_request(self) -> bool:
@@ -252,6 +258,8 @@ class Envelope(msgspec.Struct, gc=False):
             _write(written, FALLBACKS, ",".join(self.call.fallbacks) if self.call.fallbacks else None)
             _write(written, ORIGIN, self.call.origin)
             _write(written, FAILURE, self.failure)
+        if self.account is not None:
+            written.append((ACCOUNT, self.account))
         return written + self.passed_on()
 
     def passed_on(self) -> list[Header]:
@@ -363,6 +371,8 @@ def _read_call_headers(found: dict[str, bytes], envelope: Envelope, providers: C
     call = envelope.call
     call.id, call.reply_partition = _label(found, CALL_ID), _number_label(found, REPLY_PARTITION)
     envelope.provider_ms, envelope.request_id = _number_label(found, PROVIDER_MS), _label(found, REQUEST_ID)
+    if envelope.kind != "request":
+        envelope.account = found.get(ACCOUNT)
     if not envelope.is_request:
         call.provider, envelope.provider_model = _label(found, PROVIDER), _label(found, PROVIDER_MODEL)
         call.branch, envelope.rejected = _label(found, TARGET), _label(found, REJECTED)

@@ -12,8 +12,9 @@ from typing import Final
 
 from msgspec import Struct
 
+from milena.topics.attempts import RECORDED
 from milena.topics.config import Config
-from milena.topics.contract import KEEP_FIRST, TO, Header, read_envelope
+from milena.topics.contract import ACCOUNT, CALL_ID, KEEP_FIRST, KIND, TO, Header, last_header, read_envelope
 from milena.topics.exceptions import ContractError, SetupError, Unreachable
 from milena.topics.kafka.describe import describe
 from milena.topics.kafka.reader import TopicReader, TopicRecord
@@ -173,6 +174,9 @@ async def _original(config: Config, letter: StoredDeadLetter, overrides: Mapping
         raise _CannotReplay(f"it came from {cause.topic}, which is not an input in this configuration")
     record = await _from_origin(config, cause) if cause.omitted else letter.record
     changes = {TO: cause.target.encode()} if cause.target else {}  # The other targets have had the record already.
+    is_answer = config.inputs[cause.topic].side == "responses" and last_header(record.headers, KIND) != b"failover"
+    if is_answer and last_header(letter.record.headers, CALL_ID) and cause.code != "unknown-route":
+        changes[ACCOUNT] = RECORDED  # Its call has ended, and workers may have forgotten that.
     changes.update(overrides)
     left_out = {*changes, KEEP_FIRST}  # A replayed answer is meant to follow the error that its caller got.
     headers: Sequence[Header] = [

@@ -3,46 +3,17 @@
 A record's key is its call's id. It holds no prompt, answer or credential, but says where the bodies lie in Kafka.
 """
 
-from typing import Final, Literal, Self, TypeAlias, get_args
+from typing import Final, Literal, Self, get_args
 
 import msgspec
 
+from milena.topics.attempts import AttemptRecord, Outcome, Tokens
 from milena.topics.reports import ReportError, check_version
 
+__all__ = ["CALL_OUTCOMES", "LEDGER_VERSION", "AttemptRecord", "CallRecord", "Outcome", "Tokens"]
+
 LEDGER_VERSION: Final = 1
-
-Outcome: TypeAlias = Literal["answered", "failed", "cut", "rejected", "cancelled", "timeout"]
 CALL_OUTCOMES: Final[tuple[Outcome, ...]] = get_args(Outcome)
-
-
-class Tokens(msgspec.Struct, omit_defaults=True, gc=False):
-    """Input includes the cache's reads and writes, and output includes reasoning."""
-
-    input_tokens: int
-    output_tokens: int
-    cache_read_tokens: int = 0
-    cache_write_tokens: int = 0
-    reasoning_tokens: int = 0
-
-
-class AttemptRecord(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
-    """One HTTP exchange with a provider."""
-
-    provider: str | None
-    model: str | None = None
-    status: int | None
-    """None if no HTTP answer came."""
-    cause: str | None = None
-    """Why it failed: a class of error, or what went wrong with the connection."""
-    request_id: str | None = None
-    """The provider's own."""
-    ms: int | None = None
-    times: int = 1
-    """Above 1, it stands for as many failed attempts of a long wait, and `ms` is their sum."""
-    usage: Tokens | None = None
-    """Of an attempt that was billed although it failed. The call's own `usage` includes this."""
-    cost_dollars: float | None = None
-    """Of that usage, if it is known."""
 
 
 class CallRecord(msgspec.Struct, kw_only=True, gc=False):

@@ -118,8 +118,8 @@ def measure(kafka, folder, url, count, concurrency, seconds_alone):
         seconds, early, late = uvloop.run(
             interactive.during(lambda: drain(place, prefix, producer, count, interactive, services))
         )
-        executor = services[1]
-        assert executor.metric("milena_calls_total") == executor.metric("milena_calls_total", error_type="")
+        worker = services[0]
+        assert worker.metric("milena_calls_total") == worker.metric("milena_calls_total", outcome="answered")
     limit = concurrency / CALL_SECONDS
     print(f"{count:,} batch calls in {seconds:.0f} s: {count / seconds:,.0f} a second, of {limit:,.0f} allowed")
     print(f"Peak memory after {EARLY_SHARE:.0%} of them, and after all:")

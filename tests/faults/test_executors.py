@@ -81,7 +81,7 @@ def test_two_executors_answer_2000_requests_within_one_rate_limit(kafka, tmp_pat
         ]
         assert set(provider.finished.values()) == {1}
         assert limit.refused < 100
-        assert all(executor.metric("milena_calls_total", error_type="") > 800 for executor in executors)
+        assert all(executor.metric("milena_attempts_total", error_type="") > 800 for executor in executors)
 
 
 def test_an_unknown_limit_is_learned_from_refusals(kafka, tmp_path):

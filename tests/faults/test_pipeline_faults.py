@@ -2,6 +2,8 @@
 
 import pytest
 
+from milena.topics.ledger import CallRecord, Tokens
+from tests.faults.pipeline.books import audit
 from tests.faults.pipeline.run import KINDS, plan, run
 from tests.faults.pipeline.verdict import gather, judge
 from tests.support.billing_provider import Charge, answer_to, prompt_of
@@ -21,6 +23,8 @@ def test_every_kind_of_fault_once_ends_each_call_once_and_bills_none_twice(tmp_p
     figures, violations = run(tmp_path, seed=0, calls=3000, faults=KINDS, longest=3, settings=shorter)
     assert not violations
     assert figures["calls"] >= 3000
+    assert figures["dollars in the ledger"] == pytest.approx(figures["dollars billed"])
+    assert figures["dollars billed"] > 0
 
 
 def test_a_plan_follows_from_its_seed_and_has_every_kind_before_any_comes_again():
@@ -56,3 +60,28 @@ def test_only_the_crash_of_the_executor_that_had_a_call_under_way_excuses_anythi
     bill = [Charge(CALL, key, at, at + 0.5) for key, at in charges]
     calls = gather([request], [answer(*ending) for ending in endings], bill, {CALL})
     assert judge(calls, crashes=[("a", 100, 100)])[1] == [(CALL, what) for what in violations]
+
+
+@pytest.mark.parametrize(
+    ("records", "charges", "violations"),
+    [
+        ([("answered", 9, 0.5)], 1, []),
+        ([("answered", 9, 0.5)], 2, []),
+        ([], 1, ["no record"]),
+        ([("answered", 9, 0.5), ("failed", 0, 0)], 1, ["second record"]),
+        ([("answered", 8, 0.5)], 1, ["wrong record"]),
+        ([("answered", 9, None)], 1, ["wrong record"]),
+        ([("answered", 9, 1.5)], 2, ["wrong record"]),
+        ([("cut", 9, 0.5)], 1, ["wrong record"]),
+    ],
+)
+def test_the_ledger_may_fall_short_of_the_bill_only_for_a_charge_that_bought_no_answer(records, charges, violations):
+    def written(outcome, tokens, dollars):
+        record = CallRecord(call_id="c", caller="d", route="d", outcome=outcome, received_at="", request="in/0/0")
+        record.usage, record.cost_dollars = Tokens(tokens, 0), dollars
+        return Record("calls", 0, 0, b"c", record.encode(), {})
+
+    requests = [Record("in", 0, 0, b"key", CALL.encode(), {})]
+    answer = Record("out", 0, 0, b"key", encode(chat_response({"content": RIGHT})), {"llm-kind": "response"})
+    calls = gather(requests, [answer], [Charge(CALL, "a", 0, 1, (9, 0, 0.5))] * charges, {CALL})
+    assert audit(requests, [written(*each) for each in records], calls)[1] == [(CALL, what) for what in violations]

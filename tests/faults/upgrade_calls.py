@@ -10,7 +10,7 @@ import argparse
 import asyncio
 import contextlib
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from milena.topics.broker import LocalKafka
@@ -155,6 +155,11 @@ def finish(site, ending):
     paid_for = {key: len(_targets(headers)) for key, (_, headers, _) in WAITING.items()}
     assert first.finished + fallback.finished == paid_for | ({"whole": 1} if ending == "kill" else {})
     assert not site.read("dead-letters")
+    outcomes = Counter(endings[0][0].replace("complete", "answered") for endings in expected.values())
+    outcomes["answered"] -= len(DONE)  # The old worker ended it, and had no ledger.
+    ledger = [record.json for record in site.read("calls")]
+    assert Counter(record["outcome"] for record in ledger) == outcomes, ledger
+    assert len({record["call_id"] for record in ledger}) == len(ledger)
     return len(expected)
 
 
@@ -175,6 +180,7 @@ def main():
             run_the_old_services(site, old_environment(site, options.sources), ending)
             if options.record:
                 recording.save(site, recording_of(ending))
+            milena("topics", "create", *_flags(site))
             print(f"After a {ending}, this release has ended all {finish(site, ending)} calls, each once.")
 
 

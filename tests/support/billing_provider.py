@@ -1,7 +1,7 @@
 """A provider that keeps a bill, has outages, and costs little CPU. For one whose moves a test scripts, see pipeline.py.
 
 A prompt is a name like `call-17`, and its answer is `answer_to(prompt)`. A call is billed as soon as it is accepted,
-whether or not anyone reads the answer.
+whether or not anyone reads the answer. Its input tokens follow from its number.
 """
 
 import asyncio
@@ -21,6 +21,8 @@ _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 _KEY = re.compile(rb"(?:authorization: bearer|x-api-key:) *(\S+)", re.IGNORECASE)
 _IS_STREAM = re.compile(rb'"stream": ?true')
 _BLANK = "call-00000000"  # in the answers that are made beforehand. Every prompt has its length.
+_BLANK_TOKENS, _OUTPUT_TOKENS = 7777, 2  # Every count of input tokens has as many digits.
+PRICES = {"openai-chat": (2, 8), "anthropic": (3, 15)}  # dollars for a million tokens of input, and of output
 
 REFUSED_CONNECTIONS = "refused connections"
 _ERRORS = {  # the status, type and message in each format
@@ -43,6 +45,7 @@ class Charge:
     key: str
     began: float  # Unix time
     ended: float
+    bill: tuple = (0, 0, 0)  # input tokens, output tokens and dollars
 
 
 def prompt_of(number):
@@ -66,16 +69,22 @@ def _whole(status, value):
 
 
 def _answers(format_name):
-    """The writes of a whole answer, and those of a stream, whose first write has content."""
+    """The writes of a whole answer, of a stream, and of a stream whose usage was asked for. The first has content."""
     if format_name == "anthropic":
-        whole = anthropic_message(answer_to(_BLANK))
-        events = [f"event: {event['type']}\n".encode() + sse(event) for event in anthropic_events(*_words(_BLANK))]
+        usage = {"input_tokens": _BLANK_TOKENS, "output_tokens": _OUTPUT_TOKENS}
+        whole, stream = anthropic_message(answer_to(_BLANK)) | {"usage": usage}, anthropic_events(*_words(_BLANK))
+        stream[0]["message"]["usage"] = usage | {"output_tokens": 1}
+        events = [f"event: {event['type']}\n".encode() + sse(event) for event in stream]
         first, rest = b"".join(events[:3]), b"".join(events[3:])
+        with_usage = rest
     else:
-        whole = chat_response({"content": answer_to(_BLANK)})
-        events = [sse(chunk) for chunk in chat_chunks(*_words(_BLANK))]
+        usage = {"prompt_tokens": _BLANK_TOKENS, "completion_tokens": _OUTPUT_TOKENS}
+        whole, stream = chat_response({"content": answer_to(_BLANK)}) | {"usage": usage}, chat_chunks(*_words(_BLANK))
+        events = [sse(chunk) for chunk in stream]
         first, rest = events[0], b"".join(events[1:])
-    return [_whole(200, whole)], [_head(200, "text/event-stream", first + rest) + first, rest]
+        with_usage = b"".join([*events[1:-1], sse(stream[0] | {"choices": [], "usage": usage}), events[-1]])
+    streams = [[_head(200, "text/event-stream", first + last) + first, last] for last in (rest, with_usage)]
+    return [_whole(200, whole)], *streams
 
 
 class BillingProvider:
@@ -84,7 +93,7 @@ class BillingProvider:
     def __init__(self, format_name, port, seconds, bill=None):
         self.format_name, self.port, self.seconds, self.bill = format_name, port, seconds, bill
         self.url = f"http://127.0.0.1:{port}"
-        self.whole, self.stream = _answers(format_name)
+        self.whole, self.stream, self.stream_with_usage = _answers(format_name)
         self.error, self.server, self.idle = None, None, set()
 
     async def listen(self):
@@ -140,13 +149,17 @@ class _Connection(asyncio.Protocol):
     def _accept(self, head, body):
         provider, prompt = self._provider, PROMPT.search(body)[0]
         provider.idle.discard(self._transport)
+        tokens = 1000 + int(prompt[-3:])
         if provider.bill is not None:
-            now = time.time()
-            provider.bill.append(Charge(prompt.decode(), _KEY.search(head)[1].decode(), now, now + provider.seconds))
-        writes = provider.stream if _IS_STREAM.search(body) else provider.whole
+            now, key, prices = time.time(), _KEY.search(head)[1].decode(), PRICES[provider.format_name]
+            bill = tokens, _OUTPUT_TOKENS, (tokens * prices[0] + _OUTPUT_TOKENS * prices[1]) / 1e6
+            provider.bill.append(Charge(prompt.decode(), key, now, now + provider.seconds, bill))
+        stream = provider.stream_with_usage if b"include_usage" in body else provider.stream
+        writes = stream if _IS_STREAM.search(body) else provider.whole
         for number, data in enumerate(writes, 1):
             delay, is_last = provider.seconds * number / len(writes), number == len(writes)
-            asyncio.get_running_loop().call_later(delay, self._write, data.replace(_BLANK.encode(), prompt), is_last)
+            filled = data.replace(b"%d" % _BLANK_TOKENS, b"%d" % tokens).replace(_BLANK.encode(), prompt)
+            asyncio.get_running_loop().call_later(delay, self._write, filled, is_last)
 
     def _write(self, data, is_last):
         if not self._transport.is_closing():

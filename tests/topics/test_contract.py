@@ -17,7 +17,7 @@ def test_every_header_is_written_and_read_back():
     envelope.others = [("traceparent", b"00-ab"), ("empty", None), ("llm-future", b"\xff")]
     envelope.call = CallFacts("c1", reply_partition=3, branch="a/m", provider="a", losses=("setting", "media"))
     envelope.provider_model, envelope.provider_ms, envelope.rejected = "m", 7, "gap"
-    envelope.request_id, envelope.keep_first = "req_1", True
+    envelope.request_id, envelope.keep_first, envelope.account = "req_1", True, b"{}"
     call = CallFacts("c1", deadline=5, priority="batch", fallbacks=("a", "b/x/y"), origin="t/0/1")
     request = Envelope("failover", to=("a/m",), call=call, execute=False, failure=b"{}")
     request.operation = "embeddings"

@@ -99,7 +99,7 @@ def _topic_findings(config: Config, cluster: ClusterState) -> list[Finding]:
 
 
 def _optional_topics(config: Config) -> list[str]:
-    return [*config.optional_inputs, *config.gateway_topics("responses")]
+    return [*config.optional_inputs, *config.gateway_topics("responses"), config.ledger_topic]
 
 
 def _permission_faults(config: Config, cluster: ClusterState) -> Iterator[str]:
@@ -129,6 +129,11 @@ def _risks(config: Config, cluster: ClusterState) -> Iterator[str]:
             f"Run `milena topics create`. {_SEE_ACLS}"
         )
     writable = {name for name, topic in topics if "Write" in topic.allowed}
+    if config.ledger_topic not in writable:
+        yield (
+            f"Workers cannot write to {config.ledger_topic}, so the ledger's records wait in the changelog, and are "
+            f"dropped once there are too many. Run `milena topics create`. {_SEE_ACLS}"
+        )
     names = [name for name in config.gateway_topics("requests") if name not in readable]
     if names := names + [name for name in config.gateway_topics("responses") if name not in writable]:
         yield (

@@ -43,7 +43,8 @@ async def create_topics(
     interactive = config.optional_inputs
     if cluster.forbidden:
         refusal = f"This user may not see or create {', '.join(cluster.forbidden)}. {_ASK_AN_ADMINISTRATOR}"
-        if not set(cluster.forbidden) <= {*interactive, *config.gateway_topics("responses"), config.quotas_topic}:
+        optional = {*interactive, *config.gateway_topics("responses"), config.quotas_topic, config.ledger_topic}
+        if not set(cluster.forbidden) <= optional:
             raise SetupError(refusal)
         say(refusal)
     widest = widest_input(config, cluster.topics)

@@ -59,7 +59,7 @@ def planned_topics(config: Config) -> list[TopicPlan]:
         # Dead letters wait for a person, so they outlast Kafka's usual week.
         TopicPlan(config.dead_letters_topic, "dead-letters", size | {"retention.ms": str(30 * _DAY_MS)}),
         # A month's budget and a quarter's spend are read from it.
-        TopicPlan(config.ledger_topic, "ledger", {**size, "retention.ms": str(100 * _DAY_MS)}),
+        TopicPlan(config.ledger_topic, "ledger", size | {"retention.ms": str(100 * _DAY_MS)}),
         TopicPlan(config.changelog_topic, "changelog", size | compacted),
     ]
 

@@ -12,6 +12,7 @@ notices.py            what executors and callers tell every executor: handovers 
 state_machine.py      decides what happens next to a call: a retry, a failover or its ending; start here
 call.py               carries that out, with request.py to read the request's headers
 attempt.py            one HTTP exchange
+account.py            the attempts and their cost, for the ledger
 answer.py             the records of one answer
 originals.py          reads a caller's own request again, for a failover
 call_quota.py         holds a call to its caller's budget and rate, which quotas.py keeps and quota_log.py shares

@@ -11,12 +11,14 @@ from collections import deque
 
 from milena.ir import Context
 from milena.ir.native import replace
-from milena.topics.contract import ANTHROPIC_BETA, SEQ, CallFacts, Envelope, Header, Kind, write_context
+from milena.topics.attempts import Account
+from milena.topics.contract import ACCOUNT, ANTHROPIC_BETA, SEQ, CallFacts, Envelope, Header, Kind, write_context
 from milena.topics.exceptions import SetupError
 from milena.topics.kafka.sender import OutgoingRecord, Sender, Unsendable, confirmed
 
 _PAUSE_FOR_A_STREAM = 0.004  # seconds
 _MOST_GATHERED_BYTES = 64 << 10  # of one stream. Beyond this it waits for Kafka, and its provider for it.
+_NO_ATTEMPTS = Account().encode()
 _REFUSED = "its topic has refused a record"
 
 
@@ -61,6 +63,7 @@ class AnswerWriter:
         """`context` is the request's, if it can be read."""
         self.chunks = 0
         self.request_id: str | None = None  # of the last attempt
+        self.account = _NO_ATTEMPTS  # of the attempts before that one
         self._sender, self._gatherer, self._topic, self._key = sender, gatherer, topic, key
         self._request, self._context = request, context
         self._began = time.monotonic() - (request.provider_ms or 0) / 1000
@@ -83,11 +86,9 @@ class AnswerWriter:
         if self._is_refused:
             raise Unsendable(_REFUSED)
         if not self.chunks:  # Chunks whose headers are all alike take the worker's fast path.
-            self._chunk_headers = self._headers()
-        elif self.chunks == 1 and self._context and self._context.echo:
-            # A worker reads the request's settings from the first record, and they can outweigh a chunk many times.
-            self._shared.context = write_context(self._context.without_echo(), self._request.call)
-            self._chunk_headers = self._headers()
+            self._chunk_headers = self._headers(account=self.account)
+        elif self.chunks == 1:
+            self._shorten_headers()
         record = self._chunk(data, self.chunks)
         size = len(data) + len(str(self.chunks))  # In all else the chunks are alike.
         if size > self._largest_checked:
@@ -101,6 +102,13 @@ class AnswerWriter:
         else:
             self._gatherer.add(self)
 
+    def _shorten_headers(self) -> None:
+        """A worker reads the request's settings and earlier attempts from the first chunk. They can outweigh many."""
+        context, call = self._context, self._request.call
+        if context and (context.echo or call.attempts or self.account != _NO_ATTEMPTS):
+            self._shared.context = write_context(context.without_echo(), replace(call, attempts=()))
+            self._chunk_headers = self._headers()
+
     async def flush(self) -> None:
         async with self._flushing:
             while self._gathered:
@@ -110,13 +118,15 @@ class AnswerWriter:
             while self._unconfirmed and self._unconfirmed[0].done():
                 self._is_refused |= self._unconfirmed.popleft().exception() is not None
 
-    async def write_last(self, records: list[OutgoingRecord]) -> bool:
+    async def write_last(self, records: list[OutgoingRecord], account: bytes | None = None) -> bool:
         """Waits until Kafka has all of the answer, however long it is away. False if it has refused any record.
 
         A stream that lacks a chunk cannot pass for a whole one, since the worker sees the gap in its numbers.
         """
         await self.flush()
         for record in records:
+            if account:  # It is known only once the attempt that made these records is over.
+                record = record._replace(headers=[*record.headers, (ACCOUNT, account)])
             self._unconfirmed.append(await self._sender.enqueue_checked(record))
         while self._unconfirmed:
             try:

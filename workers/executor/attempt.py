@@ -18,9 +18,10 @@ from typing import Final
 from milena.ir import ErrorClass, Result, Stream, TranslationError, Translator, Usage, error_result, parse_json
 from milena.topics.contract import ANTHROPIC_BETA, Envelope, last_header
 from milena.topics.kafka.sender import OutgoingRecord, Unsendable
+from milena.workers.calls.ledger import MAX_TOKENS_AN_ANSWER
+from milena.workers.calls.metering import Meter
 from milena.workers.executor.answer import AnswerWriter
 from milena.workers.executor.state_machine import Remedy
-from milena.workers.monitoring.metrics import MAX_TOKENS_AN_ANSWER
 from milena.workers.providers.http_client import Fault, HttpAnswer, ProviderClient, TransportError
 
 _LONGEST_CALL_SECONDS: Final = 3600  # A server that sends only keep-alives is never silent.
@@ -119,6 +120,9 @@ class Attempt:
         """The provider's own, if an answer began."""
         self.fault: str | None = None
         """What went wrong, if the provider did not say so itself. It quotes nothing that the provider sent."""
+        self.transport_fault: Fault | None = None
+        self.meter = Meter()
+        self._whole_usage: Usage | None = None
         self._stream: Stream | None = None
         self._has_begun = False
         self._is_paid_for = False
@@ -127,8 +131,16 @@ class Attempt:
 
     @property
     def usage(self) -> Usage | None:
-        """What a stream has reported so far."""
-        return self._stream.usage if self._stream else None
+        """What the provider has reported so far."""
+        return self._stream.usage if self._stream else self._whole_usage
+
+    @property
+    def request_id(self) -> str | None:
+        return self._writer.request_id
+
+    @property
+    def elapsed_ms(self) -> int:
+        return int(1000 * (time.monotonic() - self._began))
 
     async def run(self, body: bytes, request: Envelope) -> Delivery | Failure:
         self._may_drop_signatures = request.call.signatures is None
@@ -153,6 +165,7 @@ class Attempt:
             return self._broke("too-large", f"the answer is too large for Kafka: {error}")
 
     def _whole(self, answer: HttpAnswer, body: bytes, request: Envelope) -> Delivery | Failure:
+        self.meter.read(body)
         try:
             if answer.status >= 400:
                 result = self._reader.error(body, status=answer.status, retry_after=answer.retry_after)
@@ -166,6 +179,7 @@ class Attempt:
                 "error" if answer.status >= 400 else "response", self._redacted(body), min(answer.status, 599)
             )
             return Delivery(records, None, ErrorClass.SERVER)
+        self._whole_usage = result.usage
         if result.error_class:
             failure = self._refused(result, result.error_class, body, answer.should_retry)
             failure.may_be_own = (answer.status, result.error_class) in _OF_EITHER_CAUSE
@@ -184,6 +198,7 @@ class Attempt:
                 next_keep_alive = time.monotonic() + _KEEP_ALIVE_SECONDS
                 await self._writer.write_chunk(b"", at_once=False)
             for data in events:
+                self.meter.read(data)
                 is_readable = is_readable and _feed(stream, data)
                 if not (is_readable or self._has_begun) and _holds_nothing(data):
                     return self._no_answer("its stream holds no answer", None)
@@ -232,7 +247,7 @@ class Attempt:
         return failure
 
     def _broke(self, fault: Fault, cause: str) -> Delivery | Failure:
-        self.fault = cause
+        self.fault, self.transport_fault = cause, fault
         error_class = ErrorClass.TIMEOUT if fault == "silent" else ErrorClass.SERVER
         if self._has_begun:
             # A connection may break after the last chunk that matters, and the worker can tell.

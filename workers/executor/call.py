@@ -23,6 +23,7 @@ from milena.topics.contract import MODEL, STREAM, RecordLocation, call_id, read_
 from milena.topics.exceptions import ContractError
 from milena.topics.kafka.reader import TopicRecord
 from milena.topics.kafka.sender import OutgoingRecord, Sender, Unsendable
+from milena.workers.executor.account import CallAccount
 from milena.workers.executor.answer import AnswerWriter, Gatherer
 from milena.workers.executor.attempt import Attempt, Delivery, Failure
 from milena.workers.executor.notices import Notices
@@ -76,7 +77,7 @@ class ProviderCall:
         provider, self.facts = services.provider, self._request.call
         self._format = self._request.format = self._request.format or provider.format
         route = self.facts.route if self.facts.route in services.config.all_routes else None
-        self._report = CallReport(route or DEFAULT_ROUTE, services.name, provider, self._request.model)
+        self._report = CallReport(route or DEFAULT_ROUTE, services.name, self._request.model)
         self._report.is_count = self._request.operation == "count_tokens"
         deadline = math.inf if self.facts.deadline is None else self.facts.deadline / 1000
         has_fallback = bool(self.facts.fallbacks and self._context)
@@ -86,6 +87,7 @@ class ProviderCall:
         self._ticket = Ticket(self._request.model or "", is_batch, record.timestamp, record.value or b"", self.facts.id)
         self._deadline, self._epoch = deadline, partition.progress.epoch
         self._writer = self._new_writer()
+        self._account = CallAccount(services.name, self._request)
         self._ending: Delivery | Failure | None = None  # from the last attempt
         self._interruption: asyncio.Timeout | None = None
         self._is_answering = False
@@ -112,6 +114,8 @@ class ProviderCall:
         verdict = await partition.verdict_on_claim(offset) if partition.progress.unfinished[offset] else "waiting"
         if verdict == "finished" or not self._request.is_to_be_executed:
             return Event.NOT_TO_BE_MADE
+        if isinstance(verdict, Started):
+            self._account.note_crash()
         if isinstance(verdict, Started) and verdict.stage in _EVENT_OF_LOST_STAGE:
             # It keeps the lost owner's mark and attempt, so that if this owner is lost too, the next does the same.
             partition.progress.unfinished[offset], self._epoch = verdict, verdict.epoch
@@ -156,7 +160,7 @@ class ProviderCall:
                 await partition.saved(partition.version)
             case Action.WRITE_ENDING:
                 ending = self._ending if isinstance(self._ending, Delivery) else self._as_delivery(self._last_failure())
-                if not await self._writer.write_last(ending.records):
+                if not await self._write_ending(ending):
                     ending = await self._end_refused(ending)
                 self._services.metrics.ended(self._report, ending.usage, ending.error_class, self._is_cancelled)
             case Action.WRITE_FAILOVER:
@@ -223,6 +227,7 @@ class ProviderCall:
             await partition.saved(partition.version)
         partition.mark(offset, Stage.CALLING)
         self._report.start_attempt(self._record.timestamp)
+        self._writer.account = self._account.so_far()
         self._attempt = Attempt(services.name, self._client, _reader_of(self._format), self._writer, self._on_content)
         outcome = self._ending = await self._traced(self._attempt)
         services.metrics.attempted(self._report, outcome.error_class)
@@ -249,6 +254,10 @@ class ProviderCall:
             outcome = await attempt.run(self._record.value or b"", request)
             return outcome
         finally:
+            interrupted_by = "cancelled" if self._is_cancelled else "interrupted"
+            noted = self._account.note(
+                attempt, self._services.provider, outcome.error_class if outcome else interrupted_by
+            )
             if span:
                 usage = outcome.usage if isinstance(outcome, Delivery) else attempt.usage
                 facts = {
@@ -262,6 +271,7 @@ class ProviderCall:
                     "milena.wait_seconds": self._report.waited,
                     "milena.request_id": self._writer.request_id,
                     "milena.fault": attempt.fault,
+                    "milena.cost_dollars": noted.cost_dollars,
                 }
                 span.end(outcome.error_class if outcome else "interrupted", facts)
 
@@ -292,6 +302,7 @@ class ProviderCall:
         fields: dict[str, object] = {
             "call": call,
             "context": write_context(context, replace(call, faults=self._state.faults)),
+            "account": self._account.for_failover(),
         }
         if self._state.without_fallback is Phase.ENDED:
             failure = self._last_failure(_LONGEST_FAILURE_BYTES)
@@ -335,8 +346,13 @@ class ProviderCall:
         failure = self._own_failure("Kafka refused the answer, which may be too large for it.", ErrorClass.SERVER)
         is_stream = self._writer.chunks or len(ending.records) > 1
         records = self._writer.cut() if is_stream else self._as_delivery(failure).records
-        await self._writer.write_last(records)
-        return Delivery(records, ending.usage, failure.error_class)
+        ending = Delivery(records, ending.usage, failure.error_class)
+        await self._write_ending(ending)
+        return ending
+
+    async def _write_ending(self, ending: Delivery) -> bool:
+        account = self._account.for_ending(ending.error_class, self._is_cancelled)
+        return await self._writer.write_last(ending.records, account)
 
     def _new_writer(self) -> AnswerWriter:
         """The attempt's number rises from request to request, and from owner to owner, and any owner can tell it."""

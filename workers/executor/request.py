@@ -33,7 +33,10 @@ def read_request(record: TopicRecord, config: Config) -> TranslatedRequest:
         envelope = Envelope("request", context=encoded.decode(errors="replace") if encoded else None)
     with suppress(TranslationError):  # The worker will name the fault when the answer comes.
         context, call = read_context(envelope.context or "")
+        names_priority = call.priority is not None
         call.take_headers_of(envelope.call)
+        if not (names_priority or call.is_batch):  # An older worker left it out, and the ledger needs it.
+            envelope.context = write_context(context, call)
         # Release 0.2 named no route, but the request's origin shows it.
         if (
             call.route is None

@@ -1,4 +1,4 @@
-"""The executor's Prometheus metrics. docs/operations.md lists them.
+"""The executor's Prometheus metrics. docs/operations.md lists them. Those of whole calls are the workers'.
 
 Where OpenTelemetry's conventions for generative AI name a metric or a label, that name is used, as Prometheus spells
 it. A model's name comes from traffic, so only those of the configuration, and the first few that a provider has really
@@ -15,9 +15,9 @@ from prometheus_client.core import Metric
 
 from milena.ir import ErrorClass, Usage
 from milena.topics.config import Config
-from milena.topics.config.providers import Provider, split_target, targets_in
-from milena.workers.calls.pricing import cost_in_dollars
-from milena.workers.monitoring.metrics import MAX_TOKENS_AN_ANSWER, admit_model
+from milena.topics.config.providers import split_target, targets_in
+from milena.workers.calls.ledger import MAX_TOKENS_AN_ANSWER
+from milena.workers.monitoring.metrics import admit_model
 from milena.workers.monitoring.series import OTHER, bounded
 from milena.workers.monitoring.service_metrics import ServiceMetrics, gauge, kafka_gauge
 
@@ -31,7 +31,6 @@ class CallReport:
 
     route: str
     provider: str
-    settings: Provider
     model: str | None
     is_count: bool = False
     """A count of tokens is answered at once, which says nothing of how fast the model is."""
@@ -69,12 +68,9 @@ class CallMetrics(ServiceMetrics):
         by_provider = ("route", "gen_ai_provider_name")
         by_model = (*by_provider, "gen_ai_request_model")
         counter, histogram = self._counter, self._histogram
-        self._calls = counter("milena_calls", "Calls that ended at this provider.", *by_model, "error_type")
         self._attempts = counter("milena_attempts", "HTTP exchanges with a provider.", *by_provider, "error_type")
         self._retries = counter("milena_retries", "Attempts that were made again.", *by_provider, "error_type")
         self._cuts = counter("milena_provider_streams_cut", "Streams that failed after content.", *by_provider)
-        self._cost = counter("milena_cost_dollars", "What the answers cost, at list prices or yours.", *by_model)
-        self._unpriced = counter("milena_unpriced_calls", "Answers whose model has no known price.", *by_provider)
         self._waits = histogram(
             "milena_call_wait_seconds", "Time from a request's arrival to its first attempt.", *by_provider
         )
@@ -107,7 +103,6 @@ class CallMetrics(ServiceMetrics):
         if not error_class:
             admit_model(call.model, known)
         labels = (call.route, call.provider, bounded(call.model or "", known))
-        self._calls.labels(*labels, "cancelled" if cancelled and error_class else error_class or "").inc()
         if call.waited is not None:
             self._waits.labels(*labels[:2]).observe(call.waited)
         if call.first_content is not None:
@@ -118,9 +113,6 @@ class CallMetrics(ServiceMetrics):
         if usage and all(0 <= count <= MAX_TOKENS_AN_ANSWER for count in (usage.input_tokens, usage.output_tokens)):
             self._tokens.labels(*labels, "input").observe(usage.input_tokens)
             self._tokens.labels(*labels, "output").observe(usage.output_tokens)
-            cost = cost_in_dollars(call.settings, call.model or "", usage, time.time())
-            self._cost.labels(*labels).inc(max(cost or 0, 0))
-            self._unpriced.labels(*labels[:2]).inc(cost is None)
 
     def collect(self) -> Iterator[Metric]:
         gauges = (
@@ -145,16 +137,13 @@ class CallMetrics(ServiceMetrics):
     def _start_at_zero(self, route: str, provider: str) -> None:
         """`increase()` cannot see the increment that creates a series."""
         self._cuts.labels(route, provider)
-        self._unpriced.labels(route, provider)
         self._waits.labels(route, provider)
         for error_type in _ERROR_TYPES:
             self._attempts.labels(route, provider, error_type)
             if error_type:
                 self._retries.labels(route, provider, error_type)
         for model in (*self._models[provider], OTHER):
-            for family in (self._cost, self._durations, self._first_chunks):
+            for family in (self._durations, self._first_chunks):
                 family.labels(route, provider, model)
             for token_type in ("input", "output"):
                 self._tokens.labels(route, provider, model, token_type)
-            for error_type in (*_ERROR_TYPES, "cancelled"):
-                self._calls.labels(route, provider, model, error_type)

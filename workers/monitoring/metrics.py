@@ -15,17 +15,21 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import version
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from prometheus_client.core import Metric
 
 from milena.ir import LOSS_CODES, ErrorClass, format_names
 from milena.topics.contract import OUTCOMES as STREAM_OUTCOMES
 from milena.topics.contract import RecordLocation
+from milena.workers.calls.ledger import MAX_TOKENS_AN_ANSWER
 from milena.workers.monitoring.logs import at
 from milena.workers.monitoring.series import OTHER, BoundedCounter, BoundedHistogram, Labels, bounded
 from milena.workers.monitoring.service_metrics import ServiceMetrics, gauge
 from milena.workers.monitoring.transaction_stats import TransactionStats
+
+if TYPE_CHECKING:
+    from milena.workers.monitoring.ledger_metrics import LedgerMetrics
 
 KINDS = ("request", "response", "error", "chunk", "end", "exchange")
 OUTCOMES = ("clean", "lossy", "rejected", "duplicate")
@@ -52,7 +56,6 @@ SIZE_BOUNDS = tuple(64 * 4**power for power in range(11))
 
 MAX_MODELS = 50
 MODEL_NAME = re.compile(r"[\w.:/@-]{1,100}", re.ASCII)
-MAX_TOKENS_AN_ANSWER = 10**9  # a count comes from outside, and an absurd one would swamp the counter for good
 LOSS_SAMPLE_SECONDS = 300
 
 log = logging.getLogger("milena.workers.metrics")  # docs/operations.md shows this name, and log filters may use it
@@ -72,6 +75,7 @@ class WorkerStatus:
     state_bytes: int = 0
     partitions: Mapping[tuple[str, int], PartitionStatus] = field(default_factory=dict)
     topic_problems: Mapping[str, Collection[str]] = field(default_factory=dict)  # the topics that have each problem
+    unwritten_records: int = 0
 
 
 class Metrics(ServiceMetrics):
@@ -83,13 +87,15 @@ class Metrics(ServiceMetrics):
         dead_letter_reasons: Collection[str],
         providers: Collection[str] = (),
         status: Callable[[], WorkerStatus] = WorkerStatus,
+        ledger: "LedgerMetrics | None" = None,
     ) -> None:
         super().__init__()
-        self.status = status
+        self.status, self._ledger = status, ledger
         self._formats = formats = format_names()
         self._models = {OTHER}
         self._loss_last_seen: dict[Labels, float] = {}
         self._loss_last_logged: dict[Labels, float] = {}
+        self._ledger_last_logged = 0.0
         self._last_requests: dict[str, float] = {}
         self._build = (version("milena-llm"), platform.python_version())
 
@@ -151,6 +157,9 @@ class Metrics(ServiceMetrics):
         self._input_jumps = BoundedCounter(
             "milena_input_jumps_total", "Times that an input did not go on from where it stood.", {"cause": JUMPS}
         )
+        self._dropped_calls = BoundedCounter(
+            "milena_ledger_records_dropped_total", "Records of the ledger for which there was no room to wait.", {}
+        )
         self._rebalances = BoundedCounter(
             "milena_rebalances_total", "Consumer group rebalances that this worker joined.", {}
         )
@@ -193,6 +202,12 @@ class Metrics(ServiceMetrics):
         for labels, origin in stats.loss_samples.items():
             self._note_loss(labels, origin, now)
         self._publish_tokens(stats)
+        if self._ledger and stats.calls:
+            self._ledger.add(stats.calls)
+        if stats.unwritten_calls and now - self._ledger_last_logged >= LOSS_SAMPLE_SECONDS:
+            self._ledger_last_logged = now
+            log.warning("the ledger's topic is missing or closed to the worker: run `milena topics create`")
+        self._dropped_calls.add((), stats.dropped_calls)
 
     def aborted(self) -> None:
         self._transactions.add(("aborted",))
@@ -216,6 +231,8 @@ class Metrics(ServiceMetrics):
         for member in vars(self).values():
             if isinstance(member, BoundedCounter | BoundedHistogram):
                 yield member.family()
+        if self._ledger:
+            yield from self._ledger.families()
         yield from _status_gauges(self.status())
         # With no executor, nobody reports a provider's backlog. So the worker says when it last added to one.
         yield gauge(
@@ -274,6 +291,12 @@ def _status_gauges(status: WorkerStatus) -> Iterator[Metric]:
     yield gauge("milena_ready", "1 when the worker has joined its group and recovered.", (), [((), status.ready)])
     yield gauge("milena_streams_open", "Streams begun and not yet closed.", (), [((), status.open_streams)])
     yield gauge("milena_stream_state_bytes", "Size of the open streams' state.", (), [((), status.state_bytes)])
+    yield gauge(
+        "milena_ledger_records_waiting",
+        "Records of the ledger that wait for its topic.",
+        (),
+        [((), status.unwritten_records)],
+    )
     yield gauge(
         "milena_topic_problems",
         "Topics that keep some records from being translated.",

@@ -33,6 +33,14 @@ class BoundedCounter:
         self._labels = labels
         self._values: dict[Labels, float] = dict.fromkeys(product(*labels.values()), 0)
 
+    @staticmethod
+    def of_labels(name: str, meaning: str, labels: Sequence[str]) -> "BoundedCounter":
+        """For a user that bounds the values itself, and calls `start` for each series."""
+        return BoundedCounter(name, meaning, dict.fromkeys(labels, ()))
+
+    def start(self, labels: Labels) -> None:
+        self._values.setdefault(labels, 0)
+
     def add(self, labels: Labels, amount: float = 1) -> None:
         if amount <= 0:
             return
@@ -61,6 +69,14 @@ class BoundedHistogram:
         self._labels = labels
         self._empty: tuple[list[int], float] = ([0] * len(self._bounds), 0.0)
         self._values = dict.fromkeys(product(*labels.values()), self._empty)
+
+    @staticmethod
+    def of_labels(name: str, meaning: str, bounds: Sequence[float], labels: Sequence[str]) -> "BoundedHistogram":
+        """For a user that bounds the values itself, and calls `start` for each series."""
+        return BoundedHistogram(name, meaning, bounds, dict.fromkeys(labels, ()))
+
+    def start(self, labels: Labels) -> None:
+        self._values.setdefault(labels, self._empty)
 
     def observe(self, labels: Labels, values: Iterable[float]) -> None:
         ordered = sorted(values)

@@ -13,6 +13,7 @@ from mypy_extensions import mypyc_attr
 
 from milena.ir import Loss, Usage, is_lossy
 from milena.topics.contract import RecordLocation
+from milena.topics.ledger import CallRecord
 
 
 class RecordStats(Struct, gc=False):
@@ -57,6 +58,10 @@ class TransactionStats:
         self.provider_errors: defaultdict[tuple[str, str], int] = defaultdict(int)
         self.providers_asked: set[str] = set()
         self.failovers: defaultdict[tuple[str, str, str], int] = defaultdict(int)
+        self.calls: list[CallRecord] = []
+        self.ledger_partition: int | None = None  # that all of those are written to
+        self.unwritten: list[bytes] = []  # those of `calls` that the ledger's topic has no room for
+        self.unwritten_calls = self.dropped_calls = 0  # how many of those were taken, and did not fit the changelog
 
     def of_records(self, route: str, source: str, target: str, kind: str) -> RecordStats:
         counts = self.records.get((route, source, target, kind))
@@ -88,6 +93,8 @@ class TransactionStats:
         _add_counts(self.provider_errors, other.provider_errors)
         self.providers_asked |= other.providers_asked
         _add_counts(self.failovers, other.failovers)
+        self.calls += other.calls
+        self.unwritten += other.unwritten
 
     def stream_ended(self, route: str, outcome: str) -> None:
         self.stream_outcomes[route, outcome] += 1

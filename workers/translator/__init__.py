@@ -10,12 +10,13 @@ One record passes through these modules, in this order:
       state_machine.py   decides what to do with it: translate it, drop it as a repeat, or reject it
       whole_records.py   translates a request, a failover or a whole answer, or
       open_stream.py     translates a chunk, with a target_stream.py and a chunk_writer.py for each target
-    publisher.py       puts the output, loss report or dead letter in the outbox
+    call_endings.py    makes the ledger's record, if a call has ended
+    publisher.py       puts the output, loss report, dead letter or that record in the outbox
     driver/            commits the outbox, the table's changes (changelog.py) and the offset in one transaction
 
 A record of a route's `logs` goes from partition.py straight to logged_exchanges.py.
-An answer whose route is not known waits in unrouted.py. Choosing a provider, preparing its request and counting are in
-../calls/.
+An answer whose route is not known waits in unrouted.py, and a ledger's record that has no topic in unwritten.py.
+Choosing a provider, preparing its request and counting are in ../calls/.
 A heavy record takes the same steps in a helper process (heavy_records.py). Only that and driver/ do any I/O.
 The rest turns records into records, and is tested with no broker.
 """

@@ -19,6 +19,7 @@ from milena.topics.kafka.serving_group import with_serving_group
 from milena.topics.provision.requirements import require_topics
 from milena.workers.calls.record_errors import REASONS
 from milena.workers.monitoring.endpoints import serve_endpoints
+from milena.workers.monitoring.ledger_metrics import LedgerMetrics
 from milena.workers.monitoring.metrics import Metrics, PartitionStatus, WorkerStatus
 from milena.workers.reloading import LoadConfig, reloading
 from milena.workers.translator.driver.faust_app import TransactionalApp
@@ -58,7 +59,9 @@ def create_app(config: Config, metrics: Metrics) -> TransactionalApp:
         }
         watchdog = app.driver.watchdog
         problems = {"unserved-partitions": watchdog.unserved, "closed-output": watchdog.closed_outputs}
-        return WorkerStatus(app.driver.ready, streams.open_streams, streams.state_bytes, partitions, problems)
+        return WorkerStatus(
+            app.driver.ready, streams.open_streams, streams.state_bytes, partitions, problems, streams.unwritten_records
+        )
 
     app.agent(app.inputs, name="translate")(translate)
     app.timer(1.0, name="loop lag")(measure_loop_lag)
@@ -95,7 +98,7 @@ async def run_worker(config: Config, load: LoadConfig, host: str, port: int) -> 
 
 
 async def _run_until(stopping: asyncio.Event, config: Config, host: str, port: int) -> None:
-    metrics = Metrics(list(config.all_routes), REASONS, list(config.providers))
+    metrics = Metrics(list(config.all_routes), REASONS, list(config.providers), ledger=LedgerMetrics(config))
     app: TransactionalApp | None = None  # It is named after the group, which only the cluster can tell.
 
     def ready() -> bool:

@@ -7,15 +7,18 @@ the content that it keeps. Nothing large is written twice, so changelog traffic 
     "j" + 4-byte index + key   a piece of the journal, cut wherever the topic's size limit demands
     "r" + 4-byte index + key   a version byte, a count, and a piece of the chunks that are held as possible repeats
     "w" + 8-byte offset        a version byte, then MessagePack of a record that waits for its route to be known
+    "l" + 16-byte hash         a version byte, then the JSON of a record that waits for the ledger's topic
     "p"                        a version byte, then MessagePack of the input partition's Position
 
 The structs are stored as arrays. So their names and their fields' names may change, but their tags and the order of
 their fields may not. Version 2 added the keys "r" and "p", and the fields that have defaults, but for `whole` and
 `settled`. Version 3 added that last field, the key "w", and the marks of calls within keys (state_keys.py).
+The key "l" and the last fields that serve the ledger needed no new version, since an older release passes over them.
 """
 
 import time
 from collections.abc import Iterator, Mapping
+from hashlib import sha256
 from typing import cast
 from zlib import crc32
 
@@ -26,6 +29,7 @@ from milena.ir import Loss
 from milena.topics.contract import Header
 from milena.topics.exceptions import SetupError
 from milena.topics.kafka.records import FetchedRecord
+from milena.workers.calls.metering import Charges
 
 VERSION = 3
 POSITION_KEY = b"p"
@@ -34,7 +38,7 @@ Change = tuple[bytes, bytes | None]  # a key with its new value, or with None to
 
 KEY_PREFIX_BYTES = 8  # at most this much goes before the stream's key in a changelog key
 
-_HEAD, _JOURNAL, _HELD, _WAITING = b"h", b"j", b"r", b"w"
+_HEAD, _JOURNAL, _HELD, _WAITING, _UNWRITTEN = b"h", b"j", b"r", b"w", b"l"
 _HELD_START = 5  # the version byte, and the count of all chunks held so far
 _VERSION_BYTE = bytes([VERSION])
 _ARRAY_32 = b"\xdd"  # MessagePack's array marker: a count after it turns concatenated values into one list
@@ -51,6 +55,8 @@ class Opening(Struct, array_like=True, tag=0, gc=False):
     others: list[Header]
     first_chunk: int  # its CRC-32, which tells a repeat from another stream under the same key
     partitions: list[tuple[str, int]]  # for each target: its name, and the output partition that it was given
+    timestamp: int | None = None  # of its first record, if that is a chunk
+    account: bytes | None = None  # its llm-account
 
 
 class Addition(Struct, array_like=True, tag=1, gc=False):
@@ -83,6 +89,7 @@ class Head(Struct, array_like=True, tag=0, gc=False):
     topics: list[str] = []  # for each of those: where its output goes, whatever the route says by now
     fingerprint: Fingerprint | None = None
     displaced_another: bool = False  # see Finished
+    charges: Charges | None = None  # so far, of a call whose executor gives no account
 
 
 class Finished(Struct, array_like=True, tag=1, gc=False):
@@ -99,6 +106,7 @@ class Finished(Struct, array_like=True, tag=1, gc=False):
     ended_at: int = 0  # Unix time
     fingerprint: Fingerprint | None = None
     settled: bool = False  # it is a call's, which has had a good answer or has failed over, and takes no other
+    owed: bytes | None = None  # its call's record, which the ledger does not have yet (call_endings.py)
 
     @property
     def awaits_tail(self) -> bool:
@@ -159,6 +167,18 @@ def encode_waiting(record: FetchedRecord) -> bytes:
 def read_waiting(stored: Mapping[bytes, bytes]) -> list[FetchedRecord]:
     keys = sorted(key for key in stored if key.startswith(_WAITING))
     return [FetchedRecord(*msgspec.msgpack.decode(_without_version(stored[key]))) for key in keys]
+
+
+def unwritten_key(record: bytes) -> bytes:
+    return _UNWRITTEN + sha256(record).digest()[:16]
+
+
+def encode_unwritten(record: bytes) -> bytes:
+    return _VERSION_BYTE + record
+
+
+def read_unwritten(stored: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+    return {key: _without_version(value) for key, value in stored.items() if key.startswith(_UNWRITTEN)}
 
 
 def encode_head(head: Head | Finished | Announced | Position) -> bytes:

@@ -18,8 +18,10 @@ from zlib import crc32
 from milena.ir import ErrorClass, Stream, StreamResult
 from milena.topics.contract import SEQ, CallFacts, Envelope, read_context
 from milena.topics.kafka.records import FetchedRecord, NumberedHeaders
+from milena.workers.calls.metering import Meter
 from milena.workers.calls.record_errors import RecordError
 from milena.workers.translator import changelog
+from milena.workers.translator.call_endings import StreamAccount
 from milena.workers.translator.changelog import Addition, Change, Fingerprint, Finished, Head, Opening
 from milena.workers.translator.chunk_writer import ChunkWriter
 from milena.workers.translator.publisher import Publisher
@@ -37,6 +39,7 @@ _OWN_ENDINGS: Final = ("error", "gap", "timeout")  # A worker cuts a stream only
 
 class OpenStream:
     __slots__ = (
+        "_account",
         "_checksum",
         "_checksum_before",
         "_chunks_after_stop",
@@ -46,8 +49,10 @@ class OpenStream:
         "_journal_entries",
         "_journal_pieces",
         "_marks",
+        "_meter",
         "_next_mark",
         "_numbered_headers",
+        "_owed",
         "_publisher",
         "_routing",
         "closed",
@@ -61,11 +66,14 @@ class OpenStream:
         "targets",
     )
 
-    def __init__(self, publisher: Publisher, key: bytes, opening: Opening, routing: Routing) -> None:
+    def __init__(self, publisher: Publisher, key: bytes, opening: Opening, routing: Routing, call: CallFacts) -> None:
         self._publisher = publisher
         self._routing = routing
         self.key, self.record_key = key, record_key(key)
         self.opening = opening
+        self._account = StreamAccount.of(publisher, call, routing.context, self.record_key, opening)
+        self._meter: Meter | None = self._account.meter if self._account else None
+        self._owed: bytes | None = None
         self.targets: list[TargetStream] = []
         self.next_seq = self._chunks_after_stop = 0
         self.heard_at = 0.0
@@ -105,6 +113,7 @@ class OpenStream:
             ended_at=int(time()),
             fingerprint=self.fingerprint,
             settled=self._publisher.call_id is not None and not self.failed,
+            owed=self._owed,
         )
 
     def start(self, envelope: Envelope, problem: RecordError | None) -> RecordError | None:
@@ -123,6 +132,8 @@ class OpenStream:
 
     def adopt_headers(self, record: FetchedRecord, envelope: Envelope) -> None:
         """Expect this record's headers on the next one, and pass on those that a translation keeps."""
+        if envelope.account and self._account:
+            self._account.latest = envelope.account
         others = overlaid(self.opening.others, envelope.passed_on())
         for target in self.targets:
             if others != target.writer.others:
@@ -146,6 +157,8 @@ class OpenStream:
             self._checksum = _crc32(chunk, self._checksum)
             if self.next_seq >= self._next_mark:
                 self._marks[self.next_seq], self._next_mark = self._checksum, 2 * self.next_seq
+        if self._meter is not None:
+            self._meter.read(chunk)
         problems: dict[str, RecordError] | None = None  # stays None while every target stays open
         for target in self.targets:
             counts = target.chunk_counts()
@@ -174,7 +187,7 @@ class OpenStream:
                     self._note_chunk_after_stop()
         if problems is not None:
             self._publisher.dead_letters(record, problems, len(self.targets))
-            self._drop_closed_targets()
+            self._drop_closed_targets(record.timestamp)
 
     def _note_chunk_after_stop(self) -> None:
         if self._is_past_stop():
@@ -199,7 +212,13 @@ class OpenStream:
         for target in self.targets:
             self._publisher.count(record, "end", self.opening.source, target.name).clean += 1
         error_class = ErrorClass.TIMEOUT if envelope.outcome == "timeout" else ErrorClass.SERVER
-        self.fail("The provider's answer was not delivered whole.", error_class, envelope.outcome, record.offset)
+        self.fail(
+            "The provider's answer was not delivered whole.",
+            error_class,
+            envelope.outcome,
+            record.offset,
+            record.timestamp,
+        )
 
     def end_in_error(self, record: FetchedRecord, envelope: Envelope) -> None:
         """An error record in mid-stream. Read as the source's error event, it keeps its class and message."""
@@ -216,11 +235,16 @@ class OpenStream:
 
         self._conclude(record, "error", read_as_error_event)
 
-    def fail(self, message: str, error_class: ErrorClass, outcome: str, offset: int) -> None:
+    def fail(self, message: str, error_class: ErrorClass, outcome: str, offset: int, at: int = 0) -> None:
         """The stream was cut, retried or timed out. No record is at fault, so there is no dead letter."""
         for target in self.targets:
             target.fail(message, error_class, outcome, offset)
-        self._drop_closed_targets()
+        self._drop_closed_targets(at)
+
+    def give_way(self, retry: FetchedRecord) -> None:
+        if self._account:
+            self._account.is_replaced = True
+        self.fail("The provider's call was retried.", ErrorClass.SERVER, "cut", retry.offset, retry.timestamp)
 
     def reject(self, record: FetchedRecord, kind: str, problem: RecordError) -> None:
         """A record of this stream is unusable. Going on would hide a hole in the answer."""
@@ -228,7 +252,7 @@ class OpenStream:
         for target in self.targets:
             self._publisher.count(record, kind, self.opening.source, target.name).rejected += 1
             target.reject(problem, record.offset)
-        self._drop_closed_targets()
+        self._drop_closed_targets(record.timestamp)
 
     def abandon(self, problem: RecordError) -> None:
         """The stream cannot be saved. No one record is at fault, so the dead letter points at the first."""
@@ -236,7 +260,7 @@ class OpenStream:
         self._publisher.dead_letter(first, problem, whole=False)
         for target in self.targets:
             target.reject(problem, self.opening.offset)
-        self._drop_closed_targets()
+        self._drop_closed_targets(0)
 
     def _conclude(self, record: FetchedRecord, kind: str, last_step: Callable[[Stream], StreamResult]) -> None:
         problems = {}
@@ -252,14 +276,18 @@ class OpenStream:
             else:
                 counts.translated(result.losses)
         self._publisher.dead_letters(record, problems, len(self.targets))
-        self._drop_closed_targets(has_source_ended=True)
+        self._drop_closed_targets(record.timestamp, has_source_ended=True)
 
-    def _drop_closed_targets(self, has_source_ended: bool = False) -> None:
+    def _drop_closed_targets(self, at: int, has_source_ended: bool = False) -> None:
+        """`at` is the timestamp of the record that closed them, or 0 if there is none."""
         before = self.targets
         self.targets = [target for target in before if not target.outcome]
         if before and not self.targets:
             self.failed = any(target.outcome != "complete" for target in before)
             self._count_tokens(before[0])
+            if self._account:
+                has_begun = self.next_seq > 0 or self.opening.timestamp is not None
+                self._owed = self._account.close(before[0], has_begun, has_source_ended or self.closed, at)
             if not (has_source_ended or self.closed) and any(target.outcome in _OWN_ENDINGS for target in before):
                 self._publisher.cancel_call()
 
@@ -311,6 +339,7 @@ class OpenStream:
     def _head(self, entries: int, pieces: int, targets: list[tuple[str, int, bytes]]) -> bytes:
         topics = [target.writer.topic for target in self.targets]
         head = Head(self.next_seq, entries, pieces, targets, topics, self.fingerprint, self.displaced_another)
+        head.charges = self._account.charges() if self._account else None
         return changelog.encode_head(head)
 
     def export(self) -> dict[bytes, bytes]:
@@ -339,7 +368,9 @@ class OpenStream:
         context, call = read_context(opening.context) if opening.context else (None, CallFacts())
         route = publisher.config.inputs[publisher.origin.topic].routes_served.get(call.route or "")
         publisher = publisher.for_call(route, call.id, call.caller)
-        stream = cls(publisher, key, opening, Routing(opening.source, tuple(partitions), context, None))
+        stream = cls(publisher, key, opening, Routing(opening.source, tuple(partitions), context, None), call)
+        if stream._account:
+            stream._account.earlier_charges = head.charges
         stream.next_seq, stream.displaced_another = head.next_seq, head.displaced_another
         # Version 1 knew only the first chunk's checksum, so later ones that come again will count as another answer.
         fingerprint = head.fingerprint or Fingerprint({1: opening.first_chunk}, None, opening.first_chunk)

@@ -35,6 +35,7 @@ from milena.topics.provision.plan import CHANGELOG_RECORD_BYTES
 from milena.workers.calls.record_errors import RecordError
 from milena.workers.monitoring.series import OTHER
 from milena.workers.monitoring.transaction_stats import RecordStats
+from milena.workers.translator.call_endings import follow_earlier_answer, record_owed
 from milena.workers.translator.changelog import Announced, Change, Finished, Opening
 from milena.workers.translator.driver.outbox import Outbox
 from milena.workers.translator.heavy_job import HeavyJob, HeavyResult
@@ -67,6 +68,7 @@ from milena.workers.translator.stream_states import StreamStates
 from milena.workers.translator.table import TAIL_SECONDS, ExportedKey, StreamTable
 from milena.workers.translator.translator_cache import Translators
 from milena.workers.translator.unrouted import WAIT_SECONDS, UnroutedAnswers
+from milena.workers.translator.unwritten import UnwrittenRecords
 from milena.workers.translator.whole_records import (
     count_request_losses,
     translate_answer,
@@ -101,6 +103,7 @@ class PartitionTranslator:
         self._publisher = Publisher(config, translators, origin, outbox, self._topic.route)
         self._table = StreamTable(states, self._publisher)
         self._unrouted = UnroutedAnswers()
+        self._unwritten = UnwrittenRecords(self._publisher, states)
         self._has_just_restored = False
 
     def handle(self, records: list[FetchedRecord]) -> Deferred | None:
@@ -162,6 +165,8 @@ class PartitionTranslator:
             return Deferred(record, heavy=False)
         if is_deferred:
             return Deferred(record, heavy=True)
+        if isinstance(state, Finished) and state.owed and received.key and _is_its_end(state, received):
+            state = self._record_owed(received.key, state, received.envelope.account)
         self._note_sender(state, received)
         self._act(action, received)
         return None
@@ -187,6 +192,12 @@ class PartitionTranslator:
 
     def _routing(self, received: InputRecord) -> Routing:
         return resolve_routing(received, self._config, self._topic)
+
+    def _record_owed(self, key: bytes, state: Finished, account: bytes | None) -> Finished:
+        record_owed(self._publisher, state.owed or b"", account)
+        state = replace(state, owed=None)
+        self._table.remember(key, state)
+        return state
 
     def _note_sender(self, state: KeyState, received: InputRecord) -> None:
         """Keep track of who may still write under this key: its answer's own sender, and any that it has displaced."""
@@ -255,7 +266,7 @@ class PartitionTranslator:
     def _cut(self, received: InputRecord) -> None:
         """End the open stream under this record's key, if there is one, to make way for another answer."""
         if stream := self._table.open.get(received.key):
-            stream.fail("The provider's call was retried.", ErrorClass.SERVER, "cut", received.record.offset)
+            stream.give_way(received.record)
             self._table.finish(stream)
 
     def _hold(self, received: InputRecord) -> None:
@@ -299,6 +310,9 @@ class PartitionTranslator:
             self._table.remember(received.key, handed_back)
 
     def _translate_answer(self, received: InputRecord) -> None:
+        before = self._table.state_of(received.key)
+        if isinstance(before, Finished) and received.envelope.call.id:
+            follow_earlier_answer(before, received)
         routing = self._routing(received)
         is_good = translate_answer(self._publisher_for(received), received, routing)
         if not received.key:
@@ -308,7 +322,7 @@ class PartitionTranslator:
         became_a_stream = is_response and any(map(routing.wants_stream, routing.targets))
         finished = Finished(routing.source, received.attempt, int(became_a_stream), checksum(received), whole=True)
         finished.settled = is_good and received.envelope.call.id is not None
-        if (before := self._table.state_of(received.key)) and isinstance(before, Finished) and before.awaits_tail:
+        if isinstance(before, Finished) and before.awaits_tail:
             finished.displaced_another, finished.ended_at = True, int(time.time())
         self._table.release_held(received.key)
         self._table.remember(received.key, finished)
@@ -317,6 +331,8 @@ class PartitionTranslator:
         """A stream that cannot be translated is opened all the same, so that each target gets an error and an end."""
         assert received.key is not None
         envelope, before = received.envelope, self._table.state_of(received.key)
+        if isinstance(before, Finished) and envelope.call.id:
+            follow_earlier_answer(before, received)
         routing, publisher = self._routing(received), self._publisher_for(received)
         if routing.problem and is_keep_alive(received) and not (received.problem or gap):
             # It has no content to tell the format by. The first real chunk will open the stream.
@@ -340,9 +356,11 @@ class PartitionTranslator:
             others=envelope.passed_on(),
             first_chunk=checksum(received),
             partitions=[],
+            timestamp=received.record.timestamp if envelope.kind == "chunk" else None,
+            account=envelope.account,
         )
         problem = routing.problem or self._overload()
-        stream = OpenStream(publisher, received.key, opening, routing)
+        stream = OpenStream(publisher, received.key, opening, routing, envelope.call)
         stream.next_seq = min(first_seq(before, received), envelope.seq or 0)
         stream.displaced_another = (
             isinstance(before, Finished) and before.awaits_tail and before.attempt < received.attempt
@@ -438,6 +456,7 @@ class PartitionTranslator:
     def restore(self, stored: Mapping[bytes, bytes]) -> Iterator[None]:
         """Load the partition's part of the changelog, one stream at each step."""
         self._unrouted.restore(stored)
+        self._unwritten.restore(stored)
         self._has_just_restored = True
         return self._table.restore(stored)
 
@@ -458,6 +477,10 @@ class PartitionTranslator:
             message = f"The provider's stream was silent for {timeout:g} s."
             stream.fail(message, ErrorClass.TIMEOUT, "timeout", stream.opening.offset)
             self._table.finish(stream)
+        for key in self._table.owing_since(silent_before(timeout)):
+            if isinstance(state := self._table.state_of(key), Finished):
+                self._record_owed(key, state, None)
+        self._unwritten.write()
         self._table.forget_before(silent_before(timeout + REMEMBER_SECONDS), silent_before(0) - TAIL_SECONDS)
         for record in self._unrouted.take(time.time() - WAIT_SECONDS):
             self._reject(self._receive(record), _UNKNOWN_ROUTE)
@@ -466,7 +489,13 @@ class PartitionTranslator:
     def changes(self, room: int) -> Iterable[Change]:
         """What to write to the changelog, in records of at most `room` bytes."""
         waiting, self._unrouted.changes = self._unrouted.changes, {}
-        return [*self._table.take_changes(room), *waiting.items()]
+        changes = [*self._table.take_changes(room), *waiting.items()]
+        changes += self._unwritten.take_changes().items()  # This comes last, because saving a stream can end it.
+        return changes
+
+
+def _is_its_end(finished: Finished, received: InputRecord) -> bool:
+    return received.envelope.kind == "end" and received.attempt == finished.attempt
 
 
 def _gap(received: InputRecord, next_seq: int) -> RecordError:

@@ -15,6 +15,7 @@ from milena.topics.config import Config
 from milena.topics.config.model import OutputKind
 from milena.topics.contract import CALL_ID, RecordLocation, branch_id, last_header
 from milena.topics.kafka.records import NO_HEADERS, FetchedRecord, Headers, Partition, pack_headers, record_size
+from milena.topics.ledger import CallRecord
 from milena.topics.reports import DeadLetter, LossReport
 from milena.workers.calls.accounting import Subject, Translated, account_for
 from milena.workers.calls.record_errors import RecordError
@@ -191,6 +192,24 @@ class Publisher:
         if self.call_id and self.config.inputs[self.origin.topic].side == "requests":
             return self.for_call(None, branch_id(self.call_id, target), self.caller)
         return self
+
+    def record_call(self, record: CallRecord) -> None:
+        """Write a call's record to the ledger, or leave it for unwritten.py to keep."""
+        value, stats = record.encode(), self.outbox.stats
+        stats.calls.append(record)
+        if not self.try_ledger(record.call_id, value):
+            stats.unwritten.append(value)
+
+    def try_ledger(self, call_id: str, value: bytes) -> bool:
+        topic, key = self.config.ledger_topic, call_id.encode()
+        headers = pack_headers([(CALL_ID, key)])
+        if record_size(key, value, headers) > self.outbox.destinations.room(topic):
+            return False
+        stats = self.outbox.stats
+        if stats.ledger_partition is None:  # Each partition that a transaction writes to adds to its cost.
+            stats.ledger_partition = self.partition_for(topic, None)
+        self.outbox.appender(topic, stats.ledger_partition).add(key, value, headers)
+        return True
 
     def cancel_call(self) -> None:
         """Have its executor stop reading an answer that nobody will get. Older ACLs may not let a worker do that."""

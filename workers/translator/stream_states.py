@@ -20,6 +20,7 @@ class StreamStates(ManagedUserDict[StreamId, StreamState]):
     unsaved: defaultdict[Partition, dict[bytes, None]]  # the keys whose state has changed since the last commit
     open_streams: int
     state_bytes: int
+    unwritten_records: int  # of the ledger (unwritten.py)
 
     @classmethod
     def in_memory(cls) -> "StreamStates":
@@ -33,7 +34,7 @@ class StreamStates(ManagedUserDict[StreamId, StreamState]):
         """Forget every stream, and leave the changelog as it is."""
         self.data.clear()
         self.unsaved = defaultdict(dict)
-        self.open_streams = self.state_bytes = 0
+        self.open_streams = self.state_bytes = self.unwritten_records = 0
 
     def on_key_set(self, key: StreamId, value: StreamState) -> None:
         self.unsaved[key[0]][key[1]] = None

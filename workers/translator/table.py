@@ -65,6 +65,7 @@ class StreamTable:
         self._of_calls: _LastHeard = OrderedDict()
         self._failed: _LastHeard = OrderedDict()
         self._awaiting_tail: _LastHeard = OrderedDict()
+        self._owing: _LastHeard = OrderedDict()  # of those that await a tail, the ones that owe the ledger a record
         self._changes: dict[bytes, bytes | None] = {}
 
     def state_of(self, key: bytes | None) -> KeyState:
@@ -139,6 +140,8 @@ class StreamTable:
         self.latest[record_key(key)] = key
         if last_heard is self._failed or last_heard is self._awaiting_tail:
             self._states.state_bytes += _FAILED_STREAM_BYTES + len(key)
+            if isinstance(state, Finished) and state.owed:
+                self._owing[key] = heard_at
 
     def _unlist(self, key: bytes) -> None:
         """Take the key off whichever list it is on, before its state is replaced."""
@@ -151,6 +154,7 @@ class StreamTable:
         elif key in self._failed or key in self._awaiting_tail:
             del (self._failed if key in self._failed else self._awaiting_tail)[key]
             self._states.state_bytes -= _FAILED_STREAM_BYTES + len(key)
+            self._owing.pop(key, None)
 
     # Timing out and forgetting.
 
@@ -164,6 +168,15 @@ class StreamTable:
             if stream.key not in self.unsaved:
                 silent.append(stream)
         return silent
+
+    def owing_since(self, cutoff: float) -> list[bytes]:
+        """The keys that owe the ledger a record, and were last heard from before `cutoff`."""
+        keys: list[bytes] = []
+        for key, heard_at in self._owing.items():
+            if heard_at >= cutoff:
+                break
+            keys.append(key)
+        return keys
 
     def forget_before(self, cutoff: float, tail_cutoff: float) -> None:
         for last_heard, before in (

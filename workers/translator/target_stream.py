@@ -36,7 +36,7 @@ class TargetStream:
         self._publisher = publisher
         self._opening = opening
         self._context = routing.context_for(writer.target)
-        self._buffered = routing.wants_stream(writer.target) is False
+        self.is_buffered = routing.wants_stream(writer.target) is False
         self._loss_offset = opening.offset  # of the first lossy record, which the loss report points at
         # After a handover, a new span begins.
         self._span = traces.start_span("translate stream", opening.others, publisher.call_id)
@@ -45,7 +45,10 @@ class TargetStream:
         self.name = writer.target
         self.writer = writer
         self.losses: list[Loss] = []
-        self.outcome: str | None = None  # set when it closes
+        self.outcome: str | None = None  # set when it closes, as are the next three
+        self.status: int | None = None
+        self.error: str | None = None  # its class
+        self.reason: str | None = None  # the code of its dead letter
         self._stats: TransactionStats | None = None
         self._counts: RecordStats | None = None
 
@@ -99,6 +102,8 @@ class TargetStream:
             raise RecordError("gap", "the stream's beginning is missing: this chunk cannot be its first")
         if result.outcome:
             self._write_ending(result, result.outcome)
+            if result.outcome != "complete" and (error := self.core.error):
+                self.error = error.error_class.value
             self._close(result.outcome, offset)
         else:
             self.writer.chunks(result.data, result.losses)
@@ -109,7 +114,7 @@ class TargetStream:
             self._kept_alive_at = timestamp
         elif timestamp - self._kept_alive_at >= _KEEP_ALIVE_MS and WANTS_KEEP_ALIVES in self._opening.others:
             self._kept_alive_at = timestamp
-            if not self._buffered:
+            if not self.is_buffered:
                 self.writer.try_chunk(b"")
 
     def fail(self, message: str, error_class: ErrorClass, outcome: str, offset: int) -> None:
@@ -118,6 +123,7 @@ class TargetStream:
         The translation under way is asked for the error first, because its ending fits what it has written. But it may
         never have begun, or have ended already, or its ending may be too large. A new one always has a short error.
         """
+        self.error = error_class.value
         if not self._write_error(lambda: self.core, message, error_class, outcome, offset):
             self._write_error(self._core_for_error, message, error_class, outcome, offset)
         self._close(outcome, offset)
@@ -138,6 +144,7 @@ class TargetStream:
         """Close with an error that tells the caller why a record could not be translated."""
         self.note_losses([loss for loss in problem.losses if loss not in self.losses], offset)
         self.writer.pass_on([*self.writer.others, (REJECTED, problem.code.encode())])
+        self.reason = problem.code
         outcome = "gap" if problem.code == "gap" else "error"
         self.fail(f"Milena could not translate the answer: {problem}", problem.class_for_answer, outcome, offset)
 
@@ -148,10 +155,11 @@ class TargetStream:
     def _core_for_error(self) -> Stream:
         """Unlike `Call.stream`, this serves the caller of a count or an embedding too."""
         own = self._publisher.translator(self.name, self.name)
-        return own.stream(context=self._context, model=self._opening.model, key=self._seed, buffered=self._buffered)
+        return own.stream(context=self._context, model=self._opening.model, key=self._seed, buffered=self.is_buffered)
 
     def _write_ending(self, result: StreamResult, outcome: str) -> None:
-        if self._buffered:
+        self.status = result.status
+        if self.is_buffered:
             self.writer.close_whole(result.data[0], result.status, outcome, self.losses)
         else:
             self.writer.close(result.data, outcome, self.losses)

@@ -20,6 +20,13 @@ from milena.topics.contract import CallFacts, Envelope, RecordLocation, branch_i
 from milena.workers.calls.accounting import Translated
 from milena.workers.calls.preparing import PreparedRequest
 from milena.workers.calls.record_errors import RecordError
+from milena.workers.translator.call_endings import (
+    attempts_before_failover,
+    ending_in_problem,
+    ending_in_result,
+    record_answer,
+    record_rejections,
+)
 from milena.workers.translator.chunk_writer import ChunkWriter
 from milena.workers.translator.publisher import Publisher
 from milena.workers.translator.routing import InputRecord, Routing, lacks_context, missing_context
@@ -28,7 +35,10 @@ from milena.workers.translator.routing import InputRecord, Routing, lacks_contex
 def translate_request(publisher: Publisher, received: InputRecord, routing: Routing) -> None:
     call, source, is_shared = received.envelope.call, routing.source or "", len(routing.targets) > 1
     problems = _for_each_target(publisher, received, routing, lambda to: _forward(publisher, received, routing, to))
-    if not (problems or routing.problem) or not routing.source:
+    if not (problems or routing.problem):
+        return
+    record_rejections(publisher, received, routing, problems)
+    if not routing.source:
         return
     names_providers = any(publisher.config.format_of(target) != target for target in routing.targets)
     if is_shared and (names_providers or call.reply_partition is not None):
@@ -50,7 +60,9 @@ def translate_failover(publisher: Publisher, received: InputRecord, routing: Rou
         translate_answer(publisher, received, routing)
         return
     caller, failed_choice = context.format, f"{provider}/{context.provider_model or ''}"
-    moved = replace(call, route=publisher.route, failovers=call.failovers + 1)
+    moved = replace(
+        call, route=publisher.route, failovers=call.failovers + 1, attempts=attempts_before_failover(received)
+    )
     choices, onward = call.fallbacks, replace(moved, faults=0, signatures=None)
     if call.signatures == "refused":
         choices, onward = (failed_choice, *choices), replace(moved, signatures="dropped")
@@ -74,6 +86,8 @@ def translate_failover(publisher: Publisher, received: InputRecord, routing: Rou
     elif problems := publisher.translate_each(received, "request", caller, (failed_choice,), back_again):
         publisher.dead_letters(received.record, problems, 1)
         _send_error(publisher, received, caller, problems[failed_choice], call)
+        ending = ending_in_problem(caller, problems[failed_choice], received.record.timestamp)
+        record_answer(publisher, received, ending, None)
 
 
 def translate_answer(publisher: Publisher, received: InputRecord, routing: Routing) -> bool:
@@ -88,6 +102,7 @@ def translate_answer(publisher: Publisher, received: InputRecord, routing: Routi
         envelope.operation = routing.context.operation
     usages: list[tuple[str | None, Usage | None]] = []
     errors: list[ErrorClass] = []
+    delivered: list[Result | StreamResult] = []
 
     def deliver(target: str) -> Translated:
         back, context = publisher.translator(source, target), routing.context_for(target)
@@ -102,10 +117,12 @@ def translate_answer(publisher: Publisher, received: InputRecord, routing: Routi
             )
             writer.close(result.data, result.outcome or "complete", result.losses)
             usages.append((answered_by, result.usage))
+            delivered.append(result)
             return Translated(target, result.losses)
         losses = result.losses if failed else [*missing_context(envelope, "response"), *result.losses]
         _send_answer(publisher, received.own_key, envelope, target, result, losses)
         usages.append((answered_by or result.model, result.usage))
+        delivered.append(result)
         if result.error_class:
             errors.append(result.error_class)
         return Translated(target, losses)
@@ -121,6 +138,12 @@ def translate_answer(publisher: Publisher, received: InputRecord, routing: Routi
         publisher.outbox.stats.tokens(publisher.route, *usages[0])
     if errors:
         publisher.outbox.stats.provider_errors[publisher.route, errors[0]] += 1
+    if received.context and (envelope.call.id or envelope.call.provider):
+        at = received.record.timestamp
+        if delivered:
+            record_answer(publisher, received, ending_in_result(delivered[0], failed, at), delivered[0].usage)
+        elif cause := next(iter(problems.values()), None):
+            record_answer(publisher, received, ending_in_problem(next(iter(problems)), cause, at), None)
     return bool(usages) and not (failed or errors or problems)
 
 

@@ -1,4 +1,4 @@
-"""Injects faults into the whole pipeline under traffic, and judges it from the topics and the providers' bill.
+"""Injects faults into the whole pipeline under traffic, and judges it and its ledger by the providers' bill.
 
 The long form:  python -m tests.faults.pipeline.run --calls 200000 --faults 100 --seed 1
 
@@ -23,12 +23,13 @@ import uvloop
 
 from milena.topics.broker import LocalKafka, free_port
 from milena.workers.processes import allow_many_connections
+from tests.faults.pipeline.books import LEDGER_VIOLATIONS, audit
 from tests.faults.pipeline.callers import MODELS, Callers
 from tests.faults.pipeline.fleet import COUNTS, PARTITIONS, Fleet
 from tests.faults.pipeline.verdict import VIOLATIONS, gather, judge
-from tests.support.billing_provider import OUTAGES, BillingProvider
+from tests.support.billing_provider import OUTAGES, PRICES, BillingProvider
 from tests.support.kafka import PATIENCE, consume
-from tests.support.pipeline import Pipeline, provider_table
+from tests.support.pipeline import WITH_KEY, Pipeline, provider_table
 
 PROVIDERS = {"openai-like": "openai-chat", "anthropic-like": "anthropic"}
 CALL_SECONDS = 0.5
@@ -132,12 +133,17 @@ def _await_endings(config):
 
     with contextlib.suppress(AssertionError):  # The verdict names those that have none.
         _read(config, f"{config.prefix}.openai-chat.responses", until=all_ended)
+        _read(config, config.ledger_topic, count=len(requests))
     return requests
+
+
+def _prices(format_name):
+    return 'prices."*" = {{input = {}, output = {}}}'.format(*PRICES[format_name])
 
 
 def _configuration(providers, settings):
     tables = [
-        provider_table(name, provider.url, provider.format_name, 'api_key.env = "SCRIPTED_KEY"')
+        provider_table(name, provider.url, provider.format_name, WITH_KEY + _prices(provider.format_name))
         for name, provider in zip(PROVIDERS, providers, strict=True)
     ]
     models = [f"{name} = {json.dumps(choices)}" for name, choices in MODELS.items()]
@@ -158,10 +164,12 @@ def run(folder, seed, calls, faults, longest=12, settings="", say=print):
         fleet.close()
         made = gather(requests, _read(config, f"{config.prefix}.openai-chat.responses"), bill, callers.batch)
         dead_letters = _read(config, config.dead_letters_topic)
+        sums, faults_of_ledger = audit(requests, _read(config, config.ledger_topic), made)
     figures, violations = judge(made, fleet.crashes)
+    violations += faults_of_ledger
     counts = Counter(what for _, what in violations)
     row = {"calls": figures["calls"], "faults": faults, **{name: counts[name] for name in VIOLATIONS}}
-    row |= {"dead letters": len(dead_letters), **figures}
+    row |= {"dead letters": len(dead_letters), **{name: counts[name] for name in LEDGER_VIOLATIONS}, **figures, **sums}
     violations += callers.problems + [(letter.key, f"dead letter {letter.value[:300]}") for letter in dead_letters]
     _name(violations, made, [fault for step in steps for fault in step], say)
     say(f"What interactive callers got in place of an answer: {dict(callers.failed)}")

@@ -10,6 +10,7 @@ from aiohttp import web
 
 from milena.topics import CallFailed
 from milena.topics.broker import free_port
+from milena.topics.ledger import CallRecord, Tokens
 from milena.topics.provision.plan import all_topics
 from tests.support.kafka import consume, milena, produce, wait_for
 from tests.support.pipeline import KEY, WITH_KEY, Pipeline, Scripted, chat_error, get, provider_table, sse
@@ -40,6 +41,12 @@ async def misbehave(call):
         case "absurd", _:
             usage = {"prompt_tokens": 1, "completion_tokens": 10**400, "prompt_tokens_details": {"cached_tokens": -5}}
             return web.json_response(chat_response({"content": "Fine."}) | {"usage": usage})
+        case "empty", _:
+            return web.json_response(chat_response({}) | {"choices": []}, headers={"x-request-id": f"r{call.number}"})
+        case "counted", _:
+            response, usage = await call.begin(), {"prompt_tokens": 7, "completion_tokens": 1}
+            await response.write(sse(chat_chunks("So far")[0] | {"usage": usage}))
+            await asyncio.sleep(600)
         case "hang", _:
             await asyncio.sleep(600)
         case "slow", _:
@@ -71,13 +78,14 @@ def pipeline(kafka, tmp_path_factory, scripted, providers):
     toml = "[limits]\nrecord_bytes = 1_000_000\n"
     toml += provider_table("wild", scripted.url, more=WITH_KEY + "attempts = 3")
     toml += provider_table("hasty", scripted.url, more="timeout = 2\nattempts = 3")
-    toml += provider_table("twin", scripted.url, more="concurrency = 1\nprices.m = {input = 1e6, output = 2e5}")
+    toml += provider_table("twin", scripted.url, more="concurrency = 1\nprices.'m*' = {input = 1e6, output = 2e5}")
     toml += provider_table("gone", f"http://127.0.0.1:{free_port()}")
     for name, provider in providers.items():
         toml += provider_table(name, provider.url, name, f'{WITH_KEY}model = "{provider.model}"')
     toml += """[models]
         sturdy = ["gone/one", "wild/two", "anthropic", "gemini"]
         lonely = ["wild/two", "anthropic"]
+        billed = ["twin/m2", "anthropic"]
         "echo*" = "wild"
     """
     with Pipeline(kafka, tmp_path_factory.mktemp("pipeline"), toml, partitions=2) as pipeline:
@@ -106,6 +114,14 @@ def ask_streamed(pipeline, prompt, to="wild"):
         return chat_text(chunks), "complete"
 
     return pipeline.use(work)
+
+
+def record_of(pipeline, call_id):
+    def own(records):
+        return [CallRecord.decode(record.value) for record in records if record.key == call_id.encode()]
+
+    (record,) = own(consume(pipeline.config.kafka.bootstrap_servers, pipeline.config.ledger_topic, until=own))
+    return record
 
 
 def text_of(answer):
@@ -175,7 +191,30 @@ def test_failover_goes_down_the_list_from_the_callers_own_request(pipeline, scri
     answer = ask(pipeline, "down 2", None, model="sturdy", tools=tools)
     assert (answer.provider, answer.model, scripted.calls["down 2"]) == ("anthropic", providers["anthropic"].model, 2)
     assert answer.json()["model"] == "sturdy"
+    record = record_of(pipeline, answer.call_id)
+    attempts = [(each.provider, each.status, each.cause) for each in record.attempts]
+    assert attempts[-3:] == [("wild", 503, "overloaded")] * 2 + [("anthropic", 200, None)]
+    assert set(attempts[:-3]) == {("gone", None, "unreachable")}
+    assert (record.outcome, record.priority, record.model) == ("answered", "interactive", "sturdy")
     assert answer.json()["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "files/read"
+
+
+def test_the_ledger_has_what_was_billed_for_attempts_that_failed_over(pipeline):
+    record = record_of(pipeline, ask(pipeline, "empty", None, model="billed").call_id)
+    *billed, answered = record.attempts
+    assert [(each.request_id, each.cost_dollars) for each in billed] == [("r1", 3.4), ("r2", 3.4)]
+    assert record.usage.input_tokens == 6 + answered.usage.input_tokens
+    assert record.cost_dollars is None  # The fallback is on loopback, and has no price.
+
+
+def test_and_what_was_reported_of_a_stream_that_its_caller_left(pipeline):
+    async def work(client):
+        async with contextlib.aclosing(client.stream(chat_request("counted"), to="twin/m2")) as chunks:
+            return (await anext(chunks)).call_id
+
+    record = record_of(pipeline, pipeline.use(work))
+    assert (record.outcome, record.usage, record.cost_dollars) == ("cancelled", Tokens(7, 1), 7.2)
+    assert 0 <= record.first_token_ms <= record.total_ms
 
 
 def test_a_fallback_that_would_lose_too_much_is_skipped(pipeline, scripted):
@@ -219,7 +258,9 @@ def test_a_request_whose_caller_has_given_up_is_not_sent(pipeline, scripted):
     produce(config.kafka.bootstrap_servers, [(f"{config.prefix}.requests", b"late", chat_request("late"), late)])
     topic = f"{config.prefix}.openai-chat.responses"
     records = consume(config.kafka.bootstrap_servers, topic, until=lambda seen: any(r.key == b"late" for r in seen))
-    assert [r.headers["llm-status"] for r in records if r.key == b"late"] == ["504"]
+    (error,) = [r.headers for r in records if r.key == b"late"]
+    record = record_of(pipeline, error["llm-call-id"])
+    assert (error["llm-status"], record.outcome, record.attempts, record.cost_dollars) == ("504", "timeout", [], 0)
     assert not scripted.calls["late"]
 
 
@@ -235,12 +276,12 @@ def test_a_cancelled_stream_closes_its_connection_and_a_waiting_call_is_never_ma
         return await client.call(chat_request("afterwards"), to="twin/m", timeout=30)
 
     def cancelled():
-        return pipeline.executor.metric("milena_calls_total", gen_ai_provider_name="twin", error_type="cancelled")
+        return pipeline.worker.metric("milena_calls_total", gen_ai_provider_name="twin", error_type="cancelled")
 
     before = cancelled()
     assert text_of(pipeline.use(work)) == "afterwards"
     assert "slow 1" in scripted.dropped and not scripted.calls["unwanted"]
-    assert wait_for(lambda: pipeline.executor.metric("milena_cost_dollars_total", gen_ai_request_model="m")) == 3.4
+    assert wait_for(lambda: pipeline.worker.metric("milena_cost_dollars_total", gen_ai_request_model="m")) == 3.4
 
 
 def test_a_cancelled_job_ends_with_its_whole_backlog_and_no_other(pipeline, scripted, tmp_path):

@@ -85,7 +85,7 @@ def test_the_error_for_a_request_that_did_not_fit_its_topic_names_no_provider(wo
 def test_a_rejected_call_is_named_on_its_error_its_report_and_its_dead_letter(worker):
     audio = [{"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}]
     written = worker("milena.requests").send(("k", chat_request(audio), TO_CLAUDE)).written
-    assert sorted(written) == ["milena.dead-letters", "milena.losses", "milena.openai-chat.responses"]
+    assert sorted(written) == ["milena.calls", "milena.dead-letters", "milena.losses", "milena.openai-chat.responses"]
     assert len({record.headers["llm-call-id"] for records in written.values() for record in records}) == 1
 
 
@@ -152,7 +152,7 @@ def test_an_answer_waits_for_a_worker_that_knows_its_route(worker, streamed):
     new = worker(stored=old.stored).send(*records[3:])
     new.restart()
     new.send()
-    assert list(new.written) == ["legal.answers"]
+    assert list(new.written) == ["legal.answers", "milena.calls"]
     assert (
         heard(new.written["legal.answers"]) == [("complete", "It is.")]
         if streamed

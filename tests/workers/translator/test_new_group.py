@@ -74,6 +74,8 @@ def test_a_new_group_serves_waiting_and_new_calls_and_repeats_none(pipeline, pro
     prompts = ("answered", "translated", "unread", "new")
     assert provider.calls == dict.fromkeys(prompts, 1)
     assert endings(pipeline, 4) == {prompt.encode(): 1 for prompt in prompts}
+    ledger = consume(pipeline.config.kafka.bootstrap_servers, pipeline.config.ledger_topic)
+    assert len({record.key for record in ledger}) == len(ledger) == len(prompts)
 
 
 def test_another_prefix_translates_the_topics_again_and_makes_no_call(kafka, pipeline, tmp_path):

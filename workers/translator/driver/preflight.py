@@ -17,5 +17,5 @@ async def await_cluster(config: Config) -> Config:
 def destinations_for(config: Config) -> Destinations:
     own_topics = [config.losses_topic, config.dead_letters_topic, config.changelog_topic]
     optional = [config.cancellations_topic] if config.providers else []
-    optional += config.gateway_topics("responses")
+    optional += [*config.gateway_topics("responses"), config.ledger_topic]
     return Destinations(config.outputs.values(), own_topics, config.limits.largest_batch_bytes, optional)
