@@ -52,13 +52,16 @@ def subschemas(root: Json) -> Iterator[Json]:
         schema = stack.pop()
         yield schema
         for keyword, value in schema.items():
-            if type(value) is str:
-                continue
-            if keyword in _HOLDS_SCHEMAS:
-                _push(value, stack)
-            elif keyword in _HOLDS_NAMED_SCHEMAS and isinstance(value, dict):
-                for named in value.values():
-                    _push(named, stack)
+            if type(value) is not str:
+                _push_inner(keyword, value, stack)
+
+
+def _push_inner(keyword: str, value: object, stack: list[Json]) -> None:
+    if keyword in _HOLDS_SCHEMAS:
+        _push(value, stack)
+    elif keyword in _HOLDS_NAMED_SCHEMAS and isinstance(value, dict):
+        for named in value.values():
+            _push(named, stack)
 
 
 def _push(value: object, stack: list[Json]) -> None:
@@ -75,11 +78,17 @@ class _Survey:
     def __init__(self, root: Json) -> None:
         self.nullable = self.old_draft = self.array_without_items = self.pattern = False
         self.null_required: list[Json] = []
-        for schema in subschemas(root):
+        stack = [root]
+        while stack:  # Every tool is surveyed, and `subschemas` would go through its members a second time.
+            schema = stack.pop()
             for keyword, value in schema.items():
                 if keyword == "type":
-                    self.array_without_items = self.array_without_items or (value == "array" and "items" not in schema)
-                elif keyword == "nullable":
+                    if isinstance(value, str) and value == "array" and "items" not in schema:
+                        self.array_without_items = True
+                    continue
+                if type(value) is not str:
+                    _push_inner(keyword, value, stack)
+                if keyword == "nullable":
                     self.nullable = True
                 elif keyword == "pattern":
                     self.pattern = True
@@ -216,7 +225,8 @@ def _give_arrays_items(root: Json) -> None:
 def _to_object_root(root: Json) -> bool:
     """Give a tool's schema the root that providers demand: an object with properties. True if that weakened it."""
     weakened: bool = root.setdefault("type", "object") != "object"
-    root["type"] = "object"
+    if weakened:
+        root["type"] = "object"
     if type(root.get("properties")) is not dict:
         root["properties"] = {}
     for union in _UNIONS:

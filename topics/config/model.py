@@ -116,7 +116,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
         """Every transactional id starts with this, which is what the printed ACLs allow."""
         return f"{self.group_id}-"
 
-    @property
+    @cached_property
     def losses_topic(self) -> str:
         return f"{self.prefix}.losses"
 

@@ -38,7 +38,8 @@ def account_for(
     stats: TransactionStats, subject: Subject, target: str, config: Config, translate: Callable[[str], Translated]
 ) -> Translated:
     """Whatever `translate` raises for the target becomes the result's `problem`."""
-    span = traces.start_span(f"translate {subject.kind}", subject.envelope.others, subject.call_id)
+    headers = subject.envelope.others  # A span needs one that names its parent.
+    span = traces.start_span(f"translate {subject.kind}", headers, subject.call_id) if headers else None
     started = perf_counter()
     try:
         done = translate(target)

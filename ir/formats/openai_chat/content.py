@@ -13,7 +13,7 @@ from milena.ir.wire.writing import lone_text, present, raw_data, spelled, split_
 
 
 def take_content(members: Json, holder: Node) -> list[Part]:
-    path = f"{holder.path}.content"
+    path = holder.path + ".content"
     content = take_string_or_objects(members, "content", holder, path)
     if isinstance(content, str):
         return [Text(content, path=path)]
