@@ -1,6 +1,7 @@
 """A result proves which batch it is from, and a batch comes back however many were written after it."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -205,3 +206,25 @@ def test_an_earlier_batch_in_an_object_store_comes_back():
     run = back("memory://nights/batch", stdin=jsonl(results[0]))
     store.rm("/nights", recursive=True)
     assert (run.status, [line["key"] for line in run.lines]) == (0, ["monday"])
+
+
+@pytest.mark.parametrize("options", [(), ("--keep-ids",)])
+def test_another_run_of_the_same_ids_does_not_hide_a_failure(options):
+    night("monday", *options, prompts="abc", ids="123")
+    tuesday = load("monday.results")
+    for line in tuesday:
+        line["result"]["message"]["id"] = "msg_tuesday"
+    tuesday[0]["result"] = {"type": "expired"}
+    retry = ("retry", "--batch", "monday.jsonl", "-o", "retry.jsonl", "monday.results")
+    both = milena(*retry, save("tuesday.results", *tuesday))
+    assert (both.status, "more than one run" in both.err) == (2, True)
+    assert "nothing to retry" in milena(*retry, save("copy.results", *load("monday.results"))).err
+
+
+def test_a_folder_marks_each_night_apart_though_they_ask_the_same():
+    for second in (1, 2):
+        os.utime(save("night.in", *(SOURCES["openai"](name, "a") for name in IDS)), (second, second))
+        translate("anthropic", "--as", "batch", "--model", CLAUDE, "--ambiguous", "new", "-o", "out/", "night.in")
+    save("first.results", *(result_of(line, "anthropic-batch") for line in load("out/batch-00001.jsonl")))
+    assert [back(f"out/batch-0000{number}", "first.results").status for number in (1, 2)] == [0, 1]
+    assert milena("retry", "--batch", "out/batch-00002.jsonl", "-o", "retry.jsonl", "first.results").status == 2

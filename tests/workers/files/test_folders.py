@@ -15,7 +15,7 @@ import pytest
 from milena.workers.files.run import checkpoints
 from milena.workers.files.run.collector import Collector
 from tests.workers.exchanges import logs
-from tests.workers.files.support import chat_request, jsonl, load, save, translate
+from tests.workers.files.support import chat_request, chat_response, jsonl, load, save, translate
 
 LOG = "logs/app.jsonl"
 AMBIGUOUS = 3
@@ -45,8 +45,9 @@ def night(*options, inputs=("logs",)):
 
 
 def leave(files):
-    """The folder of logs then holds just these, all written anew."""
-    shutil.rmtree("logs", ignore_errors=True)
+    """The folder of logs then holds just these, all written again."""
+    if "app.jsonl" not in files:
+        os.remove(LOG)
     for name, prompts in files.items():
         write(f"logs/{name}", prompts)
 
@@ -78,11 +79,50 @@ def test_an_unchanged_log_gives_nothing_and_a_grown_one_its_new_records(after_ab
     assert [night(), night()] == [(0, "bd"), (0, "")]
 
 
-def test_a_log_that_lost_its_first_line_is_the_same_log(after_abbc):
+def test_bare_requests_that_lost_their_first_line_wait_for_the_users_word(after_abbc):
     Path(LOG).write_text("".join(lines_of_log()[1:]))
-    assert night() == (0, "")
+    assert [night(), night("--ambiguous", "old")] == [(AMBIGUOUS, ""), (0, "")]
     Path(LOG).write_text("".join(lines_of_log()[1:]) + text_of("ad"))
-    assert night() == (0, "ad")
+    assert [night(), night("--ambiguous", "old")] == [(AMBIGUOUS, ""), (0, "ad")]
+
+
+def test_a_new_file_that_begins_with_all_of_the_last_one_is_not_taken_for_grown(after_abbc):
+    text = Path(LOG).read_text() + text_of("d")
+    os.utime("out/.milena-state", (1, 1))  # The last run and the new file may fall within one tick of the clock.
+    Path("next").write_text(text)
+    os.replace("next", LOG)
+    assert [night(), night(), night("--ambiguous", "new")] == [(AMBIGUOUS, ""), (AMBIGUOUS, ""), (1, "abbcd")]
+
+
+MEMBERS = {
+    "bare": lambda prompt: {},
+    "id": lambda prompt: {"id": prompt},
+    "time": lambda prompt: {"timestamp": f"2027-01-02T09:00:{ord(prompt) % 60:02}Z"},
+    "answer": lambda prompt: {"response": chat_response() | {"id": f"chatcmpl-{prompt}"}},
+}
+
+
+@pytest.mark.parametrize("members", MEMBERS)
+@pytest.mark.parametrize(
+    ("later", "is_new_file", "old_with"),
+    [
+        ("abcdx", False, "bare id time answer"),
+        ("bcdx", False, "id time answer"),
+        ("dx", False, "time answer"),
+        ("abcdx", True, "time answer"),
+        ("bcdx", True, "time answer"),
+    ],
+)
+def test_what_shows_that_a_file_continues_its_namesake(members, later, is_new_file, old_with):
+    def lines(prompts):
+        return [{"request": chat_request(each)} | MEMBERS[members](each) for each in prompts]
+
+    save(LOG, *lines("abcd"))
+    night()
+    if is_new_file:
+        os.remove(LOG)  # The next file is likely to get its inode.
+    save(LOG, *lines(later))
+    assert night() == ((0, "x") if members in old_with else (AMBIGUOUS, ""))
 
 
 @pytest.mark.parametrize(("name", "keeps_original"), [(LOG, False), (f"{LOG}.gz", False), (f"{LOG}.gz", True)])
@@ -141,8 +181,8 @@ def test_a_line_in_another_encoding_is_done_once_that_is_named():
 @pytest.mark.parametrize(
     ("later", "outcome"),
     [
-        ({"app.jsonl": "cdxyz"}, (0, "xyz")),
-        ({"app.jsonl": "bcdax"}, (0, "ax")),
+        ({"app.jsonl": "cdxyz"}, (AMBIGUOUS, "")),
+        ({"app.jsonl": "bcdax"}, (AMBIGUOUS, "")),
         ({"app.jsonl": "axyz"}, (0, "axyz")),
         ({"app.jsonl.1": "abcd"}, (0, "")),
         ({"app.jsonl.1": "abcd", "app.jsonl": ""}, (0, "")),
@@ -256,7 +296,7 @@ def test_a_record_that_was_mended_in_its_log_is_not_done_from_its_rejects_file_t
     write(LOG, "xaBBc")
     night()
     write(LOG, "aBBc")
-    night()
+    night("--ambiguous", "old")
     write(LOG, "abBc")
     written = "" if relaxed_at_once else night()[1]
     assert sorted(written + night("--allow-loss", "all")[1]) == ["B", "b"]

@@ -35,6 +35,8 @@ class BatchSink:
         self._side = outputs.open(self._side_path)
         self._waiting = outputs.nameless_file(path)  # It is private, so what is unpickled is this run's own.
         self._hash = hashlib.sha256(json_line([name, target]))
+        if job.earlier_parts:  # A folder's batch is a new night's, even if it asks the same as the last.
+            self._hash.update(json_line(job.earlier_parts))
         self._renamed = self._copies = 0
 
     def write(self, record: FileRecord, request: BatchRequest, body: bytes) -> None:

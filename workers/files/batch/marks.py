@@ -7,7 +7,8 @@ mark, which is made of two digests:
               ^^^^^^^^^^        the request as the user has it, so that `--requests` finds it with no side file
                         ^^^^^^  the batch: every id, model and body in it, as they were sent
 
-Both depend on content alone. Two batches have the same marks only if they ask the same models the very same things.
+Both depend on content alone, and on a batch's number in its folder. So two batches have the same marks only if they ask
+the same models the very same things, and then each answer is still one to its own request.
 """
 
 import base64

@@ -1,5 +1,6 @@
 """Builds the batch of what failed or is missing. Its lines are those that were sent, so the same side file serves."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -52,6 +53,7 @@ def write_retry(batch_paths: tuple[str, ...], results: Inputs, output: Path) -> 
             raise JobError("--batch must name the files of one batch, as they were submitted")
 
         # 2. What became of each.
+        successes = second_successes = 0
         for record, result in read_files(results, result_files):
             if isinstance(result, Problem):
                 totals.unreadable += [record.describe(result)][: _SHOWN - len(totals.unreadable)]
@@ -61,7 +63,12 @@ def write_retry(batch_paths: tuple[str, ...], results: Inputs, output: Path) -> 
                 answered.add(result.key)
                 totals.unproved += not marks.mark_in(result.key)
                 if not (result.failed or is_error(result.answer.body)):
-                    succeeded.add(result.key)
+                    answer = hashlib.sha256(msgspec.json.encode(result.answer.body, order="sorted")).digest()
+                    successes += succeeded.add(result.key, answer)
+                    second_successes += succeeded.get(result.key) != answer
+        # A retry asks only for what has no answer. Of two whole runs, one's successes would hide the other's failures.
+        if 2 * second_successes >= successes > 0:
+            raise JobError("many ids have two answers, so these results are of more than one run; name only one run's")
 
         # 3. The rest, as it was sent.
         with OutputFiles([*batch_files, *result_files]) as outputs:

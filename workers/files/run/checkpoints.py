@@ -18,6 +18,7 @@ from milena.workers.files.read.file_records import FileRecords, file_records
 from milena.workers.files.read.inputs import Inputs
 from milena.workers.files.records import FileRecord
 from milena.workers.files.run import earlier_rejects, known_logs
+from milena.workers.files.run.file_identity import FileIdentities, identity_of
 from milena.workers.files.run.known_logs import KnownLogs, Overlap, Scan, digest_of, digest_of_request, is_unreadable
 from milena.workers.files.run.old_or_new import judge
 from milena.workers.files.run.stamps import full_name, present_stamp, stamp_of
@@ -66,9 +67,11 @@ class Checkpoints:
         self._damaged: set[str] = set()
         self._last_file: str | None = None
         make_private(folder / STATE_NAME)
+        last_run_ns = (folder / STATE_NAME).stat().st_mtime_ns
         self.database = sqlite3.connect(folder / STATE_NAME)
         try:
             self.parts: int = self._open(folder)
+            self._identities = FileIdentities(self.database, last_run_ns)
         except sqlite3.DatabaseError as error:
             raise JobError(f"{folder / STATE_NAME} cannot be read: {error}") from None
 
@@ -100,11 +103,14 @@ class Checkpoints:
         by_name = {full_name(file): file for file in files}
         scans: list[Scan] = []
         for name, file in by_name.items():
-            stamp = stamp_of(file)
+            stamp, identity = stamp_of(file), identity_of(file)
             known = self.database.execute(_UNCHANGED, (name, stamp)).fetchone()
             if known is None:
-                scans.append(Scan(len(scans), file, name, stamp))
-            elif self._is_finished(*known):
+                is_same_file = self._identities.is_unchanged(name, identity)
+                scans.append(Scan(len(scans), file, name, stamp, identity, is_same_file))
+                continue
+            self._identities.note(name, identity)
+            if self._is_finished(*known):
                 self.old_files += 1
             else:
                 self._readings[file] = _Reading(known[0], stamp)
@@ -121,7 +127,7 @@ class Checkpoints:
         if logs:  # In a new folder every file is new.
             for scan in scans:
                 logs.scan(scan, file_records(self._inputs, [scan.file]))
-        verdicts = judge(scans, logs)
+        verdicts = judge(scans, logs, doubtful_are_old=ambiguous_are == "old")
         for scan in scans:
             verdict = verdicts[scan.id]
             if isinstance(verdict, Overlap):
@@ -136,6 +142,9 @@ class Checkpoints:
         # Only now, since several files may come from one log. A damaged file may lack what the log has, for a while.
         for scan in scans:
             verdict = verdicts[scan.id]
+            is_doubtful = scan.is_damaged and isinstance(verdict, Overlap)
+            if scan.file in self._readings and not is_doubtful:
+                self._identities.note(scan.name, scan.identity)
             is_whole = not scan.is_damaged or (isinstance(verdict, Overlap) and verdict.start is not None)
             if scan.file not in self._readings or not is_whole:
                 continue

@@ -134,7 +134,8 @@ class _Parts:
         part = self.folder / f"{stem}-{number}.{'sse' if layout == 'sse' else 'jsonl'}"
         has_own_losses = layout == "log" or layout in BATCHES
         losses = None if has_own_losses else self.folder / f"losses-{number}.jsonl"
-        return replace(self.job, output=part, rejects=self.folder / f"rejects-{number}.jsonl", losses=losses)
+        rejects = self.folder / f"rejects-{number}.jsonl"
+        return replace(self.job, output=part, rejects=rejects, losses=losses, earlier_parts=self.state.parts)
 
 
 def _closing_lines(state: Checkpoints, rejected_again: int) -> Iterator[str]:

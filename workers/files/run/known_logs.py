@@ -6,6 +6,7 @@ records that it has in common with the log that it came from. What that log had 
 """
 
 import hashlib
+import re
 import sqlite3
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from milena.ir.model import Json
+from milena.workers.exchanges.exchange import as_object
+from milena.workers.exchanges.json_text import parsed
 from milena.workers.files.records import FileRecord
 from milena.workers.files.run.stamps import path_of, present_stamp
 
@@ -74,6 +78,8 @@ _MENDED = """
 SELECT rejected FROM records r CROSS JOIN scanned s
 WHERE log = ? AND rejected AND scan = ? AND s.position = r.position - ? AND s.digest != r.digest
 """
+_TIME_MEMBER = re.compile(r"ts|time|@?timestamp|created_?(at)?|start(ed)?_?(at|(date)?time\w*)", re.IGNORECASE)
+_ID_MEMBERS = ("id", "custom_id", "key", "recordId", "request_id")
 
 
 @dataclass
@@ -84,10 +90,14 @@ class Scan:
     file: str
     name: str
     stamp: str
+    identity: str | None
+    is_same_file: bool  # as the one that last had its name, though it may have been written over
     records: int = 0
     first: bytes = b""
     is_session: bool = False
     is_damaged: bool = False
+    is_dated: bool = False  # its first record tells of one moment, which no later night can repeat
+    has_ids: bool = False
 
 
 class Overlap(NamedTuple):
@@ -125,7 +135,10 @@ class KnownLogs:
             self._database.execute("INSERT INTO scanned VALUES (?, ?, ?)", (scan.id, scan.records, digest))
             if record.log_kind and digest != (whole := digest_of(record)):  # Version 1 knew every record whole.
                 self._database.execute("UPDATE records SET digest = ? WHERE digest = ?", (digest, whole))
-            scan.first = scan.first or digest
+            if not scan.first:
+                members = as_object(parsed(record.text))
+                scan.first, scan.is_dated = digest, _is_dated(members)
+                scan.has_ids = any(members.get(name) is not None for name in _ID_MEMBERS)
             scan.is_session |= record.log_kind is not None
             scan.records += 1
 
@@ -194,6 +207,13 @@ class KnownLogs:
         self._database.execute(
             "DELETE FROM logs WHERE name IS NULL AND NOT EXISTS (SELECT 1 FROM records WHERE log = logs.id)"
         )
+
+
+def _is_dated(members: Json) -> bool:
+    """By a time of its own, or by a provider's answer."""
+    answer = as_object(members.get("response"))
+    has_answer = any((answer.get("id"), answer.get("responseId"), answer.get("body"), members.get("chunks")))
+    return has_answer or any(value and _TIME_MEMBER.fullmatch(name) for name, value in members.items())
 
 
 def digest_of(record: FileRecord) -> bytes:

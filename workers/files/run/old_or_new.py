@@ -10,15 +10,21 @@ records with a known log, and something else shows that it is that log. The firs
     continues the log, under a name that rotation or compression gives it     old
     continues the log, whose own name now holds something else                old: it was rotated to any name
     has the name of a log that one of those rules has found elsewhere         new, unless it is that log, grown
-    continues the log under its name, and is not just the same once more      old: it grew, or lost its first lines
+    continues the log under its name, and its records have times or answers   old: it grew, or lost its first lines
+    is the log's very file, and still begins with all of it                   old: it grew
+    is the log's very file, and begins with most of it, under the same ids    old: it lost its first lines
     mostly repeats what was done, or continues a log with nothing to show     ambiguous: the user has to say
     any other                                                                 new
+
+Under the log's name, a file that is just the same once more is always ambiguous. Ids count only where the first lines
+are gone, because a new night's ids often begin as the last night's did.
 """
 
 import os
 import re
 from typing import Literal
 
+from milena.workers.files import stores
 from milena.workers.files.read.inputs import MAGIC_OF_COMPRESSIONS
 from milena.workers.files.run.known_logs import KnownLogs, Overlap, Scan
 from milena.workers.files.run.stamps import path_of, size_and_time
@@ -31,7 +37,7 @@ _ROTATION_MARK = r"[._-]([0-9][0-9T_.:-]*|old|bak)"
 _NUMBERED = re.compile(r"(.*)\.([0-9]{1,3})")
 
 
-def judge(scans: list[Scan], logs: KnownLogs) -> dict[int, Verdict]:
+def judge(scans: list[Scan], logs: KnownLogs, doubtful_are_old: bool) -> dict[int, Verdict]:
     """By the scans' ids. The files are judged together, since one may show what became of another."""
     overlaps = {scan.id: logs.overlaps(scan) for scan in scans}
     verdicts: dict[int, Verdict] = {}
@@ -53,19 +59,23 @@ def judge(scans: list[Scan], logs: KnownLogs) -> dict[int, Verdict]:
 
     for scan in scans:
         if scan.id not in verdicts:
-            verdicts[scan.id] = _judge_by_own_name(scan, overlaps[scan.id], found, logs)
+            verdicts[scan.id] = _judge_by_own_name(scan, overlaps[scan.id], found, logs, doubtful_are_old)
     return verdicts
 
 
-def _judge_by_own_name(scan: Scan, overlaps: list[Overlap], found: set[int], logs: KnownLogs) -> Verdict:
+def _judge_by_own_name(
+    scan: Scan, overlaps: list[Overlap], found: set[int], logs: KnownLogs, doubtful_are_old: bool
+) -> Verdict:
     namesakes = [each for each in overlaps if each.name == scan.name]
     for each in namesakes:
         if each.log in found:
             # A copy may have been taken of a log that then grew.
             return "ambiguous" if each.start == 0 and scan.records > each.records else "new"
         is_mostly_in_order = each.start is not None and 2 * (each.records - each.start) > each.shared
-        if scan.is_damaged or (is_mostly_in_order and not _is_written_again(scan, each)):
+        if scan.is_damaged:
             return each
+        if is_mostly_in_order and not _is_written_again(scan, each):
+            return each if doubtful_are_old or _is_shown_to_continue(scan, each) else "ambiguous"
     if not overlaps:
         return "new"
     repeats_its_namesake = any(2 * each.shared >= min(each.records, scan.records) for each in namesakes)
@@ -85,6 +95,13 @@ def _is_surely_the_same(scan: Scan, overlap: Overlap) -> bool:
     return not overlap.is_still_there or os.path.samefile(scan.file, path_of(overlap.name or ""))
 
 
+def _is_shown_to_continue(scan: Scan, overlap: Overlap) -> bool:
+    """A new night's file may also begin with the end of the last one, or with all of it."""
+    is_only_packed = overlap.shared == overlap.records == scan.records and _was_packed_in_place(scan)
+    has_lost_a_few = scan.has_ids and 2 * overlap.shared >= overlap.records
+    return scan.is_dated or is_only_packed or (scan.is_same_file and (overlap.start == 0 or has_lost_a_few))
+
+
 def _is_in_place(scan: Scan, overlap: Overlap) -> bool:
     return overlap.name == scan.name and overlap.start is not None
 
@@ -98,10 +115,15 @@ def _is_written_again(scan: Scan, overlap: Overlap) -> bool:
         return False
     if now is None or then is None or now.size == then.size or scan.file.lower().endswith(COMPRESSIONS):
         return True
-    with open(scan.file, "rb") as stored:
-        was_packed_in_place = stored.read(6).startswith(tuple(MAGIC_OF_COMPRESSIONS))
     got_its_line_end = 0 < now.size - then.size <= len("\r\n")
-    return not (was_packed_in_place or got_its_line_end)
+    return not (_was_packed_in_place(scan) or got_its_line_end)
+
+
+def _was_packed_in_place(scan: Scan) -> bool:
+    if stores.is_url(scan.file) or scan.file.lower().endswith(COMPRESSIONS):
+        return False
+    with open(scan.file, "rb") as stored:
+        return stored.read(6).startswith(tuple(MAGIC_OF_COMPRESSIONS))
 
 
 def _has_rotated_name(scan: Scan, overlap: Overlap) -> bool:

@@ -30,6 +30,7 @@ class Job:
     losses: Path | None = None
     side_file: Path | None = None
     keep_ids: bool = False
+    earlier_parts: int = 0  # of the folder that the output is a part of
     back: tuple[str, ...] = ()
     requests: tuple[str, ...] = ()
     max_requests: int | None = None
