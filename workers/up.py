@@ -3,7 +3,6 @@
 import asyncio
 import os
 import shlex
-import tempfile
 import textwrap
 import time
 import tomllib
@@ -15,17 +14,24 @@ from typing import NoReturn
 from urllib.parse import urlsplit
 
 from milena.topics.broker import LocalKafka
+from milena.topics.broker.local_kafka import is_free
 from milena.topics.config import Config, load_config
 from milena.topics.config.kafka_settings import variable_for
 from milena.topics.config.model import DEFAULT_ROUTE, as_names
 from milena.topics.config.providers import split_target
 from milena.topics.exceptions import SetupError
+from milena.topics.kafka.group_offsets import wait_for_workers
+from milena.topics.kafka.reader import TopicReader
 from milena.topics.provision.create import create_topics
 from milena.workers.gateway.access import Access
 from milena.workers.gateway.service import check_routing
 from milena.workers.providers.credentials import credentials_for
 from milena.workers.services import ServiceProcess
+from milena.workers.up_folder import kept_folder, temporary_folder
 from milena.workers.usual_providers import names_the_gateway, usual_configuration
+
+_USUAL_BROKER_PORT = 9092
+_LAST_ANSWERS_SECONDS = 60
 
 
 def run_up(
@@ -35,11 +41,14 @@ def run_up(
     names_a_broker: bool,
     port: int,
     metrics_port: int | None,
+    directory: Path | None,
+    broker_port: int | None,
     say: Callable[[str], None],
 ) -> None:
     """Runs until KeyboardInterrupt. `config` is what `file` holds, with the command's flags laid over it."""
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="milena-up-")))
+        up_folder = stack.enter_context(kept_folder(directory) if directory else temporary_folder(say))
+        folder = up_folder.path
         servers, left_out = config.kafka.bootstrap_servers, list[str]()
         load = partial(load_config, prefix=config.prefix, group=config.group)
         if file is None:
@@ -50,9 +59,13 @@ def run_up(
 
         kafka = None
         if not (names_a_broker or kafka_config or _file_or_environment_names_a_broker(file)):
-            say("Starting Apache Kafka. Its data is deleted when this stops.")
+            fate = f"is kept in {folder}" if directory else "is deleted when this stops"
+            say(f"Starting Apache Kafka. Its data {fate}.")
+            if directory and not broker_port:
+                broker_port = _usual_broker_port(say)
             # Whoever reaches the topics can read every prompt, and make calls with no caller's key.
-            kafka = stack.enter_context(LocalKafka(folder / "kafka", needs_login=bool(config.gateway.keys)))
+            needs_login = bool(config.gateway.keys)
+            kafka = stack.enter_context(LocalKafka(up_folder.kafka, port=broker_port, needs_login=needs_login))
             servers = kafka.bootstrap_servers
             if kafka.login:
                 settings = "".join(f'{name} = "{value}"\n' for name, value in kafka.login.items())
@@ -80,8 +93,29 @@ def run_up(
         except KeyboardInterrupt:
             with suppress(OSError):  # The same Ctrl-C ends the `tee` of `milena up | tee`, and a terminal may be gone.
                 say("Stopping. Calls under way may finish; press Ctrl-C again not to wait.")
-            for service in reversed(services):
+            worker, *others = services
+            for service in reversed(others):
                 service.stop(timeout=None)
+            if up_folder.is_claimed:  # The run that reads these answers later starts no worker.
+                with suppress(TimeoutError):
+                    asyncio.run(asyncio.wait_for(_translate_last_answers(config), _LAST_ANSWERS_SECONDS))
+            worker.stop(timeout=None)
+            if kafka and directory:
+                kafka.stop()
+
+
+def _usual_broker_port(say: Callable[[str], None]) -> int | None:
+    if is_free(_USUAL_BROKER_PORT):
+        return _USUAL_BROKER_PORT
+    say(f"Port {_USUAL_BROKER_PORT} is in use, so other commands find this Kafka only with the flags below.")
+    return None
+
+
+async def _translate_last_answers(config: Config) -> None:
+    topics = [name for route in config.all_routes.values() for name in as_names(route.responses)]
+    async with TopicReader(config, topics, start="end") as reader:
+        last_offsets = {(topic, partition): end - 1 for (topic, partition), end in reader.starts.items() if end}
+    await wait_for_workers(config, last_offsets)
 
 
 def _watch(services: list[ServiceProcess], kafka: LocalKafka | None) -> NoReturn:

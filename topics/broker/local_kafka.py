@@ -44,7 +44,7 @@ _SMALL_AND_QUICK: Mapping[str, object] = {
 def free_port() -> int:
     """A loopback port that nothing listens on, and that no running process has been given before."""
     for port in random.SystemRandom().sample(_PORTS, 200):
-        if _is_free(port) and _reserve(port):
+        if is_free(port) and _reserve(port):
             return port
     raise SetupError(f"No free port between {_PORTS.start} and {_PORTS.stop} on {HOST}.")
 
@@ -61,7 +61,7 @@ def _reserve(port: int) -> bool:
     return True
 
 
-def _is_free(port: int) -> bool:
+def is_free(port: int) -> bool:
     try:
         socket.create_server((HOST, port)).close()
     except OSError:
@@ -147,7 +147,7 @@ class LocalKafka:
         find_jars()
         stopped = [(node, ports) for node, ports in zip(self.nodes, self._ports, strict=True) if not node.running]
         for port in (port for _, ports in stopped for port in ports.values()):
-            if not _is_free(port):
+            if not is_free(port):
                 raise SetupError(f"Port {port} on {HOST} is in use or not allowed. Choose another.")
         self._claim_directory()
         try:

@@ -1,6 +1,7 @@
 """Looks at a cluster: its brokers, the topics that exist, and what this user may do with them."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from aiokafka import errors
@@ -9,7 +10,7 @@ from msgspec import Struct
 from milena.topics.config.kafka_settings import KafkaSettings
 from milena.topics.exceptions import SetupError
 from milena.topics.kafka.connection import connect
-from milena.topics.kafka.internals.admin import allowed_operations, topic_metadata, topic_settings
+from milena.topics.kafka.internals.admin import allowed_operations, broker_setting, topic_metadata, topic_settings
 
 _MISSING = (errors.UnknownTopicOrPartitionError.errno, errors.InvalidTopicError.errno)
 _FORBIDDEN = errors.TopicAuthorizationFailedError.errno
@@ -61,6 +62,15 @@ async def describe(settings: KafkaSettings, names: Iterable[str]) -> ClusterStat
         missing=sorted(missing),
         forbidden=sorted(forbidden),
     )
+
+
+async def local_data_folder(settings: KafkaSettings) -> Path | None:
+    """Where a broker on this machine keeps its data, if it is a first node and tells."""
+    if settings.servers[0].rpartition(":")[0] not in ("127.0.0.1", "localhost"):
+        return None
+    async with connect(settings) as connection:
+        folder = await broker_setting(connection.send, 1, "log.dirs")
+    return Path(folder) if folder else None
 
 
 def _topic_state(topic: Mapping[str, Any], settings: dict[str, str]) -> TopicState:

@@ -62,6 +62,7 @@ def command(
     """
     from milena.workers.files.read.listing import list_files
     from milena.workers.files.write.output_files import OutputFiles, is_regular
+    from milena.workers.transfer.kept_answers import KeptAnswers
     from milena.workers.transfer.run_choices import RunChoices
     from milena.workers.transfer.run_journal import RunJournal
     from milena.workers.transfer.run_lines import RunResults
@@ -79,10 +80,17 @@ def command(
         choices = RunChoices(config, route, headers)
         with closing(RunJournal(journal_path, targets, choices.of)) as journal:
             rejected = _read(inputs, journal)
+            kept = KeptAnswers(config, route, journal, journal_path)
+            kept.collect(lambda line: click.echo(line, err=True))
             journal.forget_failures()
             journal.commit()
             patience = Patience(config, choices.providers, timeout, lambda line: click.echo(line, err=True))
-            _ask(PipelineRun(config, route, journal, headers, resend), journal, at_once, patience)
+            if journal.count("answered") < journal.count():
+                kept.claim()
+            try:
+                _ask(PipelineRun(config, route, journal, headers, resend), journal, at_once, patience)
+            finally:
+                kept.release()
             results = RunResults(journal)
             for line in results.lines():
                 written.write(line)
@@ -138,12 +146,11 @@ def _ask(run: PipelineRun, journal: RunJournal, at_once: int, patience: Patience
         click.echo("An earlier run has answered every request. Delete its journal to ask again.", err=True)
         return
     if waiting := journal.count("sent"):
-        click.echo(
-            f"{waiting:,} earlier calls have no answer yet. If `milena up` has restarted, use --resend.", err=True
-        )
+        advice = "If Kafka has lost them, --resend makes them again, and they may then be billed twice."
+        click.echo(f"{waiting:,} earlier calls have no answer in the journal yet. {advice}", err=True)
 
     def stop(*_: object) -> None:
-        """Until they are in the journal, answers last only as long as Kafka's data, which `milena up` deletes."""
+        """Until they are in the journal, answers last only as long as Kafka's data."""
         signal.signal(signal.SIGINT, signal.default_int_handler)
         run.is_stopping = True
         with suppress(OSError):  # The terminal may be gone.

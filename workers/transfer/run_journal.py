@@ -194,6 +194,19 @@ class RunJournal:
     def note_partition(self, partition: int | None) -> None:
         self._db.execute("INSERT OR IGNORE INTO settings VALUES ('partition', ?)", (partition,))
 
+    def up_folder(self) -> Path | None:
+        """That of the temporary Kafka which has this journal's calls."""
+        row = self._db.execute("SELECT value FROM settings WHERE name = 'up_folder' AND value NOT NULL").fetchone()
+        return Path(os.fsdecode(row[0])) if row else None
+
+    def note_up_folder(self, path: Path | None) -> None:
+        self._db.execute("REPLACE INTO settings VALUES ('up_folder', ?)", (path and os.fsencode(path),))
+
+    def forget_kafka(self) -> None:
+        """It has given all the answers that it will."""
+        self._db.execute("DELETE FROM calls WHERE state != 'answered'")
+        self._db.execute("DELETE FROM offsets")
+
     def _setting(self, name: str) -> int | None:
         row = self._db.execute("SELECT value FROM settings WHERE name = ?", (name,)).fetchone()
         return int(row[0]) if row else None

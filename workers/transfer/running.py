@@ -51,6 +51,12 @@ class PipelineRun:
                     return False
         return True
 
+    async def collect(self) -> None:
+        """Saves the answers that are there, and sends nothing."""
+        async with self._connect() as connection:
+            async for records in connection.reader.snapshot():
+                self._save(records)
+
     def _connect(self) -> Connection:
         journal = self._journal
         return Connection(

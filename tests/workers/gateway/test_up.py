@@ -116,7 +116,7 @@ def test_a_gateway_with_keys_has_a_broker_that_only_its_owner_can_use(tmp_path):
 @pytest.mark.kafka
 @pytest.mark.slow
 def test_stopping_a_run_or_its_pipeline_loses_no_answer_that_was_paid_for(tmp_path):
-    """Each `up` has a new Kafka, so only the run's journal can keep them."""
+    """Each `up` has a new Kafka."""
     prompts = [f"Tram {number}" for number in range(12)]
     (tmp_path / "in.jsonl").write_text("".join(json.dumps(chat_request(prompt)) + "\n" for prompt in prompts))
 
@@ -144,12 +144,42 @@ def test_stopping_a_run_or_its_pipeline_loses_no_answer_that_was_paid_for(tmp_pa
         with running_up(tmp_path, "--config", "m.toml") as (_, banner):
             left = run(banner)
             wait_for(lambda: len(set(provider.calls) - set(prompts[:4])) >= 4)
-        left.kill()
-        left.wait()
+            left.kill()
+            left.wait()
         provider.script = answer_when_let
         with running_up(tmp_path, "--config", "m.toml") as (_, banner):
             assert run(banner).wait(PATIENCE) == 0
     assert provider.calls == dict.fromkeys(prompts, 1)
+    assert list(tmp_path.glob("milena-up-*")) == []
+
+
+@pytest.mark.kafka
+@pytest.mark.slow
+def test_a_folder_keeps_the_topics_across_a_restart_and_is_private(tmp_path):
+    prompts = [f"Tram {number}" for number in range(4)]
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps(chat_request(prompt)) + "\n" for prompt in prompts))
+    may_answer, port = threading.Event(), str(free_port())
+    up = ("--config", "m.toml", "--dir", "kept", "--broker-port", port)
+
+    async def answer_when_let(call):
+        await until(may_answer)
+        return await call.answer()
+
+    def run(banner, *more):
+        flags = shlex.split(re.search(r"`milena run`: (.*)", banner)[1])
+        assert f"--bootstrap-servers=127.0.0.1:{port}" in flags
+        return subprocess.Popen([*MILENA, "run", "in.jsonl", "-o", "out.jsonl", *more, *flags], cwd=tmp_path)
+
+    with Scripted(answer_when_let) as provider:
+        (tmp_path / "m.toml").write_text(provider_table("p", provider.url) + '[models]\n"*" = "p"')
+        with running_up(tmp_path, *up) as (_, banner), run(banner, "--at-once=3") as killed:
+            wait_for(lambda: len(provider.calls) == 3)
+            killed.kill()
+            may_answer.set()
+        with running_up(tmp_path, *up) as (_, banner):
+            assert run(banner, "--resend").wait(PATIENCE) == 0
+    assert provider.calls == dict.fromkeys(prompts, 1)
+    assert not any(path.stat().st_mode & 0o077 for path in (tmp_path / "kept", *tmp_path.glob("kept/**/*")))
 
 
 @pytest.mark.kafka

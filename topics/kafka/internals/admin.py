@@ -20,6 +20,7 @@ BrokerAddress = tuple[str, int]
 GROUP_COORDINATOR, TRANSACTION_COORDINATOR = 0, 1
 
 _TOPIC_RESOURCE = 2  # Kafka's number for a topic, among the things that have settings
+_BROKER_RESOURCE = 4
 _SUPPORTED_FEATURES_TAG = 0
 _OPERATION_BITS = {"Read": 3, "Write": 4, "Describe": 8, "DescribeConfigs": 10}
 _NOT_REPORTED = -(2**31)
@@ -65,6 +66,12 @@ async def topic_settings(send: Send, topics: Sequence[str], names: list[str]) ->
         return {}
     response = await send(DescribeConfigsRequest([(_TOPIC_RESOURCE, topic, names) for topic in topics]))
     return {topic: {name: value for name, value, *_ in entries} for _, _, _, topic, entries in response.resources}
+
+
+async def broker_setting(send: Send, node: int, name: str) -> str | None:
+    """None if this user may not describe it, or the request went to another broker."""
+    response = await send(DescribeConfigsRequest([(_BROKER_RESOURCE, str(node), [name])]))
+    return next((value for *_, entries in response.resources for _, value, *_ in entries), None)
 
 
 async def request_topics(
