@@ -147,7 +147,7 @@ def _ask(run: PipelineRun, journal: RunJournal, at_once: int, patience: Patience
         return
     if waiting := journal.count("sent"):
         advice = "If Kafka has lost them, --resend makes them again, and they may then be billed twice."
-        click.echo(f"{waiting:,} earlier calls have no answer in the journal yet. {advice}", err=True)
+        click.echo(f"{waiting:,} earlier calls have no answer yet. {advice}", err=True)
 
     def stop(*_: object) -> None:
         """Until they are in the journal, answers last only as long as Kafka's data."""
