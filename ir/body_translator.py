@@ -13,6 +13,7 @@ operations/translator.py.
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any, Final
 
 from milena.ir.bodies import parse_body
@@ -33,11 +34,12 @@ from milena.ir.passes.answer import AnswerFitter
 from milena.ir.passes.constraints import enforce
 from milena.ir.passes.fitting import Fitting
 from milena.ir.passes.request import fit_own_request, fit_request, refuse_own_empty_request
+from milena.ir.passes.settings import drop_own_limits
 from milena.ir.profiles import Profiles
 from milena.ir.profiles.rules import Rules
 from milena.ir.results import Result, StreamResult
 from milena.ir.signatures import WRAPPED_PREFIX
-from milena.ir.streams.grammar import ECHO
+from milena.ir.streams.grammar import ECHO, lay_echo_over
 from milena.ir.streams.journal import Journal
 from milena.ir.streams.state import STATE_VERSION, StreamState
 from milena.ir.streams.stream import ChunkTranslator
@@ -77,7 +79,7 @@ class BodyTranslator:
         self._operations = OperationTranslator(self._source, self._target, self._policy, strip)
 
     def request(
-        self, body: Body, model: str | None, stream: bool | None, operation: Operation, signatures: bool = True
+        self, body: Body, model: str | None, stream: bool | None, operation: Operation, signatures: bool, sending: bool
     ) -> Result:
         report = Report()
         data = as_bytes(body, "request")
@@ -92,7 +94,8 @@ class BodyTranslator:
         else:
             self._target.check_operation(operation, self._profile)
             if not is_count:
-                return self._operations.embedding_request(data, parsed, model, self._mapped_model, report)
+                choose = partial(self._choose_embedding_model, sending)
+                return self._operations.embedding_request(data, parsed, model, choose, report)
             request, stream = read_counted_request(parsed, model, self._source), None
         source, target = self._origin(request), self._target
         report.members, report.respelled = source.members, request.respelled
@@ -118,6 +121,8 @@ class BodyTranslator:
         elif mode == "restore":
             if not (request.messages or request.system or is_count):
                 refuse_own_empty_request(fit)
+            if sending:
+                drop_own_limits(fit)
             edited = self._fit_own(fit, data, new_model is not None) or edited
         if not edited and request.model == asked and self._can_pass(source, mode):
             mode = "pass"
@@ -177,7 +182,7 @@ class BodyTranslator:
         if mode != "pass":
             written = target.write_response(response, mode == "restore", report)
             if mode == "fit" and target.echo_of and context and context.echo:
-                written |= parse_json(context.echo.members, exact=True)
+                lay_echo_over(written, context.echo.members)
             data = dump_body(written, len(data))
         losses = self._checked(report.losses, stripped)
         return Result(data, losses, None, response.model or model, usage=usage, no_answer=no_answer)
@@ -254,6 +259,11 @@ class BodyTranslator:
                 self._choices.clear()
             self._choices[asked] = choice
         return choice
+
+    def _choose_embedding_model(self, sending: bool, asked: str | None) -> tuple[str | None, tuple[str, ...]]:
+        new_model, rules = self.choose_model(asked)
+        is_fitted = sending or new_model is not None or self._profile is not None
+        return new_model, rules.lacks_limits if is_fitted else ()
 
     def _origin(self, document: Document) -> Format:
         """The format that a document was first read from, which for the IR is not the source."""

@@ -108,7 +108,7 @@ class Context(msgspec.Struct, omit_defaults=True, gc=False):
         return replace(self, echo=None) if self.echo else self
 
     def encode(self, whole: bool = False, beside: bytes = b"{}") -> str:
-        """ASCII that is safe in a Kafka or HTTP header. `whole` is for a file, which has room for a large echo.
+        """ASCII that is safe in a Kafka or HTTP header. `whole` keeps a large echo, for a carrier that has room.
 
         `beside` is a JSON object of its carrier's own, whose members `decode` ignores and `context_json` gives back.
         """

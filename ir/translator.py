@@ -70,7 +70,7 @@ class Translator:
         operation: Operation = "chat",
     ) -> Call:
         """Translate a request, and get ready for its answer. `key`, the call's id, seeds any id that is made up."""
-        request = self.request(body, model=model, stream=stream, operation=operation)
+        request = self.request(body, model=model, stream=stream, operation=operation, sending=True)
         if self._back is None:
             self._back = Translator(self.target, self.source, **self._both_ways)
         return Call(self._back, request.context, key=key, request=request)
@@ -92,13 +92,15 @@ class Translator:
         stream: bool | None = None,
         operation: Operation = "chat",
         signatures: bool = True,
+        sending: bool = False,
     ) -> Result:
         """`model`, `stream` and `operation` are for what HTTP keeps outside the body.
 
         With `signatures=False` even the target's own are dropped, for an account that has refused them.
+        `sending` says that a provider will get it, so its limits are checked even where its bytes could pass.
         """
         check_call(None, model, "", operation, stream)
-        return self._bodies.request(body, model, stream, operation, bool(signatures))
+        return self._bodies.request(body, model, stream, operation, bool(signatures), bool(sending))
 
     def response(
         self,

@@ -158,10 +158,13 @@ def branch_id(request_id: str, branch: str | None) -> str:
 
 
 def write_context(context: Context, call: CallFacts) -> str:
-    """The value of llm-context. Every chunk repeats it, so it leaves out what only requests need."""
+    """The value of llm-context. Every chunk repeats it, so it leaves out what only requests need.
+
+    A provider's executor repeats the echo on no chunk but the first, so there it has room to be whole.
+    """
     if call.deadline is not None or call.priority or call.fallbacks:
         call = replace(call, deadline=None, priority=None, fallbacks=())
-    return context.encode(beside=dump(call))
+    return context.encode(whole=call.provider is not None, beside=dump(call))
 
 
 def read_context(encoded: str) -> tuple[Context, CallFacts]:

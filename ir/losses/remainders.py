@@ -88,6 +88,14 @@ def report_limits(name: str, value: Any, path: str, report: Report) -> bool:
     return bool(codes)
 
 
+def drop_limits(names: tuple[str, ...], request: Node, report: Report) -> None:
+    """A server would pass over another server's limit in silence, and the caller would think that it held."""
+    rest = request.rest or {}
+    for name in names:
+        if name in rest and report_limits(name, rest[name], request.path, report):
+            del rest[name]
+
+
 def _is_said(value: object) -> bool:
     """Zero and false say something. An empty text, list or object does not."""
     return isinstance(value, (int, float)) or bool(value)

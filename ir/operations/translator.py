@@ -5,18 +5,22 @@ written. Two formats that share an endpoint, as OpenAI's do for embeddings, coun
 """
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 from milena.ir.context import Context
 from milena.ir.format import Format
 from milena.ir.formats import get_format
 from milena.ir.jsonio import dump_body
 from milena.ir.losses.policy import LossPolicy
-from milena.ir.losses.remainders import strip
+from milena.ir.losses.remainders import drop_limits, strip
 from milena.ir.losses.report import Report, fold_repeats
 from milena.ir.model import Document, Json, Operation
 from milena.ir.operations import embeddings
 from milena.ir.results import Result
 from milena.ir.wire.reading import spell
+
+ChooseModel: TypeAlias = Callable[[str | None], tuple[str | None, tuple[str, ...]]]
+"""From the model that was asked for to the one that the user's map gives, and the limits that its server lacks."""
 
 
 class OperationTranslator:
@@ -24,23 +28,26 @@ class OperationTranslator:
         self._source, self._target, self._policy, self._strips = source, target, policy, strips
 
     def embedding_request(
-        self, data: bytes, body: Json, model: str | None, map_model: Callable[[str | None], str | None], report: Report
+        self, data: bytes, body: Json, model: str | None, choose: ChooseModel, report: Report
     ) -> Result:
         endpoint = self._target.endpoint_for_embeddings()
         request = self._source.endpoint_for_embeddings().read_request(body)
-        asked, was_mended = request.model or model, bool(report.losses)
+        asked = request.model or model
         if model and request.model is None:
             spell(request, "model_in_url", model)
-        request.model = map_model(asked) or asked
+        new_model, lacks_limits = choose(asked)
+        request.model = new_model or asked
         context = Context(self._source.name, asked, provider_model=request.model, operation="embeddings")
         context.embedding = embeddings.wish_of(request)
 
         own = self._settle_remainders(request, "embeddings", report)
-        if not (own or self._target.neutral):
+        if own:
+            drop_limits(lacks_limits, request, report)
+        elif not self._target.neutral:
             embeddings.check_inputs(request, endpoint)
             if request.model is None and (self._target.needs_model or len(request.inputs) > 1):
                 report.add("model-missing", "request.model", kind="synthesized")
-        if not own or self._source.neutral or request.model != asked or was_mended:
+        if not own or self._source.neutral or request.model != asked or report.losses:
             data = dump_body(endpoint.write_request(request, own, report), len(data))
         self._policy.check_request(report.losses)
         return Result(data, fold_repeats(report.losses), context, request.model)

@@ -10,7 +10,7 @@ from typing import Any, Final, cast
 
 from milena.ir.jsonio import digest
 from milena.ir.losses.limits import blocks_content
-from milena.ir.losses.remainders import report_limits
+from milena.ir.losses.remainders import drop_limits
 from milena.ir.model import Json
 from milena.ir.passes.fitting import Fitting
 from milena.ir.wire.reading import has_any, spell
@@ -80,11 +80,13 @@ def _has_place(fit: Fitting, name: str) -> bool:
 
 
 def drop_own_limits(fit: Fitting) -> None:
-    """A server would pass over another server's limit in silence, and the caller would think that it held."""
-    rest = fit.request.rest or {}
-    for name in fit.rules.lacks_limits:
-        if name in rest and report_limits(name, rest[name], fit.request.path, fit.report):
-            del rest[name]
+    drop_limits(fit.rules.lacks_limits, fit.request, fit.report)
+    if _is_lacking_limit(fit, "store", fit.request.settings.get("store")):
+        _drop(fit, cast(Json, fit.request.settings), "store")
+
+
+def _is_lacking_limit(fit: Fitting, name: str, value: Any) -> bool:
+    return name == "store" and value is False and name in fit.rules.lacks_limits
 
 
 def _is_refused(fit: Fitting, name: str) -> bool:
@@ -97,7 +99,9 @@ def _is_refused(fit: Fitting, name: str) -> bool:
 
 def _drop(fit: Fitting, settings: Json, name: str, detail: str = "") -> None:
     value = settings.pop(name)
-    if value not in _DEFAULTS.get(name, ()):
+    if _is_lacking_limit(fit, name, value):
+        fit.note_setting(name, "data-policy", "This server may keep the call, and cannot be told not to.")
+    elif value not in _DEFAULTS.get(name, ()):
         fit.note_setting(name, _code_of(fit, name, value), detail)
 
 

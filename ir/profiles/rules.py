@@ -125,7 +125,10 @@ class Rules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     memory_cache: bool = False
     """Cached prompts are only ever kept in memory, so a request need not say so."""
     lacks_limits: tuple[str, ...] = ()
-    """Members that limit retention, place or safety on other servers of this format, and not on this one."""
+    """Members that limit retention, place or safety on other servers of this format, and not on this one.
+
+    `store` is among them only if the server may keep a call, and cannot be told not to.
+    """
     max_temperature: float = 2
     """The highest temperature."""
     temperature_with_top_p: bool = True

@@ -19,6 +19,15 @@ ECHO: Final = "echo"
 """The journal's name for the members of the request that the answer repeats."""
 
 
+def lay_echo_over(answer: Json, echo: str) -> None:
+    """A null stands for a member that had no room. It is left out, since its default would be untrue."""
+    for name, value in parse_json(echo, exact=True).items():
+        if value is None:
+            answer.pop(name, None)
+        else:
+            answer[name] = value
+
+
 class Sink(ABC):
     """A `key` is the reader's own name for an open part."""
 
@@ -117,7 +126,7 @@ class Output:
 
     def with_echo(self, answer: Json) -> Json:
         if echo := self.journal.read(ECHO):
-            answer |= parse_json(echo, exact=True)
+            lay_echo_over(answer, echo)
         return answer
 
 

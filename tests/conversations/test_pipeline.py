@@ -41,6 +41,7 @@ def url(kafka, tmp_path_factory, providers):
         provider_table(name, each.url, each.format, 'api_key.env = "SCRIPTED_KEY"') for name, each in providers.items()
     )
     toml += "[models]\n" + "".join(f'via-{name} = "{name}/{each.model}"\n' for name, each in providers.items())
+    toml += 'deepseek-chat = "openai-chat-as-is"\n' + provider_table("openai-chat-as-is", providers["openai-chat"].url)
     with Pipeline(kafka, tmp_path_factory.mktemp("sdks"), toml, partitions=1) as pipeline:
         services = [pipeline.start("worker"), pipeline.start("execute"), pipeline.start_gateway()]
         yield [service.ready() for service in services][-1].url
@@ -110,3 +111,25 @@ def test_the_models_are_listed_and_an_answer_has_a_real_time(url):
         ]
         times.append(sdk.responses.create(model="via-bedrock", input="Hello").created_at)
     assert all(abs(time.time() - each) < 600 for each in times)
+
+
+def test_azures_client_lists_the_models(url):
+    with openai.AzureOpenAI(azure_endpoint=url, api_key="any-key", api_version="2024-10-21") as sdk:
+        assert "via-bedrock" in [model.id for model in sdk.models.list()]
+
+
+def test_an_answer_states_long_instructions(url):
+    asked = {"model": "via-bedrock", "input": "Hello", "instructions": "Be brief. " * 3000}
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="any-key") as sdk:
+        answers = [sdk.responses.create(**asked)]
+        answers += [each.response for each in sdk.responses.create(**asked, stream=True) if hasattr(each, "response")]
+    assert [answer.instructions == asked["instructions"] for answer in answers] == [True] * 4
+
+
+def test_a_provider_of_the_callers_own_format_gets_no_prompt_whose_limit_it_lacks(url):
+    hello = [{"role": "user", "content": "Hello"}]
+    with (
+        openai.OpenAI(base_url=f"{url}/v1", api_key="any-key") as sdk,
+        pytest.raises(openai.BadRequestError, match="data-policy"),
+    ):
+        sdk.chat.completions.create(model="deepseek-chat", messages=hello, extra_body={"provider": {"zdr": True}})

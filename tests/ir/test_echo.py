@@ -105,15 +105,23 @@ def test_an_agents_prompt_stays_out_of_the_header():
     assert len(context.encode()) < 6000
     for whole in context, context.encode(whole=True):
         assert stated(json.loads(BACK.response(claude_answer(), context=whole).data)) == large
-    named = [tool | {"description": None, "parameters": None} for tool in tools]
+    named = [{"type": "function", "name": tool["name"], "strict": False} for tool in tools]
     brief = json.loads(BACK.response(claude_answer(), context=context.encode()).data)
-    assert stated(brief) == large | {"instructions": None, "tools": named}
+    for body in brief, *snapshots(BACK.stream(context=context.encode()).feed_all(EVENTS).data):
+        assert ("instructions" in body, body["tools"], body["top_p"]) == (False, named, 0.4)
 
 
-def test_an_answer_without_a_large_schema_is_still_valid():
+def test_tools_too_many_even_to_name_are_left_out_and_the_rest_is_stated():
+    tools = [TOOL | {"name": f"tool_{number:059}"} for number in range(1500)]
+    context = context_of(tools=tools, top_p=0.4).encode()
+    body = json.loads(BACK.response(claude_answer(), context=context).data)
+    assert ("tools" in body, body["top_p"]) == (False, 0.4)
+
+
+def test_a_large_schema_is_left_out_and_not_called_empty():
     context = context_of(text={"format": FORMAT | {"schema": CLOSED_SCHEMA | {"description": "Long. " * 900}}})
-    answer = Response.model_validate_json(BACK.response(claude_answer(), context=context.encode()).data)
-    assert (answer.text.format.name, answer.text.format.schema_) == ("stop", {})
+    answer = json.loads(BACK.response(claude_answer(), context=context.encode()).data)
+    assert answer["text"]["format"] == {"type": "json_schema", "name": "stop", "strict": True}
 
 
 def test_a_servers_credentials_are_not_repeated():

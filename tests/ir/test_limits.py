@@ -166,3 +166,34 @@ def test_counts_and_embeddings_keep_limits_too():
     body = {"model": "m", "input": "A river.", "provider": {"zdr": True}}
     assert count == [("inference_geo", "data-policy")]
     assert denied(translator(CHAT, GEMINI), body, operation="embeddings") == [("provider", "data-policy")]
+
+
+@pytest.mark.parametrize("source", [CHAT, RESPONSES, GEMINI, INTERACTIONS])
+@pytest.mark.parametrize("model", ["gemini-3.8-flash", "models/gemini-3.8-flash"])
+def test_geminis_chat_endpoint_cannot_be_told_not_to_store(source, model):
+    assert denied(Translator(source, CHAT, model=model), BODIES[source](store=False)) == [("store", "data-policy")]
+    assert "store" not in sent(source, CHAT, {"store": True}, model=model)
+
+
+@pytest.mark.parametrize("target", [CHAT, RESPONSES])
+def test_a_server_may_lack_a_limit_on_embeddings_of_its_own_format(target):
+    body = {"model": "m", "input": "A river.", "provider": {"zdr": True}}
+    refusing, allowing = (Translator(CHAT, target, profile="llama-cpp", allow_loss=each) for each in ((), "all"))
+    assert denied(refusing, body, operation="embeddings") == [("provider", "data-policy")]
+    assert json.loads(allowing.request(body, operation="embeddings").data) == {"model": "m", "input": "A river."}
+    assert json.loads(Translator(CHAT, target).request(body, operation="embeddings").data) == body
+
+
+@pytest.mark.parametrize(
+    ("format_name", "operation", "body", "member"),
+    [
+        (CHAT, "chat", chat(provider={"zdr": True}) | {"model": "deepseek-chat"}, "provider"),
+        (CHAT, "chat", chat(store=False) | {"model": "gemini-3.8-flash"}, "store"),
+        (CHAT, "embeddings", {"model": "mistral-embed", "input": "A.", "provider": {"zdr": True}}, "provider"),
+        (ANTHROPIC, "count_tokens", claude(inference_geo="us") | {"model": "deepseek-chat"}, "inference_geo"),
+    ],
+)
+def test_a_request_that_would_pass_as_it_is_keeps_its_limits_if_it_is_sent(format_name, operation, body, member):
+    same = Translator(format_name, format_name)
+    assert json.loads(same.request(body, operation=operation).data) == body
+    assert denied(same, body, operation=operation, sending=True) == [(member, "data-policy")]

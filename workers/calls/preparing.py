@@ -50,6 +50,7 @@ class Preparer:
                     stream=request.stream,
                     operation=request.operation,
                     signatures=call.signatures is None,
+                    sending=split_target(choice)[0] in self._config.providers,
                 )
             except TranslationError as refusal:
                 # A request that has been translated once is sound, so then any error is this choice's own.

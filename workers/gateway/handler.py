@@ -38,6 +38,7 @@ from milena.workers.monitoring import traces
 from milena.workers.monitoring.gateway_metrics import GatewayMetrics
 
 _AZURE_DEPLOYMENT = re.compile("/deployments/([^/]+)/(?:chat/completions|embeddings)/?$")
+_MODEL_LISTS = ("/v1/models", "/v1beta/models", "/openai/models", "/openai/v1/models")
 _USUAL_FORMAT = "openai-chat"
 
 log = logging.getLogger(__name__)
@@ -107,7 +108,7 @@ class Handler:
                 await self._bodies.read(request, signature, share)
         if "Upgrade" in request.headers:  # Codex tries a WebSocket first, and this status makes it use HTTP at once.
             return web.Response(status=426)
-        if request.method in ("GET", "HEAD") and request.path in ("/v1/models", "/v1beta/models"):
+        if request.method in ("GET", "HEAD") and request.path in _MODEL_LISTS:
             names = [name for name, choices in self._config.models.items() if choices and not set(name) & set("*?[")]
             return web.json_response(_model_list(names))
         if facts:

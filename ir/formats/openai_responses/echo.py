@@ -1,7 +1,8 @@
 """The settings of a request, as its answer repeats them. LangChain, for one, learns from the answer that it is JSON.
 
-The echo travels in the context, and so in a header. An agent's instructions and tools are too large for that. So there
-is also a brief echo, in which a large member keeps its names and leaves each long text or schema empty.
+The echo travels in the context. An agent's instructions and tools are too large for a header that every chunk repeats.
+So there is also a brief echo, in which a large member keeps its names and leaves out each long text or schema. A member
+that is null in an echo is left out of the answer.
 """
 
 from typing import Any, Final
@@ -45,7 +46,9 @@ def echo_of(body: Json) -> Echo | None:
     if not large:
         return Echo(whole.decode())
     brief = dump_body(members | {name: _in_brief(name, members[name]) for name in large}, 0).decode()
-    return Echo(whole.decode(), brief if len(brief) <= _LARGEST_BRIEF_BYTES else "{}")
+    if len(brief) > _LARGEST_BRIEF_BYTES:
+        brief = dump_body(members | dict.fromkeys(large), 0).decode()
+    return Echo(whole.decode(), brief)
 
 
 def _as_stated(name: str, value: Any) -> Any:
@@ -91,9 +94,7 @@ def _in_brief(name: str, value: Any) -> Any:
 
 
 def _names_of(holder: Json) -> Json:
-    names = {name: None if name in _LONG_MEMBERS else value for name, value in holder.items()}
-    if "schema" in holder:  # The SDKs' types allow no null there.
-        names["schema"] = {}
+    names = {name: value for name, value in holder.items() if name not in _LONG_MEMBERS}
     if type(holder.get("tools")) is list:  # A namespace.
         names["tools"] = [_names_of(tool) for tool in holder["tools"] if type(tool) is dict]
     return names
