@@ -42,6 +42,7 @@ class Preparer:
         for position, choice in enumerate(choices):
             if position:  # The signatures may be this choice's own.
                 call = replace(call, signatures=None)
+            is_provider = split_target(choice)[0] in self._config.providers
             try:
                 translator = self._translator(route, source, choice)
                 result = translator.request(
@@ -50,7 +51,8 @@ class Preparer:
                     stream=request.stream,
                     operation=request.operation,
                     signatures=call.signatures is None,
-                    usage=split_target(choice)[0] in self._config.providers,  # Or the call could not be priced.
+                    sending=is_provider,
+                    usage=is_provider,  # Or the call could not be priced.
                 )
             except TranslationError as refusal:
                 # A request that has been translated once is sound, so then any error is this choice's own.

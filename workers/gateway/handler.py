@@ -40,6 +40,7 @@ from milena.workers.monitoring import traces
 from milena.workers.monitoring.gateway_metrics import GatewayMetrics
 
 _AZURE_DEPLOYMENT = re.compile("/deployments/([^/]+)/(?:chat/completions|embeddings)/?$")
+_MODEL_LISTS = ("/v1/models", "/v1beta/models", "/openai/models", "/openai/v1/models")
 _USUAL_FORMAT = "openai-chat"
 
 log = logging.getLogger(__name__)
@@ -114,7 +115,7 @@ class Handler:
                 await self._bodies.read(request, credentials.signature, share)
         if "Upgrade" in request.headers:  # Codex tries a WebSocket first, and this status makes it use HTTP at once.
             return web.Response(status=426)
-        if request.method in ("GET", "HEAD") and request.path in ("/v1/models", "/v1beta/models"):
+        if request.method in ("GET", "HEAD") and request.path in _MODEL_LISTS:
             return web.json_response(_model_list(self._models_for(credentials.caller or self._clients.shared.route)))
         if facts:
             raise GatewayError("Send the request with POST.", ErrorClass.INVALID_REQUEST, 405)
