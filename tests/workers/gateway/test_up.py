@@ -93,7 +93,7 @@ def test_a_gateway_with_keys_has_a_broker_that_only_its_owner_can_use(tmp_path):
             with openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0) as sdk:
                 assert sdk.responses.create(model="m", input="Echo").output_text == "Echo"
             flags = shlex.split(re.search(r"`milena run`: (.*)", banner)[1])
-            inputs = ["milena.requests", "milena.requests.interactive"]
+            inputs = ["milena.gateway.default.requests"]
             assert "Echo" in milena("tail", *inputs, "--lines", 1, *flags, cwd=tmp_path).stdout
 
             (folder,) = tmp_path.glob("milena-up-*")
