@@ -8,6 +8,7 @@ waits for most goes at once: a stream's first text, and its ending.
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable
 
 from milena.ir import Context
 from milena.ir.native import replace
@@ -62,6 +63,7 @@ class AnswerWriter:
     ) -> None:
         """`context` is the request's, if it can be read."""
         self.chunks = 0
+        self.on_chunk: Callable[[bytes], None] | None = None
         self.request_id: str | None = None  # of the last attempt
         self.account = _NO_ATTEMPTS  # of the attempts before that one
         self._sender, self._gatherer, self._topic, self._key = sender, gatherer, topic, key
@@ -94,6 +96,8 @@ class AnswerWriter:
         if size > self._largest_checked:
             self._sender.check(record)
             self._largest_checked = size
+        if self.on_chunk is not None:
+            self.on_chunk(data)
         self._gathered.append(record)
         self._gathered_bytes += len(data)
         self.chunks += 1

@@ -11,7 +11,7 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import assert_never
 
 from milena.ir import ErrorClass, Translator, Usage
@@ -26,10 +26,12 @@ from milena.topics.kafka.sender import OutgoingRecord, Sender, Unsendable
 from milena.workers.executor.account import CallAccount
 from milena.workers.executor.answer import AnswerWriter, Gatherer
 from milena.workers.executor.attempt import Attempt, Delivery, Failure
+from milena.workers.executor.call_quota import CallQuota
 from milena.workers.executor.notices import Notices
 from milena.workers.executor.originals import Originals
 from milena.workers.executor.partition import OwnedPartition
 from milena.workers.executor.progress import Stage, Started
+from milena.workers.executor.quotas import OverQuota, Quotas
 from milena.workers.executor.request import read_request
 from milena.workers.executor.state_machine import Action, CallState, Event, Failed, Phase, Remedy, decide
 from milena.workers.executor.throttle import Permit, Throttle, Ticket
@@ -60,6 +62,7 @@ class ProviderServices:
     gatherer: Gatherer
     notices: Notices
     originals: Originals
+    quotas: Quotas
     metrics: CallMetrics
 
 
@@ -85,6 +88,7 @@ class ProviderCall:
         patience = 3600 * provider.wait_hours if is_batch else provider.retry_seconds
         self._state = CallState(provider.attempts, patience, deadline, has_fallback, is_batch, self.facts.faults)
         self._ticket = Ticket(self._request.model or "", is_batch, record.timestamp, record.value or b"", self.facts.id)
+        self._quota = CallQuota(services.quotas, self._request, self._ticket)
         self._deadline, self._epoch = deadline, partition.progress.epoch
         self._writer = self._new_writer()
         self._account = CallAccount(services.name, self._request)
@@ -140,7 +144,7 @@ class ProviderCall:
                 try:
                     return await self._unless_stopped(self._make_attempt)
                 finally:
-                    self._services.throttle.release(self._permit)
+                    self._quota.once_charged(partial(self._services.throttle.release, self._permit))
             case Action.BACK_OFF:
                 return await self._unless_stopped(self._back_off) if partition.is_owned else Event.PARTITION_LOST
             case Action.FETCH_ORIGINAL:
@@ -159,6 +163,8 @@ class ProviderCall:
             case Action.SAVE_FINISHED:
                 await partition.saved(partition.version)
             case Action.WRITE_ENDING:
+                if self._quota.unconfirmed:  # Its caller's next call may go to another executor.
+                    await asyncio.shield(self._quota.unconfirmed)
                 ending = self._ending if isinstance(self._ending, Delivery) else self._as_delivery(self._last_failure())
                 if not await self._write_ending(ending):
                     ending = await self._end_refused(ending)
@@ -203,7 +209,12 @@ class ProviderCall:
 
     async def _await_permit(self) -> Event:
         services = self._services
-        permit = await services.throttle.permit(self._ticket, self._state.has_fallback)
+        try:
+            permit = await self._quota.permit(services.throttle, self._state.has_fallback, lambda: services.provider)
+        except OverQuota as refusal:
+            self._ending = self._own_failure(str(refusal), refusal.error_class)
+            self._ending.retry_after = refusal.retry_after
+            return Event.STOPPED
         if permit and services.client and services.provider.format == self._format:
             self._permit, self._client = permit, services.client
             return Event.PERMITTED
@@ -212,6 +223,9 @@ class ProviderCall:
         if permit or services.client is None:
             message = f"The provider {services.name} has been removed, or has changed its format."
             self._ending = self._own_failure(message, ErrorClass.NOT_FOUND)
+        elif self._quota.lacks_price:
+            message = f"A caller with a budget needs a model with a price. Add one to providers.{services.name}.prices."
+            self._ending = self._own_failure(message, ErrorClass.PERMISSION)
         return Event.TURNED_AWAY
 
     async def _back_off(self) -> Event:
@@ -229,6 +243,7 @@ class ProviderCall:
         self._report.start_attempt(self._record.timestamp)
         self._writer.account = self._account.so_far()
         self._attempt = Attempt(services.name, self._client, _reader_of(self._format), self._writer, self._on_content)
+        self._writer.on_chunk = self._quota.note_output if self._quota.has_budget else None
         outcome = self._ending = await self._traced(self._attempt)
         services.metrics.attempted(self._report, outcome.error_class)
         if outcome.error_class:
@@ -258,6 +273,7 @@ class ProviderCall:
             noted = self._account.note(
                 attempt, self._services.provider, outcome.error_class if outcome else interrupted_by
             )
+            self._quota.charge(self._services.provider, noted, outcome)
             if span:
                 usage = outcome.usage if isinstance(outcome, Delivery) else attempt.usage
                 facts = {

@@ -24,9 +24,11 @@ from milena.workers.executor.answer import Gatherer
 from milena.workers.executor.call import ProviderServices
 from milena.workers.executor.notices import Notices
 from milena.workers.executor.originals import Originals
+from milena.workers.executor.quotas import Quotas
 from milena.workers.executor.served_providers import ServedProviders, clients_for
 from milena.workers.executor.throttle import Throttle
 from milena.workers.monitoring.call_metrics import CallMetrics
+from milena.workers.monitoring.caller_metrics import CallerMetrics
 from milena.workers.monitoring.endpoints import serve_endpoints
 from milena.workers.processes import allow_many_connections, stop_on_signals
 from milena.workers.reloading import LoadConfig, reloading
@@ -46,19 +48,23 @@ async def run_executor(
         config = await once_reachable(partial(with_serving_group, config, "executor"))
     metrics = CallMetrics(config, lambda: {name: each.status for name, each in served.consumers.items()})
     sender, gatherer = Sender(config, executor_outputs(config), insists=True), Gatherer(config.gather_seconds)
-    notices, originals = Notices(config), Originals(config)
+    notices, originals, quotas = Notices(config), Originals(config), Quotas(config)
+    metrics.include(CallerMetrics(quotas.status))
     calls, resources = asyncio.TaskGroup(), AsyncExitStack()
 
     def new_services(name: str, provider: Provider) -> ProviderServices:
         metrics.add_provider(name)
+        throttle = Throttle(name, provider)
         return ProviderServices(
-            name, config, provider, None, Throttle(name, provider), sender, gatherer, notices, originals, metrics
+            name, config, provider, None, throttle, sender, gatherer, notices, originals, quotas, metrics
         )
 
     async def reload(newer: Config) -> None:
         newer_clients = await clients_for(newer, names)
+        await quotas.prepare(newer, resources)
         config.take_providers_of(newer)
         await served.serve(newer_clients)
+        quotas.review()
 
     def ready() -> bool:
         configured = [consumer for name, consumer in served.consumers.items() if name in config.providers]
@@ -73,10 +79,12 @@ async def run_executor(
         await once_reachable(lambda: resources.enter_async_context(sender))
         await resources.enter_async_context(running(originals.consumer, awaits_kafka=True))
         await once_reachable(lambda: notices.open(resources))
+        await quotas.prepare(config, resources)
         stopping = stop_on_signals()
         try:
             async with asyncio.TaskGroup() as support:
-                endless = [support.create_task(work) for work in (notices.follow(), originals.serve(), gatherer.run())]
+                works = (notices.follow(), originals.serve(), gatherer.run(), quotas.run())
+                endless = [support.create_task(work) for work in works]
                 async with calls, reloading(load, reload):
                     await served.serve(clients)
                     # An executor for only some providers cannot know who serves the others.

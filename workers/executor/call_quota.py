@@ -1,0 +1,113 @@
+"""Holds one call to its caller's budget and rate, and charges its attempts.
+
+A call is checked before it joins the throttle's queue, so one that waits for its caller takes nobody's turn. Its budget
+is checked again when its turn comes. An attempt then keeps its slot until Kafka has its cost. So a budget is overshot
+only by the calls that were under way.
+
+What a provider has not reported is estimated from the length of the text. Otherwise a caller could have its answers for
+nothing, by hanging up just before each stream's usage.
+"""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable
+from typing import Final
+
+from milena.ir import Usage
+from milena.topics.attempts import AttemptRecord, Tokens
+from milena.topics.config.providers import Provider
+from milena.topics.contract import Envelope
+from milena.workers.calls.pricing import cost_in_dollars, has_price
+from milena.workers.executor.attempt import Delivery, Failure
+from milena.workers.executor.quotas import Quotas
+from milena.workers.executor.throttle import Permit, Throttle, Ticket
+
+_BYTES_IN_A_TOKEN: Final = 3  # Most text has more, so an estimate errs on the budget's side.
+_WRITTEN_BY_MODEL: Final = re.compile(
+    rb'"(?:text|content|delta|thinking|reasoning|reasoning_content|arguments|partial_json|input)"\s*:\s*'
+    rb'"([^"\\]*+(?:\\.[^"\\]*+)*+)"'
+)
+
+
+class CallQuota:
+    def __init__(self, quotas: Quotas, request: Envelope, ticket: Ticket) -> None:
+        self.unconfirmed: asyncio.Task[None] | None = None
+        """The write of the last attempt's cost, if the caller has a budget."""
+        self.lacks_price = False
+        """It was turned away because its budget could not be charged for this model."""
+        self._quotas, self._caller, self._ticket = quotas, request.call.caller_name, ticket
+        self._is_free = request.operation == "count_tokens"
+        self._counts_for_rate = not request.call.failovers  # Otherwise its first choice has counted it.
+        self._was_withheld = False
+        self._answered_bytes = 0
+
+    @property
+    def has_budget(self) -> bool:
+        return self._quotas.has_budget(self._caller) and not self._is_free
+
+    async def permit(self, throttle: Throttle, has_fallback: bool, provider: Callable[[], Provider]) -> Permit | None:
+        """`Throttle.permit`, within the caller's limits. A reload may change `provider`. Raises OverQuota."""
+        self._ticket.is_withheld = self._is_withheld
+        try:
+            return await self._permit(throttle, has_fallback, provider)
+        finally:
+            self._ticket.is_withheld = None  # The two would keep each other, and the body, until the next collection.
+
+    async def _permit(self, throttle: Throttle, has_fallback: bool, provider: Callable[[], Provider]) -> Permit | None:
+        quotas, caller, ticket = self._quotas, self._caller, self._ticket
+        while True:
+            if not self._is_free:
+                await quotas.await_budget(
+                    caller, ticket.is_batch, ticket.request_time / 1000, lambda: provider().wait_hours
+                )
+            if self._counts_for_rate and quotas.is_counting:
+                await quotas.await_rate(caller, ticket.is_batch)
+                self._counts_for_rate = False
+            self.lacks_price = self.has_budget and not has_price(provider(), ticket.model)
+            if self.lacks_price:
+                return None
+            self._was_withheld = False
+            permit = await throttle.permit(ticket, has_fallback)
+            if not self._was_withheld:
+                return permit
+
+    def _is_withheld(self) -> bool:
+        """The throttle asks this when the call's turn has come."""
+        self._was_withheld = not self._is_free and self._quotas.spent_period(self._caller) is not None
+        return self._was_withheld
+
+    def note_output(self, data: bytes) -> None:
+        """Takes each chunk, or a whole answer."""
+        self._answered_bytes += sum(map(len, _WRITTEN_BY_MODEL.findall(data)))
+
+    def charge(self, provider: Provider, attempt: AttemptRecord, outcome: Delivery | Failure | None) -> None:
+        """With no `outcome`, the attempt was interrupted. One that failed is charged only what it reported."""
+        if self._is_free or not self._quotas.is_counting:
+            return
+        dollars, is_whole = attempt.cost_dollars or 0.0, outcome is not None and outcome.error_class is None
+        is_exact = isinstance(outcome, Failure) or (is_whole and attempt.cost_dollars is not None)
+        if self.has_budget and not is_exact and (attempt.status or 200) < 300:
+            for record in outcome.records if isinstance(outcome, Delivery) else ():
+                self.note_output(record.value)
+            dollars = max(dollars, self._estimate(provider, attempt.usage, is_whole))
+        self.unconfirmed, self._answered_bytes = self._quotas.charge(self._caller, dollars), 0
+
+    def once_charged(self, act: Callable[[], None]) -> None:
+        """Acts when other executors can know the last attempt's cost."""
+        if self.unconfirmed:
+            self.unconfirmed.add_done_callback(lambda task: act())
+        else:
+            act()
+
+    def _estimate(self, provider: Provider, told: Tokens | None, is_whole: bool) -> float:
+        """A stream that is not whole may have reported its input alone.
+
+        A tier or a hosted tool with no price leaves the cost unknown. Then the tokens count, at their usual price.
+        """
+        usage = Usage(self._ticket.text_bytes // _BYTES_IN_A_TOKEN, self._answered_bytes // _BYTES_IN_A_TOKEN)
+        if told:
+            usage.input_tokens = told.input_tokens or usage.input_tokens
+            usage.output_tokens = told.output_tokens if is_whole else max(told.output_tokens, usage.output_tokens)
+            usage.cache_read_tokens, usage.cache_write_tokens = told.cache_read_tokens, told.cache_write_tokens
+        return cost_in_dollars(provider, self._ticket.model, usage, time.time()) or 0.0
