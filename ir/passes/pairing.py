@@ -41,25 +41,25 @@ class Pairing:
         self._fit = fit
         self._drops_ids = drops_ids(fit)
         self._ids: set[str] = set()
-        self._steps: list[tuple[Message, Message, list[_Slot]]] = []
+        self._steps: list[tuple[Message, list[_Slot]]] = []
         # The calls that await a result, with the first of them last.
         self._by_id: dict[str, list[_Slot]] = {}
         self._by_name: dict[str, list[_Slot]] = {}
         self._steps_by_name = 0  # Most results have an id, so a step's calls are listed by name only on demand.
 
-    def open_step(self, turn: Message) -> list[Message]:
-        """The turns to put after an assistant's: one for its results and one for their media, or none."""
+    def open_step(self, turn: Message) -> Message | None:
+        """The turn to put after an assistant's, if that has calls."""
         slots = [_Slot(part, len(self._steps)) for part in turn.parts if type(part) is ToolCall]
         if not slots:
-            return []
+            return None
         for slot in reversed(slots):
             if slot.had_id:
                 _enqueue(self._by_id, slot.call.id, slot)
         for slot in slots:
             self._give_id(slot.call)
-        results, media = Message("user", []), Message("user", [])
-        self._steps.append((results, media, slots))
-        return [results, media]
+        results = Message("user", [])
+        self._steps.append((results, slots))
+        return results
 
     def place(self, result: ToolResult, in_order: bool, staying: list[Part]) -> None:
         """Give a result to its call. One that has none is added to the parts that stay in the user's turn."""
@@ -78,8 +78,10 @@ class Pairing:
         if not in_order or slot.step != len(self._steps) - 1:
             self._fit.report.add("turn-order", result.path, "A result moved up to follow its call.")
 
-    def close(self) -> None:
-        for results, media, slots in self._steps:
+    def close(self) -> dict[int, list[Part]]:
+        """Gives the media that must follow in a turn of their own, by the `id` of the turn that they have left."""
+        moved: dict[int, list[Part]] = {}
+        for results, slots in self._steps:
             for slot in slots:
                 call, result = slot.call, slot.result
                 if result is None:
@@ -92,14 +94,15 @@ class Pairing:
                     call.id = ""
                 result.call_id, result.name, result.custom = call.id, call.name, call.custom
                 if len(result.parts) != 1 or type(result.parts[0]) is not Text:
-                    media.parts += self._take_media(result)
+                    moved.setdefault(id(results), []).extend(self._take_media(result))
                 if result.is_error:
                     self._mark_failure(result)
                 results.parts.append(result)
+        return moved
 
     def _list_by_name(self) -> None:
         renamed = self._fit.context.tools
-        for _, _, slots in self._steps[self._steps_by_name :]:
+        for _, slots in self._steps[self._steps_by_name :]:
             for slot in reversed(slots):
                 caller_tool = renamed.get(slot.call.name)
                 _enqueue(self._by_name, caller_tool.name if caller_tool else slot.call.name, slot)

@@ -165,8 +165,9 @@ def _pair(fit: Fitting, turns: list[Message]) -> list[Message]:
         paired.append(turn)
         if turn.role == "assistant":
             for_results = pairing.open_step(turn)
-            paired.extend(for_results)
-            in_order = bool(for_results)
+            in_order = for_results is not None
+            if for_results is not None:
+                paired.append(for_results)
             continue
         others: list[Part] = []
         for part in turn.parts:
@@ -176,7 +177,8 @@ def _pair(fit: Fitting, turns: list[Message]) -> list[Message]:
                 others.append(part)
                 in_order = False
         turn.parts = others
-    pairing.close()
+    if media := pairing.close():
+        paired = [each for turn in paired for each in (turn, Message("user", media.get(id(turn), [])))]
     return _merge([turn for turn in paired if turn.parts], "assistant")
 
 

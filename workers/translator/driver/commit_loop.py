@@ -43,8 +43,7 @@ from milena.workers.translator.driver.task import LoopResources, PartitionTask
 # what tasks keep while they wait. One batch may take each beyond it.
 HELD_BYTES = 64 << 20
 
-_EVENT_BYTES = 512 << 10  # Between two events, heartbeats and the web port get their turn.
-_BACKLOG_EVENT_BYTES = 128 << 10  # Between two of these, live traffic that has come ends the transaction.
+_EVENT_BYTES = 512 << 10  # Between two events, heartbeats, the web port and live traffic get their turn.
 _SHARE_SECONDS = 0.02  # of a backlog beside answers: enough that its commits cost little
 _MOMENT_BYTES = 32 << 10  # of a backlog beside interactive calls: a few milliseconds of work
 _QUIET_AFTER_INTERACTIVE_SECONDS = 60.0  # An answer is on its way then, and more calls are likely.
@@ -177,7 +176,7 @@ class CommitLoop:
             event_bytes, until = _MOMENT_BYTES, now + (now - started)
         else:
             seconds = _TRANSLATING_SECONDS if is_alone else max(now - started, _SHARE_SECONDS)
-            event_bytes, until = _BACKLOG_EVENT_BYTES, now + seconds
+            event_bytes, until = _EVENT_BYTES, now + seconds
         while slices := await self._next_slices(backlog, min(max(allowance - size, 1), event_bytes)):
             size += await self._serve(slices, live, backlog, served)
             if is_alone:
