@@ -36,7 +36,7 @@ class LogFacts(msgspec.Struct, gc=False):
 
     def add_origin(self, origin: Json) -> None:
         """A member that the line has already stays as it is."""
-        self.origin = origin
+        self.origin = origin | (self.origin or {})
         self.members = origin | self.members
 
     def lacks(self, what: str) -> None:

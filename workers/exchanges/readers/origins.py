@@ -115,11 +115,18 @@ def _langfuse(row: Json) -> Json:
         _first(row, "user_id", "userId"),
         _first(row, "session_id", "sessionId"),
         _first(row, "tags", "traceTags"),
-        map(langfuse_score, _objects(row.get("scores"))),
+        map(_langfuse_score, _objects(row.get("scores"))),
     )
 
 
-def langfuse_score(score: Json) -> tuple[Any, Any]:
+def in_langfuse_table(row: Json) -> tuple[str, str, Json]:
+    """For a trace or a score: its trace's id, its observation's if it has one, and what it says of their calls."""
+    if "data_type" in row:
+        return str(row.get("trace_id")), str(row.get("observation_id") or ""), origin(scores=[_langfuse_score(row)])
+    return str(row.get("id")), "", origin(user=row.get("user_id"), session=row.get("session_id"), tags=row.get("tags"))
+
+
+def _langfuse_score(score: Json) -> tuple[Any, Any]:
     """A category has a number too, which says nothing."""
     is_category = _first(score, "data_type", "dataType") in ("CATEGORICAL", "TEXT")
     value = _first(score, "string_value", "stringValue", "value") if is_category else parsed(score.get("value"))

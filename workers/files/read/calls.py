@@ -58,7 +58,7 @@ def read_calls(record: FileRecord, inputs: Inputs, found_fields: set[str] | None
                 call, first_read.number, inputs.format, inputs.fields, fetch, record.log_kind, record.losses
             )
         except UNUSABLE as error:
-            item, origin = problem_of(error, COMMAND_LINE), record.origin or origin_in(call)
+            item, origin = problem_of(error, COMMAND_LINE), (record.origin or {}) | origin_in(call)
         else:
             if record.origin:
                 item.log.add_origin(record.origin)

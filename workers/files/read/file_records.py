@@ -1,4 +1,4 @@
-"""The records of a run's files: each file is opened, cut by its container, and joined if it is a session."""
+"""The records of a run's files: each file is opened, cut by its container, and joined where several make a call."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -13,6 +13,8 @@ from milena.workers.files.read.containers.byte_ranges import ByteRange, can_divi
 from milena.workers.files.read.containers.cursor import TextCursor
 from milena.workers.files.read.inputs import STANDARD_INPUT, Inputs, as_text_stream, open_stored, unpacked
 from milena.workers.files.read.listing import list_files
+from milena.workers.exchanges.exchange import as_object
+from milena.workers.files.read.langfuse_tables import LangfuseTables
 from milena.workers.files.read.log_events import LogEvents
 from milena.workers.files.read.sessions import join_sessions
 from milena.workers.files.records import FileRecord
@@ -30,6 +32,7 @@ class FileRecords:
         self._encoding = encoding
         self._sessions = sessions
         self._log_events = LogEvents(among or files, self._read_again, may_come_late=among is not None)
+        self._langfuse = LangfuseTables(among or files, self._read_again)
         self._stored: BinaryIO | None = None
         self._finished_bytes = 0
 
@@ -53,7 +56,9 @@ class FileRecords:
 
     def _records_of(self, file: str) -> Iterator[FileRecord]:
         records = self._read(file)
-        return join_sessions(self._log_events.join(file, records)) if self._sessions else records
+        if self._sessions:
+            records = join_sessions(self._langfuse.join(self._log_events.join(file, records)))
+        return records
 
     def _read_again(self, file: str) -> Iterator[FileRecord]:
         """Apart from the count of bytes."""
@@ -100,8 +105,7 @@ class FileRecords:
 
 def _needs_others(first: FileRecord) -> bool:
     """Whether the records of this one's file may have to be joined, so that it cannot be divided."""
-    value = parsed(first.text)
-    return isinstance(value, dict) and reader_of(value) is otel.READER
+    return first.origin is not None or reader_of(as_object(parsed(first.text))) is otel.READER
 
 
 def file_records(inputs: Inputs, files: list[str] | None = None, among: list[str] | None = None) -> FileRecords:

@@ -66,6 +66,10 @@ def open_stored(path: str) -> Iterator["io.BufferedReader[Any]"]:
             yield stored
 
 
+def can_be_read_again(file: str) -> bool:
+    return file != STANDARD_INPUT and (stores.is_url(file) or Path(file).is_file())
+
+
 def unpacked(stored: "io.BufferedReader[Any]", path: str) -> "io.BufferedReader[Any]":
     """Content decides the compression, and not the name. Only a bare zlib stream has no mark of its own."""
     if path.lower().endswith(".zhar"):

@@ -25,8 +25,7 @@ import msgspec
 from milena.ir.model import Json
 from milena.workers.exchanges.json_text import parse, parsed
 from milena.workers.exchanges.otlp import log_events as otlp
-from milena.workers.files import stores
-from milena.workers.files.read.inputs import STANDARD_INPUT
+from milena.workers.files.read.inputs import can_be_read_again
 from milena.workers.files.records import FileRecord
 
 _TABLES = """
@@ -50,12 +49,12 @@ class LogEvents:
 
     def join(self, file: str, unread: Iterator[FileRecord]) -> Iterator[FileRecord]:
         self._begun.add(file)
-        was_kept = self._table is not None and not _can_be_read_again(file)
+        was_kept = self._table is not None and not can_be_read_again(file)
         records = self._kept(file) if was_kept else enumerate(unread)
         while numbered := next(records, None):
             position, record = numbered
             if "gen_ai." in record.text and (value := _to_be_joined(record.text)):
-                if self._table is None and not _can_be_read_again(file):
+                if self._table is None and not can_be_read_again(file):
                     self._fill({file: chain([numbered], records)})
                     records = self._kept(file)
                     continue
@@ -67,7 +66,7 @@ class LogEvents:
         self._table = table = sqlite3.connect("")  # a private temporary file, so what is unpickled is this run's own
         table.executescript(_TABLES)
         for file in dict.fromkeys(self._files):
-            must_keep = not _can_be_read_again(file)
+            must_keep = not can_be_read_again(file)
             if must_keep and file in self._begun and file not in unread:
                 continue
             for position, record in unread.get(file) or enumerate(self._read(file)):
@@ -118,7 +117,3 @@ def _note(table: sqlite3.Connection, file: str, position: int, text: str) -> Non
         table.execute("INSERT INTO events VALUES (?, ?, ?, ?)", (key, os.fsencode(file), position, text))
     elif otlp.is_models_span(value):
         table.execute("REPLACE INTO spans VALUES (?, ?)", (key, text if otlp.lacks_content(value) else None))
-
-
-def _can_be_read_again(file: str) -> bool:
-    return file != STANDARD_INPUT and (stores.is_url(file) or os.path.isfile(file))

@@ -1,12 +1,14 @@
 """Writes JSON Lines as a Parquet table: a row for each line, and a column for each top-level member.
 
-A column of only numbers or only flags has that type. Any other is text, with objects and lists as their JSON, because
-structs would pad every body with the other rows' members. The columns are known only after the last line, so the lines
-wait in a temporary file.
+A column of only numbers or only flags has that type. So have the exchange log's `time` and `tags`, by which people
+choose calls. Any other is text, with objects and lists as their JSON, because structs would pad every body with the
+other rows' members. The columns are known only after the last line, so the lines wait in a temporary file.
 """
 
+import re
 import tempfile
 from collections.abc import Iterator
+from datetime import datetime
 from typing import IO, Any
 
 import msgspec
@@ -16,6 +18,7 @@ from milena.workers.files.exceptions import JobError, require
 _ROW_GROUP_BYTES = 4 << 20
 _LONG_CELL_BYTES = 4096
 _MOST_COLUMNS = 1000
+_TIME = re.compile(rb'"[0-9-]{10}T[0-9:]{8}\.[0-9]{6}Z"')
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
@@ -38,7 +41,7 @@ class ParquetFile:
             return
         with self._lines:
             types = self._column_types()
-            schema = self._arrow.schema([(name, self._arrow.type_for_alias(kind)) for name, kind in types.items()])
+            schema = self._arrow.schema([(name, self._arrow_type(kind)) for name, kind in types.items()])
             # A dictionary and the least and greatest values would each copy a long text, and serve no query.
             short = [name for name in types if name not in self._long_columns]
             options = {"compression": "zstd", "use_dictionary": short, "write_statistics": short}
@@ -47,12 +50,17 @@ class ParquetFile:
                     columns = {name: [_cell(row.get(name), kind) for row in group] for name, kind in types.items()}
                     writer.write_table(self._arrow.table(columns, schema))
 
+    def _arrow_type(self, kind: str) -> Any:
+        if kind == "time":
+            return self._arrow.timestamp("us", "UTC")
+        return self._arrow.list_(self._arrow.string()) if kind == "tags" else self._arrow.type_for_alias(kind)
+
     def _column_types(self) -> dict[str, str]:
         kinds: dict[str, set[str]] = {}
         self._lines.seek(0)
         for line in self._lines:
             for name, value in _members.decode(line).items():
-                kinds.setdefault(name, set()).update(_kind(value))
+                kinds.setdefault(name, set()).update([name] if _has_own_type(name, value) else _kind(value))
                 if len(value) > _LONG_CELL_BYTES:
                     self._long_columns.add(name)
             if len(kinds) > _MOST_COLUMNS:
@@ -63,6 +71,16 @@ class ParquetFile:
         self._lines.seek(0)
         while lines := self._lines.readlines(_ROW_GROUP_BYTES):
             yield [_members.decode(line) for line in lines]
+
+
+def _has_own_type(name: str, value: msgspec.Raw) -> bool:
+    if name not in ("time", "tags"):
+        return False
+    try:
+        msgspec.json.decode(value, type=datetime if name == "time" else list[str])
+    except msgspec.DecodeError:
+        return False
+    return name == "tags" or bool(_TIME.fullmatch(bytes(value)))
 
 
 def _kind(value: msgspec.Raw) -> list[str]:
@@ -91,6 +109,6 @@ def _cell(value: msgspec.Raw | None, kind: str) -> Any:
     if kind == "string" and not text.startswith(b'"'):
         return text.decode()
     try:
-        return msgspec.json.decode(text)
+        return msgspec.json.decode(text, type=datetime if kind == "time" else Any)
     except msgspec.DecodeError:  # half of a surrogate pair, which only JSON's escapes can hold
         return text.decode()

@@ -1,5 +1,6 @@
 """Parquet. A record's line is its row's number."""
 
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from milena.workers.files.records import FileRecord
 
 MAGIC = b"PAR1"
 
+_OWN_TIME = re.compile(r"[0-9-]{10} [0-9:]{8}\.[0-9]{6}Z")
 _ROWS_AT_ONCE = 1  # Nothing says beforehand how large a row is, and more would save little time.
 _READ_BUFFER_BYTES = 1 << 20  # without one, pyarrow reads a row group's whole column at once
 
@@ -47,6 +49,8 @@ def _with_times_as_text(arrow: Any, batch: Any) -> Any:
 
 def _record(row: dict[str, Any], number: int) -> FileRecord:
     row.pop("__index_level_0__", None)  # pandas' index
+    if isinstance(row.get("time"), str) and _OWN_TIME.fullmatch(row["time"]):  # back in the exchange log's spelling
+        row["time"] = row["time"].replace(" ", "T")
     for name, cell in row.items():
         if isinstance(cell, bytes):  # some writers do not mark their text columns as text
             with suppress(UnicodeDecodeError):
