@@ -9,7 +9,7 @@ from milena.topics.config import load_config
 from milena.topics.exceptions import SetupError
 from milena.workers.files import api
 from tests.support.kafka import milena, wait_for
-from tests.workers.exchanges import logs
+from tests.workers.exchanges import logs, otlp
 from tests.workers.files.support import chat_request, chat_response
 from tests.workers.translator.offline_worker import OfflineWorker
 from tests.workers.translator.process import make_topics
@@ -137,3 +137,17 @@ def test_on_kafka_each_call_comes_out_once_through_sigkill(site):
     cluster = ("--bootstrap-servers", site.servers, "--prefix", site.prefix, "-c", config)
     tailed = milena("tail", *cluster, site.topic("anthropic.exchanges")).stdout
     assert sorted(json.loads(line)["id"][-16:] for line in tailed.splitlines()) == found
+
+
+def test_the_collectors_protobuf_gives_what_its_json_does(worker):
+    spans = logs.otlp(logs.span(logs.genai()), logs.span({}), logs.span(logs.genai(), spanId="01" * 8))
+    exports = (spans, otlp.log_export(otlp.details_event()))
+    done = worker().send(*((None, otlp.protobuf(export), {}) for export in exports))
+    assert (len(lines(done)), done.reasons) == (3, [])
+    assert lines(done) == lines(worker().send(*((None, export, {}) for export in exports)))
+
+
+def test_turns_whose_span_is_on_another_topic_are_one_dead_letter_that_names_it(worker):
+    done = worker().send((None, otlp.protobuf(otlp.log_export(*otlp.turn_events())), {}))
+    (letter,) = done.dead_letters
+    assert letter.message.startswith(f"span {otlp.SPAN_ID}: these log events lack their span")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import BinaryIO, cast
 
+from milena.workers.exchanges.exchange import as_object
 from milena.workers.exchanges.json_text import parsed
 from milena.workers.exchanges.readers import otel, reader_of
 from milena.workers.files.exceptions import JobError
@@ -12,9 +13,8 @@ from milena.workers.files.read.containers import binary_records, read_container,
 from milena.workers.files.read.containers.byte_ranges import ByteRange, can_divide, divide
 from milena.workers.files.read.containers.cursor import TextCursor
 from milena.workers.files.read.inputs import STANDARD_INPUT, Inputs, as_text_stream, open_stored, unpacked
-from milena.workers.files.read.listing import list_files
-from milena.workers.exchanges.exchange import as_object
 from milena.workers.files.read.langfuse_tables import LangfuseTables
+from milena.workers.files.read.listing import list_files
 from milena.workers.files.read.log_events import LogEvents
 from milena.workers.files.read.sessions import join_sessions
 from milena.workers.files.records import FileRecord
