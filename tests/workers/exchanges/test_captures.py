@@ -115,6 +115,12 @@ def test_inspects_calls_are_read_from_the_wire_or_from_its_own_messages(compress
     assert (wire["response"]["id"], KEY in json.dumps(wire)) == ("chatcmpl-7", False)
 
 
+def test_a_damaged_sample_costs_no_other():
+    path = Path(eval_log(sample(model_event()), sample(model_event(uuid="e2")), compression=zipfile.ZIP_STORED))
+    problem, call = read(path.read_bytes().replace(b'"e1"', b'"e0"'))
+    assert ("damaged" in problem.cause, call.id) == (True, "e2")
+
+
 def test_a_graders_call_is_tagged_and_has_no_scores():
     events = (model_event(), {"event": "span_begin", "type": "scorers"}, model_event(uuid="e2"))
     lines = translate("openai-chat", eval_log(sample(*events))).lines

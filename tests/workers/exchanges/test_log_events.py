@@ -30,6 +30,7 @@ def test_events_join_their_span_in_one_file_across_files_and_from_a_pipe(events,
     first, second = [SPANS, events][::order]
     line = the_call(translate("openai-chat", save("both.jsonl", first, second)))
     assert the_call(translate("openai-chat", save("a.jsonl", first), save("b.jsonl", second))) == line
+    assert the_call(translate("openai-chat", save("array.json", [first, second]))) == line
     assert the_call(translate("openai-chat", stdin=jsonl(first, second))) == line
     assert the_call(translate("openai-chat", "a.jsonl", "-", stdin=jsonl(second))) == line
     assert list(api.translate(["a.jsonl", "b.jsonl"], "openai-chat")) == [line]
@@ -87,6 +88,12 @@ def test_turns_with_no_span_are_one_rejection_but_the_details_are_a_call():
     the_call(translate("openai-chat", save("details.jsonl", log_export(details_event()))))
     failed = log_export(details_event(**{"error.type": "429"}))
     assert translate("openai-chat", save("failed.jsonl", failed)).lines[0]["status"] == 429
+
+
+def test_a_call_whose_events_are_cut_or_broken_is_refused_since_a_turn_may_be_missing():
+    system, question, *rest = (jsonl(log_export(each)) for each in turn_events())
+    first, *_ = read("".join([jsonl(SPANS), system, question.replace('"body":', '"body"'), *rest]))
+    assert "a turn may be missing" in first.cause
 
 
 def test_a_span_that_has_its_content_is_not_read_again_from_its_event():

@@ -16,6 +16,7 @@ folder writes the call once (repeats.py).
 
 import os
 import pickle
+import re
 import sqlite3
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -25,6 +26,7 @@ import msgspec
 from milena.ir.model import Json
 from milena.workers.exchanges.json_text import parse, parsed
 from milena.workers.exchanges.otlp import log_events as otlp
+from milena.workers.exchanges.otlp.values import ids_of
 from milena.workers.files.read.inputs import can_be_read_again
 from milena.workers.files.records import FileRecord
 
@@ -33,9 +35,12 @@ PRAGMA journal_mode = OFF;
 CREATE TABLE events (span TEXT, file BLOB, position INTEGER, text TEXT);
 CREATE INDEX events_by_span ON events (span);
 CREATE TABLE spans (span TEXT PRIMARY KEY, text TEXT);  -- no text where it has content of its own
+CREATE TABLE broken (span_id TEXT PRIMARY KEY);  -- those that a record which does not parse names
 CREATE TABLE kept (file BLOB, record BLOB);
 """
 _READ_WITH_ITS_SPAN = ("skipped", "a log event, which is read with its span")
+_BROKEN = ("not-replayable", "a record that names this span is broken, so a turn may be missing; mend or remove it")
+_SPAN_ID = re.compile(r'"span_?[Ii]d"\s*:\s*"(?:0x)?(\w+)"')
 _CONTENT_MARKS = ('"gen_ai.input.messages"', '"gen_ai.prompt.0.content"')
 
 _Numbered = tuple[int, FileRecord]
@@ -94,7 +99,10 @@ class LogEvents:
                 return
             span = found and parse(found[0])
         rows = table.execute("SELECT file, text FROM events WHERE span = ? ORDER BY rowid", (key,)).fetchall()
-        if rows:
+        span_id = ids_of(value)[1]
+        if rows and table.execute("SELECT 1 FROM broken WHERE span_id = ?", (span_id.lower(),)).fetchone():
+            record.fault, record.span = _BROKEN, span_id
+        elif rows:
             events = ((export, parse(text)) for export, text in rows)
             record.joined = msgspec.json.encode(otlp.joined(span, events)).decode()
 
@@ -111,7 +119,10 @@ def _to_be_joined(text: str) -> Json | None:
 
 def _note(table: sqlite3.Connection, file: str, position: int, text: str) -> None:
     value = parsed(text)
-    if not isinstance(value, dict) or not (key := otlp.span_key(value)):
+    if not isinstance(value, dict):
+        table.executemany("INSERT OR IGNORE INTO broken VALUES (?)", ((id.lower(),) for id in _SPAN_ID.findall(text)))
+        return
+    if not (key := otlp.span_key(value)):
         return
     if otlp.holds_content(value):
         table.execute("INSERT INTO events VALUES (?, ?, ?, ?)", (key, os.fsencode(file), position, text))

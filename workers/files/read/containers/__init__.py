@@ -18,8 +18,8 @@ from milena.workers.files.records import FileRecord
 
 # Enough to know a HAR or a cassette by, even one that is too broken to be read.
 HAR_MARKS = re.compile(
-    r'"(postData|startedDateTime|queryString)"\s*:|"(headers|cookies|interactions)"\s*:\s*\['
-    r'|"log"\s*:\s*\{\s*"(version|creator|pages|entries)"'
+    r'"(postData|startedDateTime|queryString)"\s*:|"(headers|cookies)"\s*:\s*\['
+    r'|"log"\s*:\s*\{\s*"(version|creator|pages|entries)"|"interactions"\s*:\s*\[\s*\{\s*"re(quest|sponse)"'
 )
 _HAR_NAME = re.compile(r"\.z?har(\.\w+)?$", re.IGNORECASE)
 

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import IO
+from typing import IO, Any
 
 from milena.ir import MAX_BODY_BYTES
 from milena.workers.exchanges.exceptions import Rejected
@@ -39,9 +39,15 @@ def eval_records(data: IO[bytes], is_stored: bool) -> Iterator[FileRecord]:
             raise Rejected("unreadable-file", cause)
         samples = (name for name in names if name.startswith("samples/") and name.endswith(".json"))
         for number, name in enumerate(samples, 1):
-            with archive.open(name) as member:
-                sample = member.read(MAX_BODY_BYTES + 1)
-            if len(sample) > MAX_BODY_BYTES:
-                yield FileRecord("", number, fault=TOO_LARGE)
-            else:
-                yield FileRecord(sample.decode(errors="surrogateescape"), number)
+            yield _sample(archive, name, number)
+
+
+def _sample(archive: Any, name: str, number: int) -> FileRecord:
+    try:
+        with archive.open(name) as member:
+            sample = member.read(MAX_BODY_BYTES + 1)
+    except Exception:  # each decompressor has an error class of its own
+        return FileRecord("", number, fault=("invalid-encoding", "this sample is damaged in the archive"))
+    if len(sample) > MAX_BODY_BYTES:
+        return FileRecord("", number, fault=TOO_LARGE)
+    return FileRecord(sample.decode(errors="surrogateescape"), number)

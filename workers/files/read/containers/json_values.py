@@ -29,7 +29,7 @@ _REQUESTS: Final = re.compile(r'\{\s*"requests"\s*:\s*(?=\[)')
 # Gemini's batchEmbedContents has `requests` too, but is one call.
 _EMBEDDING_INPUTS = re.compile(r'\[\s*\{([^{}\[\]]|\{[^{}]*\})*"content"\s*:\s*\{')
 _OTLP: Final = re.compile(r'\{(?=\s*"resource(Spans|_spans|Logs|_logs)"\s*:\s*\[)')
-_CASSETTE: Final = re.compile(r'\{(?=\s*("version"\s*:\s*1\s*,\s*)?"interactions"\s*:\s*\[\s*\{\s*"request"\s*:)')
+_CASSETTE: Final = re.compile(r'\{(?=\s*("version"\s*:\s*1\s*,\s*)?"interactions"\s*:\s*\[\s*\{\s*"re(quest|sponse)")')
 _EVAL_LOG: Final = re.compile(r'\{(?=\s*"version"\s*:\s*\d+\s*,\s*"status"\s*:\s*"\w+"\s*,\s*"eval"\s*:)')
 _LISTS: Final = ((_OTLP, SPAN_PATH), (_CASSETTE, (("interactions",),)), (_EVAL_LOG, (("samples",),)))
 _HOLDER: Final = re.compile("|".join(each.pattern for each in (_HAR, _REQUESTS, _OTLP, _CASSETTE, _EVAL_LOG)))
@@ -128,6 +128,9 @@ def _elements(cursor: TextCursor, path: _Path = ()) -> Iterator[FileRecord]:
         elif path and first == "{":
             cursor.skip(first)
             yield from _rest_of_object(cursor, path)
+        elif _OTLP.match(cursor.peek(64)):  # as `jq --slurp` leaves a Collector's file
+            cursor.skip(first)
+            yield from _rest_of_object(cursor, SPAN_PATH)
         else:
             yield _value(cursor)
     cursor.skip("]")
