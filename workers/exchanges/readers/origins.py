@@ -241,6 +241,9 @@ _BY_KIND: dict[str, Callable[[Json], Json]] = {
     "litellm": _litellm,
     "bedrock-log": _bedrock,
     "inspect": _inspect,
+}
+WITH_SPAN_IDS = frozenset(_BY_KIND)
+_BY_KIND |= {
     "har": lambda entry: origin(entry.get("startedDateTime")),
     "vcr": _vcr,
     "cloudevents": lambda event: origin(event.get("time")),

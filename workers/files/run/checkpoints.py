@@ -134,7 +134,7 @@ class Checkpoints:
                 self._readings[scan.file] = _Reading(logs.add_old(scan, verdict), scan.stamp)
             elif verdict == "new" or ambiguous_are == "new":
                 self._readings[scan.file] = _Reading(logs.add_new(scan), scan.stamp)
-            elif ambiguous_are == "old":
+            elif ambiguous_are == "old" or scan.is_traced:
                 self._readings[scan.file] = _Reading(logs.add_old(scan, None), scan.stamp)
             else:
                 self.ambiguous.append(AmbiguousFile(scan.file, scan.records, logs.count_done(scan)))

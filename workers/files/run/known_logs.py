@@ -17,6 +17,8 @@ import msgspec
 from milena.ir.model import Json
 from milena.workers.exchanges.exchange import as_object
 from milena.workers.exchanges.json_text import parsed
+from milena.workers.exchanges.readers import reader_of
+from milena.workers.exchanges.readers.origins import WITH_SPAN_IDS
 from milena.workers.files.records import FileRecord
 from milena.workers.files.run.stamps import path_of, present_stamp
 
@@ -95,6 +97,7 @@ class Scan:
     records: int = 0
     first: bytes = b""
     is_session: bool = False
+    is_traced: bool = False  # a tracer gave each record an id, so one that is like an earlier one is that one
     is_damaged: bool = False
     is_dated: bool = False  # its first record tells of one moment, which no later night can repeat
     has_ids: bool = False
@@ -139,6 +142,7 @@ class KnownLogs:
                 members = as_object(parsed(record.text))
                 scan.first, scan.is_dated = digest, _is_dated(members)
                 scan.has_ids = any(members.get(name) is not None for name in _ID_MEMBERS)
+                scan.is_traced = (reader := reader_of(members)) is not None and reader.name in WITH_SPAN_IDS
             scan.is_session |= record.log_kind is not None
             scan.records += 1
 

@@ -16,6 +16,8 @@ records with a known log, and something else shows that it is that log. The firs
     mostly repeats what was done, or continues a log with nothing to show     ambiguous: the user has to say
     any other                                                                 new
 
+A tracer's export is never left as ambiguous, since its records have ids of their own: what is done of it is old.
+
 Under the log's name, a file that is just the same once more is always ambiguous. Ids count only where the first lines
 are gone, because a new night's ids often begin as the last night's did.
 """
