@@ -80,6 +80,7 @@ def command(
         choices = RunChoices(config, route, headers)
         with closing(RunJournal(journal_path, targets, choices.of)) as journal:
             rejected = _read(inputs, journal)
+            journal.refuse_to_pay_again(anyway=resend)
             kept = KeptAnswers(config, route, journal, journal_path)
             kept.collect(lambda line: click.echo(line, err=True))
             journal.forget_failures()

@@ -13,7 +13,8 @@ with the offset after it, so the next run reads on from there, and finds the ans
 The lines of the present input are in a temporary table, which keeps memory level and lets a pipe be read once.
 
 Version 1 hashed only a request's bytes, and kept no request to hash anew. So each of its calls gets its new hash when a
-run meets its line, and stays as it is until then.
+run meets its line, and stays as it is until then. A line whose members have been reordered since does not meet its
+call, so a run that leaves such calls over must not send others unasked.
 """
 
 import hashlib
@@ -45,6 +46,7 @@ CREATE TABLE IF NOT EXISTS settings (name TEXT PRIMARY KEY, value);
 CREATE TEMP TABLE lines (format TEXT, operation TEXT, model TEXT, members BLOB, body BLOB);
 CREATE TEMP TABLE asked (number INTEGER, target TEXT, request BLOB, occurrence INTEGER, PRIMARY KEY (number, target));
 CREATE INDEX temp.by_request ON asked (request, target, occurrence);
+CREATE TEMP TABLE met (request BLOB PRIMARY KEY);
 CREATE TEMP VIEW wanted AS SELECT * FROM asked LEFT JOIN calls USING (request, occurrence, target);
 """
 
@@ -107,12 +109,28 @@ class RunJournal:
 
     def _take_over(self, old: bytes, new: bytes, occurrence: int, target: str, choices: Sequence[Choice]) -> None:
         """Gives a call of version 1 its new hash, unless its answer is from a model that is no longer a choice."""
+        self._db.execute("INSERT OR IGNORE INTO met VALUES (?), (?)", (old, new))
         query = "SELECT rowid, provider, model FROM calls WHERE request = ? AND target = ? ORDER BY occurrence"
         for row, provider, model in self._db.execute(query, (old, target)):
             if provider is None or not choices or (provider, model) in choices or (provider, None) in choices:
                 update = "UPDATE OR IGNORE calls SET request = ?, occurrence = ? WHERE rowid = ?"
                 self._db.execute(update, (new, occurrence, row))
                 return
+
+    def refuse_to_pay_again(self, anyway: bool) -> None:
+        """Raises JobError if the calls that this run would send may be calls of version 1 that no line has met."""
+        if not self._setting("has_unmet_calls"):
+            return
+        query = "SELECT count(*) FROM calls WHERE target = ? AND coalesce(status, 0) < 400 AND request NOT IN met"
+        unmet = sum(self._db.execute(query, (target,)).fetchone()[0] for target in self._targets)
+        if anyway or not unmet:
+            self._db.execute("DELETE FROM settings WHERE name = 'has_unmet_calls'")
+        elif next(self.unsent(), None):
+            raise JobError(
+                f"the journal is from release 0.2, which knew a request only by its exact bytes, and {unmet:,} of its "
+                "calls match no line. If the input was reformatted or its members were reordered, run once with the "
+                "input as it was, so as not to pay again. If the lines that do not match are new, add --resend"
+            )
 
     def formats(self) -> list[str]:
         return [name for (name,) in self._db.execute("SELECT DISTINCT format FROM lines")]
@@ -215,6 +233,7 @@ class RunJournal:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         self._db.executescript(
             f"""BEGIN; PRAGMA application_id={_APPLICATION_ID}; PRAGMA user_version={VERSION}; {_SCHEMA}
+            INSERT OR IGNORE INTO settings VALUES ('has_unmet_calls', {int(version == 1)});
             INSERT OR IGNORE INTO settings VALUES ('began_as', {version or VERSION}); COMMIT;"""
         )
 

@@ -120,6 +120,16 @@ def test_a_journal_of_version_1_opens_whole_and_reordered_members_cost_nothing(p
     assert [provider.calls[prompt] for prompt in ("twice", "failed", "sent", "sending")] == [0, 1, 0, 1]
 
 
+def test_a_run_stops_before_it_pays_for_what_a_journal_of_version_1_may_hold(pipeline, provider, tmp_path):
+    write_version_1(tmp_path / ".out.jsonl.run")
+    requests, before = [chat_request("twice")] * 2, provider.calls["twice"]
+    done = milena(*command(pipeline, tmp_path, *map(reordered, requests)), check=False)
+    assert (done.returncode > 0, provider.calls["twice"]) == (True, before)
+    assert "--resend" in done.stderr
+    milena(*command(pipeline, tmp_path, requests[0], reordered(requests[1]), chat_request("new")), "--resend")
+    assert answers(tmp_path) == ["Answer 0", "twice", "new"]
+
+
 def test_a_run_says_what_it_waits_for_and_resending_cancels_the_calls_that_wait(pipeline, provider, tmp_path):
     async def outage(call):
         return await call.answer() if is_repaired else chat_error(503)
