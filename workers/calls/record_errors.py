@@ -60,6 +60,11 @@ class RecordError(Exception):
         return cls("internal-error", f"Milena failed with {type(error).__name__}; the worker's log has the place")
 
     @property
+    def is_asked_again(self) -> bool:
+        """Anthropic's tool runner asks for a thread by default, and after a refusal goes on without one."""
+        return any(loss.code == "provider-state" and loss.path == "request.thread" for loss in self.losses)
+
+    @property
     def class_for_request(self) -> ErrorClass:
         """The class of the error that the caller of a rejected request is sent."""
         if self.code in _NOT_THE_CALLERS_FAULT:

@@ -173,7 +173,9 @@ def _for_each_target(
         publisher.dead_letter(record, routing.problem)
         return dict.fromkeys(routing.targets, routing.problem)
     problems = publisher.translate_each(received, kind, routing.source or "", routing.targets, translate)
-    publisher.dead_letters(record, problems, len(routing.targets))
+    # For a refusal that its caller's SDK mends by itself, a letter would be a false alarm in each conversation.
+    if received.envelope.call.is_batch or not all(problem.is_asked_again for problem in problems.values()):
+        publisher.dead_letters(record, problems, len(routing.targets))
     return problems
 
 
