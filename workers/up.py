@@ -158,8 +158,8 @@ def _destinations(config: Config) -> Iterator[str]:
     """A route's own target takes every name."""
     targets = as_names(config.route(DEFAULT_ROUTE).to)
     names: dict[str, list[str]] = {}
-    models: dict[str, Choices] = {"*": targets} if targets else config.models
-    for model, choices in models.items():
+    listed: dict[str, Choices] = {"*": targets} if targets else config.models
+    for model, choices in listed.items():
         if choices:
             destination = ", then ".join(_destination(config, choice) for choice in choices)
             names.setdefault(destination, []).append(model)

@@ -134,6 +134,13 @@ spec:
       - DescribeConfigs
     - resource:
         type: topic
+        name: milena.gateway.default.requests
+        patternType: literal
+      operations:
+      - Read
+      - DescribeConfigs
+    - resource:
+        type: topic
         name: milena.handovers
         patternType: literal
       operations:

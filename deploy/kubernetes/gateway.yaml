@@ -110,7 +110,7 @@ spec:
   selector:
     matchLabels: {app.kubernetes.io/name: milena-gateway}
 ---
-# The end of `milena topics --config milena.toml --as strimzi --for caller --user milena-gateway`.
+# The end of `milena topics --config milena.toml --as strimzi --for gateway --user milena-gateway`.
 apiVersion: kafka.strimzi.io/v1
 kind: KafkaUser
 metadata:
@@ -123,6 +123,19 @@ spec:
   authorization:
     type: simple
     acls:
+    - resource:
+        type: topic
+        name: milena.gateway.default.requests
+        patternType: literal
+      operations:
+      - Write
+      - DescribeConfigs
+    - resource:
+        type: topic
+        name: milena.gateway.default.responses
+        patternType: literal
+      operations:
+      - Read
     - resource:
         type: topic
         name: milena.requests

@@ -38,6 +38,16 @@ spec:
     - type: kafka
       authenticationRef: {name: milena}
       metadata:
+        topic: milena.gateway.default.requests
+        lagThreshold: "100"
+        bootstrapServers: kafka-kafka-bootstrap.kafka.svc:9093
+        consumerGroup: milena
+        offsetResetPolicy: earliest
+        sasl: scram_sha512
+        tls: enable
+    - type: kafka
+      authenticationRef: {name: milena}
+      metadata:
         topic: milena.responses
         lagThreshold: "10000"
         bootstrapServers: kafka-kafka-bootstrap.kafka.svc:9093

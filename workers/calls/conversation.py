@@ -19,7 +19,7 @@ def conversation_in(body: bytes, format_name: str | None) -> bytes:
         if not isinstance(parsed, dict):
             return b""
         request = get_format(format_name or detect_format(parsed, "request")).read_request(parsed, None)
-    except TranslationError:
+    except (TranslationError, RecursionError):
         return b""  # The translation will say what is wrong with the body.
     from_user = [message for message in request.messages if message.role == "user"]
     digest = sha256()

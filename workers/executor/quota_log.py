@@ -207,10 +207,10 @@ class QuotaLog:
             counted_until = self._newest_ms
             async for records in ledger.snapshot():
                 for record in records:
-                    with suppress(ReportError, ValueError):
+                    with suppress(ReportError, ValueError, OverflowError):
                         call = CallRecord.decode(record.value or b"")
                         began = datetime.fromisoformat(call.received_at).timestamp()
-                        if call.cost_dollars and 1000 * began > counted_until:
+                        if call.cost_dollars and call.cost_dollars > 0 and 1000 * began > counted_until:
                             day = period_at("day", began + (call.total_ms or 0) / 1000)
                             sums[day, call.caller] += round(call.cost_dollars * _UNITS)
         writer = f"ledger-after-{counted_until}"

@@ -133,3 +133,24 @@ def test_weights_are_shares_and_a_larger_trial_keeps_its_conversations():
     small, large = ([draw_target({"a": 100 - share, "b": share}, b"%d" % n) for n in range(4000)] for share in (5, 20))
     moves = Counter(zip(small, large, strict=True))
     assert 160 < small.count("b") < 240 and 720 < large.count("b") < 880 and not moves["b", "a"]
+
+
+PARTS = {"parts": [{"text": "Hi"}]}
+
+
+@pytest.mark.parametrize(
+    ("format_name", "operation", "body"),
+    [
+        ("gemini", "chat", {"contents": [PARTS]}),
+        ("gemini", "chat", {"model": "models/pro-3", "contents": [PARTS]}),
+        ("gemini", "count_tokens", {"generateContentRequest": {"model": "models/pro-3", "contents": [PARTS]}}),
+        ("gemini", "embeddings", {"requests": [{"model": "models/pro-3", "content": PARTS}]}),
+        ("gemini", "embeddings", {"model": "models/pro-3", "content": PARTS}),
+        ("bedrock", "chat", {"messages": [{"role": "user", "content": [{"text": "Hi"}]}]}),
+        ("anthropic", "count_tokens", {"model": "pro-3", "messages": [{"role": "user", "content": "Hi"}]}),
+    ],
+)
+def test_an_allowed_model_is_known_wherever_its_format_puts_it(worker, format_name, operation, body):
+    headers = {"llm-format": format_name, "llm-operation": operation, "llm-model": "pro-3", "llm-to": "google"}
+    done = worker("legal.requests").send(("k", body, headers))
+    assert (done.dead_letters, [each.headers["llm-model"] for each in done.requests("google")]) == ([], ["pro-3"])
