@@ -254,11 +254,12 @@ def test_bedrocks_binary_stream_is_read_while_its_checksums_hold(content, chunks
         (b"\x89" + random.Random(1).randbytes(20_000), "not a kind of file"),
         (b"services:\n  a:\n    image: b\n" * 70, "not a kind of file"),
         ("# Žižkov\n\n[Trams](a.md) run.\n".encode("cp1250") * 70, "not a kind of file"),
+        (b"[2027-01-02 12:00] INFO ready\n" * 70, "not a kind of file"),
         (b"<?xml version='1.0'?>\n<calls>\n <call/>\n</calls>\n", "not a kind of file"),
         (b"\n\x85\x03\n\x1c" + b"a" * 400, "protobuf"),
         (b"PK\x03\x04" + b"a\n" * 99, "zip archive that is cut"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_file_of_another_kind_gets_one_message(data, said):
     (problem,) = read(data)
@@ -266,5 +267,5 @@ def test_a_file_of_another_kind_gets_one_message(data, said):
 
 
 def test_records_after_much_other_text_are_still_read():
-    problem, call = read("starting up\n" * 138 + jsonl(exchange()))
-    assert (problem.cause, call.id) == ("the text from here up to line 139 is not JSON", "a")
+    call, problem = read("starting up\n" * 138 + jsonl(exchange()) + "done\n" * 9)
+    assert (call.id, problem.code, problem.line) == ("a", "invalid-json", 1)

@@ -31,8 +31,14 @@ _EMBEDDING_INPUTS = re.compile(r'\[\s*\{([^{}\[\]]|\{[^{}]*\})*"content"\s*:\s*\
 _OTLP: Final = re.compile(r'\{(?=\s*"resource(Spans|_spans|Logs|_logs)"\s*:\s*\[)')
 _CASSETTE: Final = re.compile(r'\{(?=\s*("version"\s*:\s*1\s*,\s*)?"interactions"\s*:\s*\[\s*\{\s*"re(quest|sponse)")')
 _EVAL_LOG: Final = re.compile(r'\{(?=\s*"version"\s*:\s*\d+\s*,\s*"status"\s*:\s*"\w+"\s*,\s*"eval"\s*:)')
-_LISTS: Final = ((_OTLP, SPAN_PATH), (_CASSETTE, (("interactions",),)), (_EVAL_LOG, (("samples",),)))
-_HOLDER: Final = re.compile("|".join(each.pattern for each in (_HAR, _REQUESTS, _OTLP, _CASSETTE, _EVAL_LOG)))
+_MLFLOW_SEARCH: Final = re.compile(r'\{(?=\s*"traces"\s*:\s*\[\s*\{\s*"info"\s*:)')
+_LISTS: Final[dict[re.Pattern[str], _Path]] = {
+    _OTLP: SPAN_PATH,
+    _CASSETTE: (("interactions",),),
+    _EVAL_LOG: (("samples",),),
+    _MLFLOW_SEARCH: (("traces",),),
+}
+_HOLDER: Final = re.compile("|".join([each.pattern for each in [_HAR, _REQUESTS, *_LISTS]]))
 _JOINED: Final = re.compile(r'\}\{"')  # on JSON, where quotes abound, this searches twice as fast as `in`
 _MEMBER_NAME = re.compile(r'\s*,?\s*"([^"\n]*)"\s*:')
 # Numbers are not converted: only the extent matters here, and `int` refuses very long ones.
@@ -68,12 +74,12 @@ def _is_one_call(head: str) -> bool:
 
 def _held_records(cursor: TextCursor, head: str) -> Iterator[FileRecord]:
     """Those of a document that lists them. `head` is its start, and the cursor is past what `_HOLDER` matched."""
-    for opening, path in _LISTS:
-        if opening.match(head):
-            yield from _rest_of_object(cursor, path)
-            return
-    yield from _rest_of_object(cursor, (("entries",),)) if _HAR.match(head) else _elements(cursor)
-    yield from _rest_of_object(cursor)
+    paths = [path for opening, path in _LISTS.items() if opening.match(head)]
+    if _HAR.match(head):
+        yield from _rest_of_object(cursor, (("entries",),))
+    elif not paths:
+        yield from _elements(cursor)
+    yield from _rest_of_object(cursor, paths[0] if paths else ())
 
 
 def records_of_lines(lines: list[str]) -> list[FileRecord] | None:

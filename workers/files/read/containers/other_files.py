@@ -20,9 +20,9 @@ _KNOWN = {
     rb"%PDF-": "a PDF, which Milena does not read",
 }
 _CONTROLS = re.compile("[\x01-\x08\x0e-\x1a\x1c-\x1f]")
-_LIKE_JSON = re.compile(r'\s*(\{|"\{|\[\s*($|[\[\]{"0-9-]))')
+_LIKE_JSON = re.compile(r'\s*(\{|"\{|\[\s*($|[\[\]{"]))')
 _NOT_READ = "this is not a kind of file that Milena reads"
-_LINES_NAMED = 5  # More lines than these before a file's first JSON share one message.
+_LINES_NAMED = 5  # A file with more than these before its first JSON is one of other text.
 
 
 def refuse_known(head: bytes) -> None:
@@ -45,14 +45,26 @@ def without_other_text(records: Iterator[FileRecord]) -> Iterator[FileRecord]:
     """The records of a file that was taken for JSON, because nothing else fitted."""
     leading: list[FileRecord] = []
     for record in records:
+        leading.append(record)
         if record.fault or _LIKE_JSON.match(record.text):
-            if len(leading) > _LINES_NAMED:
-                cause = f"the text from here up to line {record.line} is not JSON"
-                leading = [FileRecord("", leading[0].line, fault=("invalid-json", cause))]
-            return chain(leading, [record], records)
-        if len(leading) <= _LINES_NAMED:
-            leading.append(record)
-    if len(leading) < 2 and not any("\n" in record.text for record in leading):
-        return iter(leading)  # One line may be what is left of a record.
-    cause = f"{_NOT_READ}: its text is not JSON, CSV, SSE or a cassette of vcrpy"
-    return iter([FileRecord("", 1, fault=("unreadable-file", cause))])
+            return chain(leading, records)
+        if len(leading) > _LINES_NAMED:
+            break
+    is_one_line = len(leading) < 2 and not any("\n" in record.text for record in leading)
+    return iter(leading) if is_one_line else _json_among(chain(leading, records))  # It may be the end of a record.
+
+
+def _json_among(records: Iterator[FileRecord]) -> Iterator[FileRecord]:
+    """Any records in a file that begins as other text, and then one fault for all of that text."""
+    has_json, first_line = False, 0
+    for record in records:
+        if record.fault or record.text.startswith("{"):
+            has_json = True
+            yield record
+        else:
+            first_line = first_line or record.line
+    if has_json:
+        yield FileRecord("", first_line, fault=("invalid-json", "this line and the file's other text are not JSON"))
+    else:
+        cause = f"{_NOT_READ}: its text is not JSON, CSV, SSE or a cassette of vcrpy"
+        yield FileRecord("", 1, fault=("unreadable-file", cause))
