@@ -27,6 +27,8 @@ _LONGEST_CALL_SECONDS: Final = 3600  # A server that sends only keep-alives is n
 _MOST_HELD_EVENTS: Final = 256
 _SHORTEST_SECRET: Final = 8  # A shorter one is a dummy, and may well be a word of the message.
 _REFUSAL_SECONDS = 1.0  # A connection that breaks sooner was stale or turned away, and no model has worked for it.
+_PROXY_TIMEOUTS: Final = (504, 524)
+_PROXY_TIMEOUT_SECONDS = 25.0  # After so long, those mean that a proxy has stopped waiting for a model that works.
 _SECONDS_FOR_THE_END = 2.0  # after a stream's finish reason, and three times that while its usage is still to come
 _KEEP_ALIVE_SECONDS: Final = 0.25  # at least, between two that are written
 
@@ -79,7 +81,7 @@ class Failure:
     may_be_own: bool = False
     """The provider's status is one that it gives both in an outage and for a request that is bad in itself."""
     is_unheard: bool = False
-    """Not even a good status came within `timeout`, so the provider may never have had the request."""
+    """After a long wait not even a good status has come. The model may have worked on it, or never have had it."""
 
     @classmethod
     def own(cls, format_name: str, message: str, error_class: ErrorClass, remedy: Remedy = Remedy.NONE) -> "Failure":
@@ -165,6 +167,8 @@ class Attempt:
             failure = self._refused(result, result.error_class, body, answer.should_retry)
             failure.may_be_own = (answer.status, result.error_class) in _OF_EITHER_CAUSE
             failure.least_faults = 1 if failure.may_be_own and _BLAMES_THE_REQUEST.search(body) else 0
+            if answer.status in _PROXY_TIMEOUTS and time.monotonic() - self._began >= _PROXY_TIMEOUT_SECONDS:
+                failure.remedy, failure.is_unheard = _REMEDY_OF_FAULT["silent"], True
             return failure
         if result.no_answer:
             return self._no_answer(result.no_answer, result.usage)
@@ -231,8 +235,9 @@ class Attempt:
             return Delivery(self._writer.ending([], outcome), self.usage, error_class)
         remedy = Remedy.NONE if self._is_paid_for else _REMEDY_OF_FAULT[fault]
         failure = self._own_failure(cause, error_class, remedy)
-        failure.is_unheard = fault == "silent" and self._stream is None and not self._is_paid_for
-        if fault == "broken" and time.monotonic() - self._began >= _REFUSAL_SECONDS:
+        broke_late = fault == "broken" and time.monotonic() - self._began >= _REFUSAL_SECONDS
+        failure.is_unheard = (fault == "silent" or broke_late) and self._stream is None and not self._is_paid_for
+        if broke_late:
             failure.least_faults = (self._client.attempts + 1) // 2  # So it is tried only once more.
         return failure
 

@@ -1,4 +1,4 @@
-"""What follows when a batch call has heard nothing from its provider for `timeout`. This reads no clock.
+"""What follows when a batch call has heard nothing from its provider for a long time. This reads no clock.
 
 Either its request takes too long, and a repeat would be billed again. Or an outage has swallowed it, and it must not
 end in an error. An outage swallows every call that begins while it lasts, even if the model answers again long before

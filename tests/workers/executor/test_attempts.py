@@ -166,6 +166,15 @@ def test_an_error_that_blames_the_request_uses_up_an_attempt_even_with_no_other_
     assert attempt(replying({"error": {"message": message}}, status)).least_faults == least_faults
 
 
+@pytest.mark.parametrize("status", [504, 524])
+def test_a_proxys_timeout_after_a_long_wait_is_taken_for_silence(monkeypatch, status):
+    at_once = attempt(replying(b"<html>Timed out</html>", status))
+    monkeypatch.setattr(attempts, "_PROXY_TIMEOUT_SECONDS", 0)
+    late = attempt(replying(b"<html>Timed out</html>", status))
+    assert (at_once.remedy, at_once.is_unheard) == (Remedy.RETRY, False)
+    assert (late.remedy, late.is_unheard) == (Remedy.FAIL_OVER, True)
+
+
 def test_a_server_that_speaks_no_http_has_billed_nothing():
     assert attempt(hanging_up(b"SSH-2.0-OpenSSH\r\n\r\n")).remedy is Remedy.RETRY
 
@@ -177,6 +186,7 @@ def test_a_connection_that_breaks_late_is_tried_only_once_more(monkeypatch, afte
     monkeypatch.setattr(attempts, "_REFUSAL_SECONDS", 0)
     late = attempt(hanging_up(after), attempts=7)
     assert (at_once.remedy, at_once.least_faults, late.remedy, late.least_faults) == (Remedy.RETRY, 0, Remedy.RETRY, 4)
+    assert (at_once.is_unheard, late.is_unheard) == (False, not after)
 
 
 @pytest.mark.parametrize("format", FORMATS)
