@@ -159,7 +159,7 @@ def large_rows(folder, options):
         peak = run("-j", 1, *arguments)[2]
         ratios.append(peak / lines)
         print(f"peak memory, 130 rows of 4 MiB, {route}: {peak:.0f} MB, {ratios[-1]:.1f} times JSON Lines' {lines:.0f}")
-    return max(ratios[:-1]) < 2.5  # A page can only be unpacked whole.
+    return max(ratios[:-1]) < 2.5 and ratios[-1] < 4
 
 
 def run_twice_at_once(folder, log):

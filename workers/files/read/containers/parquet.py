@@ -4,10 +4,12 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from itertools import repeat
 from typing import IO, Any
 
 from milena.workers.exchanges.rebuild.padding import Padding, without_padding
 from milena.workers.files.exceptions import require
+from milena.workers.files.read.containers.parquet_pages import column_cells, long_text_columns
 from milena.workers.files.read.containers.tables import row_text
 from milena.workers.files.records import FileRecord
 
@@ -28,13 +30,35 @@ def parquet_records(data: IO[bytes], is_stored: bool) -> Iterator[FileRecord]:
         number = 0
         try:
             file = parquet.ParquetFile(data, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False)
-            for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False):
-                for row in _with_times_as_text(arrow, batch).to_pylist(maps_as_pydicts="strict"):
-                    number += 1
-                    yield _record(row, number)
-        except (arrow.ArrowException, OSError, KeyError, ValueError) as error:
+            for row in _rows(arrow, file, data):
+                number += 1
+                yield _record(row, number)
+            if number != file.metadata.num_rows:  # pyarrow passes over a page whose header is damaged.
+                raise ValueError
+        except (arrow.ArrowException, OSError, LookupError, ValueError, TypeError, RecursionError) as error:
             cause = f"the Parquet file is cut or damaged from this row on ({type(error).__name__})"
             yield FileRecord("", number + 1, fault=("unreadable-file", cause))
+
+
+def _rows(arrow: Any, file: Any, data: IO[bytes]) -> Iterator[dict[str, Any]]:
+    names, long_texts = file.schema_arrow.names, long_text_columns(file)
+    others = [name for name in names if name not in long_texts]
+    batches = file.iter_batches(_ROWS_AT_ONCE, columns=others if long_texts else None, use_threads=False)
+    rows = (row for batch in batches for row in _with_times_as_text(arrow, batch).to_pylist(maps_as_pydicts="strict"))
+    if not long_texts:
+        yield from rows
+        return
+    columns = [column_cells(data, file, position) for position in long_texts.values()]
+    for row, *cells in zip(rows if others else repeat({}, file.metadata.num_rows), *columns, strict=True):
+        whole = row | {
+            name: _as_typed(cell, file.schema.column(long_texts[name]))
+            for name, cell in zip(long_texts, cells, strict=True)
+        }
+        yield {name: whole[name] for name in names}
+
+
+def _as_typed(cell: bytes | None, column: Any) -> str | bytes | None:
+    return cell if cell is None or column.logical_type.type == "NONE" else cell.decode()
 
 
 def _with_times_as_text(arrow: Any, batch: Any) -> Any:
