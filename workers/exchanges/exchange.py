@@ -1,7 +1,7 @@
 """One call to a model: what every reader turns its records into, and what a line of the exchange log holds."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -26,6 +26,14 @@ class LoggedAnswer(msgspec.Struct, gc=False):
     mark: str | None = None  # what a batch's result that got its own id back keeps of the id that was sent
 
 
+class Identity(NamedTuple):
+    """Digests by which a call is known again."""
+
+    call: bytes  # in another export
+    span: bytes  # its span with its gist, which is the `parent` of another tracer's span within it
+    parent: bytes | None
+
+
 class LogFacts(msgspec.Struct, gc=False):
     """What is known of the log that a call was read from."""
 
@@ -33,6 +41,8 @@ class LogFacts(msgspec.Struct, gc=False):
     kind: str = "log"  # the name of its reader
     not_saved: list[str] | None = None  # what the program that wrote it did not keep of this call
     origin: Json | None = None  # its time, ids, user and the like (readers/origins.py), which `members` has too
+    parent_id: str | None = None  # of the span around this call's
+    gist: bytes | None = None  # the same for a call whichever tracer saved it (rebuild/checks.py)
 
     def add_origin(self, origin: Json) -> None:
         """A member that the line has already stays as it is."""

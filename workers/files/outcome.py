@@ -7,6 +7,7 @@ import msgspec
 
 from milena.ir import Loss, Usage
 from milena.workers.exchanges.exceptions import Problem
+from milena.workers.exchanges.exchange import Identity
 from milena.workers.files.batch.pairing import PairedResult
 from milena.workers.files.batch.side_file import LossyEntry
 from milena.workers.files.read.repeats import REPEAT, SeenCalls
@@ -26,7 +27,7 @@ class CallSummary(msgspec.Struct, gc=False):
     usage: Usage | None = None  # only for a report
     prompt: str | None = None  # only for a report with examples
     span: str | None = None
-    identity: bytes | None = None  # the same in every export that holds the call
+    identity: Identity | None = None  # the same in every export that holds the call
 
 
 class BatchRequest(msgspec.Struct, gc=False):

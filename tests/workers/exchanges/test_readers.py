@@ -221,7 +221,7 @@ def test_litellms_failure_and_spend_log_row():
     failed = read_one(
         litellm(status="failure", response={}, error_information={"error_code": "429", "error_message": "Bad."})
     )
-    assert (failed.answer.status, failed.answer.body) == (429, BAD)
+    assert (failed.answer.status, failed.answer.body["error"]["message"]) == (429, "Bad.")
     row = {
         "request_id": "r",
         "proxy_server_request": json.dumps(chat_request(metadata={"headers": {}})),

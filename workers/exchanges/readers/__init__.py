@@ -15,7 +15,8 @@ from milena.workers.exchanges.exchange import Exchange
 from milena.workers.exchanges.json_text import parse
 from milena.workers.exchanges.readers import flat, log
 from milena.workers.exchanges.readers.base import Batch, Fetch, Reader, Session, Wrapper
-from milena.workers.exchanges.readers.origins import origin_of
+from milena.workers.exchanges.readers.origins import origin_of, parent_of
+from milena.workers.exchanges.rebuild.checks import check
 
 # The first match wins. So the readers with marks of their own come first, and those that go by common names last.
 _MODULES = (
@@ -72,6 +73,9 @@ def unwrap(record: Json, fetch: Fetch) -> Exchange:
         exchange.log.origin = exchange.log.origin or origin_of(reader.name, record)
         return exchange
     exchange = reader.read(record, fetch)
+    if reader.is_trace:
+        check(exchange)
+        exchange.log.parent_id = parent_of(record)
     exchange.log.kind, exchange.log.origin = reader.name, origin_of(reader.name, record)
     return exchange
 

@@ -60,6 +60,7 @@ class Reader(Struct, frozen=True):
     # Where one record holds many calls: a record for each, which `matches` knows too. None if it is one already.
     split: Callable[[Json], Iterator[Json] | None] | None = None
     repeats_history: bool = False  # those records are together far larger than the one, so a file gives them one by one
+    is_trace: bool = False  # its calls are rebuilt from what a tracer kept, and must pass rebuild/checks.py
 
 
 class Wrapper(Struct, frozen=True):

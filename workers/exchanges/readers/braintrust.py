@@ -5,14 +5,10 @@ from milena.workers.exchanges.exceptions import Skipped
 from milena.workers.exchanges.exchange import Exchange, as_object
 from milena.workers.exchanges.json_text import decoded
 from milena.workers.exchanges.readers.base import NOT_A_CALL, Fetch, Reader
-from milena.workers.exchanges.rebuild.answers import (
-    AnswerFacts,
-    answer_in,
-    set_answer,
-    set_failure,
-    usage_at,
-)
+from milena.workers.exchanges.rebuild.answers import AnswerFacts, answer_in, set_answer
+from milena.workers.exchanges.rebuild.failures import set_failure
 from milena.workers.exchanges.rebuild.requests import is_turns, logged_request
+from milena.workers.exchanges.rebuild.usage import usage_at
 
 _USAGE = ("prompt_tokens", "completion_tokens", "prompt_cached_tokens", "completion_reasoning_tokens")
 
@@ -40,9 +36,9 @@ def _read(record: Json, fetch: Fetch) -> Exchange:
     usage = usage_at(metrics, *_USAGE)
     facts = AnswerFacts(metadata.get("id"), metadata.get("model"), usage)
     if metadata.get("status") in ("completed", "incomplete"):  # of a Responses answer
-        facts.finish = metadata["status"]
+        facts.endings = [metadata["status"], as_object(metadata.get("incomplete_details")).get("reason")]
     set_answer(exchange, answer_in(record.get("output")), facts)
     return exchange
 
 
-READER = Reader("braintrust", _matches, _read)
+READER = Reader("braintrust", _matches, _read, is_trace=True)

@@ -20,8 +20,9 @@ import msgspec
 from milena.ir.model import Json
 from milena.workers.exchanges.exchange import Exchange, as_list, as_object, as_text
 from milena.workers.exchanges.readers.base import Session, SessionCall, SessionLine
-from milena.workers.exchanges.rebuild.answers import AnswerFacts, count, set_answer
+from milena.workers.exchanges.rebuild.answers import AnswerFacts, set_answer
 from milena.workers.exchanges.rebuild.requests import request_members
+from milena.workers.exchanges.rebuild.usage import count
 
 _LINES_WITH_NO_SESSION = {"summary": "leafUuid", "file-history-snapshot": "messageId"}
 

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from milena.ir.model import Json
 from milena.workers.exchanges.exchange import Exchange, as_list, as_object, as_text
 from milena.workers.exchanges.readers.base import Session, SessionCall, SessionLine
-from milena.workers.exchanges.rebuild.answers import AnswerFacts, count, set_answer, usage_at
+from milena.workers.exchanges.rebuild.answers import AnswerFacts, set_answer
 from milena.workers.exchanges.rebuild.conversations import text_of
+from milena.workers.exchanges.rebuild.usage import count, usage_at
 
 _TYPES = ("session_meta", "turn_context", "response_item", "event_msg", "compacted", "token_usage_record")
 _USAGE = ("input_tokens", "output_tokens", "cached_input_tokens", "reasoning_output_tokens")
@@ -98,7 +99,7 @@ class _Rollout:
                     self._take_usage(info.get("last_token_usage"))
                 self._total_usage = total
             case "turn_aborted" if self.call and self.call.is_open:
-                self.call.facts.finish = "aborted"
+                self.call.facts.endings.append("aborted")
                 self._close()
             case "thread_rolled_back":
                 starts = [position for position, item in enumerate(self._items) if _is_typed_by_user(item)]

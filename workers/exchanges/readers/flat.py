@@ -10,16 +10,8 @@ from milena.workers.exchanges.exchange import Exchange, as_list, as_object
 from milena.workers.exchanges.json_text import decoded
 from milena.workers.exchanges.readers.base import Fetch, Reader, http_status, passed_on
 from milena.workers.exchanges.readers.fine_tuning import has_settings
-from milena.workers.exchanges.rebuild.answers import (
-    AnswerFacts,
-    answer_in,
-    is_answer,
-    is_whole_answer,
-    set_answer,
-    set_failure,
-    token_usage,
-    totals_in,
-)
+from milena.workers.exchanges.rebuild.answers import AnswerFacts, answer_in, is_answer, is_whole_answer, set_answer
+from milena.workers.exchanges.rebuild.failures import set_failure
 from milena.workers.exchanges.rebuild.requests import (
     CONVERSATION_MEMBERS,
     REQUEST_MEMBERS,
@@ -27,6 +19,7 @@ from milena.workers.exchanges.rebuild.requests import (
     logged_request,
     request_members,
 )
+from milena.workers.exchanges.rebuild.usage import token_usage, totals_in
 from milena.workers.exchanges.recognition import is_error
 
 _ANSWERS = ("response", "completion", "output", "answer", "chunks")
@@ -97,7 +90,7 @@ def _read_answer(record: Json, exchange: Exchange) -> None:
     else:
         tokens = token_usage(*totals_in(as_object(record.get("usage")) or record))
         finish = record.get("finish_reason") or record.get("stop_reason")
-        set_answer(exchange, answer, AnswerFacts(None, record.get("model"), tokens, finish))
+        set_answer(exchange, answer, AnswerFacts(None, record.get("model"), tokens, [finish]))
 
 
 def _is_stream(answer: Any) -> bool:

@@ -11,7 +11,8 @@ from typing import Any
 from milena.ir.model import Json
 from milena.workers.exchanges.exchange import Exchange, as_list, as_object
 from milena.workers.exchanges.readers.base import Session, SessionCall, SessionLine
-from milena.workers.exchanges.rebuild.answers import AnswerFacts, count, set_answer, token_usage
+from milena.workers.exchanges.rebuild.answers import AnswerFacts, set_answer
+from milena.workers.exchanges.rebuild.usage import count, token_usage
 
 _CHANGES = ("$set", "$patch", "$rewindTo")
 _Messages = dict[str, SessionLine]

@@ -14,7 +14,7 @@ from milena.workers.exchanges.exchange import Exchange, as_list, as_object, as_t
 from milena.workers.exchanges.json_text import parsed
 from milena.workers.exchanges.readers.base import NOT_A_CALL, Fetch, Reader, stated_status
 from milena.workers.exchanges.readers.bedrock_batch import body_format
-from milena.workers.exchanges.rebuild.answers import without_keys
+from milena.workers.exchanges.rebuild.failures import without_keys
 
 _NO_RESPONSE = (0, -1)  # the status of a request that failed or was still pending
 _CREDENTIAL_NAME = re.compile(r"auth|key|token|secret|cookie|session", re.IGNORECASE)

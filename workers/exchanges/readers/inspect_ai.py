@@ -16,16 +16,11 @@ from milena.ir.model import Json, Usage
 from milena.workers.exchanges.exceptions import Rejected
 from milena.workers.exchanges.exchange import Exchange, as_list, as_object, as_text
 from milena.workers.exchanges.readers.base import Fetch, Reader
-from milena.workers.exchanges.rebuild.answers import (
-    AnswerFacts,
-    count,
-    is_whole_answer,
-    set_answer,
-    set_failure,
-    token_usage,
-)
+from milena.workers.exchanges.rebuild.answers import AnswerFacts, is_whole_answer, set_answer
 from milena.workers.exchanges.rebuild.chat_turns import nested_call
+from milena.workers.exchanges.rebuild.failures import set_failure
 from milena.workers.exchanges.rebuild.requests import logged_request
+from milena.workers.exchanges.rebuild.usage import count, token_usage
 
 _ATTACHMENT = re.compile(r"(?:attachment|tc)://(\w+)")
 _REMOVED = "<base64-data-removed>"
@@ -168,7 +163,7 @@ def _set_own_answer(exchange: Exchange, output: Json) -> None:
     given = [as_object(choice) for choice in as_list(output.get("choices"))]
     endings = (str(choice["stop_reason"]) for choice in given if choice.get("stop_reason"))
     worst = min(endings, key=lambda ending: ending in ("stop", "tool_calls"), default="")
-    facts = AnswerFacts(output.get("response_id"), output.get("model"), _usage(output), _FINISHES.get(worst, worst))
+    facts = AnswerFacts(output.get("response_id"), output.get("model"), _usage(output), [_FINISHES.get(worst, worst)])
     messages = (_turn(as_object(choice.get("message"))) for choice in given)
     set_answer(exchange, [{"index": index, "message": message} for index, message in enumerate(messages)], facts)
 
@@ -238,4 +233,4 @@ def _part(part: Json) -> Json:
     return part
 
 
-READER = Reader("inspect", _matches, _read, split=_split, repeats_history=True)
+READER = Reader("inspect", _matches, _read, split=_split, repeats_history=True, is_trace=True)

@@ -1,27 +1,26 @@
 """Langfuse's observations: rows of an export or of its API, and the same values as a span's attributes."""
 
+import re
 from typing import Any
 
 from milena.ir.model import Json, Usage
 from milena.workers.exchanges.exceptions import Skipped
 from milena.workers.exchanges.exchange import Exchange, as_object
-from milena.workers.exchanges.json_text import decoded
+from milena.workers.exchanges.json_text import decoded, parse, parsed
 from milena.workers.exchanges.readers.base import NOT_A_CALL, Fetch, Reader, fetch_nothing, snake_case
 from milena.workers.exchanges.readers.conventions import genai
-from milena.workers.exchanges.rebuild.answers import (
-    AnswerFacts,
-    answer_in,
-    count,
-    set_answer,
-    set_failure,
-    token_usage,
-    totals_in,
-)
+from milena.workers.exchanges.rebuild import langchain
+from milena.workers.exchanges.rebuild.answers import AnswerFacts, answer_in, set_answer
+from milena.workers.exchanges.rebuild.failures import set_failure
 from milena.workers.exchanges.rebuild.requests import CONVERSATION_MEMBERS, has_typed_parts, is_turns, logged_request
+from milena.workers.exchanges.rebuild.usage import count, token_usage, totals_in
 
 _TYPES = "GENERATION SPAN EVENT AGENT TOOL CHAIN RETRIEVER EVALUATOR EMBEDDING GUARDRAIL".split()  # noqa: SIM905
 # The integration logs these for a setting that the caller never sent.
 _DEFAULTS = {"temperature": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "n": 1}
+_BEGINS_AS_TURNS = re.compile(r'\[?\{"role": ?"|\{"(messages|tools|input)": ?\[\{')
+_CACHED = ("input_cached_tokens", "input_cache_read", "cache_read_input_tokens")
+_WRITTEN = ("input_cache_write_tokens", "input_cache_creation", "cache_creation_input_tokens")
 _UNSET = ("Infinity", "inf", "None", "")
 
 
@@ -46,19 +45,59 @@ def _read(record: Json, fetch: Fetch) -> Exchange:
     model = row.get("provided_model_name") or row.get("model") or None
     if "embedding" in str(model):  # older SDKs log an embedding as a generation
         raise Skipped(NOT_A_CALL)
-    members = _settings(row) | {"model": model}
+    metadata = {name: parsed(value) for name, value in as_object(decoded(row.get("metadata"))).items()}
     conversation = _conversation(row.get("input"))
     usage = _usage(as_object(decoded(row.get("usage_details") or row.get("usage"))))
-    is_from_span = has_typed_parts(conversation)
-    exchange = _read_from_span(row, members, usage) if is_from_span else logged_request(conversation, members)
+    is_from_span, is_from_langchain = has_typed_parts(conversation), _is_from_langchain(conversation, metadata)
+    members = _settings(row, metadata, has_defaults=not is_from_langchain) | {"model": model}
+    if is_from_span:
+        exchange = _read_from_span(row, members, usage)
+    elif is_from_langchain:
+        tools = [turn["content"] for turn in conversation if _is_definition(turn)]
+        turns = [turn for turn in conversation if not _is_definition(turn)]
+        exchange = langchain.read_request(turns, members | {"tools": tools or None}, metadata)
+    else:
+        exchange = logged_request(conversation, members)
     exchange.id = row.get("id")
-    if exchange.request.get("tools"):
+    if exchange.request.get("tools") and "tool_choice" not in exchange.request:
         exchange.log.lacks("tool_choice")
     if row.get("level") == "ERROR":
         set_failure(exchange, row.get("status_message"))
     elif not is_from_span:
-        set_answer(exchange, answer_in(row.get("output")), AnswerFacts(model=model, usage=usage))
+        facts = AnswerFacts(None, model, usage, _endings(metadata))
+        if row.get("completion_start_time"):  # a stream
+            facts.saves_ending = _is_from_openais_sdk(row) or langchain.is_broken_off(metadata, usage)
+        answer = answer_in(_uncut(row.get("output"), "output"))
+        if is_from_langchain and isinstance(answer, dict):
+            langchain.set_messages(exchange, [answer], facts)
+        else:
+            set_answer(exchange, answer, facts)
     return exchange
+
+
+def _is_from_langchain(conversation: Any, metadata: Json) -> bool:
+    return is_turns(conversation) and ("ls_provider" in metadata or any(map(_is_definition, conversation)))
+
+
+def _is_definition(turn: Json) -> bool:
+    """From LangChain, each tool is saved as a `tool` message after the prompt."""
+    return turn.get("role") == "tool" and "tool_call_id" not in turn and isinstance(turn.get("content"), dict)
+
+
+def _is_from_openais_sdk(row: Json) -> bool:
+    """Only that integration saves how a stream ended, and only it logs this default."""
+    return "presence_penalty" in as_object(decoded(row.get("model_parameters")))
+
+
+def _endings(metadata: Json) -> list[Any]:
+    """A stream's, in Chat's words or in Responses'. A caller's own metadata may have a `status` too."""
+    status = metadata.get("status") if metadata.get("object") == "response" else None
+    return [metadata.get("finish_reason"), status, as_object(metadata.get("incomplete_details")).get("reason")]
+
+
+def _uncut(logged: Any, name: str) -> Any:
+    """Turns that a limit on length has cut would otherwise pass for text."""
+    return parse(logged, name) if isinstance(logged, str) and _BEGINS_AS_TURNS.match(logged) else logged
 
 
 def _read_from_span(row: Json, members: Json, usage: Usage | None) -> Exchange:
@@ -68,6 +107,8 @@ def _read_from_span(row: Json, members: Json, usage: Usage | None) -> Exchange:
     if usage:
         attributes["gen_ai.usage.input_tokens"] = usage.input_tokens
         attributes["gen_ai.usage.output_tokens"] = usage.output_tokens
+        attributes["gen_ai.usage.cache_read.input_tokens"] = usage.cache_read_tokens
+        attributes["gen_ai.usage.reasoning.output_tokens"] = usage.reasoning_tokens
     return genai.read(attributes)
 
 
@@ -76,21 +117,23 @@ def read_attributes(attributes: Json) -> Exchange:
     row = {name.removeprefix(prefix): value for name, value in attributes.items() if name.startswith(prefix)}
     row["type"] = str(row["type"]).upper()
     row["model"], row["model_parameters"] = row.get("model.name"), row.get("model.parameters")
-    row.setdefault("metadata", {"response_format": row.get("metadata.response_format")})
+    apart = {name.removeprefix("metadata."): value for name, value in row.items() if name.startswith("metadata.")}
+    row["metadata"] = as_object(decoded(row.get("metadata"))) | apart
     return _read(row, fetch_nothing)
 
 
 def _conversation(logged: Any) -> Any:
     """Plain text stays the user's text, even if it is JSON."""
-    value = decoded(logged)
+    value = decoded(_uncut(logged, "input"))
     holds_turns = isinstance(value, dict) and any(name in value for name in (*CONVERSATION_MEMBERS, "role"))
     return value if holds_turns or is_turns(value) else logged
 
 
-def _settings(row: Json) -> Json:
+def _settings(row: Json, metadata: Json, has_defaults: bool) -> Json:
     logged = as_object(decoded(row.get("model_parameters")))
-    settings = {name: value for name, value in logged.items() if value not in (*_UNSET, _DEFAULTS.get(name))}
-    response_format = decoded(as_object(decoded(row.get("metadata"))).get("response_format"))
+    defaults = _DEFAULTS if has_defaults else {}
+    settings = {name: value for name, value in logged.items() if value not in (*_UNSET, defaults.get(name))}
+    response_format = metadata.get("response_format")
     if "type" in as_object(response_format):
         settings["response_format"] = response_format
     return settings
@@ -105,8 +148,9 @@ def _usage(details: Json) -> Usage | None:
     }
     if count(details.get("input")) + count(details.get("output")) == count(details.get("total")):
         sums = {side: count(details.get(side)) for side in sums}
-    cached = details.get("input_cached_tokens") or details.get("cache_read_input_tokens")
-    return token_usage(sums["input"], sums["output"], cached=cached, reasoning=details.get("output_reasoning_tokens"))
+    cached, written = (next(filter(None, map(details.get, names)), None) for names in (_CACHED, _WRITTEN))
+    reasoning = details.get("output_reasoning_tokens") or details.get("output_reasoning")
+    return token_usage(sums["input"], sums["output"], cached, reasoning, written=written)
 
 
 def _providers_usage(usage: Json) -> Usage | None:
@@ -115,7 +159,9 @@ def _providers_usage(usage: Json) -> Usage | None:
     # Anthropic counts cached tokens beside the input.
     beside = count(usage.get("cache_read_input_tokens")) + count(usage.get("cache_creation_input_tokens"))
     cached = details.get("cached_tokens") or usage.get("cache_read_input_tokens")
-    return token_usage(count(tokens_in) + beside if beside else tokens_in, tokens_out, cached)
+    of_output = as_object(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
+    tokens_in = count(tokens_in) + beside if beside else tokens_in
+    return token_usage(tokens_in, tokens_out, cached, of_output.get("reasoning_tokens"))
 
 
-READER = Reader("langfuse", _matches, _read)
+READER = Reader("langfuse", _matches, _read, is_trace=True)

@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from milena.ir.model import Json, Usage
+from milena.ir.model import Json
 from milena.workers.exchanges.exceptions import Rejected, Skipped
 from milena.workers.exchanges.exchange import Exchange, as_list, as_object
 from milena.workers.exchanges.json_text import decoded
 from milena.workers.exchanges.readers.base import NOT_A_CALL, Fetch, Reader
-from milena.workers.exchanges.rebuild.answers import AnswerFacts, is_answer, set_answer, set_failure, token_usage
+from milena.workers.exchanges.rebuild import langchain
+from milena.workers.exchanges.rebuild.answers import AnswerFacts, is_answer, set_answer
+from milena.workers.exchanges.rebuild.checks import unread
+from milena.workers.exchanges.rebuild.endings import BROKEN_OFF
+from milena.workers.exchanges.rebuild.failures import set_failure
 from milena.workers.exchanges.rebuild.requests import logged_request
-
-# By the start of a LangChain message's class or type.
-_ROLES = {"system": "system", "human": "user", "ai": "assistant", "tool": "tool"}
 
 
 def _matches(record: Json) -> bool:
@@ -22,73 +23,75 @@ def _read(record: Json, fetch: Fetch) -> Exchange:
     if record["run_type"] != "llm":
         raise Skipped(NOT_A_CALL)
     inputs, outputs, extra = (as_object(decoded(record.get(name))) for name in ("inputs", "outputs", "extra"))
-    metadata = as_object(extra.get("metadata"))
-    members = {"model": metadata.get("ls_model_name")} | as_object(extra.get("invocation_params"))
-    messages = as_list(inputs.get("messages"))
-    if messages and isinstance(messages[0], list):
-        if len(messages) > 1:
-            raise Rejected("invalid-shape", "inputs.messages: expected the one conversation of a call")
-        inputs = inputs | {"messages": [_langchain_turn(message) for message in messages[0]]}
-    exchange = logged_request(inputs, members, metadata.get("ls_provider"))
+    metadata, parameters = as_object(extra.get("metadata")), as_object(extra.get("invocation_params"))
+    model, provider = metadata.get("ls_model_name"), metadata.get("ls_provider")
+    messages = langchain.conversation_in(inputs)
+    is_from_googles_sdk = messages is None and provider == "google" and "messages" in inputs
+    if messages is not None:
+        exchange = langchain.read_request(messages, parameters, metadata)
+    else:
+        exchange = logged_request(
+            _for_gemini(inputs) if is_from_googles_sdk else inputs, {"model": model} | parameters, provider
+        )
     exchange.id = record.get("id")
     if record.get("error"):
-        set_failure(exchange, str(record["error"]).partition("Traceback (most recent call last)")[0].strip())
+        set_failure(exchange, str(record["error"]))
         return exchange
-    usage = _usage(outputs.pop("usage_metadata", None) or metadata.get("usage_metadata"))
-    facts = AnswerFacts(model=members["model"], usage=usage)
-    set_answer(exchange, _answer(outputs, facts), facts)
+    usage = langchain.usage_of(outputs.pop("usage_metadata", None) or metadata.get("usage_metadata"))
+    facts = AnswerFacts(
+        model=model,
+        usage=usage,
+    )
+    facts.saves_ending = inputs.get("stream") is True or (provider == "anthropic" and "id" in outputs)
+    if langchain.is_result(outputs):
+        langchain.set_result(exchange, outputs, facts)
+    elif is_from_googles_sdk and "content" in outputs:
+        set_answer(exchange, _geminis_answer(outputs, as_object(inputs.get("config")), facts), facts)
+    elif is_answer(outputs):
+        set_answer(exchange, outputs, facts)
+    else:  # A traced function's value is wrapped.
+        set_answer(exchange, outputs.get("output") or outputs.get("message") or outputs, facts)
     return exchange
 
 
-def _usage(logged: Any) -> Usage | None:
-    usage = as_object(logged)
-    return token_usage(
-        usage.get("input_tokens"),
-        usage.get("output_tokens"),
-        cached=as_object(usage.get("input_token_details")).get("cache_read"),
-        reasoning=as_object(usage.get("output_token_details")).get("reasoning"),
-    )
+def _for_gemini(inputs: Json) -> Json:
+    """The wrapper turns `contents` into something like Chat's turns, and leaves the SDK's `config` as it is."""
+    contents = []
+    for position, turn in enumerate(map(as_object, as_list(inputs["messages"]))):
+        content = turn.get("content")
+        blocks = content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
+        parts = [_geminis_part(as_object(block), f"request.contents.{position}.parts") for block in blocks]
+        contents.append({"role": "model" if turn.get("role") == "assistant" else turn.get("role"), "parts": parts})
+    return {name: value for name, value in inputs.items() if name != "messages"} | {"contents": contents}
 
 
-def _answer(outputs: Json, facts: AnswerFacts) -> Any:
-    if generations := as_list(outputs.get("generations")):
-        first = generations[0]
-        return [_generation(as_object(each), facts) for each in (first if isinstance(first, list) else generations)]
-    if is_answer(outputs):
-        return outputs
-    return outputs.get("output") or outputs.get("message") or outputs  # a traced function's value is wrapped
+def _geminis_part(block: Json, path: str) -> Json:
+    kind = block.get("type")
+    inner = as_object(block.get(str(kind)))
+    match kind:
+        case "text":
+            return {"text": block.get("text")}
+        case "image_url":
+            head, _, data = str(inner.get("url")).partition(";base64,")
+            return {"inline_data": {"mime_type": head.removeprefix("data:"), "data": data}}
+        case "function_call":
+            return {kind: {"id": inner.get("id"), "name": inner.get("name"), "args": inner.get("arguments")}}
+        case "function_response":
+            return {kind: inner}
+    raise unread(path, kind)
 
 
-def _generation(generation: Json, facts: AnswerFacts) -> Json:
-    fields = _fields(generation.get("message"))
-    about = as_object(generation.get("generation_info")) | as_object(fields.get("response_metadata"))
-    facts.finish = about.get("finish_reason") or about.get("stop_reason")
-    facts.model = about.get("model_name") or about.get("model") or facts.model
-    facts.usage = _usage(fields.get("usage_metadata")) or facts.usage
-    if not fields:
-        return {"role": "assistant", "content": generation.get("text")}
-    return _langchain_turn(generation["message"])
+def _geminis_answer(outputs: Json, config: Json, facts: AnswerFacts) -> Any:
+    has_thought = facts.usage is not None and facts.usage.reasoning_tokens
+    shows_thoughts = as_object(config.get("thinking_config")).get("include_thoughts")
+    texts = [block for block in as_list(outputs["content"]) if as_object(block).get("type") == "text"]
+    if has_thought and (shows_thoughts or len(texts) > 1):
+        raise Rejected("not-replayable", "response: LangSmith saves Gemini's thoughts as if they were its answer")
+    is_stream = "role" not in outputs
+    has_usage = facts.usage is not None and facts.usage.output_tokens > 0  # It comes in the last chunk.
+    if is_stream and (config.get("tools") or not has_usage):  # Only its text is saved, so there may have been calls.
+        facts.endings.append(BROKEN_OFF)
+    return outputs | {"role": "assistant"}
 
 
-def _fields(message: Any) -> Json:
-    message = as_object(message)
-    return as_object(message.get("kwargs") or message.get("data")) or message
-
-
-def _langchain_turn(message: Any) -> Json:
-    fields = _fields(message)
-    class_path = as_list(as_object(message).get("id"))
-    kind = str(class_path[-1] if class_path else fields.get("type")).lower()
-    role = fields.get("role") or next((role for start, role in _ROLES.items() if kind.startswith(start)), None)
-    turn = {"role": role, "content": fields.get("content")}
-    # A call whose arguments did not parse is kept apart, and must not vanish.
-    if calls := as_list(fields.get("tool_calls")) + as_list(fields.get("invalid_tool_calls")):
-        turn["tool_calls"] = calls
-        if isinstance(turn["content"], list):
-            turn["content"] = [part for part in turn["content"] if as_object(part).get("type") != "tool_use"]
-    if role == "tool":
-        turn["tool_call_id"] = fields.get("tool_call_id")
-    return turn
-
-
-READER = Reader("langsmith", _matches, _read)
+READER = Reader("langsmith", _matches, _read, is_trace=True)

@@ -8,7 +8,8 @@ from milena.ir.model import Json
 from milena.workers.exchanges.exceptions import Rejected, Skipped
 from milena.workers.exchanges.exchange import Exchange, LoggedAnswer, as_object, as_text
 from milena.workers.exchanges.json_text import parsed
-from milena.workers.exchanges.readers.base import Fetch, Reader, error_status
+from milena.workers.exchanges.readers.base import Fetch, Reader, http_status
+from milena.workers.exchanges.rebuild.failures import set_failure
 from milena.workers.exchanges.rebuild.requests import wire_members
 
 _FORMATS = {"completion": "openai-chat", "anthropic_messages": "anthropic", "responses": "openai-responses"}
@@ -49,7 +50,15 @@ def _read(record: Json, fetch: Fetch) -> Exchange:
     if cause := _missing_content(request):
         raise Rejected("not-replayable", f"{cause} of this request")
     call_id = record.get("id") or record.get("request_id")
-    return Exchange(id=call_id, format=format_name, request=request, answer=_answer(record))
+    exchange = Exchange(id=call_id, format=format_name, request=request)
+    if record.get("status") == "failure":
+        metadata = as_object(parsed(record.get("metadata")))
+        error = as_object(record.get("error_information") or metadata.get("error_information"))
+        message = as_text(error.get("error_message")) or as_text(record.get("error_str"))
+        set_failure(exchange, message, http_status(error.get("error_code")) or error.get("error_class"))
+    else:
+        exchange.answer = _answer(record)
+    return exchange
 
 
 def _logged_request(record: Json, format_name: str) -> Json:
@@ -75,11 +84,6 @@ def _proxied_request(record: Json) -> Json:
 
 def _answer(record: Json) -> LoggedAnswer:
     response = as_object(parsed(record.get("response")))
-    if record.get("status") == "failure":
-        metadata = as_object(parsed(record.get("metadata")))
-        error = as_object(record.get("error_information") or metadata.get("error_information"))
-        message = as_text(error.get("error_message")) or as_text(record.get("error_str")) or "The request failed."
-        return LoggedAnswer({"error": {"message": message}}, error_status(error.get("error_code")), "openai-chat")
     if not response:
         return LoggedAnswer(missing="LiteLLM did not log the answer")
     if cause := _missing_content(response):
@@ -96,4 +100,4 @@ def _missing_content(body: Json) -> str | None:
     return next((cause for mark, cause in _MISSING_CONTENT.items() if mark in data), None)
 
 
-READER = Reader("litellm", _matches, _read)
+READER = Reader("litellm", _matches, _read, is_trace=True)

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from milena.ir.model import Json
-from milena.workers.exchanges.exchange import Exchange, as_list, as_object, as_text, id_text
+from milena.workers.exchanges.exchange import Exchange, Identity, as_list, as_object, as_text, id_text
 from milena.workers.exchanges.json_text import decoded, parsed
 from milena.workers.exchanges.otlp.values import attributes_of, ids_of
 from milena.workers.exchanges.readers import phoenix
@@ -30,6 +30,7 @@ _SPAN_SESSIONS = (
 )
 _SPAN_TAGS = ("tag.tags", "langfuse.trace.tags", "ai.telemetry.metadata.tags", "logfire.tags")
 _SPAN_SCORES = ("gen_ai.evaluation.score.value", "gen_ai.evaluation.score.label")
+_PARENTS = ("parentSpanId", "parent_id", "parent_run_id", "parent_observation_id", "parentObservationId")
 _TIME_COLUMNS = ("time", "timestamp", "@timestamp", "ts", "start_time", "created_at", "created")
 
 
@@ -72,7 +73,11 @@ def time_of(exchange: Exchange) -> str | None:
     return next(filter(None, map(utc_time, times)), None)
 
 
-def identity_of(exchange: Exchange) -> bytes | None:
+def parent_of(span: Json) -> str | None:
+    return (as_text(_first(span, *_PARENTS)) or "").removeprefix("0x") or None
+
+
+def identity_of(exchange: Exchange) -> Identity | None:
     """The same for a call in every export that holds it. None where the log gives a call no id of its own.
 
     The bodies count too, since a program that seeds its random numbers makes the same ids on every run.
@@ -81,7 +86,12 @@ def identity_of(exchange: Exchange) -> bytes | None:
     if not ids or "span_id" not in ids:
         return None
     call = [ids.get("trace_id"), ids["span_id"], exchange.request, exchange.answer.body, exchange.answer.chunks]
-    return hashlib.blake2b(msgspec.json.encode(call, order="sorted"), digest_size=16).digest()
+    own, around = ([ids.get("trace_id"), span, exchange.log.gist] for span in (ids["span_id"], exchange.log.parent_id))
+    return Identity(_digest(call), _digest(own), _digest(around) if exchange.log.parent_id else None)
+
+
+def _digest(value: Any) -> bytes:
+    return hashlib.blake2b(msgspec.json.encode(value, order="sorted"), digest_size=16).digest()
 
 
 def _first(members: Json, *names: str) -> Any:

@@ -13,8 +13,9 @@ from milena.workers.exchanges.otlp import log_events
 from milena.workers.exchanges.otlp.values import attributes_of, ids_of
 from milena.workers.exchanges.readers import langfuse
 from milena.workers.exchanges.readers.base import NOT_A_CALL, Fetch, Reader
-from milena.workers.exchanges.readers.conventions import events, genai, openinference, openllmetry
-from milena.workers.exchanges.rebuild.answers import count, set_failure
+from milena.workers.exchanges.readers.conventions import events, genai, openinference, openllmetry, vercel
+from milena.workers.exchanges.rebuild.failures import set_failure
+from milena.workers.exchanges.rebuild.usage import count
 from milena.workers.exchanges.recognition import SPAN_PATH
 
 _FAILED = (2, "2", "STATUS_CODE_ERROR", "ERROR")
@@ -59,6 +60,8 @@ def _read(span: Json, fetch: Fetch) -> Exchange:
         exchange = openinference.read(attributes, is_cut)
     elif "langfuse.observation.type" in attributes and "gen_ai.input.messages" not in attributes:
         exchange = langfuse.read_attributes(attributes)
+    elif vercel.matches(attributes):
+        exchange = vercel.read(attributes)
     elif openllmetry.matches(attributes):
         exchange = openllmetry.read(attributes, is_cut)
     elif "gen_ai.operation.name" in attributes or "gen_ai.input.messages" in attributes:
@@ -73,8 +76,18 @@ def _read(span: Json, fetch: Fetch) -> Exchange:
     status = as_object(span.get("status"))
     failed_by_its_event = log_events.NO_SPAN_MEMBER in span and "error.type" in attributes
     if status.get("code", status.get("status_code")) in _FAILED or failed_by_its_event:
-        set_failure(exchange, status.get("message") or status.get("description") or attributes.get("error.type"))
+        _set_failure(exchange, span, attributes)
     return exchange
+
+
+def _set_failure(exchange: Exchange, span: Json, attributes: Json) -> None:
+    status = as_object(span.get("status"))
+    of_events = (attributes_of(as_object(event).get("attributes")) for event in as_list(span.get("events")))
+    raised = next((each for each in of_events if "exception.message" in each), {})
+    message = status.get("message") or status.get("description") or raised.get("exception.message")
+    http_status = count(attributes.get("http.response.status_code"))
+    kind = http_status if http_status >= 400 else attributes.get("error.type") or raised.get("exception.type")
+    set_failure(exchange, message, kind)
 
 
 def _with_details(span: Json) -> tuple[Json, list[Json]]:
@@ -96,4 +109,4 @@ def _refuse_references(attributes: Json) -> None:
             raise Rejected("not-replayable", f"{name} is missing: the span has only a reference, and none is fetched")
 
 
-READER = Reader("opentelemetry", _matches, _read, split=_split)
+READER = Reader("opentelemetry", _matches, _read, split=_split, is_trace=True)

@@ -59,4 +59,4 @@ def _has_whole_bodies(attributes: Json) -> bool:
     return "model" in as_object(request) and (answer is None or is_whole_answer(answer))
 
 
-READER = Reader("phoenix", _matches, _read)
+READER = Reader("phoenix", _matches, _read, is_trace=True)

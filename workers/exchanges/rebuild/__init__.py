@@ -1,8 +1,15 @@
 """For logs that do not hold whole bodies: making a request and an answer from the pieces that they kept.
 
 requests.py       a request from turns, tools and settings that are still in a provider's own words
-answers.py        an answer in the IR, from one message, some items or only text
 conversations.py  a request in the IR, for logs that have words of their own for a turn
+answers.py        an answer in the IR, from one message, some items or only text
+endings.py        how an answer ended, from all the words that a log has for it
+failures.py       an error, from the words of an exception
+usage.py          token counts whose totals include their parts
+checks.py         what every call from a trace must pass before it is used
+pairing.py        its results with their calls, where a tracer spoiled the ids
+langchain.py      LangChain's messages and results, which four tracers save
+sdk_values.py     the providers' SDKs' objects, as tracers dump them
 chat_turns.py     Chat's turns and tools as data sets bend them
 padding.py        the nulls with which a columnar file fills its structs
 """

@@ -5,35 +5,30 @@ and the finish that the tracer kept elsewhere are added. What it kept nowhere is
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
 from milena.ir import detect_format, parse_json
 from milena.ir.formats import get_format
-from milena.ir.model import Choice, Finish, FinishReason, Json, Message, Response, Text, ToolCall, Usage
+from milena.ir.model import Choice, Finish, Json, Message, Response, Text, ToolCall, Usage
 from milena.workers.exchanges.exceptions import Rejected
-from milena.workers.exchanges.exchange import Exchange, LoggedAnswer, as_list, as_number, as_object, as_text
+from milena.workers.exchanges.exchange import Exchange, as_list, as_object, as_text
 from milena.workers.exchanges.json_text import decoded
 from milena.workers.exchanges.rebuild.chat_turns import nested_call
 from milena.workers.exchanges.rebuild.conversations import ir_body, text_of
+from milena.workers.exchanges.rebuild.endings import BROKEN_OFF, finish_of, is_normal, worst
+from milena.workers.exchanges.rebuild.failures import set_failure
+from milena.workers.exchanges.rebuild.sdk_values import answer_on_the_wire, as_on_the_wire
+from milena.workers.exchanges.rebuild.usage import count
 from milena.workers.exchanges.recognition import is_error
 
-_FINISHES: dict[FinishReason, tuple[str, ...]] = {
-    "stop": ("stop", "end_turn", "completed", "complete"),
-    "stop_sequence": ("stop_sequence",),
-    "tool_calls": ("tool_calls", "tool_call", "tool_use", "function_call"),
-    "length": ("length", "max_tokens", "max_output_tokens", "incomplete"),
-    "context_window": ("model_context_window_exceeded",),
-    "filter": ("content_filter", "refusal", "safety"),
-    "pause": ("pause_turn",),
-}
+_HOLD_SETTINGS = ("generationConfig", "generation_config", "inferenceConfig")
+_TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens", "maxTokens")
 _RESPONSES_ITEM = re.compile(r"message|reasoning|\w+_call|tool_search_output|mcp_\w+|compaction")
 _ANTHROPIC_BLOCK = re.compile(r"text|(redacted_)?thinking|\w*tool_use|\w+_tool_result")
 _CHAT_MESSAGE = ("content", "refusal", "function_call", "reasoning_content", "reasoning", "annotations", "audio")
-_STATUS_IN_MESSAGE = re.compile(r"(?:Error code:|status(?: code)?:?|^) ?([45]\d\d)\b", re.IGNORECASE)
-_SHAPED_LIKE_A_KEY = re.compile(r"\b(sk-|AIza|gsk_|xai-)[\w*-]{8,}")
 
 
 @dataclass
@@ -43,29 +38,8 @@ class AnswerFacts:
     id: Any = None
     model: Any = None
     usage: Usage | None = None
-    finish: Any = None  # the provider's or the tracer's word
-
-
-def token_usage(tokens_in: Any, tokens_out: Any, cached: Any = None, reasoning: Any = None) -> Usage | None:
-    """From totals that include their parts, however an export spelled the numbers."""
-    if as_number(tokens_in) is None and as_number(tokens_out) is None:
-        return None
-    return Usage(count(tokens_in), count(tokens_out), count(cached) or None, None, count(reasoning) or None)
-
-
-def usage_at(counts: Any, tokens_in: str, tokens_out: str, cached: str, reasoning: str = "") -> Usage | None:
-    """The same from an object, by the names that its numbers have there."""
-    return token_usage(*map(as_object(counts).get, (tokens_in, tokens_out, cached, reasoning)))
-
-
-def totals_in(usage: Json) -> tuple[Any, Any]:
-    """The input and the output, under Chat's names or the other formats'."""
-    tokens_in = usage.get("prompt_tokens", usage.get("input_tokens"))
-    return tokens_in, usage.get("completion_tokens", usage.get("output_tokens"))
-
-
-def count(value: Any) -> int:
-    return int(as_number(value) or 0)
+    endings: list[Any] = field(default_factory=list)  # every word of the provider's or the tracer's for how it ended
+    saves_ending: bool = False  # The tracer does for such a call, so one with no ending was broken off.
 
 
 def set_answer(exchange: Exchange, logged: Any, facts: AnswerFacts) -> None:
@@ -73,17 +47,29 @@ def set_answer(exchange: Exchange, logged: Any, facts: AnswerFacts) -> None:
         exchange.answer.missing = "the log does not hold the answer"
         return
     if is_error(logged):
-        set_failure(exchange, logged["error"]["message"])
+        set_failure(exchange, logged["error"]["message"], logged["error"].get("type"))
         return
     if is_whole_answer(logged):
+        logged = answer_on_the_wire(logged)
         format_name = detect_format(logged, "response")
-        if facts.usage is None or logged.get("usage") or logged.get("usageMetadata"):
+        if _is_complete(logged, facts):
             exchange.answer.body, exchange.answer.format = logged, format_name
             return
         response = _read(format_name, logged)
     else:
         response = _read_piece(logged, facts)
     set_ir_answer(exchange, response, facts)
+
+
+def _is_complete(body: Json, facts: AnswerFacts) -> bool:
+    """Whether the facts have nothing to add to a whole body."""
+    lacks_usage = facts.usage and not any(body.get(name) for name in ("usage", "usageMetadata", "usage_metadata"))
+    choices = [as_object(choice) for choice in as_list(body.get("choices") or body.get("candidates"))]
+    own = [choice.get("finish_reason") or choice.get("finishReason") for choice in choices]
+    lacks_ending = not all(own) and (facts.usage or facts.saves_ending)
+    own += map(body.get, ("stop_reason", "stopReason", "status"))
+    hides_ending = is_normal(finish_of(*own)) and not is_normal(finish_of(*facts.endings))
+    return not (lacks_usage or lacks_ending or hides_ending)
 
 
 def is_whole_answer(value: Any) -> bool:
@@ -113,41 +99,25 @@ def set_ir_answer(exchange: Exchange, response: Response, facts: AnswerFacts) ->
     response.id = response.id or as_text(facts.id)
     response.model = response.model or as_text(facts.model)
     response.usage = facts.usage or response.usage
+    stated = finish_of(*facts.endings)
     for choice in response.choices:
-        choice.finish = choice.finish or finish_of(facts.finish) or _unstated_finish(exchange, response, choice)
+        # With several choices, the log's words may be another choice's.
+        choice.finish = worst(choice.finish, stated) if len(response.choices) == 1 else choice.finish or stated
+        if choice.finish is None:
+            choice.finish = (
+                finish_of(BROKEN_OFF) if facts.saves_ending else _unstated_finish(exchange, response, choice)
+            )
     if response.usage is None:
         exchange.log.lacks("the usage")
     exchange.answer.body, exchange.answer.format = ir_body("response", response), "ir"
-
-
-def set_failure(exchange: Exchange, message: Any) -> None:
-    """A tracer keeps an exception's message and no HTTP body. The SDKs' messages begin with the status."""
-    text = text_of(message) if message else "The call failed."
-    status = _STATUS_IN_MESSAGE.search(text[:200])
-    if not status:
-        exchange.log.lacks("the error's HTTP status")
-    body = {"error": {"message": without_keys(text)}}
-    exchange.answer = LoggedAnswer(body, int(status[1]) if status else 500, "openai-chat")
-
-
-def without_keys(error_text: str) -> str:
-    """Providers quote the key that they refuse."""
-    return _SHAPED_LIKE_A_KEY.sub("[redacted]", error_text)
-
-
-def finish_of(word: Any) -> Finish | None:
-    if not as_text(word):
-        return None
-    reason = next((reason for reason, words in _FINISHES.items() if word.lower() in words), None)
-    return Finish(reason, path="response") if reason else Finish("other", word, path="response")
 
 
 def _unstated_finish(exchange: Exchange, response: Response, choice: Choice) -> Finish:
     """Every format needs one. An answer that used its whole token limit must not pass for a complete one."""
     exchange.log.lacks("the finish reason")
     request = as_object(exchange.request)
-    settings = as_object(as_object(request.get("request")).get("settings")) or request
-    limit = max(count(settings.get(name)) for name in ("max_tokens", "max_completion_tokens", "max_output_tokens"))
+    holders = (request, as_object(request.get("request")).get("settings"), *map(request.get, _HOLD_SETTINGS))
+    limit = max(count(as_object(holder).get(name)) for holder in holders for name in _TOKEN_LIMITS)
     if limit and response.usage and response.usage.output_tokens >= limit:
         return Finish("length", path="response")
     has_calls = any(type(part) is ToolCall for message in choice.messages for part in message.parts)
@@ -178,10 +148,10 @@ def _read_piece(logged: Any, facts: AnswerFacts) -> Response:
         raise Rejected("invalid-shape", "the answer is no response, message, list of items or text")
     first = pieces[0]
     if "role" in first and not _is_responses_item(first):
-        facts.finish = first.get("stop_reason") or first.get("finish_reason") or facts.finish
+        facts.endings += [first.get("stop_reason"), first.get("finish_reason")]
         facts.id, facts.model = first.get("id") or facts.id, first.get("model") or facts.model
     elif any(piece.get("status") == "incomplete" for piece in pieces):
-        facts.finish = "incomplete"
+        facts.endings.append("incomplete")
     response = _read(*_wrapped(pieces))
     for choice in response.choices:
         choice.finish = None  # the wrapper's, which says nothing
@@ -203,7 +173,10 @@ def _wrapped(pieces: list[Json]) -> tuple[str, Json]:
         return "gemini", {"candidates": [{"content": first, "finishReason": "STOP"}]}
     if "role" not in first:
         return "anthropic", {"content": pieces, "stop_reason": "end_turn"}
-    if isinstance(first.get("content"), list) and not first.get("tool_calls"):
+    blocks = as_list(first.get("content"))
+    if blocks and not any("type" in as_object(block) for block in blocks):
+        return "bedrock", {"output": {"message": as_on_the_wire(first)}, "stopReason": "end_turn"}
+    if isinstance(first.get("content"), list) and not first.get("tool_calls") and len(pieces) == 1:
         return "anthropic", {"content": first["content"], "stop_reason": "end_turn", "usage": first.get("usage")}
     choices = [{"index": index, "message": _chat_message(piece)} for index, piece in enumerate(pieces)]
     return "openai-chat", {"choices": choices}

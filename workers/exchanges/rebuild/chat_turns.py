@@ -95,7 +95,8 @@ def _answering(result: Json, waiting: list[Json]) -> Json:
     if not (is_parts or isinstance(content, str | msgspec.Raw | None)):
         result = result | {"content": msgspec.json.encode(content).decode()}
     if call_id := result.get("tool_call_id"):
-        waiting[:] = [call for call in waiting if call["id"] != call_id]
+        others = [call for call in waiting if call["id"] != call_id]
+        waiting[:] = others if len(others) < len(waiting) else waiting[1:]  # An id of no call still takes its turn.
         return result
     if not waiting:
         return result

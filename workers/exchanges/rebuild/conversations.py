@@ -20,10 +20,13 @@ from milena.ir.model import (
     ToolResult,
 )
 from milena.workers.exchanges.exceptions import Rejected
-from milena.workers.exchanges.exchange import as_object, as_text
+from milena.workers.exchanges.exchange import as_list, as_object, as_text
 from milena.workers.exchanges.json_text import decoded, parse
 from milena.workers.exchanges.rebuild.chat_turns import arguments_text
+from milena.workers.exchanges.rebuild.sdk_values import as_on_the_wire
 from milena.workers.exchanges.recognition import IR_MARK
+
+_SCHEMA_MEMBERS = ("parameters", "input_schema", "inputSchema", "parameters_json_schema", "parametersJsonSchema")
 
 
 def ir_body(kind: str, document: Document) -> Json:
@@ -78,22 +81,32 @@ class Conversation:
         return ToolResult(call_id, parts, path=path)
 
     def offer(self, tools: Any, path: str) -> None:
-        """Function tools, flat or nested, as a list or as its JSON text."""
+        """Function tools in any provider's shape, as a list or as its JSON text."""
         tools = parse(tools, path) if isinstance(tools, str) and tools.strip() else tools
         if not isinstance(tools or [], list):
             raise Rejected("invalid-shape", f"{path}: expected a list of tools")
-        self.request.tools = [_tool(tool, f"{path}.{position}") for position, tool in enumerate(tools or [])]
+        self.request.tools = [
+            _tool(tool, f"{path}.{position}")
+            for position, entry in enumerate(as_object(decoded(entry)) for entry in tools or [])
+            for tool in as_list(entry.get("function_declarations") or entry.get("functionDeclarations")) or [entry]
+        ]
 
     def body(self) -> Json:
         return ir_body("request", self.request)
 
 
 def _tool(entry: Any, path: str) -> Tool:
-    entry = as_object(decoded(entry))
-    tool = as_object(entry.get("function")) or entry
+    entry = as_object(entry)
+    tool = as_object(entry.get("function") or entry.get("toolSpec")) or entry
     name = as_text(tool.get("name"))
-    schema = decoded(tool.get("parameters") or tool.get("input_schema"))
+    schema = decoded(next(filter(None, map(tool.get, _SCHEMA_MEMBERS)), None))
     is_function = entry.get("type") in (None, "function") or schema is not None
     if name is None or not is_function:
         return Raw("ir", entry, "hosted-tool", path=path)
-    return FunctionTool(name, as_text(tool.get("description")), as_object(schema) or None, path=path)
+    has_other_schema = any("properties" in as_object(decoded(value)) for value in tool.values())
+    if not isinstance(schema, dict) and (schema is not None or has_other_schema):
+        raise Rejected("not-replayable", f"{path}: this tool's schema is cut off, or where Milena does not read it")
+    schema = as_object(as_object(schema).get("json") if "toolSpec" in entry else schema)
+    is_googles = str(schema.get("type")) == "OBJECT"
+    schema = as_on_the_wire(schema) if is_googles else schema
+    return FunctionTool(name, as_text(tool.get("description")), schema or None, openapi=is_googles, path=path)

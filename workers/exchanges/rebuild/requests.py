@@ -13,6 +13,7 @@ from milena.workers.exchanges.exceptions import Rejected
 from milena.workers.exchanges.exchange import Exchange, as_list, as_object, as_text
 from milena.workers.exchanges.json_text import decoded
 from milena.workers.exchanges.rebuild import chat_turns
+from milena.workers.exchanges.rebuild.sdk_values import as_on_the_wire
 
 CONVERSATION_MEMBERS = ("messages", "contents", "input")
 
@@ -37,11 +38,13 @@ _NOT_ON_THE_WIRE = re.compile(
     r"|(request_|stream_)?timeout|custom_llm_provider|proxy_server_request|secret_fields|provider_specific_header"
     r"|betas"
 )
+_ONLY_FOR_GOOGLES_SDK = ("http_options", "automatic_function_calling", "should_return_http_response")
 _OUTSIDE_GENERATION_CONFIG = ("system_instruction", "tools", "tool_config", "safety_settings", "cached_content")
 # In the order of preference. Bedrock's reader takes typed parts too, and so comes last.
 _TURNS_MEMBER = {"openai-chat": "messages", "anthropic": "messages", "openai-responses": "input"}
 _TURNS_MEMBER |= {"gemini-interactions": "input", "bedrock": "messages"}
 _RESPONSES_MEMBERS = ("instructions", "max_output_tokens", "previous_response_id")
+_BEDROCK_MEMBERS = ("modelId", "inferenceConfig")
 _ANTHROPIC_MEMBERS = ("system", "thinking", "stop_sequences", "anthropic_version")
 _ANTHROPIC_PARTS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "image", "document", "server_tool_use")
 _PARTS = ("text", "image_url", "input_text", "input_image", "input_file", "output_text", *_ANTHROPIC_PARTS)
@@ -85,7 +88,8 @@ def logged_request(conversation: Any, members: Json, provider: Any = None) -> Ex
     members = chat_turns.with_parsed_tools(members)
     exchange = Exchange(format=dialect(turns, members, provider))
     if exchange.format in ("gemini", "bedrock"):  # These keep the two in the URL.
-        exchange.model = as_text(members.pop("model", None) or members.pop("modelId", None))
+        named, by_id = members.pop("model", None), members.pop("modelId", None)
+        exchange.model = as_text(by_id or named)
         exchange.stream = members.pop("stream", None) is True or None
     exchange.request = _BODIES[exchange.format](turns, members)
     return exchange
@@ -103,6 +107,8 @@ def dialect(turns: list[Any], members: Json, provider: Any = None) -> str:
     # Tracers and data sets bend these two so far that no format would read them as they are.
     if any("parts" in as_object(turn) for turn in turns):
         return "gemini"
+    if members.keys() & _BEDROCK_MEMBERS:
+        return "bedrock"
     if chat_turns.has_chat_calls(turns):
         return "openai-chat"
     tools = {"tools": members["tools"]} if as_list(members.get("tools")) else {}
@@ -148,11 +154,18 @@ def _with_system_apart(turns: list[Any], members: Json) -> Json:
 def _gemini(turns: list[Any], members: Json) -> Json:
     """Google's SDK takes as `config` what the body keeps in several members."""
     config = wire_members(as_object(members.pop("config", None)))
-    config.pop("http_options", None)
+    for name in _ONLY_FOR_GOOGLES_SDK:
+        config.pop(name, None)
     members |= {name: config.pop(name) for name in _OUTSIDE_GENERATION_CONFIG if name in config}
     if isinstance(members.get("system_instruction"), str):
         members["system_instruction"] = {"parts": [{"text": members["system_instruction"]}]}
-    return members | ({"generation_config": config} if config else {}) | {"contents": turns}
+    body: Json = as_on_the_wire(members | ({"generation_config": config} if config else {}) | {"contents": turns})
+    return body
+
+
+def _bedrock(turns: list[Any], members: Json) -> Json:
+    body: Json = as_on_the_wire(_with_system_apart(turns, members))
+    return body
 
 
 def decoded_parts(content: Any) -> Any:
@@ -166,7 +179,7 @@ _BODIES = {
     "openai-chat": _chat,
     "openai-responses": _responses,
     "anthropic": _with_system_apart,
-    "bedrock": _with_system_apart,
+    "bedrock": _bedrock,
     "gemini": _gemini,
     "gemini-interactions": _interactions,
 }

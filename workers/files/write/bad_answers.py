@@ -41,6 +41,8 @@ def check_answer(original: Exchange) -> None:
         raise BadAnswer("the answer was refused or filtered")
     if reason not in NORMAL_ENDINGS or any(map(_is_broken_call, parts)):
         raise BadAnswer(STOPPED_SHORT)
+    if all(part["type"] == "reasoning" or (part["type"] in ("text", "refusal") and not part["text"]) for part in parts):
+        raise Skipped("the answer is empty")
 
 
 def as_received(original: Exchange) -> Exchange:

@@ -8,9 +8,10 @@ from milena.workers.exchanges.exchange import Exchange, as_list, as_object
 from milena.workers.exchanges.json_text import decoded
 from milena.workers.exchanges.otlp.log_events import CHOICE, TURNS, body_of, name_of
 from milena.workers.exchanges.readers.conventions import attributes as shared
-from milena.workers.exchanges.rebuild.answers import count, set_answer
+from milena.workers.exchanges.rebuild.answers import set_answer
 from milena.workers.exchanges.rebuild.chat_turns import nested_call
 from milena.workers.exchanges.rebuild.requests import dialect, logged_request
+from milena.workers.exchanges.rebuild.usage import count
 
 _CONVERSE_SETTINGS = {"max_tokens": "maxTokens", "temperature": "temperature", "top_p": "topP", "stop": "stopSequences"}
 
@@ -34,7 +35,7 @@ def read(attributes: Json, events: list[Json]) -> Exchange:
             exchange.request["response_format"] = {"type": "json_object"}
 
     facts = shared.answer_facts(attributes)
-    facts.finish = next((choice["finish_reason"] for choice in choices if choice.get("finish_reason")), facts.finish)
+    facts.endings += [choice.get("finish_reason") for choice in choices[:1]]
     if is_bedrock and any("tool_calls" in as_object(choice.get("message")) for choice in choices):
         exchange.log.lacks("any text beside the answer's calls")
     set_answer(exchange, [_choice(choice, position) for position, choice in enumerate(choices)], facts)

@@ -1,63 +1,56 @@
-"""OpenTelemetry's GenAI convention, as the official instrumentations and OpenLLMetry write it."""
+"""OpenTelemetry's GenAI convention, as the official instrumentations, OpenLLMetry, Logfire and frameworks write it."""
 
 from typing import Any, cast
 
-from milena.ir.model import (
-    Choice,
-    Json,
-    Media,
-    MediaKind,
-    Message,
-    OutputFormat,
-    Part,
-    Raw,
-    Reasoning,
-    Refusal,
-    Response,
-    Role,
-    Settings,
-    Text,
-    ToolCall,
-)
+from milena.ir.model import Choice, Json, Message, OutputFormat, Response, Settings, ToolChoice
 from milena.workers.exchanges.exceptions import Rejected, Skipped
 from milena.workers.exchanges.exchange import Exchange, as_list, as_object, as_text
 from milena.workers.exchanges.json_text import decoded, parse
 from milena.workers.exchanges.readers.base import NOT_A_CALL
 from milena.workers.exchanges.readers.conventions.attributes import NO_MESSAGES, answer_facts, settings
-from milena.workers.exchanges.rebuild.answers import finish_of, set_ir_answer
+from milena.workers.exchanges.readers.conventions.genai_parts import read_message, read_parts
+from milena.workers.exchanges.rebuild.answers import set_ir_answer
 from milena.workers.exchanges.rebuild.conversations import Conversation, text_of
+from milena.workers.exchanges.rebuild.endings import BROKEN_OFF, finish_of
+from milena.workers.exchanges.rebuild.usage import count
 
 _CALLS = (None, "chat", "generate_content", "text_completion")
-_ROLES: dict[Any, Role] = {
-    "system": "system",
-    "developer": "developer",
-    "user": "user",
-    "tool": "user",
-    "assistant": "assistant",
-    "model": "assistant",
-}
-_MEDIA: dict[Any, MediaKind] = {"image": "image", "audio": "audio", "video": "video"}
+_SIGNS_OF_FAILURE = ("error.type", "logfire.exception.fingerprint")
+_TOKENS_AROUND_AN_ANSWER = 64
 
 
-def read(attributes: Json) -> Exchange:
+def read(attributes: Json, tool_choice: ToolChoice | None = None) -> Exchange:
     if attributes.get("gen_ai.operation.name") not in _CALLS:
         raise Skipped(NOT_A_CALL)
     if not attributes.get("gen_ai.input.messages"):
         raise Skipped(NO_MESSAGES)
+    if _only_opens_a_stream(attributes):
+        raise Skipped("the start of a stream, which a later record holds whole")
+    if attributes.get("anthropic.content.truncated"):
+        raise Rejected("not-replayable", "Anthropic's SDK cut this span's content; raise its max_content_bytes")
+    if attributes.get("gen_ai.request.previous_response.id"):
+        raise Rejected("not-replayable", "part of this conversation is held by the provider, and is not in the span")
     exchange = Exchange(format="ir")
     conversation = _conversation(attributes)
     request = conversation.request
-    request.model = as_text(attributes.get("gen_ai.request.model"))
+    request.model, request.tool_choice = as_text(attributes.get("gen_ai.request.model")), tool_choice
     request.settings = cast(Settings, settings(attributes))
     request.spelling = {name: f"gen_ai.request.{name}" for name in request.settings}  # for the paths of losses
     request.output_format = _output_format(attributes, exchange)
     exchange.request = conversation.body()
-    exchange.log.lacks("tool_choice" if request.tools else "any tool definitions")
-    if choices := _choices(attributes, conversation):
+    if tool_choice is None:
+        exchange.log.lacks("tool_choice" if request.tools else "any tool definitions")
+    if choices := _choices(attributes):
         set_ir_answer(exchange, Response(choices), answer_facts(attributes))
     else:
         exchange.answer.missing = "the span does not hold the answer"
     return exchange
+
+
+def _only_opens_a_stream(attributes: Json) -> bool:
+    """Logfire ends the span when a stream begins. A log record then repeats the prompt, and has the answer."""
+    is_logfires = attributes.get("logfire.span_type") in ("span", "pending_span") and "request_data" in attributes
+    return is_logfires and not any(attributes.get(name) for name in ("gen_ai.output.messages", *_SIGNS_OF_FAILURE))
 
 
 def _listed(attributes: Json, name: str) -> list[Any]:
@@ -68,74 +61,62 @@ def _listed(attributes: Json, name: str) -> list[Any]:
 
 def _conversation(attributes: Json) -> Conversation:
     conversation = Conversation()
-    path = "request.gen_ai.system_instructions"
-    system = attributes.get("gen_ai.system_instructions")
-    if parts := as_list(decoded(system)):
-        conversation.add("system", _parts(parts, conversation, path), path)
-    elif system != "[]":
-        conversation.say("system", system or None, path)
-    for position, message in enumerate(map(as_object, _listed(attributes, "gen_ai.input.messages"))):
-        path = f"request.gen_ai.input.messages.{position}"
-        role = _ROLES.get(as_text(message.get("role")))
-        if role is None or not isinstance(message.get("parts"), list):
-            raise Rejected("invalid-shape", f"{path}: expected a message with a known role and parts")
-        conversation.add(role, _parts(message["parts"], conversation, f"{path}.parts"), path)
+    name = "gen_ai.system_instructions"
+    system = attributes.get(name)
+    if isinstance(system, str) and not system.startswith(('[{"', "[]", "[\n")):
+        conversation.say("system", system, f"request.{name}")
+    elif parts := _listed(attributes, name):
+        conversation.add("system", read_parts(parts, f"request.{name}"), f"request.{name}")
+    for position, given in enumerate(_listed(attributes, "gen_ai.input.messages")):
+        message = read_message(as_object(given), f"request.gen_ai.input.messages.{position}")
+        conversation.add(message.role, message.parts, message.path)
     conversation.offer(attributes.get("gen_ai.tool.definitions"), "request.gen_ai.tool.definitions")
     return conversation
 
 
-def _choices(attributes: Json, conversation: Conversation) -> list[Choice]:
-    choices = []
-    for position, message in enumerate(map(as_object, _listed(attributes, "gen_ai.output.messages"))):
-        path = f"response.gen_ai.output.messages.{position}"
-        parts = _parts(as_list(message.get("parts")), conversation, f"{path}.parts")
-        choices.append(Choice([Message("assistant", parts, path=path)], finish_of(message.get("finish_reason"))))
-    return choices
+def _choices(attributes: Json) -> list[Choice]:
+    listed = [as_object(message) for message in _listed(attributes, "gen_ai.output.messages")]
+    messages = [
+        read_message(message | {"role": "assistant"}, f"response.gen_ai.output.messages.{position}")
+        for position, message in enumerate(listed)
+    ]
+    words = [message.get("finish_reason") for message in listed]
+    if set(map(str, words)) == {""}:  # OpenLLMetry's word for an ending that it never saw
+        words = [BROKEN_OFF] * len(words)
+    if _are_choices(attributes, listed):
+        return [Choice([message], finish_of(word)) for message, word in zip(messages, words, strict=True)]
+    if not messages:
+        return []
+    if _is_only_the_last_chunk(attributes, listed):
+        words.append(BROKEN_OFF)
+    parts = [part for message in messages for part in message.parts]
+    return [Choice([Message("assistant", parts, path=messages[0].path)], finish_of(*words))]
 
 
-def _parts(given: list[Any], conversation: Conversation, path: str) -> list[Part]:
-    parts = [_part(as_object(part), conversation, f"{path}.{position}") for position, part in enumerate(given)]
-    # The official instrumentation lists a turn's calls before its text, which is not how any model gives them.
-    return sorted(parts, key=lambda part: type(part) is ToolCall)
+def _are_choices(attributes: Json, messages: list[Json]) -> bool:
+    """Otherwise they are the items of one answer, as Logfire saves those of Responses."""
+    if len(messages) < 2 or attributes.get("openai.api.type") == "responses":
+        return False
+    if asked_for := count(attributes.get("gen_ai.request.choice.count")):
+        return asked_for > 1
+    if reasons := as_list(decoded(attributes.get("gen_ai.response.finish_reasons"))):
+        return len(reasons) == len(messages)
+    return all(any(as_object(part).get("type") == "text" for part in as_list(each.get("parts"))) for each in messages)
 
 
-def _part(part: Json, conversation: Conversation, path: str) -> Part:
-    content = part.get("content")
-    kind = _MEDIA.get(as_text(part.get("modality")), "file")
-    media_type = as_text(part.get("mime_type"))
-    match part.get("type"):
-        case "text" if content is not None:
-            return Text(text_of(content), path=path)
-        case "reasoning":
-            return Reasoning(text_of(content or ""), path=path)
-        case "refusal":
-            return Refusal(text_of(content or ""), path=path)
-        case "tool_call":
-            return conversation.call(part, path)
-        case "tool_call_response":
-            result = _result_parts(part.get("response", part.get("result")), path)
-            return conversation.result(result, path, as_text(part.get("id")))
-        case "blob" if as_text(content):
-            return Media(kind, media_type, data=content, path=path)
-        case "uri" if str(part.get("uri")).startswith("data:") and ";base64," in part["uri"]:
-            head, _, data = part["uri"].partition(";base64,")
-            return Media(kind, head.removeprefix("data:"), data=data, path=path)
-        case "uri" if as_text(part.get("uri")):
-            return Media(kind, media_type, url=part["uri"], path=path)
-        case "file" if as_text(part.get("file_id")):
-            return Media(kind, media_type, file_id=part["file_id"], path=path)
-    return Raw("ir", part, path=path)
-
-
-def _result_parts(response: Any, path: str) -> list[Part]:
-    """A result is any value. A list of text blocks is the provider's own way to hold several texts."""
-    blocks = [as_object(block) for block in as_list(response)]
-    if blocks and all(block.get("type") == "text" for block in blocks):
-        return [Text(text_of(block.get("text", block.get("content", ""))), path=path) for block in blocks]
-    return [] if response is None else [Text(text_of(response), path=path)]
+def _is_only_the_last_chunk(attributes: Json, messages: list[Json]) -> bool:
+    """OpenLLMetry keeps no more of Gemini's stream, unmarked. That shows only where tokens outnumber bytes."""
+    if attributes.get("gen_ai.provider.name") != "gcp.gen_ai" or "gen_ai.usage.total_tokens" not in attributes:
+        return False
+    saved = len(text_of([message.get("parts") for message in messages]).encode())
+    return count(attributes.get("gen_ai.usage.output_tokens")) > saved + _TOKENS_AROUND_AN_ANSWER
 
 
 def _output_format(attributes: Json, exchange: Exchange) -> OutputFormat | None:
+    pydantics = as_object(decoded(attributes.get("model_request_parameters")))
+    if pydantics.get("output_mode") == "native" and (wanted := as_object(pydantics.get("output_object"))):
+        path = "request.model_request_parameters.output_object"
+        return OutputFormat("schema", as_object(wanted.get("json_schema")), as_text(wanted.get("name")), path=path)
     path = "request.gen_ai.request.structured_output_schema"
     if given := as_object(decoded(attributes.get("gen_ai.request.structured_output_schema"))):
         wrapped = as_object(given.get("json_schema")) or given

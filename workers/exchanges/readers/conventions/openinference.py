@@ -1,50 +1,96 @@
 """OpenInference, the convention of Arize Phoenix. Where a span has the provider's whole bodies, they are preferred."""
 
+from typing import Any
+
 from milena.ir.model import Json
 from milena.workers.exchanges.exceptions import Rejected, Skipped
-from milena.workers.exchanges.exchange import Exchange, as_object
+from milena.workers.exchanges.exchange import Exchange, as_list, as_object
 from milena.workers.exchanges.json_text import decoded
 from milena.workers.exchanges.readers.base import NOT_A_CALL
 from milena.workers.exchanges.readers.conventions.attributes import CUT, NO_MESSAGES, numbered, whole_turns
-from milena.workers.exchanges.rebuild.answers import AnswerFacts, is_whole_answer, set_answer, usage_at
+from milena.workers.exchanges.rebuild import langchain
+from milena.workers.exchanges.rebuild.answers import AnswerFacts, is_whole_answer, set_answer
+from milena.workers.exchanges.rebuild.checks import unread
 from milena.workers.exchanges.rebuild.requests import CONVERSATION_MEMBERS, is_turns, logged_request
+from milena.workers.exchanges.rebuild.usage import usage_at
 
 _USAGE = ("prompt", "completion", "prompt_details.cache_read", "completion_details.reasoning")
+_CONVERSE_SETTINGS = ("maxTokens", "temperature", "topP", "stopSequences")
 _HIDDEN = "__REDACTED__"
 
 
 def read(attributes: Json, is_cut: bool) -> Exchange:
     if attributes["openinference.span.kind"] != "LLM":
         raise Skipped(NOT_A_CALL)
-    exchange = _request(attributes, is_cut)
-    usage = usage_at(attributes, *(f"llm.token_count.{name}" for name in _USAGE))
-    facts = AnswerFacts(None, attributes.get("llm.model_name"), usage, attributes.get("llm.finish_reason"))
+    parameters = as_object(decoded(attributes.get("llm.invocation_parameters")))
+    exchange = _request(attributes, {"model": attributes.get("llm.model_name")} | parameters, is_cut)
+    counts = {name.removeprefix("llm.token_count."): value for name, value in attributes.items()}
+    usage = usage_at(counts, *_USAGE, written="prompt_details.cache_write", total="total")
+    facts = AnswerFacts(None, attributes.get("llm.model_name"), usage, [attributes.get("llm.finish_reason")])
     answer = decoded(attributes.get("output.value"))
-    if not is_whole_answer(answer):
-        answer = _one_answer([_turn(turn) for turn in numbered(attributes, "llm.output_messages")])
+    if langchain.is_result(answer):
+        langchain.set_result(exchange, answer, facts)
+        return exchange
+    facts.saves_ending = parameters.get("stream") is True or exchange.format == "bedrock"  # Converse always says.
+    if not is_whole_answer(answer) and not (exchange.format == "bedrock" and _is_converse([answer])):
+        _refuse_cut_texts(attributes, "output")
+        messages = numbered(attributes, "llm.output_messages")
+        answer = _one_answer([_turn(turn) | _thoughts(turn) for turn in messages])
     set_answer(exchange, answer, facts)
     return exchange
 
 
-def _request(attributes: Json, is_cut: bool) -> Exchange:
+def _request(attributes: Json, members: Json, is_cut: bool) -> Exchange:
     provider = attributes.get("llm.system") or attributes.get("llm.provider")
-    members = {"model": attributes.get("llm.model_name")}
-    members |= as_object(decoded(attributes.get("llm.invocation_parameters")))
-    body = as_object(decoded(attributes.get("input.value")))
+    given = decoded(attributes.get("input.value"))
+    body = as_object(given)
+    if messages := langchain.conversation_in(body):
+        metadata = {"ls_provider": provider} | as_object(decoded(attributes.get("metadata")))
+        return langchain.read_request(messages, members, metadata)
     is_responses_prompt = "model" in body and isinstance(body.get("input"), str)
     if is_responses_prompt or any(is_turns(body.get(name)) for name in CONVERSATION_MEMBERS):
         return logged_request(body, members, provider)
 
     if is_cut:
         raise Rejected("not-replayable", CUT)
-    turns = [_turn(turn) for turn in whole_turns(attributes, "llm.input_messages")]
-    if not turns:
+    _refuse_cut_texts(attributes, "input")
+    flat_turns = whole_turns(attributes, "llm.input_messages")
+    tools = [decoded(tool.get("tool.json_schema")) for tool in numbered(attributes, "llm.tools")]
+    if _is_converse(given):
+        return _converse_request(given, flat_turns, tools, members)
+    if not flat_turns:
         raise Skipped(NO_MESSAGES)
-    if any(turn["content"] == _HIDDEN for turn in turns):
-        raise Rejected("not-replayable", "OpenInference hid the text of this request")
-    if tools := [decoded(tool.get("tool.json_schema")) for tool in numbered(attributes, "llm.tools")]:
-        members["tools"] = tools
-    return logged_request(turns, members, provider)
+    return logged_request([_turn(turn) for turn in flat_turns], members | ({"tools": tools} if tools else {}), provider)
+
+
+def _refuse_cut_texts(attributes: Json, side: str) -> None:
+    """A limit on the length of attributes leaves the whole body as broken JSON, and any text as long as that is cut."""
+    whole = attributes.get(f"{side}.value")
+    if isinstance(whole, str) and attributes.get(f"{side}.mime_type") == "application/json" and decoded(whole) is whole:
+        texts = (value for name, value in attributes.items() if name.startswith(f"llm.{side}_messages."))
+        if whole != _HIDDEN and any(len(str(text)) >= len(whole) for text in texts):
+            raise Rejected("not-replayable", f"the span's {side} is cut; raise OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT")
+
+
+def _is_converse(turns: Any) -> bool:
+    """Its blocks have no `type`."""
+    blocks = [block for turn in as_list(turns) for block in as_list(as_object(turn).get("content"))]
+    return bool(blocks) and all(isinstance(block, dict) and "type" not in block for block in blocks)
+
+
+def _converse_request(turns: list[Any], flat_turns: list[Json], tools: list[Any], members: Json) -> Exchange:
+    """The body has the turns alone. The system prompt is only among the flat ones."""
+    system = [flat for flat in flat_turns if flat.get("message.role") == "system"]
+    texts = [each.get("message_content.text") for flat in system for each in numbered(flat, "message.contents")]
+    texts = texts or [flat.get("message.content") for flat in system]
+    choice = members.pop("toolChoice", None) or members.pop("tool_choice", None)
+    settings = {name: members.pop(name) for name in _CONVERSE_SETTINGS if name in members}
+    members |= {
+        "inferenceConfig": settings,
+        "system": [{"text": text} for text in texts] or None,
+        "toolConfig": {"tools": tools, "toolChoice": choice} if tools else None,
+    }
+    return logged_request(turns, members)
 
 
 def _turn(flat: Json) -> Json:
@@ -69,9 +115,18 @@ def _part(flat: Json) -> Json | None:
     """None for the model's reasoning, and for a call, which `tool_calls` has too."""
     if url := flat.get("message_content.image.image.url"):
         return {"type": "image_url", "image_url": {"url": url}}
-    if flat.get("message_content.type", "text") == "text" and "message_content.text" in flat:
+    kind = flat.get("message_content.type", "text")
+    if kind == "text" and "message_content.text" in flat:
         return {"type": "text", "text": flat["message_content.text"]}
-    return None
+    if kind in ("reasoning", "tool_use"):
+        return None
+    raise unread("llm.messages.contents", kind)
+
+
+def _thoughts(flat: Json) -> Json:
+    parts = (part for part in numbered(flat, "message.contents") if part.get("message_content.type") == "reasoning")
+    text = "".join(str(part.get("message_content.text", "")) for part in parts)
+    return {"reasoning_content": text} if text else {}
 
 
 def _one_answer(turns: list[Json]) -> Json | list[Json]:
@@ -81,4 +136,5 @@ def _one_answer(turns: list[Json]) -> Json | list[Json]:
         return turns
     calls = [call for turn in turns for call in turn.get("tool_calls", ())]
     text = "".join(turn["content"] for turn in turns if isinstance(turn["content"], str))
-    return {"role": "assistant", "content": text or None, "tool_calls": calls}
+    thoughts = "".join(turn.get("reasoning_content", "") for turn in turns)
+    return {"role": "assistant", "content": text or None, "tool_calls": calls, "reasoning_content": thoughts or None}

@@ -32,7 +32,7 @@ def read(attributes: Json, is_cut: bool) -> Exchange:
 
     facts = shared.answer_facts(attributes)
     choices = [each for each in shared.numbered(attributes, "gen_ai.completion") if each.get("role") != "thinking"]
-    facts.finish = next((each["finish_reason"] for each in choices if each.get("finish_reason")), facts.finish)
+    facts.endings += [each.get("finish_reason") for each in choices[:1]]
     answers = [_turn(each, "assistant") | {"content": each.get("content") or None} for each in choices]
     set_answer(exchange, answers, facts)
     return exchange
