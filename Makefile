@@ -9,12 +9,12 @@ COMPILED := PYTHONPATH=$(CURDIR)/build/compiled
 
 # Makes its targets at the same time, prints each one's output when it ends, and fails if any of them does.
 SIDE_BY_SIDE := --jobs --keep-going --no-print-directory $(if $(filter output-sync,$(.FEATURES)),--output-sync)
-CHECKS := conformance-reported conformance-sources conformance-judge
+CHECKS := conformance-reported conformance-sources conformance-traces conformance-judge
 
 # Each of the tests' processes would otherwise compile every test file again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-compiled test-uncompiled test-core test-tools agents lint conformance $(CHECKS) bench docs clean
+.PHONY: demo test test-compiled test-uncompiled test-core test-tools agents tracers lint conformance $(CHECKS) bench docs clean
 
 demo: .venv/run.stamp
 	$(BIN)/milena demo
@@ -41,6 +41,10 @@ test-tools: .venv/dev.stamp
 agents: .venv/dev.stamp build/agents/installed.stamp
 	$(BIN)/python -c 'from milena.topics.broker.install import find_jars; find_jars()'
 	unshare --map-root-user --net sh -c 'PATH=$$PATH:/usr/sbin:/sbin; ip link set lo up && $(BIN)/pytest -q tests/agents'
+
+# Real tracers around the providers' SDKs, likewise with only loopback.
+tracers: .venv/dev.stamp build/tracers/installed.stamp
+	unshare --map-root-user --net sh -c 'PATH=$$PATH:/usr/sbin:/sbin; ip link set lo up && $(BIN)/pytest -q tests/tracers'
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -104,6 +108,11 @@ build/agents/installed.stamp: tests/agents/package.json
 	mkdir -p $(@D)
 	cp $< $(@D)
 	cd $(@D) && npm install --no-package-lock --no-audit --no-fund
+	touch $@
+
+build/tracers/installed.stamp: tests/tracers/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile --requirement $<
 	touch $@
 
 # The gateways that the pipeline is measured against. LiteLLM's proxy needs other versions of what the tests use.
