@@ -1,8 +1,8 @@
 """Holds one call to its caller's budget and rate, and charges its attempts.
 
-A call is checked before it joins the throttle's queue, so one that waits for its caller takes nobody's turn. Its budget
-is checked again when its turn comes. An attempt then keeps its slot until Kafka has its cost. So a budget is overshot
-only by the calls that were under way.
+A call is checked before it joins the throttle's queue, so one that waits for its caller takes nobody's turn. It is
+checked again when its turn comes, and only then counts for the rate. An attempt then keeps its slot until Kafka has its
+cost. So a budget is overshot only by the calls that were under way.
 
 What a provider has not reported is estimated from the length of the text. Otherwise a caller could have its answers for
 nothing, by hanging up just before each stream's usage.
@@ -38,7 +38,7 @@ class CallQuota:
         """It was turned away because its budget could not be charged for this model."""
         self._quotas, self._caller, self._ticket = quotas, request.call.caller_name, ticket
         self._is_free = request.operation == "count_tokens"
-        self._counts_for_rate = not request.call.failovers  # Otherwise its first choice has counted it.
+        self._is_counted = bool(request.call.attempts)  # for its caller's rate, here or by an earlier choice
         self._was_withheld = False
         self._answered_bytes = 0
 
@@ -48,33 +48,48 @@ class CallQuota:
 
     async def permit(self, throttle: Throttle, has_fallback: bool, provider: Callable[[], Provider]) -> Permit | None:
         """`Throttle.permit`, within the caller's limits. A reload may change `provider`. Raises OverQuota."""
-        self._ticket.is_withheld = self._is_withheld
-        try:
-            return await self._permit(throttle, has_fallback, provider)
-        finally:
-            self._ticket.is_withheld = None  # The two would keep each other, and the body, until the next collection.
-
-    async def _permit(self, throttle: Throttle, has_fallback: bool, provider: Callable[[], Provider]) -> Permit | None:
-        quotas, caller, ticket = self._quotas, self._caller, self._ticket
         while True:
-            if not self._is_free:
-                await quotas.await_budget(
-                    caller, ticket.is_batch, ticket.request_time / 1000, lambda: provider().wait_hours
-                )
-            if self._counts_for_rate and quotas.is_counting:
-                await quotas.await_rate(caller, ticket.is_batch)
-                self._counts_for_rate = False
-            self.lacks_price = self.has_budget and not has_price(provider(), ticket.model)
-            if self.lacks_price:
-                return None
-            self._was_withheld = False
-            permit = await throttle.permit(ticket, has_fallback)
+            self._was_withheld, self._ticket.is_withheld = False, self._is_withheld
+            try:
+                if self._quotas.is_counting:
+                    permit = await self._permit_within_quota(throttle, has_fallback, provider)
+                else:  # A reload may bring a quota while it waits.
+                    permit = await throttle.permit(self._ticket, has_fallback)
+            finally:
+                self._ticket.is_withheld = None  # Else the two would keep each other until the next collection.
             if not self._was_withheld:
                 return permit
 
+    async def _permit_within_quota(
+        self, throttle: Throttle, has_fallback: bool, provider: Callable[[], Provider]
+    ) -> Permit | None:
+        quotas, caller, ticket = self._quotas, self._caller, self._ticket
+        if self.has_budget:
+            came_at = ticket.request_time / 1000
+            await quotas.await_budget(caller, ticket.is_batch, came_at, lambda: provider().wait_hours)
+        self.lacks_price = self.has_budget and not has_price(provider(), ticket.model)
+        if self.lacks_price:
+            return None
+        if self._is_counted:
+            return await throttle.permit(ticket, has_fallback)
+        async with quotas.room_in_rate(caller, ticket.model, ticket.is_batch):
+            permit = await throttle.permit(ticket, has_fallback)
+        if permit is None:
+            return None
+        try:
+            self._is_counted = await quotas.claim(caller)
+        finally:
+            if not self._is_counted:
+                throttle.release(permit)
+        self._was_withheld = not self._is_counted
+        return permit if self._is_counted else None
+
     def _is_withheld(self) -> bool:
         """The throttle asks this when the call's turn has come."""
-        self._was_withheld = not self._is_free and self._quotas.spent_period(self._caller) is not None
+        quotas, caller = self._quotas, self._caller
+        if quotas.is_counting:
+            is_over_budget = self.has_budget and quotas.spent_period(caller) is not None
+            self._was_withheld = is_over_budget or not (self._is_counted or quotas.seconds_until_room(caller) == 0)
         return self._was_withheld
 
     def note_output(self, data: bytes) -> None:

@@ -6,10 +6,12 @@ Executors keep them because every call passes one, also a backlog that was writt
 import asyncio
 import math
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Final
+from weakref import WeakValueDictionary
 
 from milena.ir import ErrorClass
 from milena.topics.config import Config
@@ -29,6 +31,14 @@ class OverQuota(Exception):
         self.error_class, self.retry_after = error_class, retry_after
 
 
+@dataclass
+class _Line:
+    """One caller's batch calls to one model, as they wait for its rate."""
+
+    head: asyncio.Lock = field(default_factory=asyncio.Lock)  # Only the call that holds it watches for room.
+    let_in: int = 0
+
+
 class Quotas:
     """Call `prepare` before any configuration takes effect and `review` after, and run `run` in a task."""
 
@@ -38,7 +48,7 @@ class Quotas:
         self._config, self._log = config, QuotaLog(config)
         self._opened, self._changed = asyncio.Event(), asyncio.Event()
         self._spent_since: dict[str, float] = {}  # for the callers whose batch calls wait
-        self._rate_queues: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._lines: WeakValueDictionary[tuple[str, str], _Line] = WeakValueDictionary()
         self._held: Counter[tuple[str, str]] = Counter()
 
     async def prepare(self, config: Config, resources: AsyncExitStack) -> None:
@@ -88,21 +98,40 @@ class Quotas:
                 async with asyncio.timeout(min(patience, _DAY_SECONDS - now % _DAY_SECONDS)):
                     await self._changed.wait()
 
-    async def await_rate(self, caller: str, is_batch: bool) -> None:
-        """Raises OverQuota."""
-        while limit := self._rate_of(caller):
-            if is_batch:
-                with self._holding(caller, "rate"):
-                    async with self._rate_queues[caller]:  # Only the first in line watches for room.
-                        while (limit := self._rate_of(caller)) and (
-                            pause := self._log.seconds_until_room(caller, limit)
-                        ):
-                            await asyncio.sleep(min(pause, _LOOK_SECONDS))
-            elif pause := self._log.seconds_until_room(caller, limit):
-                message = f"The caller {caller} may make {limit} requests a minute."
+    def seconds_until_room(self, caller: str, promised: int = 0) -> float:
+        """In the caller's rate, for one more call beside those that are `promised` room."""
+        limit = self._rate_of(caller)
+        return self._log.seconds_until_room(caller, limit - promised) if limit else 0.0
+
+    @asynccontextmanager
+    async def room_in_rate(self, caller: str, model: str, is_batch: bool) -> AsyncIterator[None]:
+        """A call waits for its turn within this, and then makes its `claim`. Raises OverQuota.
+
+        Only as many batch calls are let in as there is room for. They are counted by model, since one may be down.
+        """
+        if not (is_batch and self._rate_of(caller)):
+            if pause := self.seconds_until_room(caller):
+                message = f"The caller {caller} may make {self._rate_of(caller)} requests a minute."
                 raise OverQuota(message, ErrorClass.RATE_LIMIT, math.ceil(pause))
-            if not limit or await asyncio.shield(self._log.claim(caller, limit)):
-                return
+            yield
+            return
+        line = self._lines.setdefault((caller, model), _Line())
+        with self._holding(caller, "rate"):
+            async with line.head:
+                while pause := self.seconds_until_room(caller, line.let_in):
+                    await asyncio.sleep(min(pause, _LOOK_SECONDS))
+        line.let_in += 1
+        try:
+            yield
+        finally:
+            line.let_in -= 1
+
+    async def claim(self, caller: str) -> bool:
+        """Counts a call that is about to start. False if another has taken the room."""
+        limit = self._rate_of(caller)
+        if not limit:
+            return True
+        return not self.seconds_until_room(caller) and await asyncio.shield(self._log.claim(caller, limit))
 
     def charge(self, caller: str, dollars: float) -> asyncio.Task[None] | None:
         """If the caller has a budget, its attempt is under way until the task has ended."""
@@ -123,7 +152,8 @@ class Quotas:
         }
 
     def _rate_of(self, caller: str) -> int | None:
-        return self._config.callers[caller].requests_per_minute if caller in self._config.callers else None
+        rules = self._config.callers.get(caller)
+        return rules.requests_per_minute if rules else None
 
     @contextmanager
     def _holding(self, caller: str, cause: str) -> Iterator[None]:

@@ -9,9 +9,13 @@ import pytest
 
 from milena.ir import ErrorClass
 from milena.topics import SetupError
+from milena.topics.config.callers import Caller
+from milena.topics.contract import CallFacts, Envelope
 from milena.topics.ledger import CallRecord
+from milena.workers.executor.call_quota import CallQuota
 from milena.workers.executor.quota_log import QuotaLog
 from milena.workers.executor.quotas import OverQuota, Quotas
+from milena.workers.executor.throttle import Permit, Throttle, Ticket
 from tests.support.kafka import produce
 from tests.support.pipeline import provider_table
 from tests.topics.samples import provision
@@ -78,5 +82,30 @@ def test_a_batch_call_waits_for_the_next_day_and_no_longer_than_its_hours(config
             assert refusal.value.error_class is ErrorClass.QUOTA
             set_clock(2020, 2, 1)
             assert quotas.spent_period("default") is None
+
+    asyncio.run(main())
+
+
+def test_a_call_that_is_dropped_before_its_turn_uses_none_of_its_callers_rate(config):
+    config.callers["default"] = Caller(requests_per_minute=2)
+    request, provider = Envelope("request", call=CallFacts(route="default")), config.providers["p"]
+
+    async def main():
+        async with AsyncExitStack() as resources:
+            quotas, throttle = Quotas(config), Throttle("p", provider)
+            await quotas.prepare(config, resources)
+            resources.callback(asyncio.create_task(quotas.run()).cancel)
+
+            def ask(is_batch):
+                quota = CallQuota(quotas, request, Ticket("m", is_batch, 0, b""))
+                return asyncio.create_task(quota.permit(throttle, False, lambda: provider))
+
+            dropped = [ask(True) for _ in range(3)]
+            await asyncio.sleep(0)
+            for call in dropped:
+                call.cancel()
+            throttle.set_share(1, 8)
+            results = await asyncio.gather(*(ask(False) for _ in range(3)), return_exceptions=True)
+            assert [type(each) for each in results] == [Permit, Permit, OverQuota] and throttle.running == 2
 
     asyncio.run(main())
