@@ -185,7 +185,6 @@ def _check_topics(config: Config) -> None:
     if config.providers:
         roles += [(config.cancellations_topic, "the cancellations"), (config.handovers_topic, "the handovers")]
         roles.append((config.quotas_topic, "the quotas"))
-    roles += [(topic, f"the gateway's {side}") for side in SIDES for topic in config.gateway_topics(side)]
     # Routes and targets may share an output, so each is listed once.
     roles += dict.fromkeys((topic, f"an output for {side}") for (_, _, side), topic in config.outputs.items())
     for name, route in config.all_routes.items():
@@ -195,6 +194,7 @@ def _check_topics(config: Config) -> None:
             raise SetupError(f"routes.{name}.interactive needs `requests` beside it")
         if topic := config.interactive_topics.get(name):
             roles.append((topic, f"an input in routes.{name}.interactive"))
+    roles += [(topic, f"the gateway's {side}") for side in SIDES for topic in config.gateway_topics(side)]
     if not _TOPIC_NAME.fullmatch(config.prefix):
         raise SetupError(f"the prefix {config.prefix!r} must be {_TOPIC_RULE}")
     seen: dict[str, str] = {}

@@ -248,7 +248,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
             if interactive := self.interactive_topics.get(name):
                 ordinary = inputs[as_names(route.requests)[0]]
                 inputs[interactive] = msgspec.structs.replace(ordinary, topic=interactive, interactive=True)
-            if self.gateway.keys and route.requests:
+            if self.gateway.keys and as_names(route.requests):
                 ordinary, own = inputs[as_names(route.requests)[0]], self.gateway_topic(name, "requests")
                 inputs[own] = msgspec.structs.replace(ordinary, topic=own, interactive=True, of_gateway=True)
         return inputs

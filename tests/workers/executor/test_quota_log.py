@@ -55,6 +55,10 @@ def test_the_ledger_supplies_only_the_calls_that_no_executor_counted(config):
         assert [await start(0.25), await start()] == [0.75, 0.75]
         write_to_ledger(config, 1, time.time())
         assert await start() == 1.75
+        stored = {"kind": "spend", "version": 1, "caller": "default", "writer": "w", "picodollars": 250_000_000_000}
+        stored["day"] = f"{datetime.now(UTC):%Y-%m}-01"
+        produce(config.kafka.bootstrap_servers, [(config.quotas_topic, "k", stored, {})])
+        assert await start() == 2
         produce(config.kafka.bootstrap_servers, [(config.quotas_topic, "k", {"version": 2}, {})])
         with pytest.raises(SetupError, match="later release"):
             await start()

@@ -7,12 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from aiohttp import web
+from botocore.exceptions import ClientError
 
 from milena.topics import Client
 from tests.support.kafka import consume, wait_for
 from tests.support.pipeline import Pipeline, Scripted, provider_table
 from tests.topics.samples import chat_request, chat_response
 from tests.workers.gateway.test_gateway import post, sent
+from tests.workers.gateway.test_sdks import bedrock, converse
 
 KEYS = {name: f"{name}-key-0123456789abcdef" for name in ("thrifty", "steady", "hasty", "late", "narrow")}
 PRICES = "concurrency = 2\nprices.paid = { input = 100, output = 100 }"  # so a thousand tokens cost a dime
@@ -81,6 +83,8 @@ def test_a_budget_holds_across_executors_and_a_restart_and_is_refused_in_each_fo
     )
     assert json.loads(chat.text)["error"]["code"] == "insufficient_quota"
     assert json.loads(messages.text)["error"]["type"] == "billing_error"
+    with pytest.raises(ClientError, match="ServiceQuotaExceededException"):
+        converse(bedrock(pipeline.url, secret=KEYS["thrifty"]), "thrifty", "one")
     assert pipeline.provider.calls["thrifty"] == 3
 
 
