@@ -65,6 +65,12 @@ def test_the_span_says_that_a_call_failed_and_the_event_that_it_was_cut():
     assert translate("openai-chat", "--as", "fine-tuning", cut).lines == []
 
 
+def test_each_choice_has_its_own_ending():
+    second = event("gen_ai.choice", {"index": 1, "finish_reason": "length", "message": logs.CHAT_ANSWER})
+    (line,) = translate("openai-chat", save("in.jsonl", SPANS, log_export(second, *turn_events()))).lines
+    assert [choice["finish_reason"] for choice in line["response"]["choices"]] == ["stop", "length"]
+
+
 def test_bedrocks_events_give_each_call_and_result_once():
     uses = [{"toolUse": {"toolUseId": id, "name": "next_tram", "input": given}} for id, given, _ in logs.CALLS]
     results = [{"toolResult": {"toolUseId": id, "content": [{"text": result}]}} for id, _, result in logs.CALLS]
@@ -91,6 +97,8 @@ def test_turns_with_no_span_are_one_rejection_but_the_details_are_a_call():
 
 
 def test_a_call_whose_events_are_cut_or_broken_is_refused_since_a_turn_may_be_missing():
+    first, *_ = read(jsonl(SPANS, log_export(*turn_events()[:2])))
+    assert "end before its answer" in first.cause
     system, question, *rest = (jsonl(log_export(each)) for each in turn_events())
     first, *_ = read("".join([jsonl(SPANS), system, question.replace('"body":', '"body"'), *rest]))
     assert "a turn may be missing" in first.cause

@@ -66,6 +66,7 @@ def litellm():
         (LANGFUSE | {"user_id": "u1", "session_id": "s1", "tags": '["night"]'}, "t1", "o1", {"scores": None}),
         (langsmith(), "t1", "r1", {}),
         (braintrust(), "t1", "s1", {}),
+        (mlflow(), "tr-1", "0" * 15 + "1", {"tags": ["shift=night"]}),
         (litellm(), "t1", "c1", {"scores": None}),
     ],
 )

@@ -77,6 +77,8 @@ def _read(span: Json, fetch: Fetch) -> Exchange:
     failed_by_its_event = log_events.NO_SPAN_MEMBER in span and "error.type" in attributes
     if status.get("code", status.get("status_code")) in _FAILED or failed_by_its_event:
         _set_failure(exchange, span, attributes)
+    elif turn_events and not exchange.answered:
+        raise Rejected("not-replayable", "this call's log events end before its answer, so turns may be missing too")
     return exchange
 
 

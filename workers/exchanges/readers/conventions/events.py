@@ -83,4 +83,5 @@ def _choice(body: Json, position: int) -> Json:
         message |= {"content": "".join(texts)} | ({"reasoning_content": "".join(thoughts)} if thoughts else {})
     if calls := as_list(message.get("tool_calls")):
         message["tool_calls"] = [nested_call(call) for call in calls]
-    return {"index": position, "message": message}
+    # Only Chat has several choices. The first one's ending is weighed with the span's, in any provider's words.
+    return {"index": position, "message": message} | ({"finish_reason": body.get("finish_reason")} if position else {})
