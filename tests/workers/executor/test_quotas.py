@@ -1,4 +1,4 @@
-"""Callers' budgets and rates, through two executors that have a provider each, and two gateways."""
+"""Callers' budgets and rates, through two executors that have a provider each, and a gateway."""
 
 import asyncio
 import json
@@ -53,9 +53,11 @@ def pipeline(kafka, tmp_path_factory):
             pipeline.provider = provider
             pipeline.executors = [pipeline.start("execute", "--provider", name) for name in "ab"]
             pipeline.start("worker")
-            pipeline.url = pipeline.start_gateway().url
+            gateway = pipeline.start_gateway()
             for service in pipeline.services:
                 service.ready()
+            wait_for(lambda: gateway.metric("milena_gateway_provider_reachable") == 2, "the gateway to see both")
+            pipeline.url = gateway.url
             yield pipeline
 
 
