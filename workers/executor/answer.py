@@ -84,6 +84,10 @@ class AnswerWriter:
         self._unconfirmed: deque[asyncio.Future[None]] = deque()
         self._is_refused = False
 
+    def note_rejection(self, code: str) -> None:
+        """Its error is for its caller's own limits, and says nothing of the provider."""
+        self._shared.rejected = code
+
     async def write_chunk(self, data: bytes, at_once: bool) -> None:
         if self._is_refused:
             raise Unsendable(_REFUSED)

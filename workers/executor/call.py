@@ -214,6 +214,7 @@ class ProviderCall:
         except OverQuota as refusal:
             self._ending = self._own_failure(str(refusal), refusal.error_class)
             self._ending.retry_after = refusal.retry_after
+            self._writer.note_rejection("over-quota")
             return Event.STOPPED
         if permit and services.client and services.provider.format == self._format:
             self._permit, self._client = permit, services.client
@@ -226,6 +227,7 @@ class ProviderCall:
         elif self._quota.lacks_price:
             message = f"A caller with a budget needs a model with a price. Add one to providers.{services.name}.prices."
             self._ending = self._own_failure(message, ErrorClass.PERMISSION)
+            self._writer.note_rejection("not-allowed")
         return Event.TURNED_AWAY
 
     async def _back_off(self) -> Event:

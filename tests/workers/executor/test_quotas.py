@@ -57,7 +57,7 @@ def pipeline(kafka, tmp_path_factory):
             for service in pipeline.services:
                 service.ready()
             wait_for(lambda: gateway.metric("milena_gateway_provider_reachable") == 2, "the gateway to see both")
-            pipeline.url = gateway.url
+            pipeline.gateway, pipeline.url = gateway, gateway.url
             yield pipeline
 
 
@@ -96,6 +96,7 @@ def test_a_rate_is_for_all_executors_together(pipeline):
     assert sorted(answer.status for answer in answers) == [200] * 5 + [429] * 11
     assert all(0 < int(answer.headers["Retry-After"]) <= 60 for answer in answers if answer.status == 429)
     assert pipeline.provider.calls["steady"] == 5
+    assert pipeline.gateway.metric("milena_gateway_calls_total", caller="steady", outcome="rejected") == 11
 
 
 def test_streams_that_are_abandoned_before_their_usage_use_up_a_budget(pipeline):
