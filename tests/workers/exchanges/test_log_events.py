@@ -137,6 +137,12 @@ def test_content_that_is_only_a_reference_is_said_to_be_missing(name):
     assert "only a reference" in (item.answer.missing if "output" in name else item.cause)
 
 
+def test_braintrusts_attachment_is_said_to_be_missing():
+    image = {"type": "image_url", "image_url": {"url": {"type": "braintrust_attachment", "key": "k1"}}}
+    (problem,) = read(jsonl(logs.braintrust([turn("user", [image])], logs.CHOICES, {"model": logs.GPT})))
+    assert "only a reference" in problem.cause
+
+
 @pytest.mark.parametrize(
     "stored",
     [bytes, gzip.compress, lambda export: len(export).to_bytes(4) + export],

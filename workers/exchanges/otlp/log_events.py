@@ -59,9 +59,9 @@ def lacks_content(span: Json) -> bool:
 
 
 def span_key(record: Json) -> str | None:
-    """What a span and its events have in common. Hexadecimal digits may be in either case."""
+    """What a span and its events have in common. Hexadecimal digits may be in either case, and zeros mean no span."""
     trace, span = ids_of(record)
-    return f"{trace}-{span}".lower() if span else None
+    return f"{trace}-{span}".lower() if (trace + span).strip("0") and span else None
 
 
 def joined(span: Json | None, events: Iterable[tuple[str, Json]]) -> Json:

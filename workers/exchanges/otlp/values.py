@@ -26,8 +26,8 @@ def value_of(typed: Any) -> Any:
 
 
 def ids_of(record: Json) -> tuple[str, str]:
-    """Those of its trace and its span. Either is empty if there is none, which an event may spell as zeros."""
+    """Those of its trace and its span. Either is empty if there is none."""
     ids = record | as_object(record.get("context"))
     given = (as_text(ids.get(f"{kind}Id") or ids.get(f"{kind}_id")) or "" for kind in ("trace", "span"))
-    trace, span = (each.removeprefix("0x") if each.strip("0x") else "" for each in given)
+    trace, span = (each.removeprefix("0x") for each in given)
     return trace, span

@@ -1,7 +1,11 @@
 """Braintrust's spans. The request's settings are in `metadata`, and `output` is a piece of the response."""
 
+import re
+
+import msgspec
+
 from milena.ir.model import Json
-from milena.workers.exchanges.exceptions import Skipped
+from milena.workers.exchanges.exceptions import Rejected, Skipped
 from milena.workers.exchanges.exchange import Exchange, as_object
 from milena.workers.exchanges.json_text import decoded
 from milena.workers.exchanges.readers.base import NOT_A_CALL, Fetch, Reader
@@ -10,6 +14,7 @@ from milena.workers.exchanges.rebuild.failures import set_failure
 from milena.workers.exchanges.rebuild.requests import is_turns, logged_request
 from milena.workers.exchanges.rebuild.usage import usage_at
 
+_ATTACHMENT = re.compile(rb'[{,]"type":"(braintrust|external)_attachment"')
 _USAGE = ("prompt_tokens", "completion_tokens", "prompt_cached_tokens", "completion_reasoning_tokens")
 
 
@@ -26,6 +31,8 @@ def _read(record: Json, fetch: Fetch) -> Exchange:
     if span.get("type") != "llm" or is_other_api or "embedding_length" in as_object(decoded(record.get("output"))):
         raise Skipped(NOT_A_CALL)
     conversation = record.get("input")
+    if _ATTACHMENT.search(msgspec.json.encode(decoded(conversation))):
+        raise Rejected("not-replayable", "input: a medium is missing: it is only a reference, and none is fetched")
     if is_turns(turns := decoded(conversation)):
         conversation = turns
     exchange = logged_request(conversation, metadata, metadata.get("provider"))

@@ -9,7 +9,7 @@ REPEAT = Problem("skipped", "a call that was in an earlier record too", skipped=
 
 
 class SeenCalls:
-    """Their identities (see exchanges/origins.py), on disk. With no database, in a private temporary file."""
+    """Their identities (see exchanges/readers/origins.py), on disk. With no database, in a private temporary file."""
 
     def __init__(self, database: sqlite3.Connection | None = None) -> None:
         self._database, self._has_table = database, False
