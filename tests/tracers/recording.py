@@ -13,6 +13,7 @@ SDKS = ("chat", "responses", "anthropic", "gemini", "bedrock")
 LANGCHAIN = tuple(f"langchain_{api}" for api in SDKS[:4])
 APIS = {
     "opentelemetry": SDKS,
+    "events": SDKS,
     "openllmetry": SDKS,
     "openinference": (*SDKS, *LANGCHAIN),
     "nested": SDKS[:2],

@@ -15,8 +15,8 @@ BROKEN = "streamed_broken"
 # Facts that are not in the export, or that the tracer got wrong with no sign of it.
 NOT_SAVED = {
     "*-langchain_chat opentelemetry-chat opentelemetry-responses openllmetry-responses": "reasoning",
-    "langfuse-chat logfire-pydantic_responses": "reasoning",
-    "opentelemetry-* openllmetry-* logfire-[acgr]* langfuse-responses": "schema",
+    "events-chat events-responses langfuse-chat logfire-pydantic_responses": "reasoning",
+    "opentelemetry-* events-* openllmetry-* logfire-[acgr]* langfuse-responses": "schema",
     "openllmetry-* langfuse-chat": "stop",
     "openllmetry-chat openllmetry-gemini": "limit",
     "openllmetry-gemini": "temperature",

@@ -11,9 +11,12 @@ from contextlib import contextmanager
 from importlib import import_module
 
 import application
-from google.protobuf.json_format import MessageToDict
-from opentelemetry import trace
+from google.protobuf.json_format import MessageToJson
+from opentelemetry import _logs, trace
+from opentelemetry.exporter.otlp.proto.common._log_encoder import encode_logs
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.sdk._logs import LoggerProvider
+from opentelemetry.sdk._logs.export import InMemoryLogRecordExporter, SimpleLogRecordProcessor
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -22,6 +25,7 @@ TRACER, API, URL, FILE = sys.argv[1:]
 SDK = "langchain" if API.startswith("langchain") else {"chat": "openai", "responses": "openai"}.get(API, API)
 # The official instrumentation names an older release of Google's SDK than the frameworks need.
 OPTIONS = {"skip_dep_check": True} if API == "gemini" else {}
+CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 INSTRUMENTORS = {
     "opentelemetry": {
         "openai": "opentelemetry.instrumentation.genai.openai.OpenAIInstrumentor",
@@ -50,20 +54,24 @@ def unwrapped(client):
 
 
 def write(records):
-    with open(FILE, "w", encoding="utf-8") as file:
+    with open(FILE, "a", encoding="utf-8") as file:
         file.writelines(json.dumps(record) + "\n" for record in records)
+
+
+def as_json(message):
+    """As a Collector's file exporter writes OTLP, with ids in hexadecimal."""
+
+    def with_ids(members):
+        return members | {name: base64.b64decode(value).hex() for name, value in members.items() if name.endswith("Id")}
+
+    return json.loads(MessageToJson(message, use_integers_for_enums=True), object_hook=with_ids)
 
 
 @contextmanager
 def spans_as_otlp():
-    """Writes them as a Collector's file exporter does, with ids in hexadecimal."""
     exporter = InMemorySpanExporter()
     yield exporter
-    document = MessageToDict(encode_spans(exporter.get_finished_spans()), use_integers_for_enums=True)
-    scopes = (scope for resource in document["resourceSpans"] for scope in resource["scopeSpans"])
-    for span in (span for scope in scopes for span in scope["spans"]):
-        span |= {name: base64.b64decode(value).hex() for name, value in span.items() if name.endswith("Id")}
-    write([document])
+    write([as_json(encode_spans(exporter.get_finished_spans()))])
 
 
 @contextmanager
@@ -76,6 +84,18 @@ def instrumented(*paths):
             module, _, name = path.rpartition(".")
             getattr(import_module(module), name)().instrument(**OPTIONS)
         yield unwrapped
+
+
+@contextmanager
+def events():
+    """The official instrumentations, with their content in log events."""
+    os.environ[CAPTURE] = "EVENT_ONLY"
+    exporter, provider = InMemoryLogRecordExporter(), LoggerProvider()
+    provider.add_log_record_processor(SimpleLogRecordProcessor(exporter))
+    _logs.set_logger_provider(provider)
+    with instrumented(INSTRUMENTORS["opentelemetry"][SDK]) as wrap:
+        yield wrap
+    write([as_json(encode_logs(exporter.get_finished_logs()))])
 
 
 def nested():
@@ -135,7 +155,7 @@ def mlflow():
     write(json.loads(each.to_json()) for each in mlflow.search_traces(return_type="list"))
 
 
-os.environ["OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"] = "SPAN_ONLY"
+os.environ[CAPTURE] = "SPAN_ONLY"
 with instrumented(INSTRUMENTORS[TRACER][SDK]) if TRACER in INSTRUMENTORS else globals()[TRACER]() as wrap:
     hold = getattr(application, API)(URL, wrap)
     for name in application.SCENES:

@@ -1,14 +1,16 @@
 """LiteLLM's `StandardLoggingPayload` and spend-log rows. The request is rebuilt from the pieces that they keep."""
 
 import re
+from typing import Any
 
 import msgspec
 
 from milena.ir.model import Json
 from milena.workers.exchanges.exceptions import Rejected, Skipped
-from milena.workers.exchanges.exchange import Exchange, LoggedAnswer, as_object, as_text
+from milena.workers.exchanges.exchange import Exchange, LoggedAnswer, as_list, as_object, as_text
 from milena.workers.exchanges.json_text import parsed
 from milena.workers.exchanges.readers.base import Fetch, Reader, http_status
+from milena.workers.exchanges.rebuild import chat_turns
 from milena.workers.exchanges.rebuild.failures import set_failure
 from milena.workers.exchanges.rebuild.requests import wire_members
 
@@ -17,6 +19,7 @@ _NO_CONVERSATION = re.compile(
     "embed|image|moderation|transcription|speech|rerank|batch|file|vector_store|search|ocr|video|mcp|container|skill"
     "|fine_tuning|ingest"
 )
+_ADDED_TO_A_TURN = ("provider_specific_fields", "thinking_blocks", "images")
 _MISSING_CONTENT = {
     b"[base64_data truncated": "LiteLLM cut the inline media",
     b"redacted-by-litellm": "LiteLLM redacted the content",
@@ -49,6 +52,8 @@ def _read(record: Json, fetch: Fetch) -> Exchange:
     request = _logged_request(record, format_name) if "model_parameters" in record else _proxied_request(record)
     if cause := _missing_content(request):
         raise Rejected("not-replayable", f"{cause} of this request")
+    if format_name == "openai-chat":
+        request = _as_chat_takes_it(request)
     call_id = record.get("id") or record.get("request_id")
     exchange = Exchange(id=call_id, format=format_name, request=request)
     if record.get("status") == "failure":
@@ -59,6 +64,24 @@ def _read(record: Json, fetch: Fetch) -> Exchange:
     else:
         exchange.answer = _answer(record)
     return exchange
+
+
+def _as_chat_takes_it(request: Json) -> Json:
+    """Where LiteLLM passes a Chat call on to Responses, it logs the tools and the limit in that API's words."""
+    if "max_output_tokens" in request:
+        request.setdefault("max_completion_tokens", request.pop("max_output_tokens"))
+    if isinstance(request.get("messages"), list):
+        request["messages"] = [_without_empty_additions(turn) for turn in request["messages"]]
+    return chat_turns.mended(request)
+
+
+def _without_empty_additions(turn: Any) -> Any:
+    """LiteLLM adds members to its answers, which a caller then echoes."""
+    if not isinstance(turn, dict):
+        return turn
+    filled = (name for name in _ADDED_TO_A_TURN if any(as_object(turn.get(name)).values()) or as_list(turn.get(name)))
+    empty = set(_ADDED_TO_A_TURN).difference(filled)
+    return {name: value for name, value in turn.items() if name not in empty}
 
 
 def _logged_request(record: Json, format_name: str) -> Json:

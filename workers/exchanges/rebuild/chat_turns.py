@@ -58,6 +58,7 @@ def nested_call(call: Any) -> Any:
         return call
     if isinstance(call.get("function"), dict):
         function = call["function"]
+        call = {name: value for name, value in call.items() if name != "index"}  # left by a stream, and echoed
     elif "name" in call:
         function = {"name": call["name"], "arguments": call.get("arguments", call.get("args"))}
         call = {"id": call["id"]} if call.get("id") else {}

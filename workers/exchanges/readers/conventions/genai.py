@@ -8,7 +8,7 @@ from milena.workers.exchanges.exchange import Exchange, as_list, as_object, as_t
 from milena.workers.exchanges.json_text import decoded, parse
 from milena.workers.exchanges.readers.base import NOT_A_CALL
 from milena.workers.exchanges.readers.conventions.attributes import NO_MESSAGES, answer_facts, settings
-from milena.workers.exchanges.readers.conventions.genai_parts import read_message, read_parts
+from milena.workers.exchanges.readers.conventions.genai_parts import fill_absent_arguments, read_message, read_parts
 from milena.workers.exchanges.rebuild.answers import set_ir_answer
 from milena.workers.exchanges.rebuild.conversations import Conversation, text_of
 from milena.workers.exchanges.rebuild.endings import BROKEN_OFF, finish_of
@@ -37,10 +37,12 @@ def read(attributes: Json, tool_choice: ToolChoice | None = None) -> Exchange:
     request.settings = cast(Settings, settings(attributes))
     request.spelling = {name: f"gen_ai.request.{name}" for name in request.settings}  # for the paths of losses
     request.output_format = _output_format(attributes, exchange)
+    choices = _choices(attributes)
+    fill_absent_arguments([*request.messages, *(each for choice in choices for each in choice.messages)], request.tools)
     exchange.request = conversation.body()
     if tool_choice is None:
         exchange.log.lacks("tool_choice" if request.tools else "any tool definitions")
-    if choices := _choices(attributes):
+    if choices:
         set_ir_answer(exchange, Response(choices), answer_facts(attributes))
     else:
         exchange.answer.missing = "the span does not hold the answer"

@@ -3,6 +3,7 @@
 from typing import Any
 
 from milena.ir.model import (
+    FunctionTool,
     Json,
     Media,
     MediaKind,
@@ -13,6 +14,7 @@ from milena.ir.model import (
     Refusal,
     Role,
     Text,
+    Tool,
     ToolCall,
     ToolResult,
 )
@@ -61,6 +63,16 @@ def read_parts(given: list[Any], path: str) -> list[Part]:
     return sorted(parts, key=lambda part: (type(part) is not Reasoning, type(part) is ToolCall))
 
 
+def fill_absent_arguments(messages: list[Message], tools: list[Tool]) -> None:
+    """A call of a tool that takes none is saved with none, and so is one whose arguments the tracer lost."""
+    need_some = {tool.name for tool in tools if type(tool) is FunctionTool and as_object(tool.schema).get("required")}
+    for part in (part for message in messages for part in message.parts):
+        if type(part) is ToolCall and not part.arguments:
+            if part.name in need_some:
+                raise Rejected("not-replayable", f"{part.path}: the span does not hold this call's arguments")
+            part.arguments = "{}"
+
+
 def _without_providers_own_tools(parts: list[Part]) -> list[Part]:
     """A result within the assistant's turn is that of a tool which the provider ran."""
     ran = {part.call_id for part in parts if type(part) is ToolResult}
@@ -98,7 +110,8 @@ def _known_part(part: Json, path: str) -> Part | None:
         case "tool_call":
             if not as_text(part.get("name")) or "arguments" not in part:
                 raise Rejected("not-replayable", f"{path}: the span does not hold this call's name or arguments")
-            return ToolCall(as_text(part.get("id")) or "", part["name"], arguments_text(part["arguments"]), path=path)
+            arguments = "" if part["arguments"] is None else arguments_text(part["arguments"])
+            return ToolCall(as_text(part.get("id")) or "", part["name"], arguments, path=path)
         case "tool_call_response":
             return _result(part, path)
         case "blob" | "uri" | "file":

@@ -1,0 +1,183 @@
+"""Each tracer's own way to save a thing, and the checks that need no damaged conversation."""
+
+import json
+from json import dumps as text
+
+import pytest
+
+from milena.workers.exchanges.rebuild.usage import token_usage
+from tests.workers.exchanges import logs
+from tests.workers.exchanges.logs import ANSWER, CHAT, QUESTION, SCHEMA, genai, otlp, part, span, turn
+from tests.workers.files.support import chat_request, chat_response, gemini_response, jsonl, read, save, translate
+
+THOUGHT = "Trams are rare at night."
+
+
+def to_chat(*records, options=()):
+    return translate("openai-chat", "--model", "gpt-4.1", *options, save("in.jsonl", *records)).lines
+
+
+def trained(*records):
+    return to_chat(*records, options=("--as", "fine-tuning"))
+
+
+def answering(*parts, finish="stop", **attributes):
+    message = {"role": "assistant", "parts": list(parts), "finish_reason": finish}
+    return span(genai() | {"gen_ai.output.messages": text([message])} | attributes)
+
+
+def refusal(record):
+    (problem,) = [each for each in read(jsonl(record)) if not getattr(each, "skipped", False)]
+    return problem.cause
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [
+        {"type": "thinking", "thinking": THOUGHT, "signature": "c2ln"},
+        {"type": "thinking", "content": THOUGHT},
+        {"type": "reasoning", "content": text([{"type": "summary_text", "text": THOUGHT}])},
+        part(text({"reasoningContent": {"reasoningText": {"text": THOUGHT}}})),
+    ],
+)
+def test_a_thought_is_no_part_of_the_answers_text(thought):
+    message = to_chat(answering(part(ANSWER), thought))[0]["response"]["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == (THOUGHT, ANSWER)
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [
+        {"type": "function", "name": "next_tram", "inputSchema": SCHEMA},
+        {"toolSpec": {"name": "next_tram", "inputSchema": {"json": SCHEMA}}},
+        {"function_declarations": [{"name": "next_tram", "parameters": SCHEMA | {"type": "OBJECT", "enum": None}}]},
+    ],
+)
+def test_a_tool_keeps_its_schema(tool):
+    assert to_chat(span(genai(tools=[tool])))[0]["request"]["tools"][0]["function"]["parameters"] == SCHEMA
+
+
+@pytest.mark.parametrize(
+    ("record", "place"),
+    [
+        (span(genai(tools=[{"name": "next_tram", "takes": SCHEMA}])), "request.gen_ai.tool.definitions.0:"),
+        (answering(part(ANSWER) | {"aside": "Or you could walk."}), "response.gen_ai.output.messages.0.parts.0.aside:"),
+        (logs.langfuse([turn("user", QUESTION, aside="I am at Anděl.")], ANSWER), "request.messages.0.aside:"),
+        (answering({"type": "tool_call", "name": "next_tram", "arguments": None}), "response.gen_ai.output.messages.0"),
+        (answering(part(ANSWER), finish="tool_call"), "response: the answer ended in calls"),
+        (logs.langfuse(CHAT, ANSWER) | {"input": text(CHAT)[:90]}, "input"),
+        (span(genai() | {"gen_ai.system_instructions": text([part(QUESTION)])[:30]}), "gen_ai.system_instructions"),
+    ],
+)
+def test_content_that_is_unread_or_cut_off_is_refused_by_name(record, place):
+    assert refusal(record).startswith(place)
+
+
+def test_a_text_that_only_speaks_of_a_placeholder_stays_text():
+    said = "Why is it __REDACTED__, and what is mlflow-attachment://?"
+    assert to_chat(logs.langfuse([turn("user", said)], ANSWER))[0]["request"]["messages"] == [turn("user", said)]
+
+
+def chunked(trace):
+    chunk = {"choices": [{"delta": {"content": "Ici."}, "finish_reason": None}]}
+    trace["data"]["spans"][1]["events"] = [{"attributes": {"mlflow.chunk.value": text(chunk)}}]
+    return trace
+
+
+def langfuse_stream(**metadata):
+    row = logs.langfuse(CHAT, ANSWER, completion_start_time="2027-01-02T09:00:00Z")
+    return row | {"metadata": {name: text(value) for name, value in metadata.items()}}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        answering(part(ANSWER), finish=""),
+        answering(part(ANSWER), finish=None, model_request_parameters="{}"),
+        langfuse_stream(),
+        langfuse_stream(object="response", status="incomplete", incomplete_details={"reason": "content_filter"}),
+        chunked(logs.mlflow((chat_request(), chat_response()))),
+        logs.mlflow((logs.CLAUDE_REQUEST, "<anthropic.Stream object at 0x7f00>")),
+    ],
+)
+def test_a_stream_that_did_not_end_well_is_written_but_not_trained(record):
+    assert (len(to_chat(record)), trained(record)) == (1, [])
+
+
+def test_logfires_two_records_of_a_stream_are_one_call():
+    whole = genai() | {"request_data": "{}", "gen_ai.request.stop_sequences": '["END"]', "logfire.span_type": "log"}
+    start = {name: value for name, value in whole.items() if "output" not in name} | {"logfire.span_type": "span"}
+    (line,) = to_chat(otlp(span(start, traceId="01" * 16), span(whole)))
+    assert (line["request"]["stop"], line["response"]["choices"][0]["message"]["content"]) == (["END"], ANSWER)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_nested_spans_are_one_call_in_either_order_and_neighbours_are_two(step):
+    inner = span(genai(), spanId="01" * 8, parentSpanId="02" * 8)
+    outer = span(logs.openinference(logs.CHAT_REQUEST, logs.CHAT_RESPONSE), spanId="02" * 8, parentSpanId="03" * 8)
+    assert len(to_chat(*[inner, outer][::step])) == 1
+    assert len(to_chat(inner, inner | {"spanId": "04" * 8})) == 2
+
+
+@pytest.mark.parametrize(
+    ("message", "status"),
+    [
+        ("RateLimitError: 429 Slow down", 429),
+        ("ClientError('503 UNAVAILABLE.')Traceback (most recent call last): app.py", 503),
+        ("An error occurred (ThrottlingException) when calling the Converse operation", 429),
+        ("It took 450 ms", 500),
+    ],
+)
+def test_an_error_has_its_status_and_a_type(message, status):
+    (line,) = to_chat(span(genai(), status={"code": 2, "message": message}))
+    error = line["response"]["error"]
+    assert (line["status"], bool(error["type"]), "app.py" in error["message"]) == (status, True, False)
+
+
+@pytest.mark.parametrize(
+    ("tokens_in", "tokens_out", "total"),
+    [(100, 30, 130), (60, 30, 130), (100, 20, 130), (60, 20, 130), (100, 30, None)],
+)
+def test_the_total_shows_which_parts_were_left_out_of_their_sums(tokens_in, tokens_out, total):
+    usage = token_usage(tokens_in, tokens_out, cached=40, reasoning=10, total=total)
+    assert (usage.input_tokens, usage.output_tokens) == (100, 30)
+
+
+def test_converse_is_put_together_from_openinferences_pieces():
+    image = {"image": {"format": "png", "source": {"bytes": repr(b"\x89PNG'\r\n")}}}
+    attributes = logs.openinference([turn("user", [{"text": QUESTION}, image])], turn("assistant", [{"text": ANSWER}]))
+    attributes |= logs.flattened("llm.input_messages", [{"message": CHAT[0]}])
+    attributes |= {"llm.invocation_parameters": '{"maxTokens": 90}', "llm.finish_reason": "content_filtered"}
+    (line,) = to_chat(span(attributes))
+    system, user = line["request"]["messages"]
+    assert (system["content"], line["request"]["max_completion_tokens"]) == (logs.SYSTEM, 90)
+    assert user["content"][1]["image_url"]["url"] == "data:image/png;base64,iVBORycNCg=="
+    assert line["response"]["choices"][0]["finish_reason"] == "content_filter"
+
+
+def test_langsmith_keeps_geminis_config_beside_the_turns():
+    config = {"system_instruction": logs.SYSTEM, "tools": [{"function_declarations": [logs.TOOL]}]}
+    inputs = {"model": "gemini-2.5-flash", "messages": CHAT[1:2], "config": config}
+    (example,) = trained(logs.langsmith(inputs, turn("assistant", ANSWER, finish_reason="STOP"), "google"))
+    assert (example["messages"][0]["content"], example["tools"][0]["function"]["parameters"]) == (logs.SYSTEM, SCHEMA)
+    assert trained(logs.langsmith(inputs, {"content": ANSWER, "usage_metadata": logs.TOKENS}, "google")) == []
+
+
+def test_the_headers_that_an_sdk_keeps_with_its_answer_are_not_copied():
+    answer = gemini_response() | {"sdk_http_response": {"headers": {"set-cookie": "secret"}}}
+    run = translate("gemini", save("in.jsonl", logs.mlflow(({"model": "gemini-2.5-flash", "contents": "Hi"}, answer))))
+    assert len(run.lines) == 1 and b"secret" not in run.out
+
+
+def test_what_litellm_adds_to_a_chat_request_is_taken_out():
+    calls = [call | {"index": index} for index, call in enumerate(logs.CHAT_CALLS)]
+    echoed = CHAT[2] | {"tool_calls": calls, "images": [], "provider_specific_fields": {"citations": None}}
+    row = {"call_type": "completion", "model": "gpt-4.1", "messages": [*CHAT[:2], echoed, *CHAT[3:]]}
+    row |= {"model_parameters": {"tools": logs.FLAT_TOOLS, "max_output_tokens": 90}, "response": logs.CHAT_RESPONSE}
+    assert to_chat(row)[0]["request"] == logs.CHAT_REQUEST | {"model": "gpt-4.1", "max_completion_tokens": 90}
+
+
+def test_mlflows_search_gives_the_same_calls_as_its_traces():
+    trace = logs.TRACES["mlflow"]
+    row = {"trace_id": "tr-1", "trace": json.dumps(trace), "trace_metadata": "{}", "request": "{'task': 'plan'}"}
+    assert to_chat({"traces": [trace], "next_page_token": None}) == to_chat(row) == to_chat(trace) != []
