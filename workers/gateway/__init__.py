@@ -7,6 +7,7 @@ bodies.py       reading and unpacking requests, in bounded time and memory
 sdk_retries.py  gives an SDK's retry the first try's error
 clients.py      its ways into Kafka, and the topics of its own that tell its callers apart
 reply.py        one answer on its way out, whole or streamed
+report.py       how a call went for its caller, for the metrics and the log
 framing.py      a stream's chunks as the bytes that each format's clients expect
 presence.py     whether Kafka, a worker and the executors are there
 """

@@ -51,7 +51,8 @@ JUMPS = ("deleted", "replaced", "truncated", "skipped")
 TOPIC_PROBLEMS = ("unserved-partitions", "closed-output")
 
 DURATION_BOUNDS = (2e-6, 5e-6, 1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.01, 0.05, 0.25, 1)
-DELAY_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300, 3600)
+_SHORT_DELAYS = [round(step * decade, 4) for decade in (0.001, 0.01, 0.1, 1) for step in (1, 1.5, 2.2, 3.3, 5, 7)]
+DELAY_BOUNDS = (*_SHORT_DELAYS, 10, 15, 30, 60, 300, 3600)
 SIZE_BOUNDS = tuple(64 * 4**power for power in range(11))
 
 MAX_MODELS = 50

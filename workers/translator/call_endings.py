@@ -19,7 +19,7 @@ from milena.ir.losses.report import loss_codes
 from milena.ir.native import replace
 from milena.topics.attempts import RECORDED, Account, AttemptRecord, Outcome
 from milena.topics.config.providers import split_target
-from milena.topics.contract import REQUEST_ID, CallFacts, branch_id, call_id, last_header, write_context
+from milena.topics.contract import REQUEST_ID, CallFacts, Envelope, branch_id, call_id, last_header, write_context
 from milena.topics.ledger import CallRecord
 from milena.workers.calls.choosing import model_in
 from milena.workers.calls.ledger import CallEnding, CallSubject, add_bill, call_record, set_attempts
@@ -101,6 +101,12 @@ def record_answer(publisher: Publisher, received: InputRecord, ending: CallEndin
             meter.read(record.value or b"")
         _add_bill(publisher, subject, attempts[-1], usage, meter.charges(), ending.at)
     publisher.record_call(call_record(subject, attempts, ending))
+
+
+def was_ended_by_executor(envelope: Envelope) -> bool:
+    """Whether an error is the executor's own word for a cancellation or a refusal, and so no fault of a provider's."""
+    account = Account.decode(envelope.account) if envelope.account else None
+    return account is not None and account.outcome in ("cancelled", "rejected")
 
 
 def attempts_before_failover(received: InputRecord) -> tuple[AttemptRecord, ...]:

@@ -26,6 +26,7 @@ from milena.workers.translator.call_endings import (
     ending_in_result,
     record_answer,
     record_rejections,
+    was_ended_by_executor,
 )
 from milena.workers.translator.chunk_writer import ChunkWriter
 from milena.workers.translator.publisher import Publisher
@@ -136,7 +137,7 @@ def translate_answer(publisher: Publisher, received: InputRecord, routing: Routi
     # The provider answered once, however many targets there are.
     if usages:
         publisher.outbox.stats.tokens(publisher.route, *usages[0])
-    if errors:
+    if errors and not was_ended_by_executor(envelope):
         publisher.outbox.stats.provider_errors[publisher.route, errors[0]] += 1
     if received.context and (envelope.call.id or envelope.call.provider):
         at = received.record.timestamp

@@ -180,6 +180,12 @@ def test_a_cost_is_zero_only_if_nobody_can_have_billed(worker, ask, value, heade
     assert SECRET.encode() not in served.written["milena.calls"][0].value
 
 
+@pytest.mark.parametrize(("outcome", "errors"), [("failed", 1), ("cancelled", 0), ("rejected", 0)])
+def test_only_a_providers_own_error_is_counted_as_one(worker, ask, outcome, errors):
+    served = worker().send(("k", OVERLOADED, ask() | {"llm-status": "400"} | account(outcome=outcome)))
+    assert sum(served.committed_stats[0].provider_errors.values()) == errors
+
+
 def test_a_model_with_no_price_has_tokens_and_no_cost(worker, ask):
     record = only_record(worker().send(("k", anthropic_message(), ask({"llm-to": "spare/other"}, to="spare"))))
     assert (record.usage, record.cost_dollars) == (Tokens(12, 3), None)
