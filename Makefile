@@ -50,7 +50,7 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy deploy/grafana scripts
+	$(BIN)/mypy deploy/grafana deploy/prometheus scripts
 	PYTHONPATH=.venv/namespace $(BIN)/lint-imports
 
 conformance:
@@ -73,6 +73,7 @@ bench: .venv/bench.stamp build/compiled build/gateways/installed.stamp
 docs: .venv/dev.stamp
 	$(BIN)/python scripts/fidelity.py > docs/fidelity.md
 	$(BIN)/python deploy/grafana/generate.py
+	$(BIN)/python deploy/prometheus/for_kubernetes.py > deploy/kubernetes/alerts.yaml
 
 clean:
 	rm -rf .venv build *.egg-info

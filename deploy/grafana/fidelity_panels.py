@@ -1,16 +1,19 @@
 """The fidelity dashboard: what translation loses, between which formats, and since when."""
 
 from operations_panels import REJECTED, REQUESTS
-from panels import Rows, active, graph, listing, number, rate, share, total
+from panels import TOKEN_RATE, Rows, graph, listing, number
+from queries import active, rate, share, total
 
 BODIES = 'milena_translations_total{unit="body"}'
 FLAWED_BODIES = 'milena_translations_total{unit="body",outcome!="clean"}'
+PAIR = "source, target"
 LAST_SEEN = "max by (code, severity, source, target) (max_over_time(milena_loss_last_seen_timestamp_seconds[$__range]))"
 
 FIDELITY: Rows = {
     "In this time range": [
         number("Clean requests", "percentunit", "Share of requests that arrived with nothing lost.",
-               f"""{total('milena_records_total{kind="request",outcome="clean"}')} / {total(REQUESTS)}"""),
+               f"""{total('milena_records_total{kind="request",outcome="clean"}')} / {total(REQUESTS)}""",
+               empty="no requests"),
         number("Rejected requests", "short", "Requests refused, for a denied loss or as unreadable.",
                total(REJECTED), (1, "red")),
         number("Material losses", "short", "Losses that change the meaning, those of rejected requests included.",
@@ -24,29 +27,28 @@ FIDELITY: Rows = {
     ],
     "Loss codes": [
         listing("Top loss codes", "short", "For a record, look up the code in the workers' `loss sample` log lines.",
-                "Losses", active(f"topk(20, {total('milena_losses_total', 'code, severity, route')})", "code")),
+                "Losses", f"topk(20, {total('milena_losses_total', 'code, severity, route')}) > 0"),
         listing("Loss codes by source and target", "dateTimeFromNow", "When each code last occurred for each pair.",
-                "Last seen", f'1000 * {LAST_SEEN} or on () label_replace(vector(NaN), "code", "none", "", "")'),
+                "Last seen", f"1000 * {LAST_SEEN}"),
     ],
     "Losses over time": [
         graph("Material losses by code", "ops", "A line that starts without a rollout suggests that an API changed.",
-              {"{{code}}": active(rate('milena_losses_total{severity="material"}', "code"), "code")}),
+              {"{{code}}": active('milena_losses_total{severity="material"}', "code")}),
         graph("Advisory losses by code", "ops", "A line that starts without a rollout suggests that an API changed.",
-              {"{{code}}": active(rate('milena_losses_total{severity="advisory"}', "code"), "code")}),
+              {"{{code}}": active('milena_losses_total{severity="advisory"}', "code")}),
     ],
     "Source by target": [
         listing("Bodies by source and target", "short", "Requests, responses and errors; stream chunks are left out.",
-                "Bodies", active(total(BODIES, "source, target, outcome"), "source")),
+                "Bodies", total(BODIES, "source, target, outcome") + " > 0"),
         graph("Lossy or rejected share", "percentunit", "Share of bodies that did not arrive whole, for each pair.",
-              {"{{source}} → {{target}}": active(
-                  share(rate(FLAWED_BODIES, "source, target"), rate(BODIES, "source, target")), "source")}),
+              {"{{source}} → {{target}}": share(rate(FLAWED_BODIES, PAIR), rate(BODIES, PAIR))}),
     ],
     "Second turns and tokens": [
         graph("Signatures", "ops", "Restored went back to its issuer. A placeholder stands in for a missing one.",
               {"{{outcome}}": rate("milena_signatures_total", "outcome")}),
-        graph("Tokens by type", "cps", "Input includes cache reads and writes; output includes reasoning.",
+        graph("Tokens by type", TOKEN_RATE, "Input includes cache reads and writes; output includes reasoning.",
               {"{{type}}": rate("milena_tokens_total", "type")}),
-        graph("Tokens by model", "cps", "Input and output. Past 50 names on a worker, models count as `other`.",
-              {"{{model}}": active(rate('milena_tokens_total{type=~"input|output"}', "model"), "model")}),
+        graph("Tokens by model", TOKEN_RATE, "Input and output. Past 50 names on a worker, models count as `other`.",
+              {"{{model}}": active('milena_tokens_total{type=~"input|output"}', "model")}),
     ],
 }  # fmt: skip

@@ -4,23 +4,27 @@ import sys
 from pathlib import Path
 
 from fidelity_panels import FIDELITY
+from home_panels import HOME
 from operations_panels import OPERATIONS
 from panels import build
 from pipeline_panels import PIPELINE
 
 # The series in which a dashboard's variables find their values. Each is exported before any traffic.
 OF_WORKERS = '__name__="milena_records_total"'
-OF_ALL_SERVICES = '__name__=~"milena_records_total|milena_attempts_total|milena_gateway_requests_total"'
+OF_ALL_SERVICES = '__name__=~"milena_(records|calls|attempts|gateway_calls)_total"'
+OF_CALLS = ("route", "caller", "provider", "model")
 
 
 def main() -> None:
     folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent / "dashboards"
-    for name, description, rows, services in (
-        ("operations", "Whether the workers are up, keeping pace and committing.", OPERATIONS, OF_WORKERS),
-        ("fidelity", "What translation loses, between which formats, and since when.", FIDELITY, OF_WORKERS),
-        ("pipeline", "Calls from end to end, by provider: errors, time, tokens and cost.", PIPELINE, OF_ALL_SERVICES),
-    ):
-        (folder / f"{name}.json").write_text(build(name, description, rows, services))
+    dashboards = {
+        "home": ("What callers get, and what it costs.", HOME, OF_ALL_SERVICES, OF_CALLS),
+        "pipeline": ("Calls from end to end, by provider.", PIPELINE, OF_ALL_SERVICES, OF_CALLS),
+        "operations": ("Whether the workers are up, keeping pace and committing.", OPERATIONS, OF_WORKERS, ["route"]),
+        "fidelity": ("What translation loses, between which formats, and since when.", FIDELITY, OF_WORKERS, ["route"]),
+    }
+    for name, parts in dashboards.items():
+        (folder / f"{name}.json").write_text(build(name, *parts))
 
 
 if __name__ == "__main__":

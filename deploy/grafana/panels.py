@@ -1,7 +1,10 @@
-"""The few kinds of panel and query that the dashboards are made of."""
+"""The few kinds of panel that the dashboards are made of.
+
+A colour means one thing everywhere. An outcome has a fixed one, and a provider, a model or a caller gets its colour
+from its name. So such a line has no other word in its legend. A tile that has no data is grey, and never green.
+"""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
 from typing import TypeVar
@@ -11,118 +14,151 @@ from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import common as options
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
+from queries import LABEL_OF_VARIABLE, narrowed
 
 Panel = TypeVar("Panel", stat.Panel, table.Panel, timeseries.Panel)
 Rows = Mapping[str, Sequence[stat.Panel | table.Panel | timeseries.Panel]]
 
 DATA_SOURCE = options.DataSourceRef(type_val="prometheus", uid="${datasource}")
-SELECTOR = re.compile(r"\b((?:milena|process|gen_ai_client|gen_ai_server)_\w+)(?:\{([^}]*)\})?")
-# The metrics that have a `route` label. Asking any other for a route would find nothing.
-BY_ROUTE = re.compile(
-    r"milena_(records|losses|streams|signatures|tokens|dead_letters|context_missing|provider_errors)_total"
-    r"|milena_(calls|attempts|retries|failovers|provider_streams_cut|cost_dollars|unpriced_calls)_total"
-    r"|milena_(translate|record|call|gateway_added|gateway_requests)_\w+|gen_ai_\w+"
-)
 GRID_WIDTH = 24
+TOKEN_RATE = "count:tokens/s"
+GREY = "#8e8e8e"
+NOTHING = "None in this range"
+
+COLUMNS = (
+    "source",
+    "target",
+    "code",
+    "severity",
+    *LABEL_OF_VARIABLE.values(),
+    "outcome",
+    "error_type",
+    "Value",
+    "command",
+)
+
+COLOURED_BY_NAME = (*LABEL_OF_VARIABLE.values(), "model", "instance", "error_type", "code")
+OUTCOMES_OF_COLOUR = {
+    "green": ("answered", "ok", "clean", "complete", "committed", "restored"),
+    "yellow": ("rejected", "4xx", "placeholder"),
+    "light-blue": ("lossy",),
+    "orange": ("cancelled", "disconnected", "gap", "dropped"),
+    "purple": ("timeout",),
+    "super-light-red": ("cut",),
+    "red": ("failed", "5xx", "error", "aborted", "error answer"),
+    "dark-red": ("unsent",),
+    GREY: ("duplicate",),
+}
+# The least height of an axis. Grafana draws one of 0 to 100 for a line at zero, which as a share is 10000%.
+QUIET_AXIS = {"percentunit": 0.01, "ops": 0.1, "reqps": 0.1, "short": 5, "currencyUSD": 0.01, TOKEN_RATE: 1}
 
 
 def query(expression: str) -> prometheus.Dataquery:
-    """A query with every metric in it narrowed to the chosen jobs, instances and routes."""
-
-    def narrowed(selector: re.Match[str]) -> str:
-        route = 'route=~"$route"' if BY_ROUTE.fullmatch(selector[1]) else None
-        matchers = filter(None, ('job=~"$job",instance=~"$instance"', route, selector[2]))
-        return f"{selector[1]}{{{','.join(matchers)}}}"
-
-    return prometheus.Dataquery().datasource(DATA_SOURCE).expr(SELECTOR.sub(narrowed, expression))
-
-
-def rate(metric: str, by: str = "") -> str:
-    return f"sum by ({by}) (rate({metric}[$__rate_interval]))"
-
-
-def total(metric: str, by: str = "") -> str:
-    return f"round(sum by ({by}) (increase({metric}[$__range])))"
-
-
-def share(part: str, whole: str) -> str:
-    return f"{part} / clamp_min({whole}, 1e-9)"  # zero rather than NaN when there is no traffic
-
-
-def quantile(fraction: float, histogram: str, by: str = "") -> str:
-    return f"histogram_quantile({fraction}, {rate(f'{histogram}_bucket', f'le, {by}' if by else 'le')})"
-
-
-def active(expression: str, label: str) -> str:
-    """Hides the many series that stand at zero. A quiet panel then shows `none` rather than "No data"."""
-    return f'({expression} > 0) or on () label_replace(vector(0), "{label}", "none", "", "")'
+    return prometheus.Dataquery().datasource(DATA_SOURCE).expr(narrowed(expression))
 
 
 def described(panel: Panel, title: str, unit: str, description: str) -> Panel:
     return panel.title(title).unit(unit).description(description).datasource(DATA_SOURCE)
 
 
-def number(title: str, unit: str, description: str, expression: str, *steps: tuple[float, str]) -> stat.Panel:
-    """A single figure. Each step gives the colour from a value upwards."""
-    colours = [model.Threshold(value=None, color="green"), *(model.Threshold(*step) for step in steps)]
+def number(
+    title: str,
+    unit: str,
+    description: str,
+    expression: str,
+    *steps: tuple[float, str],
+    empty: str = "no data",
+    names: Sequence[str] = (),
+) -> stat.Panel:
+    """A single figure. Each step gives the colour from a value upwards. `names` stand for the values from 0 upwards.
+
+    Grafana gives "No data" the first colour of all, so that one is grey.
+    """
+    colours = [model.Threshold(None, GREY), *(model.Threshold(*step) for step in ({0: "green"} | dict(steps)).items())]
+    missing = model.DashboardSpecialValueMapOptions(
+        model.SpecialValueMatch.NULL_AND_NAN, model.ValueMappingResult(text=empty, color=GREY)
+    )
+    named = {str(value): model.ValueMappingResult(text=name) for value, name in enumerate(names)}
     return (
         described(stat.Panel(), title, unit, description)
         .with_target(query(expression).ref_id("A").instant())
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
         .thresholds(dashboard.ThresholdsConfig().mode(model.ThresholdsMode.ABSOLUTE).steps(colours))
         .graph_mode(options.BigValueGraphMode.NONE)
-        .mappings([not_a_number_as("idle")])
+        .mappings([model.SpecialValueMap(missing), *([model.ValueMap(named)] if named else [])])
+        .no_value(empty)
         .height(4)
     )
 
 
-def not_a_number_as(text: str) -> model.SpecialValueMap:
-    result = model.ValueMappingResult(text=text)
-    return model.SpecialValueMap(model.DashboardSpecialValueMapOptions(model.SpecialValueMatch.NA_N, result))
-
-
-def graph(title: str, unit: str, description: str, lines: Mapping[str, str]) -> timeseries.Panel:
-    """A time series. `lines` maps each legend to its query."""
+def graph(
+    title: str, unit: str, description: str, lines: Mapping[str, str], colours: Mapping[str, str] | None = None
+) -> timeseries.Panel:
+    """A time series. `lines` maps each legend to its query, and `colours` some lines' names to their colours."""
     legend = common.VizLegendOptions().show_legend(True).display_mode(options.LegendDisplayMode.LIST)
-    panel = described(timeseries.Panel(), title, unit, description).min(0).fill_opacity(10).height(8)
+    panel = described(timeseries.Panel(), title, unit, description).min(0).fill_opacity(10).height(8).no_value(NOTHING)
     panel.legend(legend.placement(options.LegendPlacement.BOTTOM))
     panel.tooltip(common.VizTooltipOptions().mode(options.TooltipDisplayMode.MULTI).sort(options.SortOrder.DESCENDING))
+    for label in COLOURED_BY_NAME:
+        if list(lines) == ["{{" + label + "}}"]:
+            colour_by_name(panel, label)
+    panel.axis_soft_max(QUIET_AXIS.get(unit, 1e-4))
     for ref_id, (name, expression) in zip(ascii_uppercase, lines.items(), strict=False):
         panel.with_target(query(expression).ref_id(ref_id).range().legend_format(name))
+    if "{{outcome}}" in lines:
+        colours = {f"({'|'.join(outcomes)})": colour for colour, outcomes in OUTCOMES_OF_COLOUR.items()}
+    for pattern, colour in (colours or {}).items():
+        fixed = model.DynamicConfigValue(id_val="color", value={"mode": "fixed", "fixedColor": colour})
+        panel.override_by_regexp(f"/^{pattern}$/", [fixed])
     return panel
+
+
+def colour_by_name(panel: timeseries.Panel, label: str) -> None:
+    """Grafana colours a panel's first line by its field's name, "Value", and not by its legend. So this renames it."""
+    naming = {"mode": "columns", "keepLabels": [label], "valueLabel": label}
+    panel.with_transformation(model.DataTransformerConfig(id_val="labelsToFields", options=naming))
+    panel.color_scheme(dashboard.FieldColor().mode(model.FieldColorModeId.PALETTE_CLASSIC_BY_NAME))
 
 
 def listing(title: str, unit: str, description: str, column: str, expression: str) -> table.Panel:
     """A table with a column for each label, sorted by the value."""
-    tidy = {"excludeByName": {"Time": True}, "renameByName": {"Value": column}}
+    names = {label: name for name, label in LABEL_OF_VARIABLE.items()} | {"Value": column}
+    tidy = {
+        "excludeByName": {"Time": True},
+        "renameByName": names,
+        "indexByName": {name: n for n, name in enumerate(COLUMNS)},
+    }
+    as_text = [model.DynamicConfigValue("unit", "string"), model.DynamicConfigValue("noValue", "-")]
     return (
         described(table.Panel(), title, unit, description)
         .with_target(query(expression).ref_id("A").instant().format(PromQueryFormat.TABLE))
         .with_transformation(model.DataTransformerConfig(id_val="organize", options=tidy))
         # The panel's unit applies to every column, and a date unit would turn the labels into NaN.
-        .override_by_field_type("string", [model.DynamicConfigValue(id_val="unit", value="string")])
-        .override_by_name(column, [model.DynamicConfigValue(id_val="mappings", value=[not_a_number_as("none")])])
+        .override_by_field_type("string", as_text)
+        .override_by_name("command", [model.DynamicConfigValue("custom.width", 560)])
         .sort_by([common.TableSortByFieldState().display_name(column).desc(True)])
-        .height(9)
+        .no_value(NOTHING)
+        .height(8)
     )
 
 
 def label_variable(name: str, series: str) -> dashboard.QueryVariable:
+    """ "All" is any value, and not only those on offer: a service that is gone must still be looked for."""
     return (
         dashboard.QueryVariable(name)
         .label(name.capitalize())
         .datasource(DATA_SOURCE)
-        .query(f"label_values({series}, {name})")
+        .query(f"label_values({series}, {LABEL_OF_VARIABLE.get(name, name)})")
         .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
         .multi(True)
         .include_all(True)
+        .all_value(".*")
         .current(model.VariableOption(selected=True, text="All", value="$__all"))
     )
 
 
-def build(name: str, description: str, rows: Rows, services: str) -> str:
-    """`services` matches the series whose jobs, instances and routes can be chosen."""
-    of_jobs = f'{{{services},job=~"$job"}}'
+def build(name: str, description: str, rows: Rows, services: str, variables: Sequence[str]) -> str:
+    """`services` matches the series in which the jobs, the instances and the other `variables` find their values."""
     links = dashboard.DashboardLink("Milena").type(model.DashboardLinkType.DASHBOARDS).tags(["milena"])
     # The SDK's default hides the link in a menu.
     links.build().placement = None  # type: ignore[assignment]
@@ -138,9 +174,9 @@ def build(name: str, description: str, rows: Rows, services: str) -> str:
         .link(links.include_vars(True).keep_time(True))
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
         .with_variable(label_variable("job", f"{{{services}}}"))
-        .with_variable(label_variable("instance", of_jobs).all_value(".+"))
-        .with_variable(label_variable("route", of_jobs).all_value(".+"))
     )
+    for variable in ("instance", *variables):
+        board.with_variable(label_variable(variable, f'{{{services},job=~"$job"}}'))
     for row_number, (title, panels) in enumerate(rows.items(), 1):
         board.with_row(dashboard.Row(title).id(row_number * 100))
         width, spare = divmod(GRID_WIDTH, len(panels))

@@ -4,7 +4,7 @@ kind: Deployment
 metadata:
   name: milena-gateway
 spec:
-  replicas: 2
+  # No `replicas`: scaling.yaml owns the number, and each apply would reset it.
   selector:
     matchLabels: {app.kubernetes.io/name: milena-gateway}
   strategy:

@@ -14,6 +14,8 @@ resources:
   - executor.yaml
   - gateway.yaml
   - scaling.yaml
+  - scraping.yaml
+  - alerts.yaml # the output of deploy/prometheus/for_kubernetes.py
   - tools.yaml
 
 # A generated name holds a hash of the content, so a change rolls the pods.

@@ -66,3 +66,43 @@ spec:
   secretTargetRef:
     - {parameter: password, name: milena, key: password}
     - {parameter: ca, name: kafka-cluster-ca-cert, key: ca.crt}
+---
+# By CPU, and not by lag. A backlog waits for its provider's limits, which more executors would only share.
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: milena-executor
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: milena-executor}
+  minReplicas: 2
+  maxReplicas: 12 # the number of partitions
+  metrics:
+    - type: Resource
+      resource:
+        name: cpu
+        target: {type: AverageValue, averageValue: 600m} # of the one core that it can use
+  behavior:
+    # A pod that is removed stays until its calls have finished, so shrink slowly.
+    scaleDown:
+      stabilizationWindowSeconds: 900
+      policies: [{type: Pods, value: 1, periodSeconds: 300}]
+---
+# By CPU, which follows the chunks that a gateway relays.
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: milena-gateway
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: milena-gateway}
+  minReplicas: 2
+  maxReplicas: 12 # the number of partitions
+  metrics:
+    - type: Resource
+      resource:
+        name: cpu
+        target: {type: AverageValue, averageValue: 600m} # of the one core that it can use
+  behavior:
+    # A pod that is removed stays until its calls have finished, so shrink slowly.
+    scaleDown:
+      stabilizationWindowSeconds: 900
+      policies: [{type: Pods, value: 1, periodSeconds: 300}]

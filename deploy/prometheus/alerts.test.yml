@@ -321,23 +321,23 @@ tests:
     input_series:
       - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="broken"}', values: 0+10x20}
       - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="broken",error_type="server"}', values: 0+10x20}
-      - {series: 'milena_calls_total{job="executors",gen_ai_provider_name="broken",error_type="rate_limit"}', values: 0x20}
+      - {series: 'milena_calls_total{job="workers",outcome="failed",gen_ai_provider_name="broken",error_type="rate_limit"}', values: 0x20}
       - {series: 'milena_provider_resting{job="executors",gen_ai_provider_name="resting"}', values: 1x20}
       - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="full"}', values: 0+10x20}
       - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="full",error_type="rate_limit"}', values: 0+30x20}
       - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="full",error_type="server"}', values: 0x20}
-      - {series: 'milena_calls_total{job="executors",gen_ai_provider_name="full",error_type="rate_limit"}', values: 0+15x20}
+      - {series: 'milena_calls_total{job="workers",outcome="failed",gen_ai_provider_name="full",error_type="rate_limit"}', values: 0+15x20}
       - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="paced"}', values: 0+10x20}
       - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="paced",error_type="rate_limit"}', values: 0+30x20}
       - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="paced",error_type="server"}', values: 0x20}
-      - {series: 'milena_calls_total{job="executors",gen_ai_provider_name="paced",error_type="rate_limit"}', values: 0x20}
+      - {series: 'milena_calls_total{job="workers",outcome="failed",gen_ai_provider_name="paced",error_type="rate_limit"}', values: 0x20}
       - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="misused"}', values: 0x20}
       - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="misused",error_type="invalid_request"}', values: 0+10x20}
       - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="misused",error_type="server"}', values: 0x20}
-      - {series: 'milena_calls_total{job="executors",gen_ai_provider_name="misused",error_type="rate_limit"}', values: 0x20}
+      - {series: 'milena_calls_total{job="workers",outcome="failed",gen_ai_provider_name="misused",error_type="rate_limit"}', values: 0x20}
       - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="busy"}', values: 0+500x20}
       - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="busy",error_type="server"}', values: 0+10x20}
-      - {series: 'milena_calls_total{job="executors",gen_ai_provider_name="busy",error_type="rate_limit"}', values: 0x20}
+      - {series: 'milena_calls_total{job="workers",outcome="failed",gen_ai_provider_name="busy",error_type="rate_limit"}', values: 0x20}
     alert_rule_test:
       - {eval_time: 4m, alertname: MilenaProviderFailing}
       - eval_time: 10m
@@ -420,3 +420,143 @@ tests:
     alert_rule_test:
       - {eval_time: 25m, alertname: MilenaNoWorker}
       - {eval_time: 25m, alertname: MilenaWorkerDown}
+
+  - name: callers who give up, never reach Kafka or fail beside a good backlog, but neither refused ones nor a cancelled job
+    interval: 1m
+    input_series:
+      - {series: 'milena_gateway_calls_total{job="gateways",caller="impatient",outcome="answered"}', values: 0+54x20}
+      - {series: 'milena_gateway_calls_total{job="gateways",caller="impatient",outcome="cancelled"}', values: 0+46x20}
+      - {series: 'milena_gateway_calls_total{job="gateways",caller="shut-out",outcome="unsent"}', values: 0+10x20}
+      - {series: 'milena_calls_total{job="workers",caller="mixed",priority="batch",outcome="answered"}', values: 0+9000x20}
+      - {series: 'milena_calls_total{job="workers",caller="mixed",priority="interactive",outcome="answered"}', values: 0+10x20}
+      - {series: 'milena_calls_total{job="workers",caller="mixed",priority="interactive",outcome="timeout"}', values: 0+10x20}
+      - {series: 'milena_gateway_calls_total{job="gateways",caller="careless",outcome="rejected"}', values: 0+50x20}
+      - {series: 'milena_calls_total{job="workers",caller="careless",priority="interactive",outcome="rejected"}', values: 0+50x20}
+      - {series: 'milena_calls_total{job="workers",caller="job",priority="batch",outcome="cancelled"}', values: 0+500x20}
+      - {series: 'milena_gateway_calls_total{job="gateways",caller="busy",outcome="answered"}', values: 0+1000x20}
+      - {series: 'milena_gateway_calls_total{job="gateways",caller="busy",outcome="failed"}', values: 0+10x20}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: MilenaCallersFailing}
+      - eval_time: 10m
+        alertname: MilenaCallersFailing
+        exp_alerts:
+          - exp_labels: {severity: page, caller: impatient}
+            exp_annotations:
+              summary: 46% of the calls of impatient get no answer.
+              runbook: docs/runbook.md#milenacallersfailing
+          - exp_labels: {severity: page, caller: shut-out}
+            exp_annotations:
+              summary: 100% of the calls of shut-out get no answer.
+              runbook: docs/runbook.md#milenacallersfailing
+          - exp_labels: {severity: page, caller: mixed}
+            exp_annotations:
+              summary: 50% of the calls of mixed get no answer.
+              runbook: docs/runbook.md#milenacallersfailing
+
+  - name: interactive calls that wait, but not a batch call
+    interval: 1m
+    input_series:
+      - {series: 'milena_longest_wait_seconds{job="executors",gen_ai_provider_name="full",priority="interactive"}', values: 30x20}
+      - {series: 'milena_longest_wait_seconds{job="executors",gen_ai_provider_name="night",priority="batch"}', values: 7200x20}
+      - {series: 'milena_longest_wait_seconds{job="executors",gen_ai_provider_name="night",priority="interactive"}', values: 0x20}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: MilenaLongWaits
+        exp_alerts:
+          - exp_labels: {severity: page, job: executors, gen_ai_provider_name: full}
+            exp_annotations:
+              summary: Interactive calls wait over 10 s for their turn at full.
+              runbook: docs/runbook.md#milenalongwaits
+
+  - name: backlogs that are refused, but neither one that is paced nor one that waits for its budget
+    interval: 1m
+    input_series:
+      - {series: 'milena_calls_waiting{job="executors",gen_ai_provider_name="empty"}', values: 500x20}
+      - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="empty",error_type="quota"}', values: 0+4x20}
+      - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="empty"}', values: 900x20}
+      - {series: 'milena_calls_waiting{job="executors",gen_ai_provider_name="paused"}', values: 500x20}
+      - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="paused",error_type="rate_limit"}', values: 0 1x19}
+      - {series: 'milena_calls_running{job="executors",gen_ai_provider_name="paused"}', values: 0x20}
+      - {series: 'milena_calls_waiting{job="executors",gen_ai_provider_name="paced"}', values: 500x20}
+      - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="paced",error_type="rate_limit"}', values: 0+4x20}
+      - {series: 'milena_attempts_total{job="executors",gen_ai_provider_name="paced"}', values: 0+60x20}
+      - {series: 'milena_calls_waiting{job="eu",gen_ai_provider_name="held"}', values: 500x20}
+      - {series: 'milena_attempts_total{job="eu",gen_ai_provider_name="held",error_type="rate_limit"}', values: 0 1x19}
+      - {series: 'milena_calls_running{job="eu",gen_ai_provider_name="held"}', values: 0x20}
+      - {series: 'milena_caller_calls_held{job="eu",caller="a",cause="budget"}', values: 5x20}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: MilenaBacklogRefused}
+      - eval_time: 15m
+        alertname: MilenaBacklogRefused
+        exp_alerts:
+          - exp_labels: {severity: page, job: executors, gen_ai_provider_name: empty}
+            exp_annotations:
+              summary: Calls wait for empty, which refuses every one.
+              runbook: docs/runbook.md#milenabacklogrefused
+          - exp_labels: {severity: page, job: executors, gen_ai_provider_name: paused}
+            exp_annotations:
+              summary: Calls wait for paused, which refuses every one.
+              runbook: docs/runbook.md#milenabacklogrefused
+
+  - name: one gateway dies, and then the other loses Kafka and dies too
+    interval: 1m
+    input_series:
+      - {series: 'milena_gateway_info{job="gateways",route="default",instance="a"}', values: 1x4 stale}
+      - {series: 'milena_kafka_reachable{job="gateways",instance="a"}', values: 1x4 stale}
+      - {series: 'up{job="gateways",instance="a"}', values: 1x4 0x30}
+      - {series: 'milena_gateway_info{job="gateways",route="default",instance="b"}', values: 1x24 stale}
+      - {series: 'milena_kafka_reachable{job="gateways",instance="b"}', values: 1x17 0x6 stale}
+    alert_rule_test:
+      - {eval_time: 17m, alertname: MilenaKafkaUnreachable}
+      - eval_time: 17m
+        alertname: MilenaServiceDown
+        exp_alerts:
+          - exp_labels: {severity: ticket, job: gateways, instance: a}
+            exp_annotations:
+              summary: The executor or gateway a is unreachable.
+              runbook: docs/runbook.md#milenaservicedown
+      - {eval_time: 22m, alertname: MilenaNoGateway}
+      - eval_time: 22m
+        alertname: MilenaKafkaUnreachable
+        exp_alerts:
+          - exp_labels: {severity: page, job: gateways}
+            exp_annotations:
+              summary: Kafka does not answer an executor or a gateway.
+              runbook: docs/runbook.md#milenakafkaunreachable
+      - eval_time: 27m
+        alertname: MilenaNoGateway
+        exp_alerts:
+          - exp_labels: {severity: page, job: gateways, route: default}
+            exp_annotations:
+              summary: No gateway serves the route default, so its HTTP callers cannot connect.
+              runbook: docs/runbook.md#milenanogateway
+
+  - name: a budget that two executors both report
+    interval: 1m
+    input_series:
+      - {series: 'milena_caller_spent_dollars{job="executors",instance="a",caller="support",period="day"}', values: 0+5x10}
+      - {series: 'milena_caller_budget_dollars{job="executors",instance="a",caller="support",period="day"}', values: 50x10}
+      - {series: 'milena_caller_spent_dollars{job="executors",instance="b",caller="support",period="day"}', values: 0+5x10}
+      - {series: 'milena_caller_budget_dollars{job="executors",instance="b",caller="support",period="day"}', values: 50x10}
+    alert_rule_test:
+      - {eval_time: 7m, alertname: MilenaBudgetNearlySpent}
+      - eval_time: 9m
+        alertname: MilenaBudgetNearlySpent
+        exp_alerts:
+          - exp_labels: {severity: ticket, job: executors, caller: support, period: day}
+            exp_annotations:
+              summary: support has spent 90% of its budget for the day.
+              runbook: docs/runbook.md#milenabudgetnearlyspent
+
+  - name: a ledger with no topic
+    interval: 1m
+    input_series:
+      - {series: 'milena_ledger_records_waiting{job="workers"}', values: 0+3x10}
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: MilenaLedgerNotWritten
+        exp_alerts:
+          - exp_labels: {severity: ticket, job: workers}
+            exp_annotations:
+              summary: The workers cannot write to the ledger's topic.
+              runbook: docs/runbook.md#milenaledgernotwritten

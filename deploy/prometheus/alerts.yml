@@ -1,8 +1,76 @@
 # No rule names a job, so the file works under any scrape configuration. Deployments that share a job
-# are judged as one. MilenaNoExecutor compares services whose jobs may differ, so it goes by the provider's name alone.
+# are judged as one. A rule that compares services, whose jobs may differ, goes by a provider's or a caller's name alone.
 groups:
   - name: milena-page
     rules:
+      # A gateway also counts the calls that never reach Kafka. An interactive call is cancelled by a caller who gives
+      # up, and a batch call on purpose. A rejected call is its caller's own fault, or over its own limits.
+      - alert: MilenaCallersFailing
+        expr: |
+          max by (caller) (
+            (sum by (caller) (increase(milena_gateway_calls_total{outcome!~"answered|rejected"}[5m])) >= 5)
+              / sum by (caller) (increase(milena_gateway_calls_total{outcome!="rejected"}[5m]))
+            or
+            (
+              sum by (caller, priority) (
+                increase(milena_calls_total{outcome=~"failed|cut|timeout"}[5m])
+                or increase(milena_calls_total{outcome="cancelled",priority="interactive"}[5m])
+              ) >= 5
+            ) / sum by (caller, priority) (increase(milena_calls_total{outcome!="rejected"}[5m]))
+          ) > 0.1
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the calls of {{ $labels.caller }} get no answer."
+          runbook: docs/runbook.md#milenacallersfailing
+
+      # Of the calls that wait now. A histogram would hear of them only when they end.
+      - alert: MilenaLongWaits
+        expr: |
+          max by (job, gen_ai_provider_name) (avg_over_time(milena_longest_wait_seconds{priority="interactive"}[1m])) > 10
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "Interactive calls wait over 10 s for their turn at {{ $labels.gen_ai_provider_name }}."
+          runbook: docs/runbook.md#milenalongwaits
+
+      # Batch calls wait and do not fail, so no caller's error tells of this. After a long Retry-After there are no
+      # attempts to count: the second half is for that, unless the calls wait for their caller's own limits.
+      - alert: MilenaBacklogRefused
+        expr: |
+          sum by (job, gen_ai_provider_name) (milena_calls_waiting) > 0
+          and (
+            sum by (job, gen_ai_provider_name) (
+              increase(milena_attempts_total{error_type=~"authentication|permission|quota|rate_limit"}[2m])
+            ) > 0
+            or sum by (job, gen_ai_provider_name) (increase(milena_attempts_total{error_type="rate_limit"}[1d])) > 0
+              and sum by (job, gen_ai_provider_name) (max_over_time(milena_calls_running[2m])) == 0
+              unless on (job) milena_caller_calls_held > 0
+          )
+          unless sum by (job, gen_ai_provider_name) (increase(milena_attempts_total{error_type=""}[2m])) > 0
+        for: 3m
+        labels: {severity: page}
+        annotations:
+          summary: "Calls wait for {{ $labels.gen_ai_provider_name }}, which refuses every one."
+          runbook: docs/runbook.md#milenabacklogrefused
+
+      # A gateway that is gone counts no failures, so its absence is the only sign.
+      - alert: MilenaNoGateway
+        expr: max by (job, route) (max_over_time(milena_gateway_info[6h])) unless max by (job, route) (milena_gateway_info)
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "No gateway serves the route {{ $labels.route }}, so its HTTP callers cannot connect."
+          runbook: docs/runbook.md#milenanogateway
+
+      - alert: MilenaKafkaUnreachable
+        expr: count by (job) (milena_kafka_reachable == 0)
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: Kafka does not answer an executor or a gateway.
+          runbook: docs/runbook.md#milenakafkaunreachable
+
       - alert: MilenaNoWorker
         expr: |
           (
@@ -109,7 +177,10 @@ groups:
             sum by (job, gen_ai_provider_name) (increase(
               milena_attempts_total{error_type!~"|invalid_request|context_overflow|too_large|rate_limit"}[5m]
             ))
-            + sum by (job, gen_ai_provider_name) (increase(milena_calls_total{error_type="rate_limit"}[5m]))
+            + on (gen_ai_provider_name) group_left () (
+              sum by (gen_ai_provider_name) (increase(milena_calls_total{error_type="rate_limit",outcome="failed"}[5m]))
+              or 0 * group by (gen_ai_provider_name) (milena_attempts_total)
+            )
             >= 5
           ) / sum by (job, gen_ai_provider_name) (increase(milena_attempts_total[5m])) > 0.2
           or max by (job, gen_ai_provider_name) (milena_provider_resting) == 1
@@ -189,6 +260,30 @@ groups:
         annotations:
           summary: "Worker {{ $labels.instance }} is unreachable or not ready."
           runbook: docs/runbook.md#milenaworkerdown
+
+      - alert: MilenaServiceDown
+        expr: up == 0 and on (job, instance) max_over_time(milena_kafka_reachable[6h])
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "The executor or gateway {{ $labels.instance }} is unreachable."
+          runbook: docs/runbook.md#milenaservicedown
+
+      # Every executor reports the whole deployment's spend.
+      - alert: MilenaBudgetNearlySpent
+        expr: max by (job, caller, period) (milena_caller_spent_dollars / milena_caller_budget_dollars) >= 0.8
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.caller }} has spent {{ $value | humanizePercentage }} of its budget for the {{ $labels.period }}."
+          runbook: docs/runbook.md#milenabudgetnearlyspent
+
+      - alert: MilenaLedgerNotWritten
+        expr: max by (job) (milena_ledger_records_waiting) > 0
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: The workers cannot write to the ledger's topic.
+          runbook: docs/runbook.md#milenaledgernotwritten
 
       # One burst has left the window before the wait is over.
       - alert: MilenaFailoverInUse

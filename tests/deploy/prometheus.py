@@ -10,7 +10,7 @@ import urllib.request
 import yaml
 
 from milena.topics.broker import free_port
-from tests.deploy.support import DEPLOY, interpolate
+from tests.deploy.support import DEPLOY, interpolate, sped_up
 from tests.support.kafka import wait_for
 
 
@@ -46,6 +46,9 @@ class Prometheus:
     def rules(self):
         return [rule for group in self.api("rules")["groups"] for rule in group["rules"]]
 
+    def firing(self):
+        return {alert["labels"]["alertname"] for alert in self.api("alerts")["alerts"] if alert["state"] == "firing"}
+
     def alerts(self, name):
         alerts = self.api("alerts")["alerts"]
         return [
@@ -54,10 +57,11 @@ class Prometheus:
 
 
 @contextlib.contextmanager
-def running_prometheus(program, folder, *processes, at_once=()):
+def running_prometheus(program, folder, *processes, at_once=(), speed=1):
     """Scrapes services each second. It is ready once it has seen their counters at zero.
 
-    The alerts named in `at_once` fire without their wait of some minutes, which promtool's tests cover.
+    The alerts named in `at_once` fire without their wait of some minutes, which promtool's tests cover. With a
+    `speed`, every wait and window of the rules is that many times shorter, and it scrapes twice as often.
     """
     server, log = Prometheus(free_port()), folder / "prometheus.log"
     # Prometheus itself stands for the other pods that share a job in Kubernetes.
@@ -68,8 +72,9 @@ def running_prometheus(program, folder, *processes, at_once=()):
         for rule in group["rules"]:
             if rule["alert"] in at_once:
                 rule.pop("for", None)
+            rule |= {name: sped_up(rule[name], speed) for name in ("expr", "for") if name in rule}
     settings = {
-        "global": {"scrape_interval": "1s"},
+        "global": {"scrape_interval": "1s" if speed == 1 else "500ms"},
         "rule_files": ["alerts.yml"],
         "scrape_configs": [{"job_name": "milena", "static_configs": [{"targets": targets}]}],
     }

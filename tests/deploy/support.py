@@ -29,10 +29,23 @@ def read_yaml(name):
 ALERTS = [rule for group in read_yaml("prometheus/alerts.yml")["groups"] for rule in group["rules"]]
 
 
-def interpolate(expression, route=".+"):
+def interpolate(expression, **chosen):
     """Fills in Grafana's variables as it does with "All" chosen."""
-    values = {"job": "milena", "instance": ".+", "route": route, "__rate_interval": "1h", "__range": "3600s"}
-    return re.sub(r"\$(\w+)", lambda match: values[match[1]], expression)
+    values = dict.fromkeys(("job", "instance", "route", "caller", "provider", "model"), ".*") | chosen
+    values |= {"__rate_interval": "1h", "__range": "3600s", "__range_s": "3600"}
+    return re.sub(r"\$(?:([a-z_]+)|\{(\w+)\})", lambda match: values[match[1] or match[2]], expression)
+
+
+def sped_up(text, speed):
+    """With each PromQL duration in it, such as 5m, that many times shorter."""
+    seconds = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+    return re.sub(r"\b(\d+)([smhd])\b", lambda found: f"{1000 * int(found[1]) * seconds[found[2]] // speed}ms", text)
+
+
+def colour_of(tile, values):
+    """As Grafana colours a stat panel whose query gave these values. No data gets the first colour of all."""
+    first, *steps = tile["fieldConfig"]["defaults"]["thresholds"]["steps"]
+    return [first, *(step for step in steps if values and values[-1] >= step["value"])][-1]["color"]
 
 
 def named(manifests, kind, name):

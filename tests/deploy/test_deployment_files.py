@@ -11,6 +11,7 @@ import kubernetes_validate
 import pytest
 import yaml
 from cloudcoil.models.keda import v1alpha1 as keda
+from cloudcoil.models.prometheus_operator import v1 as prometheus_operator
 
 from milena.topics.config import load_config
 from milena.workers.cli import main
@@ -21,6 +22,13 @@ from tests.support.kafka import milena
 
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
 KEY = "a-key-of-sixteen-or-more"
+MODELS = {
+    "ScaledObject": keda.ScaledObject,
+    "TriggerAuthentication": keda.TriggerAuthentication,
+    "ServiceMonitor": prometheus_operator.ServiceMonitor,
+    "PrometheusRule": prometheus_operator.PrometheusRule,
+}
+SERVICES = ["milena", "milena-executor", "milena-gateway"]
 
 
 @pytest.fixture(scope="module")
@@ -106,19 +114,34 @@ def test_grafana_finds_its_dashboards_and_prometheus(services):
 
 @pytest.mark.parametrize("version", ["1.30", "1.37"])
 def test_the_built_in_kinds_match_the_strict_kubernetes_schemas(manifests, version):
-    kinds = ("ConfigMap", "Deployment", "PodDisruptionBudget", "Service")
-    assert set(manifests) == {*kinds, "ScaledObject", "TriggerAuthentication", "KafkaTopic", "KafkaUser"}
+    kinds = ("ConfigMap", "Deployment", "HorizontalPodAutoscaler", "PodDisruptionBudget", "Service")
+    assert set(manifests) == {*kinds, *MODELS, "KafkaTopic", "KafkaUser"}
     for manifest in (manifest for kind in kinds for manifest in manifests[kind]):
         kubernetes_validate.validate(manifest, version, strict=True)
         with pytest.raises(kubernetes_validate.ValidationError):
             kubernetes_validate.validate(manifest | {"misspelt": 1}, version, strict=True)
 
 
-@pytest.mark.parametrize("kind", ["ScaledObject", "TriggerAuthentication"])
-def test_the_keda_kinds_match_its_schemas(manifests, kind):
+@pytest.mark.parametrize("kind", MODELS)
+def test_the_operators_kinds_match_their_schemas(manifests, kind):
     [manifest] = manifests[kind]
     # The models skip what they do not know, so a misspelt member shows as a difference.
-    assert getattr(keda, kind).model_validate(manifest).model_dump(by_alias=True, exclude_unset=True) == manifest
+    assert MODELS[kind].model_validate(manifest).model_dump(by_alias=True, exclude_unset=True) == manifest
+
+
+def test_the_operator_scrapes_every_service_and_has_the_current_alerts(manifests):
+    [monitor], [rules] = manifests["ServiceMonitor"], manifests["PrometheusRule"]
+    [selector], [endpoint] = monitor["spec"]["selector"]["matchExpressions"], monitor["spec"]["endpoints"]
+    services = [named(manifests, "Service", name) for name in SERVICES]
+    assert [service["metadata"]["labels"][selector["key"]] for service in services] == selector["values"]
+    assert {port["name"] for service in services for port in service["spec"]["ports"]} == {endpoint["port"]}
+    assert rules["spec"] == read_yaml("prometheus/alerts.yml"), "run make docs"
+
+
+def test_every_service_is_scaled_and_no_apply_resets_its_replicas(manifests):
+    scalers = [each["spec"] for kind in ("ScaledObject", "HorizontalPodAutoscaler") for each in manifests[kind]]
+    assert [scaler["scaleTargetRef"]["name"] for scaler in scalers] == SERVICES
+    assert not any("replicas" in named(manifests, "Deployment", name)["spec"] for name in SERVICES)
 
 
 def test_the_topics_are_those_that_milena_prints(manifests):

@@ -141,11 +141,9 @@ def test_loss_counts_equal_what_was_sent_and_what_was_reported(stack, kafka):
 
 @pytest.mark.parametrize(("title", "expression"), QUERIES, ids=[title for title, _ in QUERIES])
 def test_every_panel_gets_data(stack, title, expression):
-    # Without its fallback for quiet times, which would give data whatever the query.
-    measured = expression.partition(" or ")[0]
-    if "milena_produce_errors_total" in measured:  # the one thing that a healthy run leaves at zero
-        measured = measured.replace(" > 0", "")
-    assert wait_for(lambda: stack.prometheus.panel_numbers(measured), title, timeout=60)
+    expression = expression.removesuffix(" or vector(0)")  # That would give data whatever the query.
+    if "milena_produce_errors_total" in expression:  # the one thing that a healthy run leaves at zero
+        expression = expression.removesuffix(" > 0")
     assert wait_for(lambda: stack.prometheus.panel_numbers(expression), title, timeout=60)
 
 

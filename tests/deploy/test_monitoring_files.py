@@ -3,53 +3,91 @@
 import re
 import subprocess
 import sys
+from itertools import pairwise
 
 from grafana_foundation_sdk.models import units
 
 from milena.topics.config import Config
 from milena.topics.config.providers import Provider
-from milena.workers.monitoring.call_metrics import CallMetrics
-from milena.workers.monitoring.gateway_metrics import GatewayMetrics
+from milena.workers.monitoring.call_metrics import CallMetrics, ProviderStatus
+from milena.workers.monitoring.caller_metrics import CallerMetrics, CallerStatus
+from milena.workers.monitoring.gateway_metrics import GatewayMetrics, GatewayStatus
+from milena.workers.monitoring.ledger_metrics import LedgerMetrics
 from milena.workers.monitoring.metrics import Metrics
-from tests.deploy.support import ALERTS, DASHBOARDS, DEPLOY, PANELS, QUERIES, ROOT, read_yaml, samples
+from milena.workers.monitoring.series import CALL_BOUNDS
+from milena.workers.monitoring.transaction_stats import TransactionStats
+from tests.deploy.support import ALERTS, DASHBOARDS, DEPLOY, PANELS, QUERIES, ROOT, colour_of, read_yaml, samples
 
 CONFIG = Config(providers={"one": Provider(format="anthropic", base_url="http://127.0.0.1:9")})
-CALL_METRICS = CallMetrics(CONFIG, dict)
+CALL_METRICS = CallMetrics(CONFIG, lambda: {"one": ProviderStatus(0, 0, False, 1, 1, {"batch": 0}, True)})
 CALL_METRICS.add_provider("one")
-SCRAPES = [
-    Metrics(["default"], ["invalid-json"], ["one"]).render(),
-    CALL_METRICS.render(),
-    GatewayMetrics("default", ["anthropic"]).render(),
-]
+CALL_METRICS.include(CallerMetrics(lambda: {"app": CallerStatus({"day": 1}, {"day": 0}, {"rate": 0})}))
+GATEWAY_METRICS = GatewayMetrics("default", ["anthropic"], lambda: GatewayStatus(True, {"one": True}))
+GATEWAY_METRICS.start_at_zero(["app"], ["one"])
+WORKER_METRICS, STATS = (
+    Metrics(["default"], ["invalid-json"], ["one"], ledger=LedgerMetrics(CONFIG)),
+    TransactionStats(),
+)
+STATS.providers_asked.add("one")
+WORKER_METRICS.committed(STATS, 0)
+SCRAPES = [metrics.render() for metrics in (WORKER_METRICS, CALL_METRICS, GATEWAY_METRICS)]
+LABELS = {"route": "route", "caller": "caller", "provider": "gen_ai_provider_name", "model": "gen_ai_request_model"}
 NAME = r"\b(?:milena|gen_ai_client|gen_ai_server)_\w+"
 EXPORTED = {name for scrape in SCRAPES for name in re.findall(f"# TYPE ({NAME})", scrape.decode())}
 
 
 def metric_names(text):
-    return {re.sub("_(bucket|sum)$", "", name) for name in re.findall(NAME, text)}
+    return {re.sub("_(bucket|sum|count)$", "", name) for name in re.findall(NAME, text)}
 
 
 def test_the_dashboards_are_current(tmp_path):
     subprocess.run([sys.executable, DEPLOY / "grafana/generate.py", tmp_path], check=True)
     assert sorted(path.name for path in tmp_path.iterdir()) == list(DASHBOARDS)
-    assert list(DASHBOARDS) == ["fidelity.json", "operations.json", "pipeline.json"]
+    assert list(DASHBOARDS) == ["fidelity.json", "home.json", "operations.json", "pipeline.json"]
     for name in DASHBOARDS:
         committed = (DEPLOY / "grafana/dashboards" / name).read_text()
         assert committed == (tmp_path / name).read_text(), "run python deploy/grafana/generate.py"
 
 
 def test_every_panel_has_a_description_a_real_unit_and_the_templated_data_source():
-    known_units = {value for value in vars(units).values() if isinstance(value, str)}
+    known_units = {value for value in vars(units).values() if isinstance(value, str)} | {"count:tokens/s"}
     for panel in PANELS:
         assert panel["title"] and panel["description"]
         assert panel["fieldConfig"]["defaults"]["unit"] in known_units
         assert {part["datasource"]["uid"] for part in (panel, *panel["targets"])} == {"${datasource}"}
 
 
+def test_no_tile_is_green_without_data_and_no_quiet_axis_is_left_to_grafana():
+    for panel in PANELS:
+        settings = panel["fieldConfig"]["defaults"]
+        if panel["type"] == "stat":
+            missing = settings["mappings"][0]["options"]
+            assert missing["match"] == "null+nan"
+            assert colour_of(panel, []) == missing["result"]["color"] != "green", panel["title"]
+        elif panel["type"] == "timeseries":
+            assert 0 < settings["custom"]["axisSoftMax"] <= 5, panel["title"]
+
+
+def test_a_provider_has_one_name_and_so_one_colour_in_every_panel():
+    graphs = [panel for panel in PANELS if panel["type"] == "timeseries"]
+    legends = [(panel, "".join(target["legendFormat"] for target in panel["targets"])) for panel in graphs]
+    of_providers = [panel for panel, legend in legends if LABELS["provider"] in legend and "→" not in legend]
+    assert {panel["fieldConfig"]["defaults"]["color"]["mode"] for panel in of_providers} == {"palette-classic-by-name"}
+    assert {panel["transformations"][0]["options"]["valueLabel"] for panel in of_providers} == {LABELS["provider"]}
+
+
+def test_a_quantile_of_calls_is_near_the_truth():
+    usual = [bound for bound in CALL_BOUNDS if 0.1 <= bound <= 100]
+    assert (usual[0], usual[-1]) == (0.1, 100)
+    assert max(upper / lower for lower, upper in pairwise(usual)) < 1.281
+
+
 def test_a_table_keeps_its_unit_off_the_label_columns():
     tables = [panel for panel in PANELS if panel["type"] == "table"]
-    as_text = {"matcher": {"id": "byType", "options": "string"}, "properties": [{"id": "unit", "value": "string"}]}
-    assert tables and all(as_text in table["fieldConfig"]["overrides"] for table in tables)
+    assert tables
+    for override in (table["fieldConfig"]["overrides"][0] for table in tables):
+        assert override["matcher"] == {"id": "byType", "options": "string"}
+        assert {"id": "unit", "value": "string"} in override["properties"]
 
 
 def test_panels_have_their_own_id_and_place():
@@ -67,13 +105,17 @@ def test_every_selector_follows_the_job_and_instance_variables():
         assert selectors and all('job=~"$job",instance=~"$instance"' in selector for selector in selectors), title
 
 
-def test_the_route_variable_narrows_exactly_the_series_that_have_a_route():
-    routed = {sample.name for scrape in SCRAPES for sample in samples(scrape) if "route" in sample.labels}
+def test_a_variable_narrows_exactly_the_series_that_have_its_label():
+    labels = {sample.name: set(sample.labels) for scrape in SCRAPES for sample in samples(scrape)}
+    for name in ("milena_gateway_calls_total", "milena_gateway_call_duration_seconds_bucket"):
+        labels[name].add(LABELS["model"])  # They leave a view of one model.
     for title, expression in QUERIES:
-        for name, matchers in re.findall(r"(\w+)\{([^}]*)\}", expression):
-            assert ('route=~"$route"' in matchers) == (name in routed), title
+        for name, matchers in re.findall(rf"({NAME})\{{([^}}]*)\}}", expression):
+            narrowed = {label for variable, label in LABELS.items() if f'{label}=~"${variable}"' in matchers}
+            assert narrowed == labels.get(name, set()) & set(LABELS.values()), (title, name)
     for board in DASHBOARDS.values():
-        assert [each["name"] for each in board["templating"]["list"]] == ["datasource", "job", "instance", "route"]
+        declared = {each["name"] for each in board["templating"]["list"]}
+        assert set(re.findall(r"\$\{?([a-z]+)", str(board["panels"]))) == declared
 
 
 def test_dashboards_alerts_and_the_manual_name_the_exported_metrics():
