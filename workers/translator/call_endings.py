@@ -96,10 +96,12 @@ def record_answer(publisher: Publisher, received: InputRecord, ending: CallEndin
     else:
         status = envelope.status or (200 if envelope.kind == "response" else None)
         attempts.append(_attempt_seen(subject, status, None if ending.reason else ending.error, envelope.request_id))
-        meter = Meter()
-        if usage:
+        charges = None
+        if usage and subject.facts.provider:  # Only a provider of the configuration has prices.
+            meter = Meter()
             meter.read(record.value or b"")
-        _add_bill(publisher, subject, attempts[-1], usage, meter.charges(), ending.at)
+            charges = meter.charges()
+        _add_bill(publisher, subject, attempts[-1], usage, charges, ending.at)
     publisher.record_call(call_record(subject, attempts, ending))
 
 
