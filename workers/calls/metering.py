@@ -13,7 +13,7 @@ import msgspec
 
 from milena.ir.model import Json
 
-_MAY_BE_BILLED: Final = re.compile(rb'"(?:usage(?:Metadata)?"\s*:\s*\{|webSearchQueries")')
+_MAY_BE_BILLED: Final = re.compile(rb'"(?:usage|usageMetadata|groundingMetadata|trigger)"\s*:\s*\{')
 _MEMBERS: Final = msgspec.json.Decoder(dict[str, msgspec.Raw])  # It skips the content, which may be large.
 _EVENT_BODIES: Final = ("message", "response", "interaction", "metadata")
 _STANDARD_TIERS: Final = frozenset({"", "auto", "default", "standard", "on_demand", "unspecified"})
@@ -31,6 +31,11 @@ _COUNTS: Final = {
     ("completion_tokens_details", "image_tokens"): "output_image_tokens",
     ("input_tokens_details", "cache_write_tokens_details", "ttl_12h_tokens"): "cache_write_12h_tokens",
     ("server_tool_use", "web_search_requests"): "web_searches",
+}
+# Whether Claude bills for a refusal that comes before any output, by its category.
+_IS_REFUSAL_BILLED: Final = {
+    **dict.fromkeys(("bio", "frontier_llm", "reasoning_extraction"), True),
+    **dict.fromkeys(("cyber", "cryptanalysis", "general_harms", "none"), False),
 }
 _BILLED_ITEMS: Final = {  # Responses counts no use of a hosted tool, but lists each.
     "web_search_call": "web_searches",
@@ -53,8 +58,21 @@ class Charges(msgspec.Struct, kw_only=True):
     is_us_only: bool = False
     advisors: list[tuple[str, dict[str, int]]] = []
     """Other models that Claude consulted, and their shares of the totals."""
+    declined: list[tuple[str, dict[str, int]]] = []
+    """Models that refused before Claude fell back to another, and are billed. The totals leave their counts out."""
+    is_waived: bool = False
+    """The answer is a refusal whose tokens are reported, but not billed."""
+    is_in_doubt: bool = False
+    """There was a refusal, and it is not known whether it is billed."""
     dollars: float | None = None
     """What the provider itself says that it charged."""
+
+    def add_earlier(self, earlier: "Charges") -> None:
+        """`earlier` is what another meter had read of the same stream."""
+        self.counts = earlier.counts | self.counts
+        self.dollars = earlier.dollars if self.dollars is None else self.dollars
+        for name in ("tier", "model", "is_us_only", "advisors", "declined", "is_waived", "is_in_doubt"):
+            setattr(self, name, getattr(self, name) or getattr(earlier, name))
 
 
 class Meter:
@@ -65,7 +83,9 @@ class Meter:
         self._tier: object = None
         self._model: object = None
         self._items: Counter[str] = Counter()
-        self._queries: set[str] = set()
+        self._queries: set[tuple[str, str]] = set()
+        self._refusal: object = None
+        self._fallback_triggers: list[object] = []
 
     def read(self, data: bytes) -> None:
         """Takes a whole answer, or the next chunk. What cannot be read is passed over."""
@@ -89,16 +109,29 @@ class Meter:
         self._model = _member(body, "model") or _member(body, "modelVersion") or self._model
         if "output" in body and b'_call"' in data:
             self._items = Counter(filter(None, map(_billed_unit, _objects(_member(body, "output")))))
-        if b'"webSearchQueries"' in data:
+        if b'"groundingMetadata"' in data:
             for candidate in _objects(_member(body, "candidates")):
-                queries = _at(candidate, "groundingMetadata", "webSearchQueries")
-                self._queries.update(str(query) for query in (queries if type(queries) is list else ()) if query)
+                self._read_grounding(candidate.get("groundingMetadata"))
+        if b'"refusal"' in data:
+            self._refusal = _member(body, "stop_details") or _at(_member(body, "delta"), "stop_details")
+            blocks = _objects(_member(body, "content") or [_member(body, "content_block")])
+            self._fallback_triggers += [block.get("trigger") for block in blocks if block.get("type") == "fallback"]
+
+    def _read_grounding(self, grounding: object) -> None:
+        for kind in ("webSearchQueries", "imageSearchQueries"):
+            if type(queries := _at(grounding, kind)) is list:
+                self._queries.update((kind, str(query)) for query in queries if query)
+        has_places = any("maps" in chunk for chunk in _objects(_at(grounding, "groundingChunks")))
+        if has_places or _at(grounding, "retrievalQueries"):
+            self._items["other_grounding"] = 1
 
     def charges(self) -> Charges:
         usage = self._usage
         counts = {unit: count for path, unit in _COUNTS.items() if path[0] in usage and (count := _count(usage, *path))}
         counts |= _by_modality(usage)
         counts |= self._items
+        if seconds := _count(usage, "prompt_audio_seconds"):  # Mistral
+            counts["audio_seconds"] = counts["input_audio_seconds"] = seconds
         if self._queries:
             counts["web_searches"] = len(self._queries)
         for tool in _objects(usage.get("grounding_tool_count")):
@@ -107,8 +140,15 @@ class Meter:
         charges = Charges(counts=counts, tier=self._tier_served(), dollars=_reported_dollars(usage))
         charges.model = self._model if type(self._model) is str else None
         charges.is_us_only = usage.get("inference_geo") == "us"
-        for iteration in _objects(usage.get("iterations")):
+        iterations = _objects(usage.get("iterations"))
+        for iteration in iterations:
             _add_iteration(charges, iteration)
+        if any(iteration.get("type") == "fallback_message" for iteration in iterations):
+            _add_declined(charges, iterations, self._fallback_triggers)
+        if _at(self._refusal, "type") == "refusal" and not _count(usage, "output_tokens"):
+            is_billed = _is_refusal_billed(self._refusal)
+            charges.is_waived = is_billed is False
+            charges.is_in_doubt |= is_billed is None
         return charges
 
     def _tier_served(self) -> str | None:
@@ -148,15 +188,37 @@ def _add_iteration(charges: Charges, iteration: Json) -> None:
     if kind in ("compaction", "advisor_message") and long_lived:
         charges.counts["cache_write_1h_tokens"] = charges.counts.get("cache_write_1h_tokens", 0) + long_lived
     if kind == "advisor_message":
-        read, written = _count(iteration, "cache_read_input_tokens"), _count(iteration, "cache_creation_input_tokens")
-        share = {
-            "input_tokens": _count(iteration, "input_tokens") + read + written,
-            "output_tokens": _count(iteration, "output_tokens"),
-            "cache_read_tokens": read,
-            "cache_write_tokens": written,
-            "cache_write_1h_tokens": long_lived,
-        }
-        charges.advisors.append((str(iteration.get("model")), share))
+        charges.advisors.append((str(iteration.get("model")), _counts_of(iteration)))
+
+
+def _add_declined(charges: Charges, iterations: list[Json], triggers: list[object]) -> None:
+    """Each model that ran before the one that answered has its iterations, and a trigger that says why it refused."""
+    by_model: dict[str, list[dict[str, int]]] = {}
+    for iteration in iterations:
+        if iteration.get("type") == "message" and iteration.get("model") != charges.model:
+            by_model.setdefault(str(iteration.get("model")), []).append(_counts_of(iteration))
+    if len(triggers) != len(by_model):  # Another worker may have read the stream's beginning.
+        triggers = [None] * len(by_model)
+    for (model, counted), trigger in zip(by_model.items(), triggers, strict=True):
+        is_billed = any(counts["output_tokens"] for counts in counted) or _is_refusal_billed(trigger)
+        charges.is_in_doubt |= is_billed is None
+        if is_billed:
+            charges.declined += [(model, counts) for counts in counted]
+
+
+def _is_refusal_billed(refusal: object) -> bool | None:
+    return _IS_REFUSAL_BILLED.get(str(refusal.get("category") or "none")) if type(refusal) is dict else None
+
+
+def _counts_of(iteration: Json) -> dict[str, int]:
+    read, written = _count(iteration, "cache_read_input_tokens"), _count(iteration, "cache_creation_input_tokens")
+    return {
+        "input_tokens": _count(iteration, "input_tokens") + read + written,
+        "output_tokens": _count(iteration, "output_tokens"),
+        "cache_read_tokens": read,
+        "cache_write_tokens": written,
+        "cache_write_1h_tokens": _count(iteration, "cache_creation", "ephemeral_1h_input_tokens"),
+    }
 
 
 def _reported_dollars(usage: Json) -> float | None:

@@ -23,18 +23,22 @@ from milena.workers.calls.metering import Charges
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
 
-# Since 4.5, Claude's tokens cost more where they stay in one region. The list has that for Bedrock alone.
+# Tokens cost more where they stay in one region, since Claude 4.5 and Gemini 3. The list has that for Bedrock alone.
 _REGIONAL_PREMIUM: Final = 1.1
 _REGION_OF_VERTEX: Final = re.compile(r"\.googleapis\.com/.*/locations/(?!global\b)")
-_LATER_CLAUDE: Final = re.compile(r"claude-(?!3|(opus|sonnet)-4(-[01])?(@|-20|$))")
+_HAS_PREMIUM: Final = re.compile(r"claude-(?!3|(opus|sonnet)-4(-[01])?(@|-20|$))|gemini-[3-9](?!.*-preview)")
 _LONGEST_MODEL_NAME: Final = 512
 # What is charged on top of the tokens, or above their usual rate. With no rate for it, a cost is not known.
 _SURCHARGES: Final = frozenset(
     {
         *("web_searches", "storage_searches", "code_executions", "generated_images", "other_grounding"),
-        *("cache_write_1h_tokens", "cache_write_12h_tokens"),
+        *("cache_write_1h_tokens", "cache_write_12h_tokens", "input_audio_seconds"),
     }
 )
+# These cost many times what text does, so a list that has no rate for them is incomplete. But many of Google's models
+# have one price for text and audio.
+_DEARER_THAN_TEXT: Final = ("output_image_tokens", "input_audio_tokens", "output_audio_tokens")
+_DEARER_AT_GOOGLE: Final = ("output_image_tokens",)
 
 
 class _Rate(NamedTuple):
@@ -72,15 +76,18 @@ def cost_in_dollars(
         return charges.dollars
     if usage is None or not (usage.input_tokens or usage.output_tokens):  # Some servers write zeros for "not counted".
         return None
+    if charges.is_in_doubt:
+        return None
 
     counts, tier, minute = _counts(usage, charges), charges.tier or usage.service_tier, int(at // 60)
     if not own:
         model = _model_billed(_price_list(provider), model, charges.model)
-    costs = []
+    costs = [_cost_of_model(provider, *declined, tier, minute, charges.is_us_only) for declined in charges.declined]
     for advisor, share in charges.advisors:
         costs.append(_cost_of_model(provider, advisor, share, None, minute, charges.is_us_only))
         counts |= {unit: counts[unit] - count for unit, count in share.items()}
-    costs.append(_cost_of_model(provider, model, counts, tier, minute, charges.is_us_only))
+    if not charges.is_waived:
+        costs.append(_cost_of_model(provider, model, counts, tier, minute, charges.is_us_only))
     return None if None in costs else round(sum(filter(None, costs), 0.0), 12)
 
 
@@ -112,8 +119,11 @@ def _cost_of_model(
     own = _own_price(provider, model)
     if not own:
         rates = _listed_rates(_price_list(provider), model, tier, minute)
-        is_regional = is_us_only or (_REGION_OF_VERTEX.search(provider.base_url) and _LATER_CLAUDE.match(model))
-        return None if rates is None else _total(rates, counts, _REGIONAL_PREMIUM if is_regional else 1.0)
+        dearer = _DEARER_AT_GOOGLE if _price_list(provider) == "google" else _DEARER_THAN_TEXT
+        if rates is None or any(counts.get(unit) and unit not in rates for unit in dearer):
+            return None
+        is_regional = is_us_only or (_REGION_OF_VERTEX.search(provider.base_url) and _HAS_PREMIUM.match(model))
+        return _total(rates, counts, _REGIONAL_PREMIUM if is_regional else 1.0)
     if tier and tier not in own.tiers:
         return None
     rates = _own_rates(own)
@@ -205,7 +215,15 @@ def _find_listing(price_list: str, model: str) -> _Listing | None:
         return None
     seller, name = _sellers()[price_list], model.rpartition("/")[2] if model.startswith(("arn:", "models/")) else model
     found = seller.find_model(name, all_providers=list(_sellers().values()))
-    return _Listing(found, not any(found is each for each in seller.models)) if found else None
+    if found is None or _lacks_token_prices(found):
+        return None
+    return _Listing(found, not any(found is each for each in seller.models))
+
+
+def _lacks_token_prices(model: "ModelInfo") -> bool:
+    """It is listed only by the hour, the page or the character. One that is listed with no price at all is free."""
+    units = _rates(vars(model.get_prices(datetime.now(UTC))))
+    return "input_tokens" not in units and any(unit != "requests" for unit in units)
 
 
 @lru_cache(maxsize=4096)

@@ -160,12 +160,9 @@ class StreamAccount:
     def charges(self) -> Charges | None:
         if self.meter is None:
             return None
-        charges, earlier = self.meter.charges(), self.earlier_charges
-        if earlier:
-            charges.counts, charges.advisors = earlier.counts | charges.counts, charges.advisors or earlier.advisors
-            charges.tier, charges.model = charges.tier or earlier.tier, charges.model or earlier.model
-            charges.dollars = earlier.dollars if charges.dollars is None else charges.dollars
-            charges.is_us_only = charges.is_us_only or earlier.is_us_only
+        charges = self.meter.charges()
+        if self.earlier_charges:
+            charges.add_earlier(self.earlier_charges)
         return charges
 
     def close(self, target: TargetStream, has_begun: bool, has_source_ended: bool, at: int) -> bytes | None:

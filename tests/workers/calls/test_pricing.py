@@ -33,6 +33,10 @@ def vertex(host, location):
     return Provider(format="anthropic", base_url=f"https://{host}.googleapis.com/v1/projects/p/locations/{location}")
 
 
+GEMINI_IN_EUROPE = replace(vertex("europe-west4-aiplatform", "europe-west4"), format="gemini")
+MISTRAL = at("https://api.mistral.ai/v1")
+
+
 def own(**prices):
     return Provider(format="anthropic", base_url="http://127.0.0.1:1", prices={"m*": Price(**prices)})
 
@@ -52,9 +56,31 @@ def claude(**usage):
     return {"role": "assistant", "content": [{"type": "text", "text": "Hi"}], "stop_reason": "end_turn", "usage": usage}
 
 
-def gemini(queries=(), **usage):
+def refused(category, output_tokens=0):
+    details = {"stop_reason": "refusal", "stop_details": {"type": "refusal", "category": category}}
+    return claude(output_tokens=output_tokens) | {"content": [], **details}
+
+
+def fell_back(category, output_tokens=0):
+    declined = {"type": "message", "model": "claude-opus-5", "input_tokens": 2000, "output_tokens": output_tokens}
+    served = {"type": "fallback_message", "model": "claude-sonnet-4-5", "input_tokens": 1000, "output_tokens": 100}
+    block = {"type": "fallback", "trigger": {"type": "refusal", "category": category}}
+    return claude(iterations=[declined, served]) | {"content": [block]}
+
+
+def as_events(message):
+    delta = {"stop_reason": message["stop_reason"], "stop_details": message.get("stop_details")}
+    return [
+        {"type": "message_start", "message": claude(output_tokens=1) | {"content": [], "stop_reason": None}},
+        *({"type": "content_block_start", "index": 0, "content_block": block} for block in message["content"]),
+        *({"type": "content_block_stop", "index": 0} for _ in message["content"]),
+        {"type": "message_delta", "delta": delta, "usage": message["usage"]},
+    ]
+
+
+def gemini(queries=(), grounding=None, **usage):
     candidate = {"content": {"parts": [{"text": "Hi"}]}, "finishReason": "STOP"}
-    candidate["groundingMetadata"] = {"webSearchQueries": queries}
+    candidate["groundingMetadata"] = grounding or {"webSearchQueries": queries}
     return {
         "candidates": [candidate],
         "usageMetadata": {"promptTokenCount": 1000, "candidatesTokenCount": 100, **usage},
@@ -111,6 +137,16 @@ CLAUDE_END = {"type": "message_delta", "delta": {}, "usage": {"output_tokens": 1
 OPUS = "global.anthropic.claude-opus-5"
 CASES = {
     "audio": (CHAT, "gpt-audio", chat(AUDIO), 200 * 2.5 + 800 * 32 + 10 * 10 + 90 * 64),
+    "audio with no price": (CHAT, "gpt-4o-audio-preview", chat(AUDIO), None),
+    "its text": (CHAT, "gpt-4o-audio-preview", chat(), 3500),
+    "an image with no price": (GEMINI, "gemini-2.0-flash", gemini(candidatesTokensDetails=modality("IMAGE", 90)), None),
+    "audio at the price of text": (GEMINI, "gemini-2.5-pro", gemini(promptTokensDetails=modality("AUDIO", 90)), 2250),
+    "audio by the hour": (MISTRAL, "voxtral-small-latest", chat({"prompt_audio_seconds": 36}), 130 + 2400),
+    "tokens with no price": (MISTRAL, "voxtral-mini-latest", chat(), None),
+    "image queries": (GEMINI, "gemini-3.5-flash", gemini(grounding={"imageSearchQueries": ["a"]}), 2400 + 14_000),
+    "maps": (GEMINI, "gemini-3.5-flash", gemini(grounding={"groundingChunks": [{"maps": {"uri": "u"}}]}), None),
+    "a data store": (GEMINI, "gemini-3.5-flash", [gemini(grounding={"retrievalQueries": ["a"]})], None),
+    "the standard tier": (at("https://mine.openai.azure.com"), "gpt-6-sol", chat(service_tier="default"), 3000),
     "flex": (CHAT, "gpt-6-sol", chat(service_tier="flex"), 1000 + 500),
     "priority": (CHAT, "gpt-6-sol", chat(service_tier="priority"), 4000 + 2000),
     "fast": (RESPONSES, "gpt-6-sol", responses(service_tier="fast"), 4000 + 2000),
@@ -174,6 +210,8 @@ CASES = {
     "Bedrock's profile": (replace(BEDROCK, format="anthropic"), OPUS, claude() | {"model": "claude-opus-5"}, 7500),
     "Vertex": (vertex("aiplatform", "global"), "claude-opus-5", claude(), 7500),
     "a region of Vertex": (vertex("us-east5-aiplatform", "us-east5"), "claude-opus-5", claude(), 8250),
+    "Gemini in a region": (GEMINI_IN_EUROPE, "gemini-3.5-flash", gemini(), 2640),
+    "an older Gemini there": (GEMINI_IN_EUROPE, "gemini-2.5-pro", gemini(), 2250),
     "a fee that is not reported": (CHAT, "gpt-5-search-api", chat(), None),
     "a deployment": (at("https://mine.openai.azure.com/openai/v1"), "prod", chat(model="gpt-6-sol"), 3000),
     "OpenRouter's own": (at("https://openrouter.ai/api/v1"), "new", chat({"cost": 0.5}), 500_000),
@@ -205,6 +243,25 @@ def test_an_answer_costs_what_its_provider_bills(case):
     assert micros(provider, model, answer) == expected
 
 
+@pytest.mark.parametrize("send", [dict, as_events])
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        (refused("cyber"), 0),
+        (refused(None), 0),
+        (refused("bio"), 5000),
+        (refused("cyber", output_tokens=10), 5250),
+        (refused("new"), None),
+        (fell_back("cyber"), 4500),
+        (fell_back("bio"), 4500 + 10_000),
+        (fell_back("cyber", output_tokens=10), 4500 + 10_250),
+        (fell_back("bio") | {"content": []}, None),
+    ],
+)
+def test_claudes_refusals_are_billed_by_their_category_or_their_output(send, message, expected):
+    assert micros(CLAUDE, "claude-opus-5", send(message)) == expected
+
+
 def test_embeddings_cost_their_input():
     answer = {"data": [{"index": 0, "embedding": [0.5]}], "usage": {"prompt_tokens": 1000, "total_tokens": 1000}}
     assert micros(CHAT, "text-embedding-3-small", answer, "embeddings") == 20
@@ -222,6 +279,7 @@ def test_the_price_is_that_of_the_calls_time():
 def test_a_target_has_a_price_only_where_it_is_sold():
     targets = [(CHAT, "gpt-6-sol"), (own(input=1, output=1), "m"), (CHAT, "new"), (at("http://[::1]/v1"), "gpt-6-sol")]
     assert [has_price(*target) for target in targets] == [True, True, False, False]
+    assert not has_price(MISTRAL, "voxtral-mini-latest")
 
 
 def test_a_mistyped_price_list_is_refused(tmp_path):
@@ -243,7 +301,9 @@ def test_the_sums_are_those_of_genai_prices(seller):
     for model in next(each for each in providers if each.id == seller).models:
         for context in [{}, *(variant.when for variant in model.price_variants or ())]:
             usage = Usage(chance.choice([9000, 300_000]), 900, 1000, 500, 200)
-            parts = {"input_audio_tokens": 700, "cache_audio_read_tokens": 300, "output_image_tokens": 100}
+            prices = model.get_prices(WHEN)
+            parts = {"input_audio_tokens": 700, "cache_audio_read_tokens": 300} if prices.input_audio_mtok else {}
+            parts |= {"output_image_tokens": 100} if prices.output_image_mtok else {}
             charges = Charges(counts=parts, tier=next((tier for tier in context.values() if tier != "default"), None))
             ours = cost_in_dollars(provider, model.id, usage, WHEN.timestamp(), charges)
             if ours is None:
