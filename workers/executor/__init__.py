@@ -11,7 +11,7 @@ contact.py            whether Kafka answers, and since when
 notices.py            what executors and callers tell every executor: handovers and cancellations
 state_machine.py      decides what happens next to a call: a retry, a failover or its ending; start here
 call.py               carries that out, with request.py to read the request's headers
-attempt.py            one HTTP exchange
+attempt.py            one HTTP exchange, and a second without usage_option.py if the server refuses that
 account.py            the attempts and their cost, for the ledger
 answer.py             the records of one answer
 originals.py          reads a caller's own request again, for a failover

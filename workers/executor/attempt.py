@@ -22,6 +22,7 @@ from milena.workers.calls.ledger import MAX_TOKENS_AN_ANSWER
 from milena.workers.calls.metering import Meter
 from milena.workers.executor.answer import AnswerWriter
 from milena.workers.executor.state_machine import Remedy
+from milena.workers.executor.usage_option import refuses_usage_option, without_usage_option
 from milena.workers.providers.http_client import Fault, HttpAnswer, ProviderClient, TransportError
 
 _LONGEST_CALL_SECONDS: Final = 3600  # A server that sends only keep-alives is never silent.
@@ -144,7 +145,19 @@ class Attempt:
     def elapsed_ms(self) -> int:
         return int(1000 * (time.monotonic() - self._began))
 
-    async def run(self, body: bytes, request: Envelope) -> Delivery | Failure:
+    async def run(self, body: bytes, request: Envelope, adds_usage: bool = False) -> Delivery | Failure:
+        """`adds_usage` says that it is Milena, and not the caller, that asks for a Chat stream's usage.
+
+        Some servers refuse that, whatever the model, so no profile foresees it. They are asked again without.
+        """
+        outcome = await self._exchange(body, request)
+        is_refused = adds_usage and isinstance(outcome, Failure) and refuses_usage_option(self.status, outcome.body)
+        if is_refused and (plain := without_usage_option(body)):
+            self.status = None
+            return await self._exchange(plain, request)
+        return outcome
+
+    async def _exchange(self, body: bytes, request: Envelope) -> Delivery | Failure:
         self._may_drop_signatures = request.call.signatures is None
         self._writer.request_id, betas = None, last_header(request.others, ANTHROPIC_BETA) or b""
         try:

@@ -35,6 +35,7 @@ from milena.workers.executor.quotas import OverQuota, Quotas
 from milena.workers.executor.request import read_request
 from milena.workers.executor.state_machine import Action, CallState, Event, Failed, Phase, Remedy, decide
 from milena.workers.executor.throttle import Permit, Throttle, Ticket
+from milena.workers.executor.usage_option import adds_usage_option
 from milena.workers.monitoring import traces
 from milena.workers.monitoring.call_metrics import CallMetrics, CallReport
 from milena.workers.monitoring.logs import LimitedLog, at, describe
@@ -269,7 +270,8 @@ class ProviderCall:
         request, outcome = self._request, None
         span = traces.start_span(f"{request.operation} {request.model}", request.others, self.facts.id, "CLIENT")
         try:
-            outcome = await attempt.run(self._record.value or b"", request)
+            adds_usage = adds_usage_option(self._format, self._context)
+            outcome = await attempt.run(self._record.value or b"", request, adds_usage)
             return outcome
         finally:
             interrupted_by = "cancelled" if self._is_cancelled else "interrupted"

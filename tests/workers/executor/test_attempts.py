@@ -43,7 +43,7 @@ class Recorder(list):
         return asyncio.get_running_loop().create_future()
 
 
-def attempt(serve, format="openai-chat", body=None, betas=None, operation="chat", tls=None, **settings):
+def attempt(serve, format="openai-chat", body=None, betas=None, operation="chat", tls=None, adds=False, **settings):
     """The outcome, with all the `records` of a delivery, and the `request` and its `sent` body."""
     seen = {}
 
@@ -63,7 +63,7 @@ def attempt(serve, format="openai-chat", body=None, betas=None, operation="chat"
         try:
             async with http_client.ProviderClient(provider, credentials.Credentials(), 1 << 20) as client:
                 made = attempt.made = Attempt("p", client, Translator(format, format), writer, lambda: asyncio.sleep(0))
-                outcome = await asyncio.wait_for(made.run(json.dumps(body or {}).encode(), request), 10)
+                outcome = await asyncio.wait_for(made.run(json.dumps(body or {}).encode(), request, adds), 10)
         finally:
             await runner.cleanup()
         await writer.flush()
@@ -104,6 +104,32 @@ def is_answered(outcome):
 )  # fmt: skip
 def test_the_provider_says_whether_to_retry(status, says, remedy):
     assert attempt(replying({"error": {"message": "No."}}, status, {"x-should-retry": says})).remedy is remedy
+
+
+@pytest.mark.parametrize(
+    ("status", "error"),
+    [
+        (400, {"error_code": "BAD_REQUEST", "message": 'json: unknown field "stream_options"'}),
+        (422, {"detail": [{"type": "extra_forbidden", "loc": ["body", "stream_options", "include_usage"]}]}),
+    ],
+)
+def test_a_server_that_refuses_milenas_wish_for_usage_is_asked_without_it(status, error):
+    async def serve(request):
+        if "stream_options" in await request.json():
+            return web.json_response(error, status=status)
+        return web.Response(body=GOOD)
+
+    body = {"seed": 10**30, "stream_options": {"include_usage": True}}
+    assert is_answered(attempt(serve, body=body, adds=True))
+    assert (attempt.sent, attempt.made.status) == ({"seed": 10**30}, 200)
+    assert attempt(serve, body=body).status == status  # The caller's own wish is not dropped.
+
+    body["stream_options"]["include_obfuscation"] = False
+    assert attempt(serve, body=body, adds=True).status == status
+    assert attempt.sent["stream_options"] == {"include_obfuscation": False}
+
+    attempt(replying({"error": {"message": "No."}}, status), body=body, adds=True)
+    assert attempt.sent == body
 
 
 def test_an_attempt_keeps_the_providers_own_status_and_why_it_failed_without_its_words():

@@ -30,6 +30,10 @@ async def script(call):
         return web.json_response(message, headers={"request-id": "req_claude"})
     if name == "empty":
         return web.json_response(chat_response({}) | {"choices": []}, headers={"x-request-id": "req_empty"})
+    if name == "strict":
+        if "stream_options" in call.body:
+            return chat_error(400, 'json: unknown field "stream_options"', "invalid_request_error")
+        return web.Response(body=b"".join(map(sse, chat_chunks("Done."))), content_type="text/event-stream")
     if name == "account":
         if b"gAAAA" in call.data:
             error = {"message": "The encrypted content gAAA...== could not be verified."}
@@ -49,7 +53,8 @@ async def script(call):
 
 @pytest.fixture(scope="module")
 def pipeline(kafka, tmp_path_factory):
-    formats = {"claude": "anthropic", "account": "openai-responses", "empty": "openai-chat", "pensive": "openai-chat"}
+    formats = {"claude": "anthropic", "account": "openai-responses"}
+    formats |= dict.fromkeys(("empty", "pensive", "strict"), "openai-chat")
     with Scripted(script) as server:
         toml = f"idle_timeout = {PATIENCE}\n[gateway]\ntimeout = {PATIENCE}\n"
         toml += "".join(provider_table(name, f"{server.url}/{name}", api) for name, api in formats.items())
@@ -72,6 +77,15 @@ def test_an_empty_answer_fails_over_with_the_callers_betas_and_the_request_id_co
     assert (answer.parse().content[0].text, answer.headers["llm-provider-request-id"]) == ("Done.", "req_claude")
     assert [call.request.headers.get("anthropic-beta") for call in seen["empty"]] == [None, None]
     assert seen["claude"][-1].request.headers["anthropic-beta"] == "one,two"
+
+
+def test_a_server_that_refuses_to_be_asked_for_usage_still_streams(pipeline):
+    create, asked = pipeline.openai.chat.completions.create, chat_request(model="strict")
+    assert chat_text([chunk.to_dict() for chunk in create(**asked, stream=True)]) == "Done."
+    with pipeline.claude.messages.stream(model="strict", max_tokens=9, messages=asked["messages"]) as stream:
+        assert stream.get_final_text() == "Done."
+    with pytest.raises(openai.BadRequestError, match="stream_options"):
+        create(**asked, stream=True, stream_options={"include_usage": True})
 
 
 def test_the_tool_runner_keeps_its_thread(pipeline):
