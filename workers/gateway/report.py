@@ -8,6 +8,8 @@ from milena.workers.gateway.reply import HttpReply
 from milena.workers.monitoring.gateway_metrics import CallOutcome, GatewayMetrics
 from milena.workers.monitoring.logs import LimitedLog
 
+_TIMEOUTS = (408, 499, 504)  # Some SDKs get a status that they do not retry, as sdk_retries.py explains.
+
 log = LimitedLog(logging.getLogger(__name__))
 
 
@@ -36,11 +38,11 @@ class CallReport:
             return "answered"
         if reply.is_streaming:
             return "cut"
+        if reply.is_sent and reply.response.status in _TIMEOUTS:
+            return "timeout"
         if reply.response.status < 500 and not self.is_from_provider:
             return "rejected"
-        if not reply.is_sent:
-            return "unsent"
-        return "timeout" if reply.response.status == 504 else "failed"
+        return "failed" if reply.is_sent else "unsent"
 
     def publish(self, metrics: GatewayMetrics) -> None:
         if self.is_repeat:
