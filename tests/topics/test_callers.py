@@ -62,6 +62,12 @@ def test_a_callers_acls_reach_its_own_topics_alone(file):
     assert "needs no ACL" in topics_for(file(), "--caller", "support")
 
 
+@pytest.mark.parametrize("topic", ["legal.out", "milena.anthropic.responses"])
+def test_a_topic_that_holds_anothers_answers_is_not_granted(file, topic):
+    shared = file(f'routes.hr = {{ requests = "hr.in", targets.anthropic.responses = "{topic}" }}')
+    assert f"{topic} also holds the answers of" in topics_for(shared, "--caller", "hr")
+
+
 def test_only_a_gateway_gets_the_gateways_topics(file):
     for flags in (["--for", "caller"], ["--caller", "default"]):
         assert "milena.requests" in topics_for(file(), *flags)

@@ -163,6 +163,9 @@ def _answer_topics(config: Config, route: str | None) -> list[str]:
                 f"The answers of {route} share their topics with other callers'. "
                 f"Give it a topic of its own, in routes.{route}.targets.FORMAT.responses."
             )
+        for (other, _, _), topic in config.outputs.items():
+            if other != route and topic in topics:
+                raise SetupError(f"{topic} also holds the answers of {other}. Give {route} a topic of its own.")
     return list(dict.fromkeys(topics))
 
 
