@@ -43,7 +43,7 @@ def take_all_texts_for_long(monkeypatch):
 def assert_read_alike(data, monkeypatch):
     by_pyarrow = read(data)
     take_all_texts_for_long(monkeypatch)
-    assert "same" in parquet_pages.long_text_columns(pyarrow.parquet.ParquetFile(io.BytesIO(data)))
+    assert "same" in parquet_pages.long_text_columns(pyarrow.parquet.ParquetFile(io.BytesIO(data)), io.BytesIO(data))
     assert (read(data), len(by_pyarrow)) == (by_pyarrow, 340)
 
 
@@ -77,3 +77,22 @@ def test_damage_gives_every_row_or_a_fault(compression, by_pyarrow, monkeypatch)
     for place in range(4, footer):
         records = read(data[:place] + bytes([data[place] ^ 0x55]) + data[place + 1 :])
         assert records[-1].fault or len(records) == 4
+
+
+@pytest.mark.parametrize("by_pyarrow", [False, True])
+def test_a_damaged_footer_does_not_end_the_process(by_pyarrow, monkeypatch):
+    if not by_pyarrow:
+        take_all_texts_for_long(monkeypatch)
+    data = written(pyarrow.table({"text": ["a", None, "b", "a"]}), store_schema=False)
+    footer = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    for place in range(footer, len(data) - 8):
+        records = read(data[:place] + bytes([data[place] ^ 0x55]) + data[place + 1 :])
+        assert records[-1].fault or len(records) == 4
+
+
+def test_a_page_that_claims_more_than_its_column_has_is_not_given_the_room(monkeypatch):
+    take_all_texts_for_long(monkeypatch)
+    monkeypatch.setattr(parquet_pages, "_unpack", lambda *_: pytest.fail("the page was unpacked"))
+    data = written(pyarrow.table({"text": ["a" * 100]}), use_dictionary=False, data_page_version="1.0")
+    assert data[4:7] == b"\x15\x00\x15"  # The page's size follows, in two bytes.
+    assert read(data[:8] + b"\x7f" + data[9:])[-1].fault

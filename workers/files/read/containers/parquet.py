@@ -17,6 +17,7 @@ from milena.workers.files.records import FileRecord
 MAGIC = b"PAR1"
 
 _OWN_TIME = re.compile(r"[0-9-]{10} [0-9:]{8}\.[0-9]{6}Z")
+_DAMAGE = (OSError, LookupError, ValueError, TypeError, OverflowError, RecursionError)
 _ROWS_AT_ONCE = 1  # Nothing says beforehand how large a row is, and more would save little time.
 _READ_BUFFER_BYTES = 1 << 20  # without one, pyarrow reads a row group's whole column at once
 
@@ -37,30 +38,23 @@ def parquet_records(data: IO[bytes], is_stored: bool) -> Iterator[FileRecord]:
                 yield _record(row, number)
             if number != file.metadata.num_rows:  # pyarrow passes over a page whose header is damaged.
                 raise ValueError
-        except (arrow.ArrowException, OSError, LookupError, ValueError, TypeError, RecursionError) as error:
+        except (arrow.ArrowException, *_DAMAGE) as error:
             cause = f"the Parquet file is cut or damaged from this row on ({type(error).__name__})"
             yield FileRecord("", number + 1, fault=("unreadable-file", cause))
 
 
 def _rows(arrow: Any, file: Any, data: IO[bytes]) -> Iterator[dict[str, Any]]:
-    names, long_texts = file.schema_arrow.names, long_text_columns(file)
+    names, long_texts = file.schema_arrow.names, long_text_columns(file, data)
     others = [name for name in names if name not in long_texts]
     batches = file.iter_batches(_ROWS_AT_ONCE, columns=others if long_texts else None, use_threads=False)
     rows = (row for batch in batches for row in _with_times_as_text(arrow, batch).to_pylist(maps_as_pydicts="strict"))
     if not long_texts:
         yield from rows
         return
-    columns = [column_cells(data, file, position) for position in long_texts.values()]
+    columns = [column_cells(data, column, chunks) for column, chunks in long_texts.values()]
     for row, *cells in zip(rows if others else repeat({}, file.metadata.num_rows), *columns, strict=True):
-        whole = row | {
-            name: _as_typed(cell, file.schema.column(long_texts[name]))
-            for name, cell in zip(long_texts, cells, strict=True)
-        }
+        whole = row | dict(zip(long_texts, cells, strict=True))
         yield {name: whole[name] for name in names}
-
-
-def _as_typed(cell: bytes | None, column: Any) -> str | bytes | None:
-    return cell if cell is None or column.logical_type.type == "NONE" else cell.decode()
 
 
 def _with_times_as_text(arrow: Any, batch: Any) -> Any:
