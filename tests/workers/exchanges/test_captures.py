@@ -6,6 +6,7 @@ import json
 import pickle
 import random
 import sys
+import tracemalloc
 from pathlib import Path
 
 import brotli
@@ -121,6 +122,18 @@ def test_a_damaged_sample_costs_no_other():
     assert ("damaged" in problem.cause, call.id) == (True, "e2")
 
 
+@pytest.mark.parametrize("compression", [zipfile.ZIP_ZSTANDARD, zipfile.ZIP_BZIP2])
+def test_a_sample_that_unpacks_to_more_than_it_says_is_not_held_in_memory(compression):
+    size = 8 << 20
+    noise = random.Random(1).randbytes(8192).hex()
+    data = Path(eval_log(noise + " " * (size - len(noise) - 2), compression=compression)).read_bytes()
+    tracemalloc.start()
+    (problem,) = read(data.replace(size.to_bytes(4, "little"), (100).to_bytes(4, "little")))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (problem.code, peak < size) == ("invalid-encoding", True)
+
+
 def test_a_graders_call_is_tagged_and_has_no_scores():
     events = (model_event(), {"event": "span_begin", "type": "scorers"}, model_event(uuid="e2"))
     lines = translate("openai-chat", eval_log(sample(*events))).lines
@@ -198,11 +211,23 @@ def test_no_credential_leaves_a_cassette():
         "- a0: &a0 [xxxxxxxx]\n" + "".join(f"  a{n + 1}: &a{n + 1} [{f'*a{n},' * 10}]\n" for n in range(12)),
         "- " + "[" * 5000 + "]" * 5000,
         "- &a [*a]",
+        "- [&a0 x" + "".join(f", &a{n + 1} {'[' * 150}*a{n}{']' * 150}" for n in range(20)) + "]",
     ],
-    ids=["aliases", "depth", "circle"],
+    ids=["aliases", "depth", "circle", "depth by aliases"],
 )
 def test_yaml_that_has_no_end_is_refused(text):
     assert [problem.code for problem in read("interactions:\n" + text)] == ["unreadable-file"]
+
+
+def test_yaml_is_refused_whose_aliases_give_far_more_than_the_file_holds():
+    problems = read(f"interactions:\n- &a {{text: {'x' * 50_000}}}\n" + "- *a\n" * 1000)
+    assert (len(problems) < 500, problems[-1].code) == (True, "unreadable-file")
+
+
+def test_a_long_run_of_digits_and_colons_stays_text():
+    (line,) = api.read(cassette(interaction()))
+    Path("in.yaml").write_text(Path("tapes/in.yaml").read_text().replace("version: 1", f"  note: 1{':1' * 5000}"))
+    assert list(api.read("in.yaml")) == [line]
 
 
 def test_a_python_tag_builds_no_object():

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import IO, Any
 
 from milena.ir import MAX_BODY_BYTES
@@ -15,6 +16,8 @@ from milena.workers.files.records import FileRecord
 MAGIC = b"PK\x03\x04"
 
 _HEADERS = ("header.json", "_journal/start.json")  # The first is written only when the evaluation ends.
+_COMPRESSIONS = (0, 8, 93)  # none, deflate and zstd. A step of bzip2 could unpack to gigabytes.
+_STEP_BYTES = 4096
 
 
 def eval_records(data: IO[bytes], is_stored: bool) -> Iterator[FileRecord]:
@@ -43,11 +46,15 @@ def eval_records(data: IO[bytes], is_stored: bool) -> Iterator[FileRecord]:
 
 
 def _sample(archive: Any, name: str, number: int) -> FileRecord:
+    """zipfile gives no more than a member's stated size, but only after it has unpacked all that it has read."""
+    stated = archive.getinfo(name)
+    if stated.file_size > MAX_BODY_BYTES:
+        return FileRecord("", number, fault=TOO_LARGE)
+    if stated.compress_type not in _COMPRESSIONS:
+        return FileRecord("", number, fault=("invalid-encoding", "this sample is not compressed as Inspect does it"))
     try:
         with archive.open(name) as member:
-            sample = member.read(MAX_BODY_BYTES + 1)
+            sample = b"".join(iter(partial(member.read1, _STEP_BYTES), b""))
     except Exception:  # each decompressor has an error class of its own
         return FileRecord("", number, fault=("invalid-encoding", "this sample is damaged in the archive"))
-    if len(sample) > MAX_BODY_BYTES:
-        return FileRecord("", number, fault=TOO_LARGE)
     return FileRecord(sample.decode(errors="surrogateescape"), number)
