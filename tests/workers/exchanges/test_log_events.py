@@ -9,10 +9,23 @@ import pytest
 from milena.workers.files import api
 from tests.workers.exchanges import logs
 from tests.workers.exchanges.logs import otlp, turn
-from tests.workers.exchanges.otlp import SPAN_ID, bare_span, details_event, event, log_export, protobuf, turn_events
+from tests.workers.exchanges.otlp import (
+    SPAN_ID,
+    bare_span,
+    details_event,
+    event,
+    log_export,
+    protobuf,
+    turn_events,
+)
 from tests.workers.files.support import jsonl, load, read, save, translate
 
 SPANS, EVENTS = otlp(bare_span()), log_export(*turn_events())
+
+
+def later(record, seconds):
+    name = "startTimeUnixNano" if "startTimeUnixNano" in record else "observedTimeUnixNano"
+    return record | {name: str(int(record[name]) + seconds * 10**9)}
 
 
 def the_call(run):
@@ -67,7 +80,7 @@ def test_the_span_says_that_a_call_failed_and_the_event_that_it_was_cut():
 
 def test_each_choice_has_its_own_ending():
     second = event("gen_ai.choice", {"index": 1, "finish_reason": "length", "message": logs.CHAT_ANSWER})
-    (line,) = translate("openai-chat", save("in.jsonl", SPANS, log_export(second, *turn_events()))).lines
+    (line,) = translate("openai-chat", save("in.jsonl", SPANS, log_export(later(second, 1), *turn_events()))).lines
     assert [choice["finish_reason"] for choice in line["response"]["choices"]] == ["stop", "length"]
 
 
@@ -85,6 +98,52 @@ def test_bedrocks_events_give_each_call_and_result_once():
     spans = otlp(bare_span(attributes={"gen_ai.system": "aws.bedrock"}))
     line = the_call(translate("openai-chat", save("in.jsonl", spans, events)))
     assert line["request"].get("max_tokens", line["request"].get("max_completion_tokens")) == 900
+
+
+def test_an_answer_or_a_turn_that_may_lack_the_text_beside_its_calls_is_not_trained():
+    answer = turn("assistant", None, tool_calls=logs.CHAT_CALLS)
+    events = turn_events([turn("user", [{"text": logs.QUESTION}])], answer, "tool_use")
+    bedrock = save("a.jsonl", otlp(bare_span(attributes={"gen_ai.system": "aws.bedrock"})), log_export(*events))
+    chat = save("b.jsonl", SPANS, log_export(*turn_events([*logs.CHAT[:2], answer, *logs.CHAT[3:]])))
+    for source in (bedrock, chat):
+        (line,) = translate("openai-chat", source).lines
+        for file in (source, save("log.jsonl", line)):
+            run = translate("openai-chat", "--as", "fine-tuning", file)
+            assert (run.lines, "may lack the text" in run.err) == ([], True)
+
+
+def test_calls_that_were_given_the_same_ids_each_get_their_own_events():
+    """A program that seeds Python's random numbers makes the same ids on every run."""
+    failed = [bare_span(status={"code": 2}), *turn_events([turn("user", "a")], None)]
+    answered = [bare_span(), *turn_events([turn("user", "b")], turn("assistant", "re b"))]
+    calls = [failed, answered, [bare_span(), details_event()]]
+    records = [later(record, seconds) for seconds, call in enumerate(calls) for record in call]
+    lines = translate("openai-chat", save("in.jsonl", *records)).lines
+    assert [line["request"]["messages"] for line in lines[:2]] == [[turn("user", "a")], [turn("user", "b")]]
+    assert logs.steps(lines[2]["request"]["messages"]) == logs.CONVERSATION
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        [*turn_events(), *(later(each, 1) for each in turn_events([turn("user", "b")], None))],
+        [*turn_events(), later(turn_events()[-1], 1)],
+        [details_event(), later(details_event(**{"gen_ai.request.model": "other"}), 1)],
+    ],
+    ids=["turn", "choice", "details"],
+)
+def test_the_events_of_several_calls_with_one_span_are_refused(events):
+    first, *_ = read(jsonl(SPANS, log_export(*events)))
+    assert "several calls" in first.cause
+
+
+def test_a_folder_writes_a_call_once_whose_span_says_more_than_the_event_before_it():
+    failure = {"error.type": "ClientError", "gen_ai.output.messages": []}
+    span = bare_span(status={"code": 2, "message": "Error code: 429"})
+    for night, export in enumerate((log_export(details_event(**failure)), otlp(span))):
+        save(f"in/{night}.jsonl", export)
+        translate("openai-chat", "in", "-o", "out/")
+    assert len([line for part in Path("out").glob("part-*") for line in load(part)]) == 1
 
 
 def test_turns_with_no_span_are_one_rejection_but_the_details_are_a_call():
@@ -160,6 +219,18 @@ def test_protobuf_that_is_cut_gives_the_spans_before_the_cut():
     data = protobuf(otlp(*(logs.span(logs.genai(), spanId=f"{number:016x}") for number in (1, 2, 3))))
     *calls, problem = read(data[:-40])
     assert ([call.id[-1] for call in calls], problem.code, problem.line) == (["1", "2"], "unreadable-file", 3)
+
+
+def test_protobuf_is_known_though_its_first_export_is_small():
+    named = {"attributes": [{"key": "service.name", "value": {"stringValue": "app"}}]}
+    small = protobuf({"resourceSpans": [{"resource": named, "scopeSpans": [{"spans": [logs.span({})]}]}]})
+    skipped, call = read(small + protobuf(otlp(logs.span(logs.genai()))))
+    assert (skipped.skipped, call.answered) == (True, True)
+
+
+def test_a_span_of_protobuf_whose_id_is_empty_costs_no_other():
+    spans = (logs.span(logs.genai(), spanId=id, startTimeUnixNano="1") for id in ("", SPAN_ID))
+    assert [call.answered for call in read(protobuf(otlp(*spans)))] == [True, True]
 
 
 def test_protobuf_names_the_extra_that_it_needs(monkeypatch):

@@ -193,6 +193,20 @@ def test_calls_that_share_ids_but_not_bodies_and_lines_of_a_plain_log_all_stay()
     assert len(translate("anthropic", save("in.jsonl", span(), other, exchange(), exchange())).lines) == 4
 
 
+def test_ids_of_zeros_are_no_ids_so_they_make_no_call_a_repeat():
+    unnamed = logs.span(logs.genai(), traceId="0" * 32, spanId="0" * 16, parentSpanId="0" * 16)
+    assert len(translate("anthropic", save("in.jsonl", unnamed, unnamed)).lines) == 2
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_answer_is_not_trained_if_either_of_its_two_spans_says_that_it_was_cut(order):
+    outer = logs.span(logs.genai(), spanId="01" * 8)
+    inner = logs.span(logs.genai() | {"gen_ai.response.finish_reasons": ["length"]}, parentSpanId="01" * 8)
+    source = save("in.jsonl", *[outer, inner][::order])
+    assert translate("openai-chat", "--as", "fine-tuning", source).lines == []
+    assert list(api.translate(source, "openai-chat", layout="fine-tuning")) == []
+
+
 def test_every_message_about_a_span_names_it():
     broken = logs.span(logs.genai() | {"gen_ai.input.messages": "[{"}, spanId="0b" * 8)
     lossy = logs.span(logs.genai() | {"gen_ai.request.seed": 1}, spanId="0c" * 8)

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from itertools import cycle
 
 import pytest
 
@@ -121,7 +122,8 @@ def test_on_kafka_each_call_comes_out_once_through_sigkill(site):
     (config := site.folder / "topics.toml").write_text(toml)
     make_topics(site.servers, site.prefix, config=config)
     spans = [logs.span(logs.genai(), spanId=f"{number:016x}") for number in range(3000)]
-    records = [(None, framed(logs.otlp(*spans[start : start + 3])), {}) for start in range(0, len(spans), 3)]
+    exports = (logs.otlp(*spans[start : start + 3]) for start in range(0, len(spans), 3))
+    records = [(None, encode(export), {}) for encode, export in zip(cycle([framed, otlp.protobuf]), exports)]
     with site.worker(toml=toml) as first:
         first.await_ready()
         site.send("traces", records[:200])

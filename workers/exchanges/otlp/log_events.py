@@ -12,7 +12,8 @@ from typing import Any
 import msgspec
 
 from milena.ir.model import Json
-from milena.workers.exchanges.exchange import as_text
+from milena.workers.exchanges.exchange import as_object, as_text
+from milena.workers.exchanges.json_text import decoded
 from milena.workers.exchanges.otlp.values import attributes_of, ids_of, value_of
 from milena.workers.exchanges.times import utc_time
 
@@ -23,6 +24,7 @@ CHOICE = "gen_ai.choice"
 TURNS = {f"gen_ai.{role}.message": role for role in ("system", "developer", "user", "assistant", "tool")}
 
 _TIMES = ("observedTimeUnixNano", "observed_time_unix_nano", "observed_timestamp", "timeUnixNano")
+START_TIMES = ("startTimeUnixNano", "start_time_unix_nano", "start_time", "startTime")
 _CONTENT = ("gen_ai.input.messages", "gen_ai.prompt.0.content", "openinference.span.kind", "langfuse.observation.type")
 _CALLS = ("chat", "generate_content", "text_completion")
 
@@ -41,8 +43,9 @@ def body_of(event: Json) -> Any:
     return event.get("body") if is_from_console else value_of(event.get("body"))
 
 
-def time_of(event: Json) -> str:
-    return next(filter(None, (utc_time(event.get(name)) for name in _TIMES)), "")
+def time_of(record: Json) -> str:
+    """Of a span, its start."""
+    return next(filter(None, (utc_time(record.get(name)) for name in (*_TIMES, *START_TIMES))), "")
 
 
 def holds_content(record: Json) -> bool:
@@ -69,8 +72,19 @@ def joined(span: Json | None, events: Iterable[tuple[str, Json]]) -> Json:
     listed = sorted(_once(events), key=time_of)
     if span is None:
         trace_id, span_id = ids_of(listed[0])
-        span = {"traceId": trace_id, "spanId": span_id, "start_time": time_of(listed[0]), NO_SPAN_MEMBER: True}
+        # It lies within the true span, so if that comes later, it is known as the same call.
+        ids = {"traceId": trace_id, "spanId": span_id, "parentSpanId": span_id}
+        span = ids | {"start_time": time_of(listed[0]), NO_SPAN_MEMBER: True}
     return span | {EVENTS_MEMBER: listed}
+
+
+def are_of_several_calls(events: list[Json]) -> bool:
+    """One call has its details once, and each of its choices once, after all its turns."""
+    choices = [event for event in events if name_of(event) == CHOICE]
+    indexes = {str(as_object(decoded(body_of(choice))).get("index") or 0) for choice in choices}
+    answered_at = min(map(time_of, choices), default=None)
+    has_late_turn = answered_at and any(name_of(event) in TURNS and time_of(event) > answered_at for event in events)
+    return bool(has_late_turn) or len(indexes) < len(choices) or list(map(name_of, events)).count(DETAILS) > 1
 
 
 def _once(events: Iterable[tuple[str, Json]]) -> Iterator[Json]:

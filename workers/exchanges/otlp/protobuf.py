@@ -16,7 +16,10 @@ from milena.workers.exchanges.exceptions import Rejected
 
 MODULE, EXTRA = "opentelemetry.proto", "otel"
 # There is no magic number: only the first resource's tag, its length, and the tag of one of its members.
-START = re.compile(rb"([\x00-\x09]...)?\n([\x80-\xff]{1,4}[\x00-\x7f][\n\x12\x1a]|[^\n](\n\0)?\x12)", re.DOTALL)
+# A length of one byte looks like text, so there a member must follow that no text has.
+START = re.compile(
+    rb"([\x00-\x09]...)?\n([\x80-\xff]{1,4}[\x00-\x7f][\n\x12\x1a]|[^\n](\n\0)?\x12|.\n.\n.\n.[\w.-]+\x12)", re.DOTALL
+)
 
 Read = Callable[[int], bytes]
 
@@ -72,7 +75,7 @@ class _Wire:
 
 
 def _record(data: bytes) -> Json:
-    """Nothing says which signal an export is of. But a span's first field is an id, and an event's a time."""
+    """Nothing says which signal an export is of. But spans and events keep their ids and times in other fields."""
     from google.protobuf.json_format import MessageToDict
     from google.protobuf.message import DecodeError
     from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
@@ -86,7 +89,8 @@ def _record(data: bytes) -> Json:
         if isinstance(message, LogRecord):
             is_of_this_kind = bool(message.observed_time_unix_nano or message.time_unix_nano)
         else:
-            is_of_this_kind = (len(message.trace_id), len(message.span_id)) == (16, 8)
+            has_ids = (len(message.trace_id), len(message.span_id)) == (16, 8)
+            is_of_this_kind = has_ids or bool(message.start_time_unix_nano)
         if is_of_this_kind:
             record: Json = MessageToDict(message, use_integers_for_enums=True)
             return record | {name: base64.b64decode(record[name]).hex() for name in _IDS if name in record}

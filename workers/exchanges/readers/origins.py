@@ -14,11 +14,11 @@ import msgspec
 from milena.ir.model import Json
 from milena.workers.exchanges.exchange import Exchange, Identity, as_list, as_object, as_text, id_text
 from milena.workers.exchanges.json_text import decoded, parsed
+from milena.workers.exchanges.otlp.log_events import START_TIMES
 from milena.workers.exchanges.otlp.values import attributes_of, ids_of
 from milena.workers.exchanges.readers import phoenix
 from milena.workers.exchanges.times import utc_time
 
-_START_TIMES = ("startTimeUnixNano", "start_time_unix_nano", "start_time", "startTime")
 # By the conventions of OpenTelemetry, OpenInference, Langfuse, OpenLLMetry, Vercel and Logfire.
 _SPAN_USERS = (
     *("user.id", "enduser.id", "langfuse.user.id", "traceloop.association.properties.user_id"),
@@ -83,7 +83,7 @@ def identity_of(exchange: Exchange) -> Identity | None:
     The bodies count too, since a program that seeds its random numbers makes the same ids on every run.
     """
     ids = exchange.log.origin
-    if not ids or "span_id" not in ids:
+    if not ids or not ids.get("span_id", "").strip("0-"):  # Zeros stand for no id.
         return None
     call = [ids.get("trace_id"), ids["span_id"], exchange.request, exchange.answer.body, exchange.answer.chunks]
     own, around = ([ids.get("trace_id"), span, exchange.log.gist] for span in (ids["span_id"], exchange.log.parent_id))
@@ -114,12 +114,12 @@ def _span(span: Json) -> Json:
         for each in (attributes_of(result.get("attributes")) for result in results)
     )
     user, session, tags = (_first(attributes, *names) for names in (_SPAN_USERS, _SPAN_SESSIONS, _SPAN_TAGS))
-    return origin(_first(span, *_START_TIMES), *ids_of(span), user, session, tags, scores)
+    return origin(_first(span, *START_TIMES), *ids_of(span), user, session, tags, scores)
 
 
 def _langfuse(row: Json) -> Json:
     return origin(
-        _first(row, *_START_TIMES),
+        _first(row, *START_TIMES),
         _first(row, "trace_id", "traceId"),
         row.get("id"),
         _first(row, "user_id", "userId"),
@@ -175,7 +175,7 @@ def _mlflow(span: Json) -> Json:
     metadata, (trace_id, span_id) = _member(trace, "trace_metadata"), map(_as_hexadecimal, ids_of(span))
     feedback = (each for each in _objects(trace.get("assessments")) if each.get("valid") is not False)
     return origin(
-        _first(span, *_START_TIMES),
+        _first(span, *START_TIMES),
         parsed(attributes.get("mlflow.traceRequestId")) or trace_id,
         span_id,
         metadata.get("mlflow.trace.user") or parsed(attributes.get("user.id")),

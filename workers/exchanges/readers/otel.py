@@ -26,7 +26,7 @@ def _is_document(record: Json) -> bool:
 
 
 def _matches(record: Json) -> bool:
-    if "spanId" in record and "traceId" in record:
+    if "traceId" in record and ("spanId" in record or "startTimeUnixNano" in record):
         return "request" not in record and "messages" not in record
     if "attributes" in record:
         return "span_id" in record or "span_id" in as_object(record.get("context")) or log_events.is_event(record)
@@ -96,6 +96,9 @@ def _with_details(span: Json) -> tuple[Json, list[Json]]:
     """The span's attributes, with those of the event that has the call's details. Without one, its other events."""
     attributes = attributes_of(span.get("attributes"))
     own = [as_object(event) for event in as_list(span.get(log_events.EVENTS_MEMBER))]
+    if log_events.are_of_several_calls(own):
+        cause = "the log events of several calls have this span's ids, and their times do not tell them apart"
+        raise Rejected("not-replayable", cause)
     if details := next((event for event in own if log_events.name_of(event) == log_events.DETAILS), None):
         return attributes | attributes_of(details.get("attributes")), []
     if own and log_events.NO_SPAN_MEMBER in span:

@@ -12,6 +12,9 @@ kept there whole from that point on. A record keeps its place and its text, and 
 
 A run into a folder may meet a call's last event a night after its span. There that event is the whole call too, and the
 folder writes the call once (repeats.py).
+
+A program that seeds its random numbers gives the same ids to many calls. An event then belongs to the last of their
+spans that began before it.
 """
 
 import os
@@ -32,12 +35,18 @@ from milena.workers.files.records import FileRecord
 
 _TABLES = """
 PRAGMA journal_mode = OFF;
-CREATE TABLE events (span TEXT, file BLOB, position INTEGER, text TEXT);
-CREATE INDEX events_by_span ON events (span);
-CREATE TABLE spans (span TEXT PRIMARY KEY, text TEXT);  -- no text where it has content of its own
+CREATE TABLE events (span TEXT, time TEXT, file BLOB, position INTEGER, text TEXT);
+CREATE INDEX events_by_span ON events (span, time);
+CREATE TABLE spans (span TEXT, time TEXT, text TEXT, PRIMARY KEY (span, time));  -- no text if it has its content
 CREATE TABLE broken (span_id TEXT PRIMARY KEY);  -- those that a record which does not parse names
 CREATE TABLE kept (file BLOB, record BLOB);
 """
+_LAST_BEGUN = "SELECT max(time) FROM spans WHERE span = ? AND time <= ?"
+_NEXT_BEGUN = "SELECT min(time) FROM spans WHERE span = ? AND time > ?"
+_FIRST_BEGUN = "SELECT min(time) FROM spans WHERE span = ?"
+_EVENTS = "SELECT file, text FROM events WHERE span = ? AND time >= ? AND time < ? ORDER BY time, rowid"
+_LAST_EVENT = "SELECT file, position FROM events WHERE span = ? AND time >= ? AND time < ? ORDER BY rowid DESC"
+_NEVER = "~"  # after every time
 _READ_WITH_ITS_SPAN = ("skipped", "a log event, which is read with its span")
 _BROKEN = ("not-replayable", "a record that names this span is broken, so a turn may be missing; mend or remove it")
 _SPAN_ID = re.compile(r'"span_?[Ii]d"\s*:\s*"(?:0x)?(\w+)"')
@@ -89,22 +98,30 @@ class LogEvents:
 
     def _join(self, table: sqlite3.Connection, file: str, position: int, record: FileRecord, value: Json) -> None:
         key = otlp.span_key(value)
+        start, period = _call_at(table, key, otlp.time_of(value))
         span: Json | None = value
         if otlp.is_event(value):
-            query = "SELECT file, position FROM events WHERE span = ? ORDER BY rowid DESC"
-            is_last = table.execute(query, (key,)).fetchone() == (os.fsencode(file), position)
-            found = table.execute("SELECT text FROM spans WHERE span = ?", (key,)).fetchone()
+            is_last = table.execute(_LAST_EVENT, (key, *period)).fetchone() == (os.fsencode(file), position)
+            found = table.execute("SELECT text FROM spans WHERE span = ? AND time = ?", (key, start)).fetchone()
             if not is_last or (found and not (found[0] and self._may_come_late)):
                 record.fault = _READ_WITH_ITS_SPAN
                 return
             span = found and parse(found[0])
-        rows = table.execute("SELECT file, text FROM events WHERE span = ? ORDER BY rowid", (key,)).fetchall()
+        rows = table.execute(_EVENTS, (key, *period)).fetchall()
         span_id = ids_of(value)[1]
         if rows and table.execute("SELECT 1 FROM broken WHERE span_id = ?", (span_id.lower(),)).fetchone():
             record.fault, record.span = _BROKEN, span_id
         elif rows:
             events = ((export, parse(text)) for export, text in rows)
             record.joined = msgspec.json.encode(otlp.joined(span, events)).decode()
+
+
+def _call_at(table: sqlite3.Connection, key: str | None, time: str) -> tuple[str | None, tuple[str, str]]:
+    """When its span began, and between which times its events lie. The first call takes any that are earlier too."""
+    (first,) = table.execute(_FIRST_BEGUN, (key,)).fetchone()
+    start = table.execute(_LAST_BEGUN, (key, time)).fetchone()[0] or first
+    (end,) = table.execute(_NEXT_BEGUN, (key, start)).fetchone()
+    return start, ("" if start == first else start, end or _NEVER)
 
 
 def _to_be_joined(text: str) -> Json | None:
@@ -125,6 +142,8 @@ def _note(table: sqlite3.Connection, file: str, position: int, text: str) -> Non
     if not (key := otlp.span_key(value)):
         return
     if otlp.holds_content(value):
-        table.execute("INSERT INTO events VALUES (?, ?, ?, ?)", (key, os.fsencode(file), position, text))
+        row = (key, otlp.time_of(value), os.fsencode(file), position, text)
+        table.execute("INSERT INTO events VALUES (?, ?, ?, ?, ?)", row)
     elif otlp.is_models_span(value):
-        table.execute("REPLACE INTO spans VALUES (?, ?)", (key, text if otlp.lacks_content(value) else None))
+        to_be_joined = text if otlp.lacks_content(value) else None
+        table.execute("REPLACE INTO spans VALUES (?, ?, ?)", (key, otlp.time_of(value), to_be_joined))

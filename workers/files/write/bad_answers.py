@@ -11,6 +11,7 @@ from milena.workers.exchanges.convert import AnswerForm, plain_answer
 from milena.workers.exchanges.exceptions import Skipped
 from milena.workers.exchanges.exchange import Exchange, LoggedAnswer, as_object
 from milena.workers.exchanges.json_text import parse, parsed
+from milena.workers.exchanges.readers.conventions.events import TEXT_OF_A_TURN, TEXT_OF_THE_ANSWER
 
 STOPPED_SHORT = "the answer failed or stopped short"
 
@@ -43,6 +44,8 @@ def check_answer(original: Exchange) -> None:
         raise BadAnswer(STOPPED_SHORT)
     if all(part["type"] == "reasoning" or (part["type"] in ("text", "refusal") and not part["text"]) for part in parts):
         raise Skipped("the answer is empty")
+    if not {TEXT_OF_THE_ANSWER, TEXT_OF_A_TURN}.isdisjoint(original.log.not_saved or ()):
+        raise Skipped("a turn may lack the text beside its calls, which this tracer does not save")
 
 
 def as_received(original: Exchange) -> Exchange:

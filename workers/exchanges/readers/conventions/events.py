@@ -13,6 +13,10 @@ from milena.workers.exchanges.rebuild.chat_turns import nested_call
 from milena.workers.exchanges.rebuild.requests import dialect, logged_request
 from milena.workers.exchanges.rebuild.usage import count
 
+# Exchange logs keep these words in `not_saved`, and a call that has either is not trained.
+TEXT_OF_THE_ANSWER = "any text beside the answer's calls"
+TEXT_OF_A_TURN = "any text beside the calls of an earlier turn"
+
 _CONVERSE_SETTINGS = {"max_tokens": "maxTokens", "temperature": "temperature", "top_p": "topP", "stop": "stopSequences"}
 
 
@@ -37,7 +41,7 @@ def read(attributes: Json, events: list[Json]) -> Exchange:
     facts = shared.answer_facts(attributes)
     facts.endings += [choice.get("finish_reason") for choice in choices[:1]]
     if is_bedrock and any("tool_calls" in as_object(choice.get("message")) for choice in choices):
-        exchange.log.lacks("any text beside the answer's calls")
+        exchange.log.lacks(TEXT_OF_THE_ANSWER)
     set_answer(exchange, [_choice(choice, position) for position, choice in enumerate(choices)], facts)
     return exchange
 
@@ -49,7 +53,7 @@ def _chat_request(turns: list[Json], model: Any, settings: Json) -> Exchange:
             turn.setdefault("content", "")
     exchange = logged_request(turns, settings | {"model": model})
     if any(turn.get("tool_calls") and not turn.get("content") for turn in turns):
-        exchange.log.lacks("any text beside the calls of an earlier turn")
+        exchange.log.lacks(TEXT_OF_A_TURN)
     return exchange
 
 
