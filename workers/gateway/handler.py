@@ -78,7 +78,7 @@ class Handler:
                     return await self._other_path(request, credentials, facts)
                 await self._call(client, request, credentials, facts, operation, report)
             except GatewayError as refusal:
-                report.own_error = str(refusal)
+                report.own_error, report.error_status = str(refusal), refusal.status
                 await reply.fail(str(refusal), refusal.error_class, refusal.status)
         except (ConnectionError, ReadTooSlowly):
             return self._abandon(request, format_name)
@@ -229,7 +229,7 @@ class Handler:
                             self._metrics.first_content(time.monotonic() - began, record.provider_ms)
                             report.first_content = report.seconds
                         last = records[-1][0]
-                        report.has_ending = last.kind != "chunk"
+                        report.has_ending, report.error_status = last.kind != "chunk", last.status
                         await reply.add(records)
                 finally:
                     watcher.cancel()

@@ -21,6 +21,7 @@ class CallReport:
     provider: str | None = None  # The first choice, until one answers.
     first_content: float | None = None  # in seconds
     has_ending: bool = False  # The last record of its answer has come.
+    error_status: int | None = None
     is_from_provider: bool = False
     own_error: str | None = None  # The message, if the gateway itself ended the call.
     is_repeat: bool = False  # It only tells an SDK's retry how its call ended.
@@ -36,11 +37,13 @@ class CallReport:
             return "cancelled"
         if not reply.failed:
             return "answered"
-        if reply.is_streaming:
+        if self.first_content is not None:
             return "cut"
-        if reply.is_sent and reply.response.status in _TIMEOUTS:
+        # Keep-alives may have begun a stream, and so sent a 200, before the error came.
+        status = (self.error_status or 500) if reply.is_streaming else reply.response.status
+        if reply.is_sent and status in _TIMEOUTS:
             return "timeout"
-        if reply.response.status < 500 and not self.is_from_provider:
+        if status < 500 and not self.is_from_provider:
             return "rejected"
         return "failed" if reply.is_sent else "unsent"
 

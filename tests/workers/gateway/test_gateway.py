@@ -133,6 +133,7 @@ def test_a_caller_who_disconnects_cancels_the_call(pipeline, provider):
     [
         (chat_request(), "answered"),
         (chat_request("overflow", stream=True), "failed"),
+        (chat_request("pensive failure", stream=True), "failed"),  # after keep-alives, but no content
         (chat_request("cut", stream=True), "cut"),
         (b"{oops", "rejected"),
         (b'{"model": "assistant", "messages": 7}', "rejected"),
