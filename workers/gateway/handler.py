@@ -221,9 +221,9 @@ class Handler:
                 try:
                     async for records in batches:
                         record, answer = records[0]
+                        report.is_from_provider = record.rejected is None
                         if answer.provider:  # From now on only the one that answers matters.
                             providers[:] = [answer.provider]
-                            report.is_from_provider = record.rejected is None
                             report.provider = answer.provider if answer.provider in self._config.providers else None
                         if last is None and record.kind == "chunk":
                             self._metrics.first_content(time.monotonic() - began, record.provider_ms)

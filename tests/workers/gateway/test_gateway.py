@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import http.client
 import json
+import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import pytest
@@ -14,7 +16,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from milena.topics.broker import LocalKafka
 from milena.topics.provision.plan import all_topics
 from tests.deploy.support import log_lines
-from tests.support.kafka import consume, milena, wait_for
+from tests.support.kafka import consume, milena, produce, wait_for
 from tests.support.pipeline import Pipeline, Scripted, chat_error, provider_table, sse
 from tests.topics.samples import chat_chunks, chat_request, chat_text
 
@@ -57,7 +59,11 @@ def provider():
 
 @pytest.fixture(scope="module")
 def pipeline(kafka, tmp_path_factory, provider):
-    toml = configuration(provider) + "[gateway]\nkeep_alive = 0.2\nconnections = 20\n[limits]\nrecord_bytes = 100_000"
+    own = os.urandom(5).hex()
+    toml = (
+        configuration(provider) + f'[routes.own]\nrequests = "{own}.in"\nresponses = "{own}.back"\nto = "anthropic"\n'
+    )
+    toml += "[gateway]\nkeep_alive = 0.2\nconnections = 20\n[limits]\nrecord_bytes = 100_000"
     with Pipeline(kafka, tmp_path_factory.mktemp("gateway"), toml, partitions=2) as pipeline:
         pipeline.start("worker"), pipeline.start("execute")
         pipeline.gateways = [pipeline.start_gateway("--partition", number) for number in range(2)]
@@ -105,6 +111,24 @@ def test_an_error_before_any_content_has_its_own_status_even_in_a_stream(pipelin
     limited, overflow = (post(pipeline.url, chat_request(prompt, stream=True)) for prompt in ("limited", "overflow"))
     assert (limited.status, limited.headers["Retry-After"]) == (429, "500")
     assert (overflow.status, json.loads(overflow.text)["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_an_error_that_ones_own_executor_passes_on_is_not_the_callers_fault(kafka, pipeline):
+    servers, config, gateway = (
+        kafka.bootstrap_servers,
+        pipeline.config,
+        pipeline.start_gateway("--route", "own").ready(),
+    )
+    with ThreadPoolExecutor() as pool:
+        asking = pool.submit(post, gateway.url, chat_request())
+        [request] = consume(servers, config.standard_output("anthropic", "requests"), count=1)
+        headers = {"llm-context": request.headers["llm-context"], "llm-format": "anthropic"}
+        headers |= {"llm-kind": "error", "llm-status": "429"}
+        error = json.dumps({"type": "error", "error": {"type": "rate_limit_error", "message": "Slow down."}})
+        produce(servers, [(config.answers_topic("own"), request.key, error, headers)])
+        assert asking.result().status == 429
+    wait_for(lambda: gateway.metric("milena_gateway_calls_total", outcome="failed") == 1, timeout=10)
+    gateway.kill()
 
 
 def test_a_cut_gemini_stream_ends_in_an_error_both_framed_and_bare(pipeline):
