@@ -19,6 +19,7 @@ from milena.topics.config import Config, load_config
 from milena.topics.config.kafka_settings import variable_for
 from milena.topics.config.model import DEFAULT_ROUTE, as_names
 from milena.topics.config.providers import Choices, split_target
+from milena.topics.config.running_up import RunningUp, announce
 from milena.topics.exceptions import SetupError
 from milena.topics.kafka.group_offsets import wait_for_workers
 from milena.topics.kafka.reader import TopicReader
@@ -72,6 +73,12 @@ def run_up(
                 kafka_config = _write_private(folder / "kafka.toml", settings)
         config = load(file, bootstrap_servers=servers, kafka_config=kafka_config)
         asyncio.run(create_topics(config))
+        if kafka and directory:
+            up = RunningUp(str(file.absolute()), config.prefix, config.group_id, kafka_config and str(kafka_config))
+            try:
+                stack.enter_context(announce(up, int(servers.rpartition(":")[2])))
+            except OSError as error:
+                say(f"Other commands need the flags below, since {error.filename} cannot be written.")
 
         flags = [f"--config={file}", f"--bootstrap-servers={servers}"]
         if kafka_config:

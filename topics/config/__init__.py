@@ -4,6 +4,7 @@
     loading.py          reads the TOML file and the environment into the model, and checks the result
     callers.py          the `[callers]` table
     kafka_settings.py   the `[kafka]` table: Kafka's client settings under their usual names
+    running_up.py       finds the login and the configuration of a running `milena up --dir`
 
 To add a setting, give a struct in model.py a field with a default, and describe it in docs/configuration.md. A rule
 that spans several settings goes in loading.py.

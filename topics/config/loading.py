@@ -15,6 +15,7 @@ from milena.topics.config.callers import Caller, check_callers
 from milena.topics.config.kafka_settings import KafkaSettings, read_settings, suggestion
 from milena.topics.config.model import DEFAULT_ROUTE, LOG_FIELDS, SIDES, Config, Limits, Route, Target, as_names
 from milena.topics.config.providers import Choices, Gateway, Provider, check_models, checked_provider, split_target
+from milena.topics.config.running_up import running_up
 from milena.topics.contract import read_envelope
 from milena.topics.exceptions import ContractError, SetupError
 
@@ -37,7 +38,8 @@ def load_config(
     """The arguments win over the environment, which wins over the file. Raises SetupError.
 
     The environment is read as the commands read it: MILENA_CONFIG, MILENA_PREFIX, MILENA_GROUP and MILENA_KAFKA_*.
-    `kafka_config` is a file of further Kafka settings, written as they are under `[kafka]`.
+    `kafka_config` is a file of further Kafka settings, written as they are under `[kafka]`. If the broker is that
+    of the user's own `milena up --dir`, its login is found without that.
     """
     path = path or environment.get("MILENA_CONFIG")
     table = _read(Path(path)) if path else {}
@@ -47,12 +49,15 @@ def load_config(
             table[key] = argument
         elif environment.get(variable):
             table[key] = environment[variable]
-    kafka_overrides = read_settings(_read(Path(kafka_config)), Path(kafka_config).parent) if kafka_config else {}
+    kafka_overrides = _kafka_file(Path(kafka_config)) if kafka_config else {}
     if bootstrap_servers is not None:
         kafka_overrides["bootstrap.servers"] = bootstrap_servers
     try:
         kafka_table = _table(table.pop("kafka", {}), "kafka")
         kafka = KafkaSettings.load(kafka_table, folder=folder, environment=environment, overrides=kafka_overrides)
+        if kafka.security_protocol == "PLAINTEXT" and (up := running_up(kafka)) and up.kafka_config:
+            kafka_overrides |= _kafka_file(Path(up.kafka_config))
+            kafka = KafkaSettings.load(kafka_table, folder=folder, environment=environment, overrides=kafka_overrides)
         config = _build(table, folder, kafka)
         _check_formats(config.output_formats, "formats")
         _check_topics(config)
@@ -63,6 +68,10 @@ def load_config(
     except SetupError as error:
         raise SetupError(f"{path}: {error}" if path else str(error)) from None
     return config
+
+
+def _kafka_file(path: Path) -> dict[str, Any]:
+    return read_settings(_read(path), path.parent)
 
 
 def _build(table: dict[str, Any], folder: Path, kafka: KafkaSettings) -> Config:

@@ -74,6 +74,27 @@ def kafka_options(command: Callable[..., None]) -> Callable[..., None]:
     return with_config
 
 
+def kafka_options_or_ups(command: Callable[..., None]) -> Callable[..., None]:
+    """For commands that look into a deployment. If no option names one, it is that of a running `milena up --dir`."""
+
+    @functools.wraps(command)
+    def with_ups_config(*, config: Config, **rest: Any) -> None:
+        from milena.topics.config import load_config
+        from milena.topics.config.running_up import running_up
+
+        context = click.get_current_context()
+        names_a_deployment = any(context.params[name] for name in ("config", "prefix", "group"))
+        if not names_a_deployment and (up := running_up(config.kafka)):
+            servers, login = config.kafka.bootstrap_servers, context.params["kafka_config"]
+            context.obj = functools.partial(
+                load_config, up.config, bootstrap_servers=servers, kafka_config=login, prefix=up.prefix, group=up.group
+            )
+            config = context.obj()
+        command(config=config, **rest)
+
+    return kafka_options(with_ups_config)
+
+
 def _parse_headers(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, bytes]:
     from milena.topics.contract import TO, read_envelope
     from milena.topics.exceptions import ContractError

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import shlex
 import sys
 import time
 from collections.abc import Callable, Coroutine
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from milena.workers.cli._kafka import Config, check_job, kafka_options, unwind_on_signals
+from milena.workers.cli._kafka import Config, check_job, kafka_options_or_ups, unwind_on_signals
 
 if TYPE_CHECKING:
     from milena.workers.transfer.calls_reading import CallFilter, Ledger
@@ -49,9 +50,17 @@ def _parse_groups(context: click.Context, parameter: click.Parameter, text: str)
     return names
 
 
-def _check_ids(context: click.Context, parameter: click.Parameter, given: str | tuple[str, ...]) -> Any:
-    if not all(re.fullmatch(r"[!-~]{1,256}", each) for each in ([given] if isinstance(given, str) else given)):
+def _check_id(context: click.Context, parameter: click.Parameter, given: str) -> str:
+    if not re.fullmatch(r"[!-~]{1,256}", given):
         raise click.BadParameter("write a call's id, as `milena calls list` and the header llm-call-id have it")
+    return given
+
+
+def _check_ids_to_cancel(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+    """Nothing answers a cancellation, so a job's name or half an id would pass for done while the calls went on."""
+    for each in given:
+        if not re.fullmatch(r"[0-9a-f]{32}", each):
+            raise click.BadParameter(f"{each!r} is no call's id, which has 32 hex digits. For a job, use --job NAME")
     return given
 
 
@@ -109,7 +118,7 @@ def command() -> None:
 @command.command("list")
 @_filters
 @click.option("--json", "as_json", is_flag=True, help="The ledger's records, one a line.")
-@kafka_options
+@kafka_options_or_ups
 def list_calls(config: Config, wanted: CallFilter, as_json: bool) -> None:
     """List calls, the oldest first."""
     from milena.topics.ledger import CallRecord
@@ -129,16 +138,22 @@ def list_calls(config: Config, wanted: CallFilter, as_json: bool) -> None:
 
 
 @command.command()
-@click.argument("call_id", metavar="ID", callback=_check_ids)
+@click.argument("call_id", metavar="ID", callback=_check_id)
 @click.option("--json", "as_json", is_flag=True, help="The ledger's record.")
-@kafka_options
+@kafka_options_or_ups
 def show(config: Config, call_id: str, as_json: bool) -> None:
-    """Tell one call's story, and where its bodies lie."""
+    """Tell one call's story, and where its bodies lie.
+
+    ID is the call's own, which an SDK shows as the gateway's request id, or a provider's request id for an attempt.
+    """
     from milena.workers.transfer.calls_wording import json_line, story
 
     found = _run(_ledger(config).find(call_id, int(time.time() * 1000)))
     if found is None:
-        causes = "It is still under way, or never reached Kafka, or is older than the ledger."
+        causes = (
+            "It is still under way, or is older than the ledger, or the gateway itself refused it, "
+            "as for a key or a model that is not allowed. The gateway's log has those."
+        )
         raise click.ClickException(f"The ledger has no call {call_id}. {causes}")
     stored, repeats = found
     click.echo(json_line(stored.data) if as_json else "\n".join(story(stored.call, repeats)))
@@ -148,7 +163,7 @@ def show(config: Config, call_id: str, as_json: bool) -> None:
 @click.option("--by", default="caller,model", metavar="NAMES", callback=_parse_groups, help=", ".join(_GROUPS) + ".")
 @_filters
 @click.option("--json", "as_json", is_flag=True, help="One JSON object for each group, one a line.")
-@kafka_options
+@kafka_options_or_ups
 def spend(config: Config, by: tuple[str, ...], wanted: CallFilter, as_json: bool) -> None:
     """Sum calls, tokens and cost, the dearest group first. The cost leaves out the calls that are unpriced."""
     import json
@@ -172,7 +187,7 @@ def spend(config: Config, by: tuple[str, ...], wanted: CallFilter, as_json: bool
 @command.command()
 @_filters
 @click.option("--again", is_flag=True, help="Also take the repeats of an earlier run that failed too.")
-@kafka_options
+@kafka_options_or_ups
 def retry(config: Config, wanted: CallFilter, again: bool) -> None:
     """Make failed calls again, as the same callers and under their own keys.
 
@@ -196,10 +211,10 @@ def retry(config: Config, wanted: CallFilter, again: bool) -> None:
 
 
 @command.command()
-@click.argument("ids", nargs=-1, metavar="[ID]...", callback=_check_ids)
+@click.argument("ids", nargs=-1, metavar="[ID]...", callback=_check_ids_to_cancel)
 @click.option("--job", metavar="NAME", callback=check_job, help="Every call of this job that has been sent so far.")
 @click.option("--caller", metavar="NAME", help="Only this caller's job of that name.")
-@kafka_options
+@kafka_options_or_ups
 def cancel(config: Config, ids: tuple[str, ...], job: str | None, caller: str | None) -> None:
     """Cancel calls that wait or are under way. One that has ended stays as it is."""
     from milena.topics.cancellations import Job, call_cancellation
@@ -219,4 +234,5 @@ def cancel(config: Config, ids: tuple[str, ...], job: str | None, caller: str | 
                 await sender.send(record)
 
     _run(send())
-    _say("The executors have been told. `milena calls list` shows each call once it has ended.")
+    listing = shlex.join(["milena", "calls", "list", *(["--job", job] if job else [])])
+    _say(f"The executors have been told. `{listing}` shows each call once it has ended.")

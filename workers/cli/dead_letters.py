@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from milena.workers.cli._kafka import Config, header_option, kafka_options
+from milena.workers.cli._kafka import Config, header_option, kafka_options_or_ups
 
 if TYPE_CHECKING:
     from milena.topics.dead_letters import StoredDeadLetter
@@ -67,7 +67,7 @@ def command() -> None:
 
 
 @command.command("list")
-@kafka_options
+@kafka_options_or_ups
 @_selection
 @click.option("--json", "as_json", is_flag=True, help="One JSON object a line.")
 def list_letters(config: Config, wanted: Callable[[StoredDeadLetter], bool], as_json: bool) -> None:
@@ -94,7 +94,7 @@ def list_letters(config: Config, wanted: Callable[[StoredDeadLetter], bool], as_
 
 
 @command.command()
-@kafka_options
+@kafka_options_or_ups
 @_selection
 @header_option
 def replay(config: Config, wanted: Callable[[StoredDeadLetter], bool], headers: dict[str, bytes]) -> None:
@@ -125,7 +125,7 @@ def replay(config: Config, wanted: Callable[[StoredDeadLetter], bool], headers: 
 
 
 @command.command()
-@kafka_options
+@kafka_options_or_ups
 @_selection
 @click.option("--all", "everything", is_flag=True, help="Every letter that `list` shows.")
 def discard(config: Config, wanted: Callable[[StoredDeadLetter], bool], everything: bool) -> None:

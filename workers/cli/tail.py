@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from milena.workers.cli._kafka import Config, kafka_options, route_option
+from milena.workers.cli._kafka import Config, kafka_options_or_ups, route_option
 from milena.workers.cli._translation import FILE, FORMATS, shown_errors
 from milena.workers.garbage import seldom_collected
 
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 @click.option("--key", help="Only records with this key.")
 @click.option("--call-id", metavar="ID", help="Only records with this llm-call-id.")
 @route_option
-@kafka_options
+@kafka_options_or_ups
 def command(
     config: Config,
     topics: tuple[str, ...],

@@ -93,11 +93,17 @@ class Ledger:
                 yield data
 
     async def find(self, call_id: str, now: int) -> tuple[StoredCall, list[CallRecord]] | None:
-        """A call, and the calls that made it again. Most that are looked for are recent, so the search widens."""
+        """A call, and the calls that made it again. Most that are looked for are recent, so the search widens.
+
+        A provider's request id finds its call too.
+        """
         for since in (now - _RECENT_MS, now - 48 * _RECENT_MS, None):
             named = [each async for batch in self.read(since, call_id.encode()) for each in batch]
             if found := next((each for each in named if each.call.call_id == call_id), None):
                 return found, [call for call, _ in named if (call.repeats, call.caller) == (call_id, found.call.caller)]
+            for call, _ in named:
+                if any(attempt.request_id == call_id for attempt in call.attempts):
+                    return await self.find(call.call_id, now)
         return None
 
     async def spend(self, wanted: CallFilter, by: Sequence[str]) -> AsyncIterator[dict[str, Any]]:

@@ -12,6 +12,12 @@ from milena.workers.files.wording import printable
 _LIST_COLUMNS: Final = "{:24}  {:32}  {:9}  {:>6}  {:>9}  {:>10}  {:12}  {}"
 LIST_HEADING: Final = _LIST_COLUMNS.format("received", "call", "outcome", "status", "time", "cost", "caller", "model")
 _GROUP_WIDTH: Final = 24
+# A provider gives errors of these classes too, and they are mended elsewhere.
+_REFUSALS: Final = {
+    "quota": "its caller's budget was used up",
+    "rate_limit": "its caller was over its requests_per_minute",
+    "permission": "its caller has a budget, and the model has no price",
+}
 
 
 def json_line(data: bytes) -> str:
@@ -30,6 +36,7 @@ def list_line(call: CallRecord) -> str:
 def story(call: CallRecord, repeats: Sequence[CallRecord]) -> Iterator[str]:
     ending = _joined(call.outcome, call.status and f"status {call.status}", call.error)
     first_token = call.first_token_ms is not None and f"first token after {_time(call.first_token_ms)}"
+    is_over_limit = call.outcome == "rejected" and not call.reason
     lines: list[tuple[str, str | None]] = [
         ("Call", call.call_id),
         ("Caller", _joined(call.caller, f"route {call.route}", call.job and f"job {call.job}", call.priority)),
@@ -38,8 +45,9 @@ def story(call: CallRecord, repeats: Sequence[CallRecord]) -> Iterator[str]:
         ("Asked for", _joined(_models(call), call.operation, call.format, call.target and f"target {call.target}")),
         *((f"Attempt {number}", _attempt(attempt)) for number, attempt in enumerate(call.attempts, 1)),
         ("Outcome", _joined(ending, first_token, call.total_ms is not None and f"ended after {_time(call.total_ms)}")),
+        ("Refused", _REFUSALS.get(call.error or "") if is_over_limit else None),
         ("Dead letter", call.reason and f"{call.reason}; see `milena dead-letters list`"),
-        ("Tokens", _tokens(call.usage) if call.usage else "not reported"),
+        ("Tokens", _tokens(call.usage) if call.usage else "not reported" if call.attempts else None),
         ("Cost", _dollars(call.cost_dollars)),
         ("Losses", ", ".join(call.losses)),
         *(("Made again", f"{repeat.call_id}, {repeat.outcome}") for repeat in repeats),

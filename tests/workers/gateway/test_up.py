@@ -159,7 +159,8 @@ def test_a_folder_keeps_the_topics_across_a_restart_and_is_private(tmp_path):
     prompts = [f"Tram {number}" for number in range(4)]
     (tmp_path / "in.jsonl").write_text("".join(json.dumps(chat_request(prompt)) + "\n" for prompt in prompts))
     may_answer, port = threading.Event(), str(free_port())
-    up = ("--config", "m.toml", "--dir", "kept", "--broker-port", port)
+    up = ("--config", "m.toml", "--dir", "kept", "--broker-port", port, "--prefix", "own")
+    state = {"XDG_STATE_HOME": str(tmp_path / "state")}
 
     async def answer_when_let(call):
         await until(may_answer)
@@ -172,12 +173,14 @@ def test_a_folder_keeps_the_topics_across_a_restart_and_is_private(tmp_path):
 
     with Scripted(answer_when_let) as provider:
         (tmp_path / "m.toml").write_text(provider_table("p", provider.url) + '[models]\n"*" = "p"')
-        with running_up(tmp_path, *up) as (_, banner), run(banner, "--at-once=3") as killed:
+        with running_up(tmp_path, *up, **state) as (_, banner), run(banner, "--at-once=3") as killed:
             wait_for(lambda: len(provider.calls) == 3)
             killed.kill()
             may_answer.set()
-        with running_up(tmp_path, *up) as (_, banner):
+        with running_up(tmp_path, *up, **state) as (_, banner):
             assert run(banner, "--resend").wait(PATIENCE) == 0
+            listed = milena("calls", "list", "--json", "-b", f"localhost:{port}", env=bare_environment() | state)
+            assert [json.loads(line)["outcome"] for line in listed.stdout.splitlines()] == ["answered"] * 4
     assert provider.calls == dict.fromkeys(prompts, 1)
     assert not any(path.stat().st_mode & 0o077 for path in (tmp_path / "kept", *tmp_path.glob("kept/**/*")))
 

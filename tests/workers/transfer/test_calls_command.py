@@ -15,6 +15,7 @@ from milena.topics.ledger import AttemptRecord, CallRecord, Tokens
 from milena.workers.cli.calls import command
 from milena.workers.transfer import calls_retrying
 from milena.workers.transfer.calls_reading import CallFilter, Ledger
+from milena.workers.transfer.calls_wording import story
 from tests.support.kafka import consume, produce
 from tests.topics.samples import chat_request, flags, provision
 
@@ -92,11 +93,27 @@ def test_a_callers_text_cannot_drive_the_terminal(ledger, arguments):
 
 
 def test_show_tells_a_calls_story(ledger):
-    story = calls(ledger, "show", "old").stdout
-    assert "claude, status 529, overloaded, the provider's request id req_1" in story
-    assert "milena tail in --partition 1 --offset 7 -n 1" in story
+    told = calls(ledger, "show", "old").stdout
+    assert "claude, status 529, overloaded, the provider's request id req_1" in told
+    assert "milena tail in --partition 1 --offset 7 -n 1" in told
     assert "unpriced, cut" in calls(ledger, "show", "first").stdout
     assert "has no call night" in calls(ledger, "show", "night", status=1).stderr
+
+
+def test_show_finds_a_call_by_its_providers_request_id(ledger):
+    assert parsed(calls(ledger, "show", "req_1", "--json"))[0]["call_id"] == "old"
+    assert "has no call req_" in calls(ledger, "show", "req_", status=1).stderr
+
+
+@pytest.mark.parametrize(("outcome", "is_callers"), [("rejected", True), ("failed", False)])
+def test_a_story_tells_a_callers_budget_from_a_providers_quota(outcome, is_callers):
+    call = CallRecord.decode(ended("id", 0, outcome, error="quota")[2])
+    assert ("its caller's budget" in "".join(story(call, []))) == is_callers
+
+
+@pytest.mark.parametrize("mistake", ["night", "5f0c1d7e"])
+def test_cancel_refuses_what_can_be_no_calls_id(ledger, mistake):
+    assert "use --job NAME" in calls(ledger, "cancel", "5f0c1d7e" * 4, mistake, status=2).stderr
 
 
 def test_spend_sums_what_is_known_and_counts_what_is_not(ledger):
