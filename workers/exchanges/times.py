@@ -23,7 +23,7 @@ def utc_time(value: Any) -> str | None:
             thousands = (len(counted[1]) - 9) // 3  # Seconds have 9 to 11 digits, from 1973 on.
             moment = _EPOCH + timedelta(microseconds=int(Decimal(text) * 10**6 / 1000**thousands))
         else:
-            moment = datetime.fromisoformat(text.removesuffix(" UTC"))
+            moment = datetime.fromisoformat(text.upper().removesuffix(" UTC"))
         moment = moment.astimezone(UTC) if moment.tzinfo else moment
     except (ValueError, OverflowError):
         return None

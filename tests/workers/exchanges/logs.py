@@ -410,3 +410,12 @@ def steps(messages):
             calls[call["id"]] = json.loads(call["function"]["arguments"])
             found.append(("call", calls[call["id"]]))
     return found
+
+
+def only_line(run):
+    """That of a run to Chat, which must hold the conversation and its answer."""
+    assert run.status == 0, run.err
+    (line,) = run.lines
+    assert steps(line["request"]["messages"]) == CONVERSATION
+    assert line["response"]["choices"][0]["message"]["content"] == ANSWER
+    return line

@@ -30,11 +30,7 @@ KEY = "secret-0123456789"
 
 
 def the_call(*arguments):
-    run = translate("openai-chat", *arguments)
-    assert run.status == 0, run.err
-    (line,) = run.lines
-    assert logs.steps(line["request"]["messages"]) == logs.CONVERSATION
-    assert line["response"]["choices"][0]["message"]["content"] == logs.ANSWER
+    line = logs.only_line(translate("openai-chat", *arguments))
     assert (line["request"]["tools"], line["response"]["usage"]["total_tokens"]) == (logs.CHAT_TOOLS, 76)
     return line
 

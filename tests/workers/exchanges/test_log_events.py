@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from milena.workers.exchanges.otlp import log_events
 from milena.workers.files import api
 from tests.workers.exchanges import logs
 from tests.workers.exchanges.logs import otlp, turn
@@ -18,7 +19,7 @@ from tests.workers.exchanges.otlp import (
     protobuf,
     turn_events,
 )
-from tests.workers.files.support import jsonl, load, read, save, translate
+from tests.workers.files.support import exchange, jsonl, load, read, save, translate
 
 SPANS, EVENTS = otlp(bare_span()), log_export(*turn_events())
 
@@ -29,10 +30,7 @@ def later(record, seconds):
 
 
 def the_call(run):
-    assert run.status == 0, run.err
-    (line,) = run.lines
-    assert logs.steps(line["request"]["messages"]) == logs.CONVERSATION
-    assert line["response"]["choices"][0]["message"]["content"] == logs.ANSWER
+    line = logs.only_line(run)
     assert (line["request"]["model"], line["response"]["usage"]["total_tokens"]) == (logs.GPT, 76)
     return line
 
@@ -144,6 +142,27 @@ def test_a_folder_writes_a_call_once_whose_span_says_more_than_the_event_before_
         save(f"in/{night}.jsonl", export)
         translate("openai-chat", "in", "-o", "out/")
     assert len([line for part in Path("out").glob("part-*") for line in load(part)]) == 1
+
+
+def test_a_folder_writes_a_call_whose_last_events_come_in_a_file_that_sorts_first():
+    save("in/b.jsonl", SPANS, log_export(*turn_events()[:2]))
+    translate("openai-chat", "in", "-o", "out/")
+    save("in/a.jsonl", log_export(*turn_events()[2:]))
+    translate("openai-chat", "in", "-o", "out/")
+    the_call(translate("openai-chat", *Path("out").glob("part-*")))
+
+
+def test_the_copies_of_a_span_are_joined_once_so_time_stays_linear(monkeypatch):
+    joins, joined = [], log_events.joined
+    monkeypatch.setattr(log_events, "joined", lambda *given: joins.append(1) or joined(*given))
+    the_call(translate("openai-chat", save("in.jsonl", *[SPANS, EVENTS] * 5)))
+    assert len(joins) == 1
+
+
+def test_a_span_among_the_lines_of_a_large_plain_log_gets_its_events():
+    plain = [exchange("x" * 200_000)] * 6
+    run = translate("openai-chat", save("a.jsonl", *plain, SPANS), save("b.jsonl", EVENTS))
+    assert [line.get("span_id") for line in run.lines] == [None] * 6 + [SPAN_ID]
 
 
 def test_turns_with_no_span_are_one_rejection_but_the_details_are_a_call():

@@ -120,6 +120,10 @@ def test_what_is_no_time_is_not_guessed_at(given):
     assert utc_time(given) is None
 
 
+def test_the_letters_of_a_time_may_be_in_lower_case():
+    assert utc_time(TIME.lower()) == TIME
+
+
 def test_since_takes_its_own_time_and_until_does_not():
     broken = logs.span(logs.genai() | {"gen_ai.input.messages": "[{"}, startTimeUnixNano=str(NOON - 1000))
     source = save("in.jsonl", logs.otlp(broken, *(span(hours + 1, hours) for hours in range(4))))

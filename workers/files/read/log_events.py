@@ -7,11 +7,13 @@ kept there whole from that point on. A record keeps its place and its text, and 
     the record                                  is read as
     -----------------------------------------   ------------------------------------------------------------
     a call's span without content               the span with its events
+    a copy of that span                         nothing: it is skipped
     the last event of a span that is missing    its events alone, which the reader may refuse
     any other event                             nothing: it is skipped
 
 A run into a folder may meet a call's last event a night after its span. There that event is the whole call too, and the
-folder writes the call once (repeats.py).
+folder writes the call once (repeats.py). So it is for a span in a file that begins as another log, since such a file
+may be divided among processes, which join nothing.
 
 A program that seeds its random numbers gives the same ids to many calls. An event then belongs to the last of their
 spans that began before it.
@@ -27,25 +29,32 @@ from itertools import chain
 import msgspec
 
 from milena.ir.model import Json
+from milena.workers.exchanges.exchange import as_object
 from milena.workers.exchanges.json_text import parse, parsed
 from milena.workers.exchanges.otlp import log_events as otlp
 from milena.workers.exchanges.otlp.values import ids_of
+from milena.workers.exchanges.readers import otel, reader_of
 from milena.workers.files.read.inputs import can_be_read_again
+from milena.workers.files.read.repeats import REPEAT
 from milena.workers.files.records import FileRecord
 
 _TABLES = """
 PRAGMA journal_mode = OFF;
 CREATE TABLE events (span TEXT, time TEXT, file BLOB, position INTEGER, text TEXT);
 CREATE INDEX events_by_span ON events (span, time);
-CREATE TABLE spans (span TEXT, time TEXT, text TEXT, PRIMARY KEY (span, time));  -- no text if it has its content
+-- A span has no text here if it has its content.
+CREATE TABLE spans (span TEXT, time TEXT, text TEXT, may_be_unseen INTEGER, PRIMARY KEY (span, time));
+CREATE TABLE joined (span TEXT, time TEXT, PRIMARY KEY (span, time));
 CREATE TABLE broken (span_id TEXT PRIMARY KEY);  -- those that a record which does not parse names
 CREATE TABLE kept (file BLOB, record BLOB);
 """
+_SPAN = "SELECT text, may_be_unseen FROM spans WHERE span = ? AND time = ?"
 _LAST_BEGUN = "SELECT max(time) FROM spans WHERE span = ? AND time <= ?"
 _NEXT_BEGUN = "SELECT min(time) FROM spans WHERE span = ? AND time > ?"
 _FIRST_BEGUN = "SELECT min(time) FROM spans WHERE span = ?"
-_EVENTS = "SELECT file, text FROM events WHERE span = ? AND time >= ? AND time < ? ORDER BY time, rowid"
-_LAST_EVENT = "SELECT file, position FROM events WHERE span = ? AND time >= ? AND time < ? ORDER BY rowid DESC"
+_OF_A_CALL = "FROM events WHERE span = ? AND time >= ? AND time < ?"
+_EVENTS = f"SELECT file, text {_OF_A_CALL} ORDER BY time, rowid"
+_LAST_EVENT = f"SELECT file, position {_OF_A_CALL} ORDER BY time DESC, rowid DESC"
 _NEVER = "~"  # after every time
 _READ_WITH_ITS_SPAN = ("skipped", "a log event, which is read with its span")
 _BROKEN = ("not-replayable", "a record that names this span is broken, so a turn may be missing; mend or remove it")
@@ -83,12 +92,15 @@ class LogEvents:
             must_keep = not can_be_read_again(file)
             if must_keep and file in self._begun and file not in unread:
                 continue
+            may_be_unseen = self._may_come_late
             for position, record in unread.get(file) or enumerate(self._read(file)):
                 if must_keep:
                     numbered = pickle.dumps((position, record))
                     table.execute("INSERT INTO kept VALUES (?, ?)", (os.fsencode(file), numbered))
+                elif not position and reader_of(as_object(parsed(record.text))) is not otel.READER:
+                    may_be_unseen = True
                 if "gen_ai." in record.text:
-                    _note(table, file, position, record.text)
+                    _note(table, file, position, record.text, may_be_unseen)
         return table
 
     def _kept(self, file: str) -> Iterator[_Numbered]:
@@ -102,11 +114,14 @@ class LogEvents:
         span: Json | None = value
         if otlp.is_event(value):
             is_last = table.execute(_LAST_EVENT, (key, *period)).fetchone() == (os.fsencode(file), position)
-            found = table.execute("SELECT text FROM spans WHERE span = ? AND time = ?", (key, start)).fetchone()
-            if not is_last or (found and not (found[0] and self._may_come_late)):
+            found = table.execute(_SPAN, (key, start)).fetchone()
+            if not is_last or (found and not all(found)):
                 record.fault = _READ_WITH_ITS_SPAN
                 return
             span = found and parse(found[0])
+        elif not table.execute("INSERT OR IGNORE INTO joined VALUES (?, ?)", (key, start)).rowcount:
+            record.fault, record.span = ("skipped", REPEAT.cause), ids_of(value)[1]
+            return
         rows = table.execute(_EVENTS, (key, *period)).fetchall()
         span_id = ids_of(value)[1]
         if rows and table.execute("SELECT 1 FROM broken WHERE span_id = ?", (span_id.lower(),)).fetchone():
@@ -134,7 +149,7 @@ def _to_be_joined(text: str) -> Json | None:
     return value if otlp.holds_content(value) or (otlp.is_models_span(value) and otlp.lacks_content(value)) else None
 
 
-def _note(table: sqlite3.Connection, file: str, position: int, text: str) -> None:
+def _note(table: sqlite3.Connection, file: str, position: int, text: str, may_be_unseen: bool) -> None:
     value = parsed(text)
     if not isinstance(value, dict):
         table.executemany("INSERT OR IGNORE INTO broken VALUES (?)", ((id.lower(),) for id in _SPAN_ID.findall(text)))
@@ -146,4 +161,4 @@ def _note(table: sqlite3.Connection, file: str, position: int, text: str) -> Non
         table.execute("INSERT INTO events VALUES (?, ?, ?, ?, ?)", row)
     elif otlp.is_models_span(value):
         to_be_joined = text if otlp.lacks_content(value) else None
-        table.execute("REPLACE INTO spans VALUES (?, ?, ?)", (key, otlp.time_of(value), to_be_joined))
+        table.execute("REPLACE INTO spans VALUES (?, ?, ?, ?)", (key, otlp.time_of(value), to_be_joined, may_be_unseen))
