@@ -89,9 +89,29 @@ def langfuse_stream(**metadata):
     return row | {"metadata": {name: text(value) for name, value in metadata.items()}}
 
 
+def mlflow_langchain_stream(*endings):
+    """Its own finish reason is always null, but it keeps LangChain's chunks."""
+    trace = logs.mlflow(({"messages": CHAT[:2]}, {"choices": [{"message": logs.CHAT_ANSWER, "finish_reason": None}]}))
+    call = trace["data"]["spans"][1]
+    call["attributes"]["mlflow.message.format"] = '"langchain"'
+    chunks = [{"kwargs": {"message": logs.langchain("AIMessageChunk", "", response_metadata=each)}} for each in endings]
+    call["events"] = [{"name": "new_token", "attributes": {"chunk": text(chunk)}} for chunk in chunks]
+    return trace
+
+
+def langfuse_langchain_stream(**members):
+    stream = {"completion_start_time": "2027-01-02T09:00:00Z", "model_parameters": {}}
+    return logs.langfuse(CHAT[:2], logs.CHAT_ANSWER, metadata={"ls_provider": "openai"}, **stream | members)
+
+
 @pytest.mark.parametrize(
     "record",
     [
+        mlflow_langchain_stream({}, {}),
+        mlflow_langchain_stream({}, {"finish_reason": "content_filter"}, {}),
+        mlflow_langchain_stream({"status": "in_progress"}, {"stop_reason": "refusal"}),
+        langfuse_langchain_stream(usage_details={}),
+        logs.langfuse(CHAT, ANSWER, level="WARNING"),
         answering(part(ANSWER), finish=""),
         answering(part(ANSWER), finish=None, model_request_parameters="{}"),
         langfuse_stream(),
@@ -102,6 +122,42 @@ def langfuse_stream(**metadata):
 )
 def test_a_stream_that_did_not_end_well_is_written_but_not_trained(record):
     assert (len(to_chat(record)), trained(record)) == (1, [])
+
+
+@pytest.mark.parametrize(
+    "record",
+    [mlflow_langchain_stream({"status": "in_progress"}, {"finish_reason": "stop"}, {}), langfuse_langchain_stream()],
+)
+def test_a_stream_that_ended_well_is_trained(record):
+    assert len(trained(record)) == 1
+
+
+def test_the_summary_counts_the_examples_whose_ending_is_unknown():
+    records = logs.langfuse(CHAT, ANSWER), logs.TRACES["mlflow"]
+    run = translate("openai-chat", "--as", "fine-tuning", save("in.jsonl", *records))
+    assert "the ending is unknown, so a filtered answer would be trained: 1 record" in run.err
+
+
+@pytest.mark.parametrize(("said", "is_surely_a_piece"), [(ANSWER, False), (" first.", True), (", then Újezd.", True)])
+def test_what_may_be_only_the_last_chunk_of_geminis_stream_is_not_trained(said, is_surely_a_piece):
+    record = answering(part(said), **{"gen_ai.provider.name": "gcp.gen_ai", "gen_ai.usage.total_tokens": 76})
+    (line,) = to_chat(record)
+    assert any(loss["code"] == "finish-reason" for loss in line.get("losses", ())) == is_surely_a_piece
+    assert trained(record) == trained(line) == []
+
+
+def test_langfuse_mixes_the_choices_of_a_stream():
+    record = langfuse_stream(finish_reason="stop") | {"model_parameters": {"presence_penalty": 0, "n": 2}}
+    assert "several choices" in to_chat(record)[0]["response_missing"]
+
+
+def test_langfuses_settings_go_back_to_where_responses_has_them():
+    settings = {"reasoning_effort": "low", "reasoning_summary": "auto", "verbosity": "low", "max_output_tokens": 90}
+    record = langfuse_stream(object="response", status="completed", previous_response_id="resp_6")
+    record |= {"input": text(CHAT[1:2]), "model_parameters": settings}
+    (line,) = translate("openai-responses", save("in.jsonl", record)).lines
+    wanted = {"reasoning": {"effort": "low", "summary": "auto"}, "text": {"verbosity": "low"}, "max_output_tokens": 90}
+    assert line["request"] == wanted | {"model": logs.GPT, "input": CHAT[1:2], "previous_response_id": "resp_6"}
 
 
 def test_logfires_two_records_of_a_stream_are_one_call():
@@ -175,6 +231,21 @@ def test_what_litellm_adds_to_a_chat_request_is_taken_out():
     row = {"call_type": "completion", "model": "gpt-4.1", "messages": [*CHAT[:2], echoed, *CHAT[3:]]}
     row |= {"model_parameters": {"tools": logs.FLAT_TOOLS, "max_output_tokens": 90}, "response": logs.CHAT_RESPONSE}
     assert to_chat(row)[0]["request"] == logs.CHAT_REQUEST | {"model": "gpt-4.1", "max_completion_tokens": 90}
+
+
+@pytest.mark.parametrize("tracer", ["litellm", "langfuse"])
+def test_the_thoughts_in_litellms_own_members_are_kept_and_the_members_are_not(tracer):
+    thought = {"type": "thinking", "thinking": THOUGHT, "signature": "c2ln"}
+    own = {"provider_specific_fields": {"thinking_blocks": [thought], "replay": {"version": 1}}}
+    calls = [call | {"provider_specific_fields": {"thought_signature": "c2ln"}} for call in logs.CHAT_CALLS]
+    echoed = CHAT[2] | own | {"tool_calls": calls, "thinking_blocks": [thought], "reasoning_content": THOUGHT}
+    turns = [*CHAT[:2], echoed, *CHAT[3:]]
+    row = {"call_type": "completion", "model": logs.CLAUDE, "messages": turns, "model_parameters": {}}
+    record = row if tracer == "litellm" else logs.langfuse(turns, ANSWER)
+    written = text(to_chat(record)[0]["request"])
+    assert "provider_specific_fields" not in written and "thinking_blocks" not in written
+    (line,) = translate("anthropic", "--model", logs.CLAUDE, save("in.jsonl", record)).lines
+    assert line["request"]["messages"][1]["content"][0] == thought
 
 
 def test_mlflows_search_gives_the_same_calls_as_its_traces():

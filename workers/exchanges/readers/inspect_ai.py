@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from milena.ir import MAX_BODY_BYTES
-from milena.ir.model import Json, Usage
+from milena.ir.model import Json
 from milena.workers.exchanges.exceptions import Rejected
 from milena.workers.exchanges.exchange import Exchange, as_list, as_object, as_text
 from milena.workers.exchanges.readers.base import Fetch, Reader
@@ -20,7 +20,7 @@ from milena.workers.exchanges.rebuild.answers import AnswerFacts, is_whole_answe
 from milena.workers.exchanges.rebuild.chat_turns import nested_call
 from milena.workers.exchanges.rebuild.failures import set_failure
 from milena.workers.exchanges.rebuild.requests import logged_request
-from milena.workers.exchanges.rebuild.usage import count, token_usage
+from milena.workers.exchanges.rebuild.usage import usage_at
 
 _ATTACHMENT = re.compile(r"(?:attachment|tc)://(\w+)")
 _REMOVED = "<base64-data-removed>"
@@ -35,6 +35,7 @@ _SETTINGS = {"stop_seqs": "stop", "num_choices": "n"} | {
     )
 }
 _TOOL_CHOICES = {"any": "required", "none": "none"}
+_USAGE = ("input_tokens", "output_tokens", "input_tokens_cache_read", "reasoning_tokens")
 _FINISHES = {"model_length": "model_context_window_exceeded"}
 
 
@@ -163,22 +164,10 @@ def _set_own_answer(exchange: Exchange, output: Json) -> None:
     given = [as_object(choice) for choice in as_list(output.get("choices"))]
     endings = (str(choice["stop_reason"]) for choice in given if choice.get("stop_reason"))
     worst = min(endings, key=lambda ending: ending in ("stop", "tool_calls"), default="")
-    facts = AnswerFacts(output.get("response_id"), output.get("model"), _usage(output), [_FINISHES.get(worst, worst)])
+    usage = usage_at(output.get("usage"), *_USAGE, written="input_tokens_cache_write", total="total_tokens")
+    facts = AnswerFacts(output.get("response_id"), output.get("model"), usage, [_FINISHES.get(worst, worst)])
     messages = (_turn(as_object(choice.get("message"))) for choice in given)
     set_answer(exchange, [{"index": index, "message": message} for index, message in enumerate(messages)], facts)
-
-
-def _usage(output: Json) -> Usage | None:
-    """Cached tokens and thoughts are counted beside the input and output, or within them. The total shows which."""
-    if not (usage := as_object(output.get("usage"))):
-        return None
-    tokens_in, tokens_out = count(usage.get("input_tokens")), count(usage.get("output_tokens"))
-    read, thoughts = count(usage.get("input_tokens_cache_read")), count(usage.get("reasoning_tokens"))
-    cached = read + count(usage.get("input_tokens_cache_write"))
-    beside = count(usage.get("total_tokens")) - tokens_in - tokens_out
-    tokens_in += cached if beside in (cached, cached + thoughts) else 0
-    tokens_out += thoughts if beside != cached and beside in (thoughts, cached + thoughts) else 0
-    return token_usage(tokens_in, tokens_out, read, thoughts)
 
 
 def _tool(tool: Json) -> Json:

@@ -5,7 +5,7 @@ from typing import Any
 
 from milena.ir.model import Json, Usage
 from milena.workers.exchanges.exceptions import Skipped
-from milena.workers.exchanges.exchange import Exchange, as_object
+from milena.workers.exchanges.exchange import Exchange, as_object, as_text
 from milena.workers.exchanges.json_text import decoded, parse, parsed
 from milena.workers.exchanges.readers.base import NOT_A_CALL, Fetch, Reader, fetch_nothing, snake_case
 from milena.workers.exchanges.readers.conventions import genai
@@ -63,10 +63,10 @@ def _read(record: Json, fetch: Fetch) -> Exchange:
         exchange.log.lacks("tool_choice")
     if row.get("level") == "ERROR":
         set_failure(exchange, row.get("status_message"))
+    elif _is_stream(row) and count(members.get("n")) > 1:
+        exchange.answer.missing = "Langfuse mixes the several choices of a stream into one text"
     elif not is_from_span:
-        facts = AnswerFacts(None, model, usage, _endings(metadata))
-        if row.get("completion_start_time"):  # a stream
-            facts.saves_ending = _is_from_openais_sdk(row) or langchain.is_broken_off(metadata, usage)
+        facts = AnswerFacts(None, model, usage, _endings(metadata), _needs_an_ending(row, is_from_langchain, usage))
         answer = answer_in(_uncut(row.get("output"), "output"))
         if is_from_langchain and isinstance(answer, dict):
             langchain.set_messages(exchange, [answer], facts)
@@ -84,9 +84,18 @@ def _is_definition(turn: Json) -> bool:
     return turn.get("role") == "tool" and "tool_call_id" not in turn and isinstance(turn.get("content"), dict)
 
 
-def _is_from_openais_sdk(row: Json) -> bool:
-    """Only that integration saves how a stream ended, and only it logs this default."""
-    return "presence_penalty" in as_object(decoded(row.get("model_parameters")))
+def _is_stream(row: Json) -> bool:
+    return bool(row.get("completion_start_time"))
+
+
+def _needs_an_ending(row: Json, is_from_langchain: bool, usage: Usage | None) -> bool:
+    """Most calls have no ending saved. These are not taken for whole without one."""
+    if row.get("level") == "WARNING":
+        return True
+    if is_from_langchain:  # A stream's usage comes last, and is the only sign that it ended.
+        return _is_stream(row) and usage is None
+    # Only the integration with OpenAI's SDK saves how a stream ended, and only it logs this default.
+    return _is_stream(row) and "presence_penalty" in as_object(decoded(row.get("model_parameters")))
 
 
 def _endings(metadata: Json) -> list[Any]:
@@ -136,6 +145,11 @@ def _settings(row: Json, metadata: Json, has_defaults: bool) -> Json:
     response_format = metadata.get("response_format")
     if "type" in as_object(response_format):
         settings["response_format"] = response_format
+    if summary := settings.pop("reasoning_summary", None):
+        settings["reasoning"] = {"summary": summary}
+    if metadata.get("object") == "response":  # A stream of Responses tells if the provider holds earlier turns.
+        settings["previous_response_id"] = as_text(metadata.get("previous_response_id"))
+        settings["conversation"] = as_object(metadata.get("conversation")).get("id")
     return settings
 
 

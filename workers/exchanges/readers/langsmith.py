@@ -38,10 +38,7 @@ def _read(record: Json, fetch: Fetch) -> Exchange:
         set_failure(exchange, str(record["error"]))
         return exchange
     usage = langchain.usage_of(outputs.pop("usage_metadata", None) or metadata.get("usage_metadata"))
-    facts = AnswerFacts(
-        model=model,
-        usage=usage,
-    )
+    facts = AnswerFacts(model=model, usage=usage)
     facts.saves_ending = inputs.get("stream") is True or (provider == "anthropic" and "id" in outputs)
     if langchain.is_result(outputs):
         langchain.set_result(exchange, outputs, facts)

@@ -12,6 +12,7 @@ from milena.workers.exchanges.json_text import parsed
 from milena.workers.exchanges.readers.base import Fetch, Reader, http_status
 from milena.workers.exchanges.rebuild import chat_turns
 from milena.workers.exchanges.rebuild.failures import set_failure
+from milena.workers.exchanges.rebuild.litellm_turns import without_litellms_members
 from milena.workers.exchanges.rebuild.requests import wire_members
 
 _FORMATS = {"completion": "openai-chat", "anthropic_messages": "anthropic", "responses": "openai-responses"}
@@ -19,7 +20,6 @@ _NO_CONVERSATION = re.compile(
     "embed|image|moderation|transcription|speech|rerank|batch|file|vector_store|search|ocr|video|mcp|container|skill"
     "|fine_tuning|ingest"
 )
-_ADDED_TO_A_TURN = ("provider_specific_fields", "thinking_blocks", "images")
 _MISSING_CONTENT = {
     b"[base64_data truncated": "LiteLLM cut the inline media",
     b"redacted-by-litellm": "LiteLLM redacted the content",
@@ -71,17 +71,8 @@ def _as_chat_takes_it(request: Json) -> Json:
     if "max_output_tokens" in request:
         request.setdefault("max_completion_tokens", request.pop("max_output_tokens"))
     if isinstance(request.get("messages"), list):
-        request["messages"] = [_without_empty_additions(turn) for turn in request["messages"]]
+        request["messages"] = [without_litellms_members(turn) for turn in request["messages"]]
     return chat_turns.mended(request)
-
-
-def _without_empty_additions(turn: Any) -> Any:
-    """LiteLLM adds members to its answers, which a caller then echoes."""
-    if not isinstance(turn, dict):
-        return turn
-    filled = (name for name in _ADDED_TO_A_TURN if any(as_object(turn.get(name)).values()) or as_list(turn.get(name)))
-    empty = set(_ADDED_TO_A_TURN).difference(filled)
-    return {name: value for name, value in turn.items() if name not in empty}
 
 
 def _logged_request(record: Json, format_name: str) -> Json:

@@ -98,30 +98,33 @@ def _read(span: Json, fetch: Fetch) -> Exchange:
     exchange.id = f"{attribute('mlflow.traceRequestId') or span.get('trace_id')}-{_id_of(span)}"
     status = as_object(span.get("status"))
     if "ERROR" in str(status.get("code") or span.get("status_code")):
-        raised = (as_object(as_object(event).get("attributes")) for event in as_list(span.get("events")))
-        exception = next((each for each in raised if "exception.message" in each), {})
+        exception = next((each for each in _events(span) if "exception.message" in each), {})
         message = status.get("message") or span.get("status_message") or exception.get("exception.message")
         set_failure(exchange, message, exception.get("exception.type"))
         return exchange
     counts = attribute("mlflow.chat.tokenUsage")
     usage = usage_at(counts, *_USAGE, written="cache_creation_input_tokens", total="total_tokens")
-    facts = AnswerFacts(model=model, usage=usage, saves_ending=as_object(inputs).get("stream") is True)
-    if _is_broken_off(span) or (_has_tokens(span) and langchain.is_broken_off(metadata, usage)):
-        facts.endings.append(BROKEN_OFF)
+    facts = AnswerFacts(None, model, usage, _endings_in_chunks(span), as_object(inputs).get("stream") is True)
     _set_outputs(exchange, attribute("mlflow.spanOutputs"), facts, from_langchain=bool(messages))
     return exchange
 
 
-def _has_tokens(span: Json) -> bool:
-    return any(as_object(event).get("name") == "new_token" for event in as_list(span.get("events")))
+def _events(span: Json) -> list[Json]:
+    """The attributes of each."""
+    return [as_object(as_object(event).get("attributes")) for event in as_list(span.get("events"))]
 
 
-def _is_broken_off(span: Json) -> bool:
-    """MLflow says `stop` of a Chat stream that never ended, but it keeps the chunks."""
-    saved = (as_object(as_object(event).get("attributes")) for event in as_list(span.get("events")))
-    chunks = [as_object(parsed(each["mlflow.chunk.value"])) for each in saved if "mlflow.chunk.value" in each]
-    choices = [as_object(choice) for chunk in chunks for choice in as_list(chunk.get("choices"))]
-    return bool(choices) and not any(choice.get("finish_reason") for choice in choices)
+def _endings_in_chunks(span: Json) -> list[str]:
+    """MLflow says `stop` of a Chat stream that never ended, and nothing of LangChain's. But it keeps their chunks."""
+    events = _events(span)
+    of_chat = [as_object(parsed(each.get("mlflow.chunk.value"))) for each in events]
+    choices = [as_object(choice) for chunk in of_chat for choice in as_list(chunk.get("choices"))]
+    of_langchain = [parsed(each["chunk"]) for each in events if "chunk" in each]
+    if not choices and not of_langchain:
+        return []
+    endings = [choice["finish_reason"] for choice in choices if choice.get("finish_reason")]
+    endings += [word for chunk in of_langchain for word in langchain.endings_in(chunk)]
+    return endings or [BROKEN_OFF]
 
 
 def _set_outputs(exchange: Exchange, outputs: Any, facts: AnswerFacts, from_langchain: bool) -> None:

@@ -18,7 +18,7 @@ from milena.workers.exchanges.exchange import Exchange, as_list, as_object, as_t
 from milena.workers.exchanges.json_text import decoded
 from milena.workers.exchanges.rebuild.chat_turns import nested_call
 from milena.workers.exchanges.rebuild.conversations import ir_body, text_of
-from milena.workers.exchanges.rebuild.endings import BROKEN_OFF, finish_of, is_normal, worst
+from milena.workers.exchanges.rebuild.endings import BROKEN_OFF, THE_ENDING, finish_of, is_normal, worst
 from milena.workers.exchanges.rebuild.failures import set_failure
 from milena.workers.exchanges.rebuild.sdk_values import answer_on_the_wire, as_on_the_wire
 from milena.workers.exchanges.rebuild.usage import count
@@ -114,7 +114,7 @@ def set_ir_answer(exchange: Exchange, response: Response, facts: AnswerFacts) ->
 
 def _unstated_finish(exchange: Exchange, response: Response, choice: Choice) -> Finish:
     """Every format needs one. An answer that used its whole token limit must not pass for a complete one."""
-    exchange.log.lacks("the finish reason")
+    exchange.log.lacks(THE_ENDING)
     request = as_object(exchange.request)
     holders = (request, as_object(request.get("request")).get("settings"), *map(request.get, _HOLD_SETTINGS))
     limit = max(count(as_object(holder).get(name)) for holder in holders for name in _TOKEN_LIMITS)

@@ -24,7 +24,8 @@ _TEXT_BLOCKS = ("text", "input_text", "output_text")
 _CHAT_BLOCKS = ("image_url", "input_audio", "refusal")
 _LEFT_BY_A_STREAM = ("index", "partial_json")
 _STATED_SETTINGS = {"ls_model_name": "model", "ls_temperature": "temperature", "ls_max_tokens": "max_tokens"}
-_ENDINGS = ("finish_reason", "stop_reason", "stopReason", "normalized_finish_reason", "status")
+_ENDINGS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "normalized_finish_reason", "status")
+_STILL_RUNNING = ("queued", "in_progress")
 
 
 def conversation_in(inputs: Any) -> list[Any] | None:
@@ -64,9 +65,9 @@ def set_result(exchange: Exchange, outputs: Json, facts: AnswerFacts) -> None:
     generations = [as_object(each) for each in (listed[0] if listed and isinstance(listed[0], list) else listed)]
     for generation in generations[:1]:
         fields = _fields(generation.get("message"))
-        about = as_object(generation.get("generation_info")) | as_object(fields.get("response_metadata"))
-        facts.endings += [*map(about.get, _ENDINGS), as_object(about.get("incomplete_details")).get("reason")]
-        facts.saves_ending = generation.get("type") == "ChatGenerationChunk"
+        about = _about(generation)
+        facts.endings += endings_in(generation)
+        facts.saves_ending = generation.get("type") == "ChatGenerationChunk" or about.get("status") in _STILL_RUNNING
         facts.id = facts.id or about.get("id")
         facts.model = about.get("model_name") or about.get("model") or facts.model
         facts.usage = usage_of(fields.get("usage_metadata")) or facts.usage
@@ -83,21 +84,26 @@ def set_messages(exchange: Exchange, messages: list[Any], facts: AnswerFacts) ->
         set_answer(exchange, [_chat_turn(turn, "response", is_answer=True) for turn in turns], facts)
 
 
-def is_broken_off(metadata: Json, usage: Usage | None) -> bool:
-    """For a stream whose ending is not saved. Claude's and Gemini's end with their usage, and Chat's only if asked."""
-    return usage is None and metadata.get("ls_provider") in ("anthropic", "google_genai")
+def endings_in(generation: Any) -> list[str]:
+    """The words for how a choice ended. Of a stream's chunks, only the one that ends it has any."""
+    about = _about(_fields(generation))
+    words = [*map(about.get, _ENDINGS), as_object(about.get("incomplete_details")).get("reason")]
+    return [word for word in words if as_text(word) and word not in _STILL_RUNNING]
+
+
+def _about(generation: Json) -> Json:
+    of_message = _fields(generation.get("message")).get("response_metadata")
+    return as_object(generation.get("generation_info")) | as_object(of_message)
 
 
 def usage_of(logged: Any) -> Usage | None:
     usage = as_object(logged)
     of_input, of_output = (as_object(usage.get(f"{side}_token_details")) for side in ("input", "output"))
     return token_usage(
-        *(
-            usage.get("input_tokens"),
-            usage.get("output_tokens"),
-            of_input.get("cache_read"),
-            of_output.get("reasoning"),
-        ),
+        usage.get("input_tokens"),
+        usage.get("output_tokens"),
+        of_input.get("cache_read"),
+        of_output.get("reasoning"),
         written=of_input.get("cache_creation"),
         total=usage.get("total_tokens"),
     )

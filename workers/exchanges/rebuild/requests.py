@@ -13,6 +13,7 @@ from milena.workers.exchanges.exceptions import Rejected
 from milena.workers.exchanges.exchange import Exchange, as_list, as_object, as_text
 from milena.workers.exchanges.json_text import decoded
 from milena.workers.exchanges.rebuild import chat_turns
+from milena.workers.exchanges.rebuild.litellm_turns import without_litellms_members
 from milena.workers.exchanges.rebuild.sdk_values import as_on_the_wire
 
 CONVERSATION_MEMBERS = ("messages", "contents", "input")
@@ -43,7 +44,8 @@ _OUTSIDE_GENERATION_CONFIG = ("system_instruction", "tools", "tool_config", "saf
 # In the order of preference. Bedrock's reader takes typed parts too, and so comes last.
 _TURNS_MEMBER = {"openai-chat": "messages", "anthropic": "messages", "openai-responses": "input"}
 _TURNS_MEMBER |= {"gemini-interactions": "input", "bedrock": "messages"}
-_RESPONSES_MEMBERS = ("instructions", "max_output_tokens", "previous_response_id")
+_RESPONSES_MEMBERS = ("instructions", "max_output_tokens", "previous_response_id", "conversation")
+_NESTED_IN_RESPONSES = {"reasoning_effort": ("reasoning", "effort"), "verbosity": ("text", "verbosity")}
 _BEDROCK_MEMBERS = ("modelId", "inferenceConfig")
 _ANTHROPIC_MEMBERS = ("system", "thinking", "stop_sequences", "anthropic_version")
 _ANTHROPIC_PARTS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "image", "document", "server_tool_use")
@@ -127,13 +129,16 @@ def dialect(turns: list[Any], members: Json, provider: Any = None) -> str:
 def _chat(turns: list[Any], members: Json) -> Json:
     if system := members.pop("system", None):
         turns = [{"role": "system", "content": system}, *turns]
-    return chat_turns.mended(members | {"messages": turns})
+    return chat_turns.mended(members | {"messages": [without_litellms_members(turn) for turn in turns]})
 
 
 def _responses(turns: list[Any], members: Json) -> Json:
     repeated = {"role": "system", "content": members.get("instructions")}
     if "max_tokens" in members:
         members.setdefault("max_output_tokens", members.pop("max_tokens"))
+    for name, (holder, own) in _NESTED_IN_RESPONSES.items():
+        if name in members:
+            members[holder] = {own: members.pop(name)} | as_object(members.get(holder))
     return members | {"input": [turn for turn in turns if turn != repeated]}
 
 

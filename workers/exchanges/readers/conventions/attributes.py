@@ -5,7 +5,7 @@ from typing import Any
 from milena.ir.model import Json, Usage
 from milena.workers.exchanges.exceptions import Rejected
 from milena.workers.exchanges.exchange import as_list, as_text
-from milena.workers.exchanges.json_text import decoded
+from milena.workers.exchanges.json_text import decoded, parse
 from milena.workers.exchanges.rebuild.answers import AnswerFacts
 from milena.workers.exchanges.rebuild.usage import count, token_usage
 
@@ -15,6 +15,12 @@ CUT = "the span lost attributes, so turns may be missing; raise OTEL_SPAN_ATTRIB
 _SETTINGS = ("max_tokens", "temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty")
 _MARKS_OF_A_STREAM = ("gen_ai.request.stream", "gen_ai.is_streaming", "llm.is_streaming")
 _MARKS_OF_A_FRAMEWORK = ("model_request_parameters", "gen_ai.client.operation.duration")  # Pydantic AI, and Vercel
+
+
+def listed(attributes: Json, name: str) -> list[Any]:
+    """An attribute that is JSON text, or a structured value where the exporter has those."""
+    value = attributes.get(name)
+    return as_list(parse(value, name) if isinstance(value, str) and value else value)
 
 
 def numbered(attributes: Json, prefix: str) -> list[Json]:

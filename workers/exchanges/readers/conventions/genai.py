@@ -1,22 +1,24 @@
 """OpenTelemetry's GenAI convention, as the official instrumentations, OpenLLMetry, Logfire and frameworks write it."""
 
-from typing import Any, cast
+import re
+from typing import cast
 
 from milena.ir.model import Choice, Json, Message, OutputFormat, Response, Settings, ToolChoice
 from milena.workers.exchanges.exceptions import Rejected, Skipped
 from milena.workers.exchanges.exchange import Exchange, as_list, as_object, as_text
-from milena.workers.exchanges.json_text import decoded, parse
+from milena.workers.exchanges.json_text import decoded
 from milena.workers.exchanges.readers.base import NOT_A_CALL
-from milena.workers.exchanges.readers.conventions.attributes import NO_MESSAGES, answer_facts, settings
+from milena.workers.exchanges.readers.conventions.attributes import NO_MESSAGES, answer_facts, listed, settings
 from milena.workers.exchanges.readers.conventions.genai_parts import fill_absent_arguments, read_message, read_parts
 from milena.workers.exchanges.rebuild.answers import set_ir_answer
 from milena.workers.exchanges.rebuild.conversations import Conversation, text_of
-from milena.workers.exchanges.rebuild.endings import BROKEN_OFF, finish_of
+from milena.workers.exchanges.rebuild.endings import BROKEN_OFF, EARLIER_CHUNKS, finish_of
 from milena.workers.exchanges.rebuild.usage import count
 
 _CALLS = (None, "chat", "generate_content", "text_completion")
 _SIGNS_OF_FAILURE = ("error.type", "logfire.exception.fingerprint")
 _TOKENS_AROUND_AN_ANSWER = 64
+_WITHIN_A_SENTENCE = re.compile(r" \S|[,:;.!?)](\s|$)")
 
 
 def read(attributes: Json, tool_choice: ToolChoice | None = None) -> Exchange:
@@ -42,6 +44,8 @@ def read(attributes: Json, tool_choice: ToolChoice | None = None) -> Exchange:
     exchange.request = conversation.body()
     if tool_choice is None:
         exchange.log.lacks("tool_choice" if request.tools else "any tool definitions")
+    if choices and _keeps_only_the_last_chunk(attributes):
+        exchange.log.lacks(EARLIER_CHUNKS)
     if choices:
         set_ir_answer(exchange, Response(choices), answer_facts(attributes))
     else:
@@ -55,21 +59,15 @@ def _only_opens_a_stream(attributes: Json) -> bool:
     return is_logfires and not any(attributes.get(name) for name in ("gen_ai.output.messages", *_SIGNS_OF_FAILURE))
 
 
-def _listed(attributes: Json, name: str) -> list[Any]:
-    """An attribute that is JSON text, or a structured value where the exporter has those."""
-    value = attributes.get(name)
-    return as_list(parse(value, name) if isinstance(value, str) and value else value)
-
-
 def _conversation(attributes: Json) -> Conversation:
     conversation = Conversation()
     name = "gen_ai.system_instructions"
     system = attributes.get(name)
     if isinstance(system, str) and not system.startswith(('[{"', "[]", "[\n")):
         conversation.say("system", system, f"request.{name}")
-    elif parts := _listed(attributes, name):
+    elif parts := listed(attributes, name):
         conversation.add("system", read_parts(parts, f"request.{name}"), f"request.{name}")
-    for position, given in enumerate(_listed(attributes, "gen_ai.input.messages")):
+    for position, given in enumerate(listed(attributes, "gen_ai.input.messages")):
         message = read_message(as_object(given), f"request.gen_ai.input.messages.{position}")
         conversation.add(message.role, message.parts, message.path)
     conversation.offer(attributes.get("gen_ai.tool.definitions"), "request.gen_ai.tool.definitions")
@@ -77,19 +75,19 @@ def _conversation(attributes: Json) -> Conversation:
 
 
 def _choices(attributes: Json) -> list[Choice]:
-    listed = [as_object(message) for message in _listed(attributes, "gen_ai.output.messages")]
+    given = [as_object(message) for message in listed(attributes, "gen_ai.output.messages")]
     messages = [
         read_message(message | {"role": "assistant"}, f"response.gen_ai.output.messages.{position}")
-        for position, message in enumerate(listed)
+        for position, message in enumerate(given)
     ]
-    words = [message.get("finish_reason") for message in listed]
+    words = [message.get("finish_reason") for message in given]
     if set(map(str, words)) == {""}:  # OpenLLMetry's word for an ending that it never saw
         words = [BROKEN_OFF] * len(words)
-    if _are_choices(attributes, listed):
+    if _are_choices(attributes, given):
         return [Choice([message], finish_of(word)) for message, word in zip(messages, words, strict=True)]
     if not messages:
         return []
-    if _is_only_the_last_chunk(attributes, listed):
+    if _keeps_only_the_last_chunk(attributes) and _lacks_its_beginning(attributes, given):
         words.append(BROKEN_OFF)
     parts = [part for message in messages for part in message.parts]
     return [Choice([Message("assistant", parts, path=messages[0].path)], finish_of(*words))]
@@ -106,12 +104,17 @@ def _are_choices(attributes: Json, messages: list[Json]) -> bool:
     return all(any(as_object(part).get("type") == "text" for part in as_list(each.get("parts"))) for each in messages)
 
 
-def _is_only_the_last_chunk(attributes: Json, messages: list[Json]) -> bool:
-    """OpenLLMetry keeps no more of Gemini's stream, unmarked. That shows only where tokens outnumber bytes."""
-    if attributes.get("gen_ai.provider.name") != "gcp.gen_ai" or "gen_ai.usage.total_tokens" not in attributes:
-        return False
-    saved = len(text_of([message.get("parts") for message in messages]).encode())
-    return count(attributes.get("gen_ai.usage.output_tokens")) > saved + _TOKENS_AROUND_AN_ANSWER
+def _keeps_only_the_last_chunk(attributes: Json) -> bool:
+    """OpenLLMetry keeps no more of Gemini's stream, and its span does not say whether the call was one."""
+    return attributes.get("gen_ai.provider.name") == "gcp.gen_ai" and "gen_ai.usage.total_tokens" in attributes
+
+
+def _lacks_its_beginning(attributes: Json, messages: list[Json]) -> bool:
+    """It begins within a sentence, or had more tokens than it has bytes."""
+    parts = [as_object(part) for message in messages for part in as_list(message.get("parts"))]
+    if parts and parts[0].get("type") == "text" and _WITHIN_A_SENTENCE.match(str(parts[0].get("content"))):
+        return True
+    return count(attributes.get("gen_ai.usage.output_tokens")) > len(text_of(parts).encode()) + _TOKENS_AROUND_AN_ANSWER
 
 
 def _output_format(attributes: Json, exchange: Exchange) -> OutputFormat | None:

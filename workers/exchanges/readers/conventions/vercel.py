@@ -1,13 +1,12 @@
 """The `ai.*` spans of Vercel's AI SDK, which are respelled into the GenAI convention and read as that."""
 
-from typing import Any
-
 from milena.ir.model import Json, ToolChoice
 from milena.workers.exchanges.exceptions import Skipped
 from milena.workers.exchanges.exchange import Exchange, as_list, as_object, as_text
-from milena.workers.exchanges.json_text import decoded, parse
+from milena.workers.exchanges.json_text import decoded
 from milena.workers.exchanges.readers.base import NOT_A_CALL
 from milena.workers.exchanges.readers.conventions import genai
+from milena.workers.exchanges.readers.conventions.attributes import listed
 
 # The later name of two is the newer SDK's.
 _IN_THE_CONVENTION = {
@@ -47,7 +46,7 @@ def read(attributes: Json) -> Exchange:
     span = {name: value for name, value in attributes.items() if name.startswith("gen_ai.")}
     span |= {f"gen_ai.{own}": attributes[name] for name, own in _IN_THE_CONVENTION.items() if name in attributes}
     span["gen_ai.request.stream"] = operation.endswith(".doStream")
-    span["gen_ai.input.messages"] = [_message(as_object(each)) for each in _listed(attributes, "ai.prompt.messages")]
+    span["gen_ai.input.messages"] = [_message(as_object(each)) for each in listed(attributes, "ai.prompt.messages")]
     if "Object." in operation:
         span["gen_ai.output.type"] = "json"
     parts, finish = _answer(attributes), attributes.get("ai.response.finishReason")
@@ -55,11 +54,6 @@ def read(attributes: Json) -> Exchange:
         span["gen_ai.output.messages"] = [{"parts": parts, "finish_reason": finish}]
     has_tools = bool(attributes.get("ai.prompt.tools"))
     return genai.read(span, _tool_choice(attributes) if has_tools else None)
-
-
-def _listed(attributes: Json, name: str) -> list[Any]:
-    value = attributes.get(name)
-    return as_list(parse(value, name) if isinstance(value, str) and value else value)
 
 
 def _tool_choice(attributes: Json) -> ToolChoice | None:
@@ -74,8 +68,8 @@ def _answer(attributes: Json) -> list[Json]:
     if not attributes.get("ai.response.text"):
         texts["text"] = "ai.response.object"
     parts = [{"type": kind, "content": attributes[name]} for kind, name in texts.items() if attributes.get(name)]
-    parts += [_part(as_object(file)) for file in _listed(attributes, "ai.response.files")]
-    calls = _listed(attributes, "ai.response.toolCalls")
+    parts += [_part(as_object(file)) for file in listed(attributes, "ai.response.files")]
+    calls = listed(attributes, "ai.response.toolCalls")
     return parts + [_part(as_object(call) | {"type": "tool-call"}) for call in calls]
 
 
