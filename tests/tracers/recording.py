@@ -16,7 +16,7 @@ APIS = {
     "events": SDKS,
     "openllmetry": SDKS,
     "openinference": (*SDKS, *LANGCHAIN),
-    "nested": SDKS[:2],
+    "nested": SDKS[:3],
     "logfire": (*SDKS[:4], "pydantic_responses", "pydantic_anthropic", "pydantic_gemini"),
     "mlflow": (*SDKS, *LANGCHAIN),
     "langfuse": (*SDKS[:2], *LANGCHAIN),

@@ -16,7 +16,7 @@ BROKEN = "streamed_broken"
 NOT_SAVED = {
     "*-langchain_chat opentelemetry-chat opentelemetry-responses openllmetry-responses": "reasoning",
     "events-chat events-responses langfuse-chat logfire-pydantic_responses": "reasoning",
-    "opentelemetry-* events-* openllmetry-* logfire-[acgr]* langfuse-responses": "schema",
+    "opentelemetry-* events-* openllmetry-* logfire-[acgr]* langfuse-responses nested-anthropic": "schema",
     "openllmetry-* langfuse-chat": "stop",
     "openllmetry-chat openllmetry-gemini": "limit",
     "openllmetry-gemini": "temperature",
@@ -34,10 +34,9 @@ LEFT_OUT = {
     "langsmith-gemini": "tools+results streamed_tools streamed_tools+results thought",
 }
 # Answers that stopped short, of which the export shows nothing.
-PASS_FOR_WHOLE = {
-    "langfuse-* mlflow-langchain*": "filtered",
-    "langfuse-langchain_[cr]* mlflow-langchain_[cr]*": BROKEN,
-}
+PASS_FOR_WHOLE = {"langfuse-* mlflow-langchain*": "filtered"}
+# Its whole answers cannot be told from the last chunks of its streams.
+NEVER_TRAINED = "openllmetry-gemini"
 
 
 def listed(table, case):
@@ -58,7 +57,7 @@ def compare(case, export, providers_log):
         name: facts for name, facts in read.items() if not facts["material"] and facts.keys() & {"answer", "error"}
     }
     assert usable.keys() - undetected - {BROKEN} == seen.keys() - undetected - left_out - {BROKEN}
-    assert BROKEN in undetected or usable.get(BROKEN, {"error": True}).get("error")
+    assert usable.get(BROKEN, {"error": True}).get("error")
     for name in usable.keys() - undetected - {BROKEN}:
         compared = seen[name].keys() - listed(NOT_SAVED, case)
         assert {fact: usable[name].get(fact) for fact in compared} == {fact: seen[name][fact] for fact in compared}, (
@@ -66,6 +65,7 @@ def compare(case, export, providers_log):
         )
 
     whole = {name for name, facts in seen.items() if facts.get("finish") in ("stop", "tool_calls")}
+    whole = set() if case == NEVER_TRAINED else whole
     held_by_the_next = {name for name in whole if f"{name}+results" in examples}
     assert examples.keys() - undetected == whole - left_out - held_by_the_next
     for name in examples.keys() - undetected:

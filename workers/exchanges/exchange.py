@@ -26,12 +26,16 @@ class LoggedAnswer(msgspec.Struct, gc=False):
     mark: str | None = None  # what a batch's result that got its own id back keeps of the id that was sent
 
 
-class Identity(NamedTuple):
-    """Digests by which a call is known again."""
+class Sighting(NamedTuple):
+    """What one tracer saw of a call, in the terms that any other tracer around it would share (see identity.py)."""
 
-    call: bytes  # in another export
-    span: bytes  # its span with its gist, which is the `parent` of another tracer's span within it
-    parent: bytes | None
+    tracer: str
+    gist: bytes
+    answer_id: str | None
+    model: str | None
+    start: str | None
+    end: str | None
+    parent_id: str | None  # of the span around this call's
 
 
 class LogFacts(msgspec.Struct, gc=False):
@@ -41,8 +45,8 @@ class LogFacts(msgspec.Struct, gc=False):
     kind: str = "log"  # the name of its reader
     not_saved: list[str] | None = None  # what the program that wrote it did not keep of this call
     origin: Json | None = None  # its time, ids, user and the like (readers/origins.py), which `members` has too
-    parent_id: str | None = None  # of the span around this call's
-    gist: bytes | None = None  # the same for a call whichever tracer saved it (rebuild/checks.py)
+    tracer: str | None = None  # what tells apart those that write this kind of log
+    sighting: Sighting | None = None  # if the log is a trace
 
     def add_origin(self, origin: Json) -> None:
         """A member that the line has already stays as it is."""

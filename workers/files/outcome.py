@@ -7,7 +7,7 @@ import msgspec
 
 from milena.ir import Loss, Usage
 from milena.workers.exchanges.exceptions import Problem
-from milena.workers.exchanges.exchange import Identity
+from milena.workers.exchanges.identity import Identity
 from milena.workers.files.batch.pairing import PairedResult
 from milena.workers.files.batch.side_file import LossyEntry
 from milena.workers.files.read.repeats import REPEAT, SeenCalls

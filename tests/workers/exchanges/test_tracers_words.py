@@ -175,6 +175,37 @@ def test_nested_spans_are_one_call_in_either_order_and_neighbours_are_two(step):
     assert len(to_chat(inner, inner | {"spanId": "04" * 8})) == 2
 
 
+def traced_by(tracer, number, start, end, **attributes):
+    """The same call each time, in a trace of its own."""
+    times = {"startTimeUnixNano": f"{1798900000 + start}000000000", "endTimeUnixNano": f"{1798900000 + end}000000000"}
+    mark = {"logfire.span_type": "span"} if tracer == "other" else {}
+    return span(genai() | mark | attributes, traceId=f"{number:032}", spanId=f"{number:016}", **times)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize(
+    ("tracer", "times", "attributes", "calls"),
+    [
+        ("other", (11, 14), {}, 1),
+        ("other", (11, 14), {"gen_ai.response.id": ""}, 1),
+        ("other", (11, 14), {"gen_ai.response.id": "another"}, 2),
+        ("other", (11, 14), {"gen_ai.response.id": "", "gen_ai.response.model": "another"}, 2),
+        ("other", (11, 14), {"gen_ai.output.messages": text([{"parts": [part("Neither.")]}])}, 2),
+        ("other", (20, 25), {}, 2),
+        ("first", (11, 14), {}, 2),
+    ],
+)
+def test_two_tracers_give_a_call_once_though_their_spans_are_unrelated(step, tracer, times, attributes, calls):
+    answer = {"gen_ai.response.id": "resp_1"}
+    records = [traced_by("first", 1, 10, 15, **answer), traced_by(tracer, 2, *times, **answer | attributes)]
+    assert len(to_chat(*records[::step])) == calls
+
+
+def test_alike_calls_at_one_time_stay_as_many_under_two_tracers():
+    tracers = ["first", "other", "other", "first", "other", "first"]
+    assert len(to_chat(*(traced_by(tracer, number, 10, 15) for number, tracer in enumerate(tracers, 1)))) == 3
+
+
 @pytest.mark.parametrize(
     ("message", "status"),
     [
@@ -217,6 +248,72 @@ def test_langsmith_keeps_geminis_config_beside_the_turns():
     (example,) = trained(logs.langsmith(inputs, turn("assistant", ANSWER, finish_reason="STOP"), "google"))
     assert (example["messages"][0]["content"], example["tools"][0]["function"]["parameters"]) == (logs.SYSTEM, SCHEMA)
     assert trained(logs.langsmith(inputs, {"content": ANSWER, "usage_metadata": logs.TOKENS}, "google")) == []
+
+
+def test_langsmith_drops_geminis_bare_texts_among_turns_and_its_streamed_thoughts():
+    config = {"thinking_config": {"include_thoughts": True}}
+    inputs = {"model": "gemini-2.5-flash", "messages": CHAT[1:2], "config": config}
+    stream = {"content": ANSWER, "usage_metadata": logs.TOKENS | {"output_token_details": {"reasoning": 2}}}
+    assert len(trained(logs.langsmith(inputs, stream, "google"))) == 1
+    assert "thoughts" in refusal(logs.langsmith(inputs, stream | {"role": "assistant"}, "google"))
+    lacks_a_turn = inputs | {"messages": [CHAT[1], logs.CHAT_ANSWER], "config": {}}
+    assert "the last turn" in refusal(logs.langsmith(lacks_a_turn, stream, "google"))
+
+
+def test_googles_sdk_takes_texts_and_parts_where_the_api_takes_turns():
+    call, result = (
+        {"function_call": {"name": "next_tram"}},
+        {"function_response": {"name": "next_tram", "response": {}}},
+    )
+    file = {"uri": "https://example.com/map", "mime_type": "image/png"}
+    given = [
+        QUESTION,
+        file | {"state": "ACTIVE"},
+        call,
+        result,
+        {"role": "model", "parts": [{"text": ANSWER}]},
+        ["Thanks."],
+    ]
+    inputs = {
+        "model": "gemini-2.5-flash",
+        "contents": given,
+        "config": {"system_instruction": ["Be", {"text": "brief."}]},
+    }
+    (exchange,) = (each for each in read(jsonl(logs.mlflow((inputs, gemini_response())))) if hasattr(each, "request"))
+    assert exchange.request["system_instruction"] == {"parts": [{"text": "Be"}, {"text": "brief."}]}
+    assert [(each["role"], each["parts"]) for each in exchange.request["contents"]] == [
+        ("user", [{"text": QUESTION}, {"file_data": {"file_uri": file["uri"], "mime_type": "image/png"}}]),
+        ("model", [call]),
+        ("user", [result]),
+        ("model", [{"text": ANSWER}]),
+        ("user", [{"text": "Thanks."}]),
+    ]
+    printed = "<PIL.PngImagePlugin.PngImageFile image mode=RGB size=1x1 at 0x7F3A5C>"
+    assert "placeholder" in refusal(logs.mlflow((inputs | {"contents": [QUESTION, printed]}, gemini_response())))
+
+
+def test_mlflow_keeps_langchains_own_messages_where_it_cannot_make_them_chats():
+    """As with a thought. They then lack the members of their subclasses, such as the calls and the results' ids."""
+
+    def traced(provider, turns, answer):
+        trace = logs.mlflow(([turns], {"generations": [[{"message": {"type": "ai"} | answer}]]}))
+        about = {"mlflow.message.format": '"langchain"', "metadata": text({"ls_provider": provider})}
+        trace["data"]["spans"][1]["attributes"] |= about
+        return trace
+
+    blocks = [{"type": "thinking", "thinking": THOUGHT, "signature": "c2ln"}, logs.block(logs.PLAN), *logs.USES]
+    turns = [{"type": "human", "content": QUESTION}, {"type": "ai", "content": blocks}]
+    turns += [{"type": "tool", "content": result} for result in logs.RESULTS]
+    (line,) = to_chat(traced("anthropic", turns, {"content": ANSWER}))
+    assert logs.steps(line["request"]["messages"]) == logs.CONVERSATION[1:]
+    last_call = {"content": logs.PLAN, "additional_kwargs": {"function_call": {"name": "next_tram", "arguments": "{}"}}}
+    assert "additional_kwargs.function_call" in refusal(traced("google_genai", turns[:1], last_call))
+
+
+@pytest.mark.parametrize("said", [[logs.block(ANSWER)], CHAT[:2], {"error": {"message": "No such stop."}}])
+def test_a_streamed_text_stays_text_in_langfuse_whatever_it_looks_like(said):
+    (example,) = trained(langfuse_stream(finish_reason="stop") | {"output": text(said)})
+    assert example["messages"][-1]["content"] == text(said)
 
 
 def test_the_headers_that_an_sdk_keeps_with_its_answer_are_not_copied():

@@ -12,10 +12,11 @@ from importlib import import_module
 from milena.ir.model import Json
 from milena.workers.exchanges.exceptions import UNUSABLE, OptionNeeded, Rejected
 from milena.workers.exchanges.exchange import Exchange
+from milena.workers.exchanges.identity import sighting_of
 from milena.workers.exchanges.json_text import parse
 from milena.workers.exchanges.readers import flat, log
 from milena.workers.exchanges.readers.base import Batch, Fetch, Reader, Session, Wrapper
-from milena.workers.exchanges.readers.origins import origin_of, parent_of
+from milena.workers.exchanges.readers.origins import origin_of
 from milena.workers.exchanges.rebuild.checks import check
 
 # The first match wins. So the readers with marks of their own come first, and those that go by common names last.
@@ -73,10 +74,10 @@ def unwrap(record: Json, fetch: Fetch) -> Exchange:
         exchange.log.origin = exchange.log.origin or origin_of(reader.name, record)
         return exchange
     exchange = reader.read(record, fetch)
-    if reader.is_trace:
-        check(exchange)
-        exchange.log.parent_id = parent_of(record)
     exchange.log.kind, exchange.log.origin = reader.name, origin_of(reader.name, record)
+    if reader.is_trace:
+        request, response = check(exchange)
+        exchange.log.sighting = sighting_of(exchange, record, request, response)
     return exchange
 
 

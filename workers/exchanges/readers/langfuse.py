@@ -67,7 +67,7 @@ def _read(record: Json, fetch: Fetch) -> Exchange:
         exchange.answer.missing = "Langfuse mixes the several choices of a stream into one text"
     elif not is_from_span:
         facts = AnswerFacts(None, model, usage, _endings(metadata), _needs_an_ending(row, is_from_langchain, usage))
-        answer = answer_in(_uncut(row.get("output"), "output"))
+        answer = _answer(row, metadata)
         if is_from_langchain and isinstance(answer, dict):
             langchain.set_messages(exchange, [answer], facts)
         else:
@@ -102,6 +102,14 @@ def _endings(metadata: Json) -> list[Any]:
     """A stream's, in Chat's words or in Responses'. A caller's own metadata may have a `status` too."""
     status = metadata.get("status") if metadata.get("object") == "response" else None
     return [metadata.get("finish_reason"), status, as_object(metadata.get("incomplete_details")).get("reason")]
+
+
+def _answer(row: Json, metadata: Json) -> Any:
+    """Of a Chat stream with no calls there is only the text, which may look like anything."""
+    output = row.get("output")
+    if _is_stream(row) and metadata.get("finish_reason") and as_object(decoded(output)).get("role") != "assistant":
+        return output
+    return answer_in(_uncut(output, "output"))
 
 
 def _uncut(logged: Any, name: str) -> Any:

@@ -43,7 +43,7 @@ def _read(record: Json, fetch: Fetch) -> Exchange:
     if langchain.is_result(outputs):
         langchain.set_result(exchange, outputs, facts)
     elif is_from_googles_sdk and "content" in outputs:
-        set_answer(exchange, _geminis_answer(outputs, as_object(inputs.get("config")), facts), facts)
+        set_answer(exchange, _geminis_answer(outputs, inputs, facts), facts)
     elif is_answer(outputs):
         set_answer(exchange, outputs, facts)
     else:  # A traced function's value is wrapped.
@@ -59,6 +59,8 @@ def _for_gemini(inputs: Json) -> Json:
         blocks = content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
         parts = [_geminis_part(as_object(block), f"request.contents.{position}.parts") for block in blocks]
         contents.append({"role": "model" if turn.get("role") == "assistant" else turn.get("role"), "parts": parts})
+    if contents and contents[-1]["role"] == "model":
+        raise Rejected("not-replayable", "request.contents: LangSmith does not save the last turn if it is a bare text")
     return {name: value for name, value in inputs.items() if name != "messages"} | {"contents": contents}
 
 
@@ -78,13 +80,15 @@ def _geminis_part(block: Json, path: str) -> Json:
     raise unread(path, kind)
 
 
-def _geminis_answer(outputs: Json, config: Json, facts: AnswerFacts) -> Any:
+def _geminis_answer(outputs: Json, inputs: Json, facts: AnswerFacts) -> Any:
+    config, is_stream = as_object(inputs.get("config")), "role" not in outputs
     has_thought = facts.usage is not None and facts.usage.reasoning_tokens
     shows_thoughts = as_object(config.get("thinking_config")).get("include_thoughts")
     texts = [block for block in as_list(outputs["content"]) if as_object(block).get("type") == "text"]
-    if has_thought and (shows_thoughts or len(texts) > 1):
+    # A stream's text leaves its thoughts out, but that of an earlier turn does not.
+    may_hold_thoughts = not is_stream or len(as_list(inputs["messages"])) > 1
+    if has_thought and may_hold_thoughts and (shows_thoughts or len(texts) > 1):
         raise Rejected("not-replayable", "response: LangSmith saves Gemini's thoughts as if they were its answer")
-    is_stream = "role" not in outputs
     has_usage = facts.usage is not None and facts.usage.output_tokens > 0  # It comes in the last chunk.
     if is_stream and (config.get("tools") or not has_usage):  # Only its text is saved, so there may have been calls.
         facts.endings.append(BROKEN_OFF)

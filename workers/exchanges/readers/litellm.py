@@ -1,13 +1,12 @@
 """LiteLLM's `StandardLoggingPayload` and spend-log rows. The request is rebuilt from the pieces that they keep."""
 
 import re
-from typing import Any
 
 import msgspec
 
 from milena.ir.model import Json
 from milena.workers.exchanges.exceptions import Rejected, Skipped
-from milena.workers.exchanges.exchange import Exchange, LoggedAnswer, as_list, as_object, as_text
+from milena.workers.exchanges.exchange import Exchange, LoggedAnswer, as_object, as_text
 from milena.workers.exchanges.json_text import parsed
 from milena.workers.exchanges.readers.base import Fetch, Reader, http_status
 from milena.workers.exchanges.rebuild import chat_turns

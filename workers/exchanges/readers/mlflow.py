@@ -87,9 +87,7 @@ def _read(span: Json, fetch: Fetch) -> Exchange:
     if _HOLDS_CALLS in span:
         raise Skipped("a span around other calls, which only repeats them")
     model, inputs, words = (attribute(f"mlflow.{name}") for name in ("llm.model", "spanInputs", "message.format"))
-    messages = words == "langchain" and (
-        langchain.conversation_in(inputs) or as_list(as_object(inputs).get("messages"))
-    )
+    messages = _langchains_messages(inputs) if words == "langchain" else []
     parameters, metadata = (as_object(attribute(name)) for name in ("invocation_params", "metadata"))
     if messages:
         exchange = langchain.read_request(messages, parameters, metadata)
@@ -107,6 +105,12 @@ def _read(span: Json, fetch: Fetch) -> Exchange:
     facts = AnswerFacts(None, model, usage, _endings_in_chunks(span), as_object(inputs).get("stream") is True)
     _set_outputs(exchange, attribute("mlflow.spanOutputs"), facts, from_langchain=bool(messages))
     return exchange
+
+
+def _langchains_messages(inputs: Any) -> list[Any]:
+    """MLflow makes them Chat's. Where it cannot, as with a thought, it saves LangChain's list of conversations."""
+    named = {"messages": inputs} if isinstance(inputs, list) else as_object(inputs)
+    return langchain.conversation_in(named) or as_list(named.get("messages"))
 
 
 def _events(span: Json) -> list[Json]:

@@ -5,14 +5,11 @@ members of its lines. They are read before the call is, so that a call which is 
 """
 
 import base64
-import hashlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import msgspec
-
 from milena.ir.model import Json
-from milena.workers.exchanges.exchange import Exchange, Identity, as_list, as_object, as_text, id_text
+from milena.workers.exchanges.exchange import Exchange, as_list, as_object, as_text, id_text
 from milena.workers.exchanges.json_text import decoded, parsed
 from milena.workers.exchanges.otlp.log_events import START_TIMES
 from milena.workers.exchanges.otlp.values import attributes_of, ids_of
@@ -30,7 +27,6 @@ _SPAN_SESSIONS = (
 )
 _SPAN_TAGS = ("tag.tags", "langfuse.trace.tags", "ai.telemetry.metadata.tags", "logfire.tags")
 _SPAN_SCORES = ("gen_ai.evaluation.score.value", "gen_ai.evaluation.score.label")
-_PARENTS = ("parentSpanId", "parent_id", "parent_run_id", "parent_observation_id", "parentObservationId")
 _TIME_COLUMNS = ("time", "timestamp", "@timestamp", "ts", "start_time", "created_at", "created")
 
 
@@ -71,27 +67,6 @@ def time_of(exchange: Exchange) -> str | None:
     answer = as_object(exchange.answer.body) or as_object(first_chunk.get("response")) or first_chunk
     times = (*map(exchange.log.members.get, _TIME_COLUMNS), _first(answer, "created", "created_at", "createTime"))
     return next(filter(None, map(utc_time, times)), None)
-
-
-def parent_of(span: Json) -> str | None:
-    return (as_text(_first(span, *_PARENTS)) or "").removeprefix("0x") or None
-
-
-def identity_of(exchange: Exchange) -> Identity | None:
-    """The same for a call in every export that holds it. None where the log gives a call no id of its own.
-
-    The bodies count too, since a program that seeds its random numbers makes the same ids on every run.
-    """
-    ids = exchange.log.origin
-    if not ids or not ids.get("span_id", "").strip("0-"):  # Zeros stand for no id.
-        return None
-    call = [ids.get("trace_id"), ids["span_id"], exchange.request, exchange.answer.body, exchange.answer.chunks]
-    own, around = ([ids.get("trace_id"), span, exchange.log.gist] for span in (ids["span_id"], exchange.log.parent_id))
-    return Identity(_digest(call), _digest(own), _digest(around) if exchange.log.parent_id else None)
-
-
-def _digest(value: Any) -> bytes:
-    return hashlib.blake2b(msgspec.json.encode(value, order="sorted"), digest_size=16).digest()
 
 
 def _first(members: Json, *names: str) -> Any:

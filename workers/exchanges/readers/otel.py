@@ -19,6 +19,11 @@ from milena.workers.exchanges.rebuild.usage import count
 from milena.workers.exchanges.recognition import SPAN_PATH
 
 _FAILED = (2, "2", "STATUS_CODE_ERROR", "ERROR")
+# A span is read apart from its document, which names its instrumentation. But each writes only some of these.
+_MARKS_OF_TRACERS = (
+    *("openinference.span.kind", "langfuse.observation.type", "ai.operationId", "logfire.span_type"),
+    *("llm.request.type", "gen_ai.usage.total_tokens", "model_request_parameters"),
+)
 
 
 def _is_document(record: Json) -> bool:
@@ -69,6 +74,7 @@ def _read(span: Json, fetch: Fetch) -> Exchange:
     else:
         raise Skipped(NOT_A_CALL)
     exchange.id = "-".join(filter(None, ids_of(span))) or None
+    exchange.log.tracer = " ".join(mark for mark in _MARKS_OF_TRACERS if mark in attributes)
     if "gen_ai.output.messages_ref" in attributes and not exchange.answered:
         exchange.answer.missing = "the span has only a reference to the answer, and none is fetched"
     if "gen_ai.tool.definitions_ref" in attributes and "gen_ai.tool.definitions" not in attributes:

@@ -10,6 +10,7 @@ checks.py         what every call from a trace must pass before it is used
 pairing.py        its results with their calls, where a tracer spoiled the ids
 langchain.py      LangChain's messages and results, which four tracers save
 sdk_values.py     the providers' SDKs' objects, as tracers dump them
+google_sdk.py     what Google's SDK takes in place of turns
 litellm_turns.py  Chat's turns with the members that LiteLLM adds
 chat_turns.py     Chat's turns and tools as data sets bend them
 padding.py        the nulls with which a columnar file fills its structs

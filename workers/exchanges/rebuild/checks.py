@@ -13,7 +13,6 @@ are therefore read into the IR, and the call is refused unless:
 An ending that is not normal is no fault of the trace. The readers keep it (see endings.py), and it is never trained.
 """
 
-import hashlib
 import re
 from collections.abc import Iterable
 from itertools import groupby
@@ -39,7 +38,6 @@ from milena.ir.model import (
     Response,
     Text,
     ToolCall,
-    ToolResult,
 )
 from milena.ir.profiles.rules import Rules
 from milena.workers.exchanges.exceptions import Rejected
@@ -55,6 +53,7 @@ _MASK = re.compile(
     r"|\[Scrubbed due to '[^']*'\]"  # Logfire
     r"|<fully masked due to failed mask function>"  # Langfuse
     r"|<[\w.]+ object (?:[\w.<>]+ )?at 0x[0-9a-f]+>"  # an object, such as a stream, as Python prints it
+    r"|<PIL\.[\w.]+ image .* at 0x[0-9A-F]+>"  # and an image, which Google's SDK takes as a part
     r"|media_resolution=None code_execution_result=None .*",  # OpenLLMetry prints a part of Gemini's that has no text
     re.DOTALL,
 )
@@ -63,25 +62,20 @@ _LIKE_A_NAME = re.compile(r"[\w$@.-]{1,40}")
 _LONGEST_LABEL = 200
 
 
-def check(exchange: Exchange) -> None:
-    """Raises Rejected, with the place and never the content. It may replace the request by one with better ids."""
-    asked = _check_request(exchange).messages if isinstance(exchange.request, dict) else []
-    answered: list[Message] = []
-    if isinstance(exchange.answer.body, dict) and not exchange.failed:
-        source = get_format(exchange.answer_format)
-        if source.recognises(exchange.answer.body, "response"):  # The core says what is wrong with any other body.
-            response = source.read_response(_copy(exchange.answer.body, "response"), None)
-            _check_answer(response)
-            answered = [message for choice in response.choices for message in choice.messages]
-    exchange.log.gist = _gist([turn for turn in asked if turn.role == "user"] + answered, exchange.failed)
+def check(exchange: Exchange) -> tuple[Request | None, Response | None]:
+    """Returns the bodies as it read them. It may replace the request by one with better ids.
 
-
-def _gist(turns: list[Message], failed: bool) -> bytes:
-    """Only of what every tracer keeps alike: the texts, and how many calls and results there are."""
-    parts = [part for turn in turns for part in turn.parts]
-    texts = "".join(part.text for part in parts if type(part) is Text)
-    tools = sum(isinstance(part, ToolCall | ToolResult) for part in parts)
-    return hashlib.blake2b(msgspec.json.encode([texts, tools, failed]), digest_size=16).digest()
+    Raises Rejected, with the place and never the content.
+    """
+    request = _check_request(exchange) if isinstance(exchange.request, dict) else None
+    if not isinstance(exchange.answer.body, dict) or exchange.failed:
+        return request, None
+    source = get_format(exchange.answer_format)
+    if not source.recognises(exchange.answer.body, "response"):  # The core says what is wrong with such a body.
+        return request, None
+    response = source.read_response(_copy(exchange.answer.body, "response"), None)
+    _check_answer(response)
+    return request, response
 
 
 def _copy(body: Json, path: str) -> Any:

@@ -88,7 +88,7 @@ def endings_in(generation: Any) -> list[str]:
     """The words for how a choice ended. Of a stream's chunks, only the one that ends it has any."""
     about = _about(_fields(generation))
     words = [*map(about.get, _ENDINGS), as_object(about.get("incomplete_details")).get("reason")]
-    return [word for word in words if as_text(word) and word not in _STILL_RUNNING]
+    return [word for word in filter(None, map(as_text, words)) if word not in _STILL_RUNNING]
 
 
 def _about(generation: Json) -> Json:
@@ -137,6 +137,8 @@ def _call_in(block: Json) -> Json:
 
 def _chat_turn(turn: Json, path: str, is_answer: bool = False) -> Json:
     added = as_object(turn.get("additional_kwargs"))
+    if added.get("function_call") and not turn["calls"]:  # For Gemini it has only the last of the turn's calls.
+        raise unread(f"{path}.additional_kwargs", "function_call")
     parts, thoughts = [], [added.get("reasoning_content"), *_thoughts_in(as_object(added.get("reasoning")))]
     for position, block in enumerate(turn["blocks"]):
         if block.get("type") in ("thinking", "reasoning", "reasoning_content"):

@@ -12,7 +12,7 @@ from milena.ir.model import Json
 from milena.workers.exchanges.exceptions import Rejected
 from milena.workers.exchanges.exchange import Exchange, as_list, as_object, as_text
 from milena.workers.exchanges.json_text import decoded
-from milena.workers.exchanges.rebuild import chat_turns
+from milena.workers.exchanges.rebuild import chat_turns, google_sdk
 from milena.workers.exchanges.rebuild.litellm_turns import without_litellms_members
 from milena.workers.exchanges.rebuild.sdk_values import as_on_the_wire
 
@@ -80,7 +80,8 @@ def logged_request(conversation: Any, members: Json, provider: Any = None) -> Ex
         members |= wire_members(conversation)
         member = next((name for name in CONVERSATION_MEMBERS if members.get(name)), "messages")
         conversation = members.pop(member, None)
-        provider = "gemini" if member == "contents" else provider
+        if member == "contents" and conversation:
+            conversation = google_sdk.as_contents(conversation)
     if isinstance(conversation, str) and conversation:
         content = {"parts": [{"text": conversation}]} if provider == "gemini" else {"content": conversation}
         conversation = {"role": "user"} | content
@@ -162,8 +163,8 @@ def _gemini(turns: list[Any], members: Json) -> Json:
     for name in _ONLY_FOR_GOOGLES_SDK:
         config.pop(name, None)
     members |= {name: config.pop(name) for name in _OUTSIDE_GENERATION_CONFIG if name in config}
-    if isinstance(members.get("system_instruction"), str):
-        members["system_instruction"] = {"parts": [{"text": members["system_instruction"]}]}
+    if members.get("system_instruction"):
+        members["system_instruction"] = google_sdk.as_content(members["system_instruction"])
     body: Json = as_on_the_wire(members | ({"generation_config": config} if config else {}) | {"contents": turns})
     return body
 

@@ -8,9 +8,10 @@ import msgspec
 from milena.ir.model import Json
 from milena.workers.exchanges.exceptions import UNUSABLE, Problem, Rejected, Skipped, problem_of
 from milena.workers.exchanges.exchange import Exchange
+from milena.workers.exchanges.identity import identity_of
 from milena.workers.exchanges.readers import origin_in
 from milena.workers.exchanges.readers.fields import fields_found
-from milena.workers.exchanges.readers.origins import identity_of, time_of
+from milena.workers.exchanges.readers.origins import time_of
 from milena.workers.exchanges.reading import parse_record, read_call, split_calls
 from milena.workers.exchanges.times import Period
 from milena.workers.files import rejects

@@ -1,28 +1,47 @@
 """Giving a call once, though several exports hold it, as overlapping days do, or two tracers each gave it a span."""
 
 import sqlite3
+from functools import cached_property
 
 from milena.workers.exchanges.exceptions import Problem
-from milena.workers.exchanges.exchange import Identity
+from milena.workers.exchanges.exchange import Sighting
+from milena.workers.exchanges.identity import Identity, is_same_answer, seconds_of
 
 REPEAT = Problem("skipped", "a call that was in an earlier record too", skipped=True)
 
+_TABLES = (
+    "CREATE TABLE IF NOT EXISTS seen_calls (identity BLOB PRIMARY KEY) WITHOUT ROWID",
+    "CREATE TABLE IF NOT EXISTS sightings (gist BLOB, start REAL, end REAL, tracer TEXT, answer_id TEXT, model TEXT)",
+    "CREATE INDEX IF NOT EXISTS sightings_in_time ON sightings (gist, start)",
+)
+# The limit keeps a run linear where one prompt got one answer a million times.
+_LATEST = "SELECT * FROM sightings WHERE gist = ? AND start <= ? ORDER BY start DESC LIMIT 256"
+_BY_OTHER_TRACERS = f"SELECT answer_id, model FROM ({_LATEST}) WHERE end >= ? AND tracer != ?"
+
 
 class SeenCalls:
-    """Their identities (see exchanges/readers/origins.py), on disk. With no database, in a private temporary file."""
+    """Their identities (see exchanges/identity.py), on disk. With no database, in a private temporary file."""
 
     def __init__(self, database: sqlite3.Connection | None = None) -> None:
-        self._database, self._has_table = database, False
+        self._given = database
+
+    @cached_property
+    def _database(self) -> sqlite3.Connection:
+        database = self._given or sqlite3.connect("")
+        for statement in _TABLES:
+            database.execute(statement)
+        return database
 
     def repeats(self, identity: Identity | None) -> bool:
         """Notes the call, and says whether it was noted before."""
         if identity is None:
             return False
-        self._database = self._database or sqlite3.connect("")
-        if not self._has_table:
-            self._database.execute("CREATE TABLE IF NOT EXISTS seen_calls (identity BLOB PRIMARY KEY) WITHOUT ROWID")
-            self._has_table = True
-        # Of two nested spans either may come first. Spans that only share their parent are two calls.
+        if self._repeats_ids(identity):
+            return True
+        return identity.sighting is not None and self._repeats_sighting(identity.sighting)
+
+    def _repeats_ids(self, identity: Identity) -> bool:
+        """Of two nested spans either may come first. Spans that only share their parent are two calls."""
         signs, notes = [identity.call, b"within" + identity.span], [identity.call, b"span" + identity.span]
         if identity.parent:
             signs.append(b"span" + identity.parent)
@@ -31,3 +50,15 @@ class SeenCalls:
         was_noted = self._database.execute(query, signs).fetchone() is not None
         self._database.executemany("INSERT OR IGNORE INTO seen_calls VALUES (?)", ((note,) for note in notes))
         return was_noted
+
+    def _repeats_sighting(self, sighting: Sighting) -> bool:
+        """A repeat is not noted. So several alike calls at one time all come from the tracer that was read first."""
+        if not (seconds := seconds_of(sighting)):
+            return False
+        start, end = seconds
+        others = self._database.execute(_BY_OTHER_TRACERS, (sighting.gist, end, start, sighting.tracer)).fetchall()
+        if any(is_same_answer(sighting, *other) for other in others):
+            return True
+        row = (sighting.gist, start, end, sighting.tracer, sighting.answer_id, sighting.model)
+        self._database.execute("INSERT INTO sightings VALUES (?, ?, ?, ?, ?, ?)", row)
+        return False

@@ -16,8 +16,9 @@ from milena.ir import LossError, Profiles
 from milena.workers.exchanges.convert import Converter, model_named
 from milena.workers.exchanges.exceptions import UNUSABLE, Problem, Rejected, Skipped, problem_of
 from milena.workers.exchanges.exchange import Exchange, json_line
+from milena.workers.exchanges.identity import identity_of
 from milena.workers.exchanges.readers import BATCHES
-from milena.workers.exchanges.readers.origins import identity_of
+from milena.workers.exchanges.rebuild.endings import THE_ENDING
 from milena.workers.files.batch import marks
 from milena.workers.files.batch.lines import batch_request, batch_result, inputs_to_embed, side_file_entry
 from milena.workers.files.batch.request_index import RequestIndex, with_request
@@ -34,6 +35,7 @@ from milena.workers.files.write.bad_answers import BadAnswer
 from milena.workers.files.write.lessons import lessons_of
 
 _AROUND_A_REQUEST = 100  # at most this many bytes of a batch file stand around a request, the id's mark included
+_UNKNOWN_ENDING = "the ending is unknown, so a filtered answer would be trained"
 _STREAM_NOTES: dict[str | None, str] = {
     "cut": "the stream was cut, and ends in an error",
     "error": "the stream failed, and ends in an error",
@@ -117,6 +119,8 @@ class Step:
         note = answer.missing or _STREAM_NOTES.get(translation.stream_outcome)
         if note or exchange.log.not_saved:
             call.notes = [*filter(None, [note]), *(f"not saved: {what}" for what in exchange.log.not_saved or ())]
+        if self.layout == "fine-tuning" and THE_ENDING in (exchange.log.not_saved or ()):
+            call.notes[call.notes.index(f"not saved: {THE_ENDING}")] = _UNKNOWN_ENDING
         call.kept_model = self._kept_model(exchange, requested_model, translation.model)
         if pairing := outcome.pairing:
             is_broken = translation.stream_outcome in _STREAM_NOTES

@@ -12,6 +12,7 @@ from milena.workers.exchanges.exceptions import Skipped
 from milena.workers.exchanges.exchange import Exchange, LoggedAnswer, as_object
 from milena.workers.exchanges.json_text import parse, parsed
 from milena.workers.exchanges.readers.conventions.events import TEXT_OF_A_TURN, TEXT_OF_THE_ANSWER
+from milena.workers.exchanges.rebuild.endings import EARLIER_CHUNKS
 
 STOPPED_SHORT = "the answer failed or stopped short"
 
@@ -46,6 +47,8 @@ def check_answer(original: Exchange) -> None:
         raise Skipped("the answer is empty")
     if not {TEXT_OF_THE_ANSWER, TEXT_OF_A_TURN}.isdisjoint(original.log.not_saved or ()):
         raise Skipped("a turn may lack the text beside its calls, which this tracer does not save")
+    if EARLIER_CHUNKS in (original.log.not_saved or ()):
+        raise Skipped("the answer may be only the last chunk of a stream, which is all that this tracer saves of one")
 
 
 def as_received(original: Exchange) -> Exchange:
