@@ -37,7 +37,6 @@ def refusal(record):
         {"type": "thinking", "thinking": THOUGHT, "signature": "c2ln"},
         {"type": "thinking", "content": THOUGHT},
         {"type": "reasoning", "content": text([{"type": "summary_text", "text": THOUGHT}])},
-        part(text({"reasoningContent": {"reasoningText": {"text": THOUGHT}}})),
     ],
 )
 def test_a_thought_is_no_part_of_the_answers_text(thought):
@@ -71,6 +70,35 @@ def test_a_tool_keeps_its_schema(tool):
 )
 def test_content_that_is_unread_or_cut_off_is_refused_by_name(record, place):
     assert refusal(record).startswith(place)
+
+
+BEDROCK = {"gen_ai.provider.name": "aws.bedrock"}
+
+
+def test_converses_blocks_that_openllmetry_printed_are_no_text():
+    thought = part(text({"reasoningContent": {"reasoningText": {"text": THOUGHT}}}))
+    turns = [{"role": "user", "parts": [part(QUESTION), part(text({"cachePoint": {"type": "default"}}))]}]
+    (line,) = to_chat(answering(part(ANSWER), thought, **BEDROCK, **{"gen_ai.input.messages": text(turns)}))
+    message = line["response"]["choices"][0]["message"]
+    assert line["request"]["messages"] == CHAT[:2]
+    assert (message["reasoning_content"], message["content"]) == (THOUGHT, ANSWER)
+    assert len(trained(answering(part(text({"type": "document", "title": "A map"})), **BEDROCK))) == 1
+
+
+@pytest.mark.parametrize(
+    "printed",
+    [
+        text({"guardContent": {"text": {"text": QUESTION}}}),
+        text({"citationsContent": {"content": [{"text": ANSWER}]}}),
+        text({"type": "document", "source": {"type": "text", "data": QUESTION}}),
+        text({"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": []}),
+        "code='print(1)' language=<Language.PYTHON: 'PYTHON'> id=None",
+        "outcome=<Outcome.OUTCOME_OK: 'OUTCOME_OK'> output='1' id=None",
+        "name='files/1' display_name=None mime_type='image/png' size_bytes=9 create_time=None",
+    ],
+)
+def test_any_other_block_that_it_printed_is_refused(printed):
+    assert refusal(answering(part(printed), **BEDROCK)).startswith("response.gen_ai.output.messages.0.parts.0:")
 
 
 def test_a_text_that_only_speaks_of_a_placeholder_stays_text():

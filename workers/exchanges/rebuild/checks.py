@@ -54,7 +54,9 @@ _MASK = re.compile(
     r"|<fully masked due to failed mask function>"  # Langfuse
     r"|<[\w.]+ object (?:[\w.<>]+ )?at 0x[0-9a-f]+>"  # an object, such as a stream, as Python prints it
     r"|<PIL\.[\w.]+ image .* at 0x[0-9A-F]+>"  # and an image, which Google's SDK takes as a part
-    r"|media_resolution=None code_execution_result=None .*",  # OpenLLMetry prints a part of Gemini's that has no text
+    # OpenLLMetry prints the objects of Google's SDK that it has no part for: a part, code, its result, and a file.
+    r"|media_resolution=\S+ code_execution_result=.*|code=.* language=<Language\.\w+: '\w+'>.*|outcome=<Outcome\..*"
+    r"|name=\S+ display_name=.* mime_type=\S+ size_bytes=.*",
     re.DOTALL,
 )
 _BASE64 = re.compile(r"[\w+/=\s-]+", re.ASCII)

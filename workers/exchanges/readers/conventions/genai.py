@@ -10,6 +10,7 @@ from milena.workers.exchanges.json_text import decoded
 from milena.workers.exchanges.readers.base import NOT_A_CALL
 from milena.workers.exchanges.readers.conventions.attributes import NO_MESSAGES, answer_facts, listed, settings
 from milena.workers.exchanges.readers.conventions.genai_parts import fill_absent_arguments, read_message, read_parts
+from milena.workers.exchanges.readers.conventions.printed_blocks import restore_blocks
 from milena.workers.exchanges.rebuild.answers import set_ir_answer
 from milena.workers.exchanges.rebuild.conversations import Conversation, text_of
 from milena.workers.exchanges.rebuild.endings import BROKEN_OFF, EARLIER_CHUNKS, finish_of
@@ -40,7 +41,11 @@ def read(attributes: Json, tool_choice: ToolChoice | None = None) -> Exchange:
     request.spelling = {name: f"gen_ai.request.{name}" for name in request.settings}  # for the paths of losses
     request.output_format = _output_format(attributes, exchange)
     choices = _choices(attributes)
-    fill_absent_arguments([*request.messages, *(each for choice in choices for each in choice.messages)], request.tools)
+    messages = request.messages + [message for choice in choices for message in choice.messages]
+    fill_absent_arguments(messages, request.tools)
+    if attributes.get("gen_ai.provider.name") == "aws.bedrock":
+        for message in messages:
+            restore_blocks(message)
     exchange.request = conversation.body()
     if tool_choice is None:
         exchange.log.lacks("tool_choice" if request.tools else "any tool definitions")

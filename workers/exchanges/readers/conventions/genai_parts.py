@@ -102,7 +102,7 @@ def _known_part(part: Json, path: str) -> Part | None:
     content = part.get("content")
     match part.get("type"):
         case "text" if content is not None:
-            return _printed_thought(content, path) or Text(text_of(content), path=path)
+            return Text(text_of(content), path=path)
         case "reasoning" | "thinking" | "redacted_thinking":
             return Reasoning(_thought(content or part.get("thinking")), path=path)
         case "refusal":
@@ -125,14 +125,6 @@ def _thought(content: Any) -> str:
     if content == "[]" or (summaries and all(isinstance(each.get("text"), str) for each in summaries)):
         return "\n\n".join(each["text"] for each in summaries)
     return text_of(content or "")
-
-
-def _printed_thought(content: Any, path: str) -> Reasoning | None:
-    """OpenLLMetry saves a block of Converse's reasoning as a text that holds its JSON."""
-    block = decoded(content) if str(content).startswith('{"reasoningContent": {') else None
-    if not isinstance(block, dict):
-        return None
-    return Reasoning(as_text(as_object(block["reasoningContent"].get("reasoningText")).get("text")) or "", path=path)
 
 
 def _medium(part: Json, path: str) -> Media:
