@@ -24,6 +24,7 @@ from milena.topics.exceptions import SetupError
 from milena.topics.kafka.group_offsets import wait_for_workers
 from milena.topics.kafka.reader import TopicReader
 from milena.topics.provision.create import create_topics
+from milena.workers.calls.permissions import closed_to_budgets
 from milena.workers.gateway.access import Access
 from milena.workers.gateway.service import check_routing
 from milena.workers.providers.credentials import credentials_for
@@ -191,10 +192,11 @@ def _destination(config: Config, choice: str | dict[str, float]) -> str:
 
 def _banner(config: Config, port: int, left_out: list[str], flags: list[str], services: list[ServiceProcess]) -> str:
     url = f"http://127.0.0.1:{port}"
+    key = "its caller's key" if config.gateway.keys else "any API key"
     process_ids = [str(each.process.pid) for each in services if each.process]
     return "\n".join(
         [
-            "Milena is up. Point a client at it" + ("." if config.gateway.keys else ", with any API key:"),
+            f"Milena is up. Point a client at it, with {key}:",
             f"  OPENAI_BASE_URL={url}/v1",
             f"  ANTHROPIC_BASE_URL={url}",
             f"  GOOGLE_GEMINI_BASE_URL={url}",
@@ -202,6 +204,7 @@ def _banner(config: Config, port: int, left_out: list[str], flags: list[str], se
             "Who is asked, and for which models:",
             *_destinations(config),
             *left_out,
+            *closed_to_budgets(config),
             "Metrics: " + ", ".join(f"{each.name} on 127.0.0.1:{each.port}" for each in services),
             f"Logs: {services[0].log.parent}",
             f"For other commands, such as `milena run`: {shlex.join(flags)}",

@@ -120,7 +120,8 @@ def _explain(failure: BaseException, broker: str, settings: KafkaSettings) -> Se
         case OSError():
             return Unreachable(
                 f"Cannot connect to {broker}: {os.strerror(failure.errno) if failure.errno else 'no answer'}. "
-                "Check bootstrap.servers, or start a local Kafka with `milena broker`."
+                "Check bootstrap.servers, or start a local Kafka with `milena broker`. "
+                "If `milena up` is running, add the flags that it printed."
             )
     return SetupError(f"{broker} could not be used with {protocol}: {type(failure).__name__}.")
 

@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from milena.topics.config import Config
+from milena.topics.config.running_up import running_up
 from milena.topics.exceptions import SetupError
 from milena.topics.kafka import admin
 from milena.topics.kafka.connection import connect
@@ -47,7 +48,7 @@ async def check_cluster(config: Config) -> AsyncIterator[Finding]:
         yield Finding("warning", "configuration", kept)
     login = f" with {kafka.sasl_mechanism}" if kafka.uses_sasl else ""
     yield Finding("ok", "connection", f"{kafka.bootstrap_servers} speaks {kafka.security_protocol}{login}")
-    if kafka.security_protocol == "SASL_PLAINTEXT":
+    if kafka.security_protocol == "SASL_PLAINTEXT" and not running_up(kafka):
         yield Finding(
             "warning", "connection", "Credentials and prompts cross the network unencrypted. Prefer SASL_SSL."
         )
@@ -179,7 +180,7 @@ async def _check_executor_topics(config: Config) -> Finding:
     if cluster.forbidden:  # A worker's own ACLs need not reach the handovers.
         unseen = ", ".join(cluster.forbidden)
         return Finding("warning", "executors", f"Without Describe on {unseen}, this user cannot tell if they exist.")
-    return Finding("ok", "executors", f"{' and '.join(names)} exist")
+    return Finding("ok", "executors", f"{', '.join(names)} exist")
 
 
 async def _check_executors(config: Config, provider: str) -> Finding:

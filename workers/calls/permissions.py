@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 
 from milena.topics.config import Config
 from milena.topics.config.providers import choices_for, split_target
+from milena.workers.calls.pricing import has_price
 
 
 def why_forbidden(
@@ -25,6 +26,25 @@ def why_forbidden(
     if all(allowed) if choices else is_name_allowed:
         return None
     return f"the caller {caller} may not use that model or target. It may use {', '.join(rules.models) or 'none'}"
+
+
+def closed_to_budgets(config: Config) -> list[str]:
+    """A warning for each model in `[models]` that has no price, and that a caller with a budget would otherwise get."""
+    closed: dict[str, set[str]] = {}
+    for caller in [name for name, rules in config.callers.items() if rules.budgets]:
+        for name in config.models:
+            for choice in choices_for(config.models, name):
+                place, model = split_target(choice)
+                provider = config.providers.get(place)
+                is_named = model and not set(model) & set("*?[")  # Otherwise only a request tells the model.
+                is_unpriced = provider is not None and is_named and not has_price(provider, model or "")
+                if is_unpriced and not why_forbidden(config, caller, (), name, [choice]):
+                    closed.setdefault(choice, set()).add(caller)
+    return [
+        f"{choice} has no price, so callers with a budget ({', '.join(sorted(callers))}) cannot use it. "
+        f"Add one to providers.{split_target(choice)[0]}.prices."
+        for choice, callers in closed.items()
+    ]
 
 
 def _is_name(config: Config, entry: str) -> bool:

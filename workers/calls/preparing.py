@@ -17,6 +17,8 @@ from milena.ir.native import replace
 from milena.topics.config import Config
 from milena.topics.config.providers import split_target
 from milena.topics.contract import CallFacts, Envelope, write_context
+from milena.workers.calls.choosing import model_in
+from milena.workers.calls.pricing import has_price
 from milena.workers.calls.record_errors import RecordError
 
 _KEPT_TRANSLATORS: Final = 1024  # A record may name any model, so they cannot all be kept.
@@ -61,10 +63,25 @@ class Preparer:
                 refusals.append(RecordError.of(refusal))
                 continue
             name, call.fallbacks = split_target(choice)[0], tuple(choices[position + 1 :])
+            if call.fallbacks and request.operation != "count_tokens" and self._has_budget(call):
+                asked = model_in(body, request.model)
+                call.fallbacks = tuple([each for each in call.fallbacks if self._is_priced(route, source, each, asked)])
             envelope = self._envelope(request, call, name, result)
             envelope.format = translator.target
             return PreparedRequest(name, translator.target, result, envelope)
         raise refusals.pop(0)
+
+    def _has_budget(self, call: CallFacts) -> bool:
+        caller = self._config.callers.get(call.caller_name)
+        return caller is not None and bool(caller.budgets)
+
+    def _is_priced(self, route: str, source: str, choice: str, asked: str | None) -> bool:
+        """A fallback with no price would refuse a caller with a budget, whose call could have waited out the outage."""
+        name, model = split_target(choice)
+        provider = self._config.providers.get(name)
+        if provider is None:
+            return True
+        return has_price(provider, model or self._translator(route, source, choice).provider_model(asked) or "")
 
     def _envelope(self, request: Envelope, call: CallFacts, name: str, result: Result) -> Envelope:
         context, losses = result.context, loss_codes(result.losses)

@@ -20,6 +20,7 @@ def command(config: Config, offline: bool) -> None:
 
     from milena.topics.kafka.security import connection_options
     from milena.topics.provision.cluster_check import Finding, check_cluster
+    from milena.workers.calls.permissions import closed_to_budgets
 
     def show(finding: Finding) -> None:
         level = click.style(f"{finding.level:8}", fg=_COLOURS[finding.level])
@@ -35,5 +36,7 @@ def command(config: Config, offline: bool) -> None:
     connection_options(config.kafka)
     summary = f"group {config.group_id} reads {', '.join(config.inputs)}"
     show(Finding("ok", "configuration", summary))
+    for warning in closed_to_budgets(config):
+        show(Finding("warning", "callers", warning))
     if not offline and not asyncio.run(cluster_is_usable()):
         raise SystemExit(1)

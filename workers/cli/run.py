@@ -115,7 +115,7 @@ def _default_targets(config: Config, route: str) -> tuple[str, ...]:
 
     targets = as_names(config.route(route).to)
     if not (targets or config.models):
-        raise click.UsageError("Name a provider with --to, or give the configuration a [models] table.")
+        raise click.UsageError("Name a provider with --to, or give a --config that has a [models] table.")
     return targets or ("",)
 
 

@@ -1,8 +1,9 @@
 """One HTTP request, from its path to its answer. Start here to follow a call through the gateway.
 
 The path says which format the caller speaks. The body goes to Kafka as it came, through the `Client`, and the records
-of the answer go back through an `HttpReply`. Of the caller's headers only its trace context and its betas go along, so
-its key reaches no record. If the caller disconnects, aiohttp cancels the handler, and the client then cancels the call.
+of the answer go back through an `HttpReply`. Of the caller's headers only its trace context, its betas and its job go
+along, so its key reaches no record. If the caller disconnects, aiohttp cancels the handler, and the client then cancels
+the call.
 """
 
 import asyncio
@@ -24,7 +25,7 @@ from milena.ir.model import OPERATIONS
 from milena.topics import Client, Config, ContractError, ReadTooSlowly, SetupError
 from milena.topics.client import new_key
 from milena.topics.config.providers import choices_for, served_names, split_target
-from milena.topics.contract import ANTHROPIC_BETA, CALLER, Envelope, call_id
+from milena.topics.contract import ANTHROPIC_BETA, CALLER, JOB, Envelope, call_id
 from milena.topics.kafka.sender import Unsendable
 from milena.workers.calls.choosing import choices_by_target, has_operation, model_asked_for
 from milena.workers.calls.permissions import why_forbidden
@@ -154,6 +155,8 @@ class Handler:
         passed_on = span.headers() if span else {name: value.decode(errors="replace") for name, value in incoming}
         if betas := ",".join(request.headers.getall(ANTHROPIC_BETA, ())):
             passed_on[ANTHROPIC_BETA] = betas.encode(errors="replace").decode()
+        if job := request.headers.get(JOB):
+            passed_on[JOB] = job.encode(errors="replace").decode()
         try:
             with self._bodies.share() as share:
                 # No name here holds the body, so that it is freed once Kafka has it.

@@ -123,6 +123,17 @@ def test_a_model_with_no_price_is_closed_to_a_budget_and_others_to_a_caller_that
     assert "Hi" not in "".join(record.value.decode() for record in shared)
 
 
+def test_a_gateways_caller_can_name_a_job(pipeline):
+    def in_the_job():
+        records = consume(pipeline.config.kafka.bootstrap_servers, pipeline.config.ledger_topic)
+        return [call["call_id"] for record in records if (call := json.loads(record.value))["job"] == "evals"]
+
+    body = chat_request("job") | {"model": "one"}
+    answer = post(pipeline.url, body, x_api_key=KEYS["narrow"], llm_job="evals")
+    assert wait_for(in_the_job) == [answer.headers["llm-call-id"]]
+    assert post(pipeline.url, body, x_api_key=KEYS["narrow"], llm_job="x" * 257).status == 400
+
+
 def test_a_backlog_waits_for_its_budget_beside_other_callers_and_goes_on_when_that_is_raised(pipeline):
     calls, body = pipeline.provider.calls, chat_request("night") | {"model": "one"}
 

@@ -4,9 +4,11 @@ import json
 from collections import Counter
 
 import pytest
+from click.testing import CliRunner
 
 from milena.topics.config.providers import draw_target
 from milena.topics.contract import call_id, read_context
+from milena.workers.cli.check import command as check
 from tests.workers.translator.offline_worker import OfflineWorker
 from tests.workers.translator.test_calls import PRIVATE, SHARED, answer_to, copied
 from tests.workers.translator.traffic import anthropic_message
@@ -99,6 +101,41 @@ def test_models_covers_every_way_of_naming_a_target(worker, body, headers, is_al
     done = worker("legal.requests").send(("k", body, CHAT | headers))
     statuses = [answer.headers["llm-status"] for answer in done.written["legal.answers"]]
     assert (len(sent_by(done)), statuses) == ((1, []) if is_allowed else (0, ["403"]))
+
+
+BUDGETED = """
+[providers.claude.prices]
+small = { input = 1, output = 1 }
+[providers.google.prices]
+"pro-*" = { input = 1, output = 1 }
+[callers.sales]
+dollars_per_day = 1
+models = ["assistant", "dear", "google", "claude"]
+"""
+
+
+@pytest.mark.parametrize(
+    ("topic", "model", "headers", "fallbacks"),
+    [
+        ("sales.requests", "assistant", {}, None),
+        ("sales.requests", "assistant", {"llm-fallbacks": "google/flash,google/pro-3"}, "google/pro-3"),
+        ("sales.requests", "pro-3", {"llm-to": "claude/small", "llm-fallbacks": "google"}, "google"),
+        ("sales.requests", "flash", {"llm-to": "claude/small", "llm-fallbacks": "google"}, None),
+        ("milena.requests", "assistant", {}, "google/flash"),
+    ],
+)
+def test_a_budget_has_no_fallback_that_would_refuse_it_for_want_of_a_price(tmp_path, topic, model, headers, fallbacks):
+    (tmp_path / "m.toml").write_text(SHARED + PRIVATE + CALLERS + BUDGETED)
+    done = OfflineWorker(tmp_path / "m.toml", topic=topic).send(("k", chat(model), CHAT | headers))
+    assert done.requests("claude")[0].headers.get("llm-fallbacks") == fallbacks
+
+
+def test_check_names_the_choices_that_a_budget_closes(tmp_path):
+    (tmp_path / "m.toml").write_text(SHARED + PRIVATE + CALLERS + BUDGETED)
+    said = CliRunner().invoke(check, ["--offline", "-c", str(tmp_path / "m.toml")], catch_exceptions=False).stdout
+    warnings = [line.split(maxsplit=2)[2] for line in said.splitlines() if line.startswith("warning")]
+    assert [warning.split()[0] for warning in warnings] == ["google/flash", "claude/large", "claude/spare"]
+    assert all("(sales)" in warning for warning in warnings)
 
 
 def test_a_forbidden_shadow_target_is_refused_alone(worker):
