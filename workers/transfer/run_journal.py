@@ -10,6 +10,9 @@ that of another model. Its state moves one way:
 the two, only the requests topic can tell, so the journal keeps its offsets too. An answer is saved in one transaction
 with the offset after it, so the next run reads on from there, and finds the answers that came while nobody listened.
 
+A call that failed is made again by the next run, under a new key. Its old key is kept, since `milena calls retry` may
+repeat it too: an answer under that key is taken, and the run's own repeat names it, so that neither pays a second time.
+
 The lines of the present input are in a temporary table, which keeps memory level and lets a pipe be read once.
 
 Version 1 hashed only a request's bytes, and kept no request to hash anew. So each of its calls gets its new hash when a
@@ -41,6 +44,8 @@ CREATE TABLE IF NOT EXISTS calls (
     status INTEGER, provider TEXT, model TEXT, losses TEXT, body BLOB,
     PRIMARY KEY (request, occurrence, target));
 CREATE INDEX IF NOT EXISTS unanswered ON calls (state) WHERE state != 'answered';
+CREATE TABLE IF NOT EXISTS failed (
+    request BLOB, occurrence INTEGER, target TEXT, key BLOB UNIQUE, PRIMARY KEY (request, occurrence, target));
 CREATE TABLE IF NOT EXISTS offsets (topic TEXT, part INTEGER, next INTEGER, PRIMARY KEY (topic, part));
 CREATE TABLE IF NOT EXISTS settings (name TEXT PRIMARY KEY, value);
 CREATE TEMP TABLE lines (format TEXT, operation TEXT, model TEXT, members BLOB, body BLOB);
@@ -142,7 +147,14 @@ class RunJournal:
 
     def forget_failures(self) -> None:
         """A call that ended in an error is made again by the next run."""
+        self._db.execute("REPLACE INTO failed SELECT request, occurrence, target, key FROM calls WHERE status >= 400")
         self._db.execute("DELETE FROM calls WHERE status >= 400")
+
+    def failed_key(self, line: RunLine, target: str) -> bytes | None:
+        """Of the last call for this line that failed."""
+        query = "SELECT key FROM asked JOIN failed USING (request, occurrence, target) WHERE number = ? AND target = ?"
+        row = self._db.execute(query, (line.number, target)).fetchone()
+        return row[0] if row else None
 
     def forget_unanswered(self, state: str) -> None:
         self._db.execute("DELETE FROM calls WHERE state = ? AND state != 'answered'", (state,))
@@ -180,10 +192,16 @@ class RunJournal:
         )
 
     def note_answer(self, key: bytes, answer: RunAnswer) -> None:
-        """The first answer stands."""
+        """The first answer stands, unless it is an error and the call has been repeated."""
+        if answer.status < 400:
+            self._db.execute(
+                """INSERT OR IGNORE INTO calls (request, occurrence, target, key, state)
+                SELECT *, 'sent' FROM failed WHERE key = ?""",
+                (key,),
+            )
         self._db.execute(
             """UPDATE calls SET state = 'answered', status = ?, provider = ?, model = ?, losses = ?, body = ?
-            WHERE key = ? AND state != 'answered'""",
+            WHERE key = ? AND (state != 'answered' OR status >= 400)""",
             (*answer, key),
         )
 

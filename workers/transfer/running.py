@@ -10,7 +10,7 @@ from itertools import islice
 from milena.ir import ErrorClass, error_result
 from milena.topics.client import AnswerReader, Connection, new_key
 from milena.topics.config import Config
-from milena.topics.contract import CALL_ID, call_id
+from milena.topics.contract import CALL_ID, REPEATS, call_id
 from milena.topics.kafka.reader import TopicReader, TopicRecord
 from milena.topics.kafka.sender import OutgoingRecord, Unsendable
 from milena.workers.transfer.run_journal import RunAnswer, RunJournal, RunLine
@@ -114,9 +114,11 @@ class PipelineRun:
         return True
 
     def _record(self, connection: Connection, line: RunLine, target: str) -> OutgoingRecord | None:
-        key = new_key()
+        key, headers = new_key(), self._headers
+        if failed := self._journal.failed_key(line, target):
+            headers = {**headers, REPEATS: call_id(connection.input.id_scope, failed).encode()}
         request = connection.envelope(
-            target, line.model, self._headers, stream=False, operation=line.operation, format=line.format
+            target, line.model, headers, stream=False, operation=line.operation, format=line.format
         )
         request.execute = True
         self._journal.note_sending(line, target, key)

@@ -12,7 +12,7 @@ from tests.topics.samples import AUDIO, chat_request
 
 
 async def script(call):
-    if call.prompt == "once bad" and call.number == 1:
+    if call.prompt.startswith("once bad") and call.number == 1:
         return chat_error(400, kind="invalid_request_error")
     if call.prompt == "moved" and call.number == 1:
         return chat_error(401)
@@ -179,3 +179,22 @@ def test_a_line_lists_what_its_request_lost(pipeline, tmp_path):
     log = write(tmp_path / "in.jsonl", {"model": "m", "request": request})
     milena("run", *pipeline.flags, log, "-o", tmp_path / "out.jsonl")
     assert "setting" in read(tmp_path / "out.jsonl")[0].get("loss_codes", [])
+
+
+def test_a_failure_is_paid_for_once_whether_a_run_or_calls_retry_makes_it_again(pipeline, provider, tmp_path):
+    def run(job, check=True):
+        log = write(tmp_path / f"{job}.jsonl", chat_request(f"once bad {job}"))
+        milena("run", *pipeline.flags, log, "--job", job, "-o", tmp_path / f"{job}.out.jsonl", check=check)
+        return read(tmp_path / f"{job}.out.jsonl")[0]["status"]
+
+    def outcomes(job):
+        ledger = consume(pipeline.config.kafka.bootstrap_servers, pipeline.config.ledger_topic)
+        return [call["outcome"] for record in ledger if (call := json.loads(record.value))["job"] == job]
+
+    assert run("retried", check=False) == 400
+    milena("calls", "retry", *pipeline.flags, "--job", "retried")
+    wait_for(lambda: "answered" in outcomes("retried"))
+    assert (run("retried"), provider.calls["once bad retried"]) == (200, 2)
+
+    assert (run("rerun", check=False), run("rerun")) == (400, 200)
+    assert "Made again: 0" in milena("calls", "retry", *pipeline.flags, "--job", "rerun").stderr
