@@ -75,7 +75,8 @@ def run_up(
         config = load(file, bootstrap_servers=servers, kafka_config=kafka_config)
         asyncio.run(create_topics(config))
         if kafka and directory:
-            up = RunningUp(str(file.absolute()), config.prefix, config.group_id, kafka_config and str(kafka_config))
+            login = str(kafka_config) if kafka_config else None
+            up = RunningUp(str(file.absolute()), config.prefix, config.group_id, login)
             try:
                 stack.enter_context(announce(up, int(servers.rpartition(":")[2])))
             except OSError as error:

@@ -36,9 +36,9 @@ def closed_to_budgets(config: Config) -> list[str]:
             for choice in choices_for(config.models, name):
                 place, model = split_target(choice)
                 provider = config.providers.get(place)
-                is_named = model and not set(model) & set("*?[")  # Otherwise only a request tells the model.
-                is_unpriced = provider is not None and is_named and not has_price(provider, model or "")
-                if is_unpriced and not why_forbidden(config, caller, (), name, [choice]):
+                if provider is None or not model or set(model) & set("*?["):  # Only a request would tell the model.
+                    continue
+                if not has_price(provider, model) and not why_forbidden(config, caller, (), name, [choice]):
                     closed.setdefault(choice, set()).add(caller)
     return [
         f"{choice} has no price, so callers with a budget ({', '.join(sorted(callers))}) cannot use it. "
