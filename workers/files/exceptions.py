@@ -13,10 +13,14 @@ class JobError(Exception):
     """The run cannot start or go on. The message says what to change."""
 
 
+class MissingExtra(JobError):
+    """A library that the run needs is not installed."""
+
+
 def require(module: str, extra: str, feature: str) -> Any:
     """Import what only an extra installs."""
     try:
         return importlib.import_module(module)
     except ImportError:
         advice = f"In Milena's folder, run: pip install '.[{extra}]'"
-        raise JobError(f"{feature} needs the extra `{extra}`. {advice}") from None
+        raise MissingExtra(f"{feature} needs the extra `{extra}`. {advice}") from None

@@ -62,9 +62,8 @@ def unwrap(record: Json, fetch: Fetch) -> Exchange:
     reader = reader_of(record)
     if reader is None:
         advice = "if the bodies are inside a wrapper, use {request_field}"
-        raise OptionNeeded(
-            "unknown-envelope", f"found no request, response or chunks among {names_in(record)}; {advice}"
-        )
+        found = f"found no request, response or chunks among {names_in(record)}"
+        raise OptionNeeded("unknown-envelope", f"this is not a kind of record that Milena reads: {found}; {advice}")
     if isinstance(reader, Session):
         cause = f"this is a line of a {reader.name} session, which is read only from a file that holds the session"
         raise Rejected("unknown-envelope", cause)

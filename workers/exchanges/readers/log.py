@@ -12,10 +12,12 @@ from milena.workers.exchanges.exchange import (
     as_number,
     as_text,
 )
+from milena.workers.exchanges.json_text import decoded
 from milena.workers.exchanges.readers.base import Fetch, Reader, stated_status
 from milena.workers.exchanges.recognition import IR_MARK
 
 BODIES = ("request", "response", "chunks")
+_NESTED = ("losses", "earlier_losses", "not_saved", "scores")
 
 
 def _matches(record: Json) -> bool:
@@ -26,6 +28,7 @@ def _matches(record: Json) -> bool:
 
 
 def read(record: Json, fetch: Fetch) -> Exchange:
+    record = _as_written(record)
     members = dict(record)
     _move_losses(members)
     for name in ("response_format", CONTEXT_MEMBER):  # true of the original only, so they must not pass through
@@ -56,6 +59,14 @@ def read(record: Json, fetch: Fetch) -> Exchange:
         answer=answer,
         log=LogFacts(members, not_saved=list(filter(as_text, as_list(record.get("not_saved")))) or None),
     )
+
+
+def _as_written(record: Json) -> Json:
+    """Undoes what a table does to a line: it holds lists as JSON text, and pandas makes numbers of flags with gaps."""
+    flags = {name: bool(record[name]) for name in ("training", "stream") if record.get(name) in (0, 1)}
+    texts = ((name, decoded(record[name])) for name in _NESTED if isinstance(record.get(name), str))
+    nested = {name: value for name, value in texts if value is not None}
+    return record | flags | nested if flags or nested else record
 
 
 def _move_losses(members: Json) -> None:

@@ -8,7 +8,7 @@ from typing import BinaryIO, cast
 from milena.workers.exchanges.exchange import as_object
 from milena.workers.exchanges.json_text import parsed
 from milena.workers.exchanges.readers import otel, reader_of
-from milena.workers.files.exceptions import JobError
+from milena.workers.files.exceptions import JobError, MissingExtra
 from milena.workers.files.read.containers import binary_records, read_container, unreadable
 from milena.workers.files.read.containers.byte_ranges import ByteRange, can_divide, divide
 from milena.workers.files.read.containers.cursor import TextCursor
@@ -93,6 +93,8 @@ class FileRecords:
                 for record in records or ():
                     line = record.line
                     yield record
+            except MissingExtra as error:
+                raise JobError(f"{file}: {error}") from None
             except JobError:
                 raise
             except Exception as error:  # each decompressor has an error class of its own

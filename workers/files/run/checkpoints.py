@@ -39,8 +39,9 @@ _FROM_VERSION = {
         DROP TABLE files;
         DROP TABLE done;""",
 }
-# A release that does not know this table loses nothing by it, so it needs no new version.
+# A release that does not know these tables loses nothing by them, so they need no new version.
 _SHAPES = "CREATE TABLE IF NOT EXISTS shapes (options TEXT PRIMARY KEY, shape TEXT)"
+_SINCE = "CREATE TABLE IF NOT EXISTS since (time TEXT)"
 _UNCHANGED = "SELECT id, finished_with FROM logs WHERE name = ? AND stamp = ? ORDER BY id DESC"
 
 
@@ -82,6 +83,7 @@ class Checkpoints:
         if version < VERSION:
             self.database.executescript(f"BEGIN; {_FROM_VERSION[version]} PRAGMA user_version = {VERSION}; COMMIT;")
         self.database.execute(_SHAPES)
+        self.database.execute(_SINCE)
         return int(self.database.execute("SELECT coalesce(max(parts), 0) FROM run").fetchone()[0])
 
     def adopt(self, options: str, shape: str, needs_a_model: Callable[[], bool]) -> bool:
@@ -89,14 +91,28 @@ class Checkpoints:
         query = "SELECT options, coalesce(shape, options) FROM run LEFT JOIN shapes USING (options)"
         earlier, earlier_shape = self.database.execute(query).fetchone() or (options, shape)
         if earlier != options and not self.parts:  # Every record was skipped, and under these options may not be.
-            self.database.execute("DELETE FROM logs")
-            self.database.execute("DELETE FROM records")
+            self._forget_records()
         elif earlier != options and not (earlier_shape == shape and needs_a_model()):
             return False
         self.database.execute("DELETE FROM run")
         self.database.execute("INSERT INTO run VALUES (?, ?)", (options, self.parts))
         self.database.execute("REPLACE INTO shapes VALUES (?, ?)", (options, shape))
         return True
+
+    def move_on(self, folder: Path, since: str | None) -> None:
+        """The calls before a run's `--since` count as done, so a later run's may be later, and not earlier."""
+        (earlier,) = self.database.execute("SELECT max(time) FROM since").fetchone()
+        if earlier and (since is None or since < earlier):
+            if self.parts:
+                advice = "give a --since that is no earlier, or name a new folder"
+                raise JobError(f"{folder} has passed over the calls before {earlier}; {advice}")
+            self._forget_records()
+        self.database.execute("DELETE FROM since")
+        self.database.execute("INSERT INTO since VALUES (?)", (since,))
+
+    def _forget_records(self) -> None:
+        self.database.execute("DELETE FROM logs")
+        self.database.execute("DELETE FROM records")
 
     def unfinished(self, files: list[str], ambiguous_are: str | None) -> list[str]:
         """The files that may hold something new. An ambiguous one is left out, unless it is said to be old or new."""

@@ -13,14 +13,12 @@ from milena.workers.files.batch.side_file import SideFileEntry
 from milena.workers.files.outcome import RecordOutcome
 from milena.workers.files.read.repeats import SeenCalls
 from milena.workers.files.records import FileRecord
-from milena.workers.files.run.counts import RunCounts
+from milena.workers.files.run.counts import SHOWN_ALIKE, RunCounts, shown_alike
 from milena.workers.files.run.options import Job
 from milena.workers.files.run.step import Step
 from milena.workers.files.wording import counted, printable
 from milena.workers.files.write.lessons import LoggedExamples
 from milena.workers.files.write.output_files import OptionalFile, OutputFiles, beside, is_regular
-
-SHOWN_ALIKE = 5  # rejections with one cause, and missing ids, that are printed before the rest are only counted
 
 
 class Collector:
@@ -88,7 +86,7 @@ class Collector:
                 self.rejects.write(outcome.data)
             if self._batch:
                 self._batch.note_rejected(record, outcome.call, problem.code)
-            if (alike <= SHOWN_ALIKE or self._job.verbose) and not self._job.dry_run:
+            if (alike <= shown_alike(problem.code) or self._job.verbose) and not self._job.dry_run:
                 self._say(f"{record.place}: rejected ({printable(problem.code)}): {printable(problem.cause)}")
 
     def _write(self, record: FileRecord, outcome: RecordOutcome) -> None:

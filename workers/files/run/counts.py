@@ -15,9 +15,12 @@ from milena.workers.files.records import FileRecord
 from milena.workers.files.wording import printable
 
 REPORT_VERSION = 1
+SHOWN_ALIKE = 5  # rejections with one cause, and missing ids, that are printed before the rest are only counted
 
 _SAMPLES: Final = 3
 _MOST_NAMES: Final = 200  # models and causes come from the data, so there is no end to them
+_MOST_UNKNOWN_FILES: Final = 20
+_UNKNOWN: Final = "unknown-envelope"
 _OTHERS: Final = "(others)"
 _SEVERITIES = ("material", "advisory", "info")
 _NUMBER = re.compile(r"\d+")
@@ -91,6 +94,7 @@ class RunCounts:
         self.empty_files: list[str] = []
         self._losses: dict[tuple[str, str, str], Group] = {}
         self._rejections: dict[tuple[str, str], Group] = {}
+        self._unknown_files: set[str] = set()
         self._skips: dict[str, Group] = {}
         self._notes: dict[str, Group] = {}
 
@@ -150,14 +154,22 @@ class RunCounts:
     def _add_rejection(self, record: FileRecord, problem: Problem) -> int:
         self.rejected += 1
         self.denied.update(problem.denied)
-        # Losses can be at any number of paths, and it is their codes that the user decides on.
         cause = problem.cause
-        key = (problem.code, ",".join(sorted(set(problem.denied))) or _NUMBER.sub("N", cause))
+        key = (problem.code, self._in_common(record, problem))
         if key not in self._rejections and len(self._rejections) >= _MOST_NAMES:
             key, cause = (_OTHERS, _OTHERS), "other causes"
         group = self._rejections.setdefault(key, Group({"code": key[0], "cause": cause}))
         group.add(record)
         return group.records
+
+    def _in_common(self, record: FileRecord, problem: Problem) -> str:
+        """What the rejections of one group share, besides their code."""
+        if problem.code == _UNKNOWN:  # The cause lists the members, which differ from row to row of such a file.
+            if len(self._unknown_files) < _MOST_UNKNOWN_FILES:
+                self._unknown_files.add(record.file)
+            return record.file if record.file in self._unknown_files else _OTHERS
+        # Losses can be at any number of paths, and it is their codes that the user decides on.
+        return ",".join(sorted(set(problem.denied))) or _NUMBER.sub("N", problem.cause)
 
     def to_dict(self) -> Json:
         """The report of `milena inspect --json`, from which the summary and the tables are drawn too."""
@@ -185,6 +197,11 @@ class RunCounts:
             "earlier_outputs": [printable(file) for file in self._listing.earlier_outputs],
             "empty_files": [printable(file) for file in self.empty_files],
         }
+
+
+def shown_alike(code: str) -> int:
+    """A file of records that Milena does not know gets one message."""
+    return 1 if code == _UNKNOWN else SHOWN_ALIKE
 
 
 @lru_cache(maxsize=1024)

@@ -57,7 +57,9 @@ def run_into_folder(job: Job, folder: Path, say: Callable[[str], None]) -> tuple
         earlier_rejects = EarlierRejects(state.database, folder, _policy(job, step))
         options, shape = _fingerprint(step, step.options.model), _fingerprint(step, None)
         if not state.adopt(options, shape, earlier_rejects.need_a_model):
-            raise JobError(f"{folder} was begun with other options; give the same ones, or name a new folder")
+            fixed = "the target, layout, model, fields and --until cannot change"
+            raise JobError(f"{folder} was begun with other options, and {fixed}; give the same, or name a new folder")
+        state.move_on(folder, job.inputs.period.since if job.inputs.period else None)
         records = file_records(job.inputs, state.unfinished(files, job.ambiguous), among=files)
         earlier_rejects.note_mended(state.mended)
         counts.empty_files, counts.ambiguous_files = records.empty_files, len(state.ambiguous)
@@ -203,7 +205,8 @@ def _fingerprint(step: Step, model: object) -> str:
     """What gives the parts their shape. The loss policy and the encoding may change, as their rejections teach."""
     inputs, options = step.inputs, step.options
     shape = [step.target, step.layout, inputs.format, dict(inputs.fields), model, options.profile]
-    shape += [inputs.period] if inputs.period else []  # What it leaves out counts as done.
+    if inputs.period and inputs.period.until:  # What it leaves out counts as done.
+        shape.append(inputs.period.until)
     return hashlib.sha256(msgspec.json.encode([*shape, options.strip, options.auto_cache], order="sorted")).hexdigest()
 
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from milena.ir.model import Json
-from milena.workers.files.run.collector import SHOWN_ALIKE
-from milena.workers.files.run.counts import RunCounts
+from milena.workers.files.run.counts import RunCounts, shown_alike
 from milena.workers.files.run.options import Job
 from milena.workers.files.wording import counted, printable, span_name
 
@@ -20,9 +19,11 @@ _FILES_LEFT_OUT = {
 
 def summary(counts: RunCounts, job: Job) -> Iterator[str]:
     report = counts.to_dict()
-    abridged = [group for group in report["rejections"] if group["records"] > SHOWN_ALIKE and not job.verbose]
+    abridged = [
+        each for each in report["rejections"] if each["records"] > shown_alike(each["code"]) and not job.verbose
+    ]
     for group in abridged:
-        more = counted(group["records"] - SHOWN_ALIKE, "more record")
+        more = counted(group["records"] - shown_alike(group["code"]), "more record")
         yield f"{more} rejected ({group['code']}) like {places(group, 1)}"
     yield _totals(report, "written") + (f"; {counted(counts.missing, 'id')} missing" if counts.missing else "")
     yield from _details(counts, report)

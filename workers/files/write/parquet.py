@@ -13,11 +13,16 @@ from typing import IO, Any
 
 import msgspec
 
+from milena.workers.exchanges.readers.log import BODIES
 from milena.workers.files.exceptions import JobError, require
 
 _ROW_GROUP_BYTES = 4 << 20
 _LONG_CELL_BYTES = 4096
 _MOST_COLUMNS = 1000
+# A log's table always has these, so that one query suits every table. DuckDB takes a missing `user` for its function.
+_TO_CHOOSE_BY = {"time": "time", "tags": "tags"} | dict.fromkeys(
+    ("trace_id", "span_id", "user", "session", "scores"), "string"
+)
 _TIME = re.compile(rb'"[0-9-]{10}T[0-9:]{8}\.[0-9]{6}Z"')
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
@@ -65,7 +70,10 @@ class ParquetFile:
                     self._long_columns.add(name)
             if len(kinds) > _MOST_COLUMNS:
                 raise JobError(f"the lines have over {_MOST_COLUMNS:,} different members; write JSON Lines instead")
-        return {name: _common_type(found) for name, found in kinds.items()}
+        types = {name: _common_type(found) for name, found in kinds.items()}
+        if "format" in types and not types.keys().isdisjoint(BODIES):
+            types |= {name: kind for name, kind in _TO_CHOOSE_BY.items() if not kinds.get(name)}
+        return types
 
     def _row_groups(self) -> Iterator[list[dict[str, msgspec.Raw]]]:
         self._lines.seek(0)

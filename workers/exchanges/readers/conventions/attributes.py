@@ -9,7 +9,7 @@ from milena.workers.exchanges.json_text import decoded, parse
 from milena.workers.exchanges.rebuild.answers import AnswerFacts
 from milena.workers.exchanges.rebuild.usage import count, token_usage
 
-NO_MESSAGES = "a model call whose span holds no messages"
+NO_MESSAGES = "a model call whose span holds no messages (if they are in log events, give those too)"
 CUT = "the span lost attributes, so turns may be missing; raise OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT"
 
 _SETTINGS = ("max_tokens", "temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty")
