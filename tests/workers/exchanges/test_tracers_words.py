@@ -8,7 +8,7 @@ import pytest
 from milena.workers.exchanges.rebuild.usage import token_usage
 from tests.workers.exchanges import logs
 from tests.workers.exchanges.logs import ANSWER, CHAT, QUESTION, SCHEMA, genai, otlp, part, span, turn
-from tests.workers.files.support import chat_request, chat_response, gemini_response, jsonl, read, save, translate
+from tests.workers.files.support import chat_request, chat_response, gemini_response, jsonl, load, read, save, translate
 
 THOUGHT = "Trams are rare at night."
 
@@ -377,3 +377,14 @@ def test_mlflows_search_gives_the_same_calls_as_its_traces():
     trace = logs.TRACES["mlflow"]
     row = {"trace_id": "tr-1", "trace": json.dumps(trace), "trace_metadata": "{}", "request": "{'task': 'plan'}"}
     assert to_chat({"traces": [trace], "next_page_token": None}) == to_chat(row) == to_chat(trace) != []
+
+
+def test_settings_that_openinference_repeats_beside_geminis_body_are_not_lost():
+    settings = {"temperature": 0.2, "max_output_tokens": 100}
+    body = {"model": "gemini-3.8-flash", "contents": [{"role": "user", "parts": [{"text": "Hi"}]}]}
+    answer = {"candidates": [{"content": {"role": "model", "parts": [{"text": "Ahoy"}]}, "finishReason": "STOP"}]}
+    attributes = logs.openinference(body | {"generation_config": settings}, answer)
+    span = logs.span(attributes | {"llm.invocation_parameters": logs.text(settings)})
+    translate("openai-chat", save("spans.jsonl", span), "-o", "out.jsonl")
+    (line,) = load("out.jsonl")
+    assert (line["request"]["temperature"], line["request"]["max_tokens"], line["losses"]) == (0.2, 100, [])

@@ -49,7 +49,8 @@ def _request(attributes: Json, members: Json, is_cut: bool) -> Exchange:
         return langchain.read_request(messages, members, metadata)
     is_responses_prompt = "model" in body and isinstance(body.get("input"), str)
     if is_responses_prompt or any(is_turns(body.get(name)) for name in CONVERSATION_MEMBERS):
-        return logged_request(body, members, provider)
+        in_config = as_object(body.get("generation_config"))  # Gemini's parameters repeat these
+        return logged_request(body, {name: members[name] for name in members if name not in in_config}, provider)
 
     if is_cut:
         raise Rejected("not-replayable", CUT)
