@@ -211,6 +211,21 @@ def test_an_answer_is_not_trained_if_either_of_its_two_spans_says_that_it_was_cu
     assert list(api.translate(source, "openai-chat", layout="fine-tuning")) == []
 
 
+def test_an_answer_is_not_trained_if_another_tracer_says_that_it_was_cut():
+    cut = logs.genai() | {"gen_ai.response.finish_reasons": ["length"], "logfire.span_type": "span"}
+    spans = (
+        logs.span(each, spanId=f"0{at}" * 8, startTimeUnixNano=str(NOON))
+        for at, each in enumerate((logs.genai(), cut), 1)
+    )
+    assert translate("openai-chat", "--as", "fine-tuning", save("in.jsonl", *spans)).lines == []
+
+
+def test_a_good_second_try_is_trained_though_the_first_under_the_same_parent_was_cut():
+    cut = logs.span(logs.genai() | {"gen_ai.response.finish_reasons": ["length"]}, parentSpanId="01" * 8)
+    again = logs.span(logs.genai(), spanId="02" * 8, parentSpanId="01" * 8)
+    assert len(translate("openai-chat", "--as", "fine-tuning", save("in.jsonl", cut, again)).lines) == 1
+
+
 def test_every_message_about_a_span_names_it():
     broken = logs.span(logs.genai() | {"gen_ai.input.messages": "[{"}, spanId="0b" * 8)
     lossy = logs.span(logs.genai() | {"gen_ai.request.seed": 1}, spanId="0c" * 8)

@@ -36,29 +36,27 @@ class SeenCalls:
         """Notes the call, and says whether it was noted before."""
         if identity is None:
             return False
-        if self._repeats_ids(identity):
-            return True
-        return identity.sighting is not None and self._repeats_sighting(identity.sighting)
-
-    def _repeats_ids(self, identity: Identity) -> bool:
-        """Of two nested spans either may come first. Spans that only share their parent are two calls."""
-        signs, notes = [identity.call, b"within" + identity.span], [identity.call, b"span" + identity.span]
-        if identity.parent:
-            signs.append(b"span" + identity.parent)
-            notes.append(b"within" + identity.parent)
-        query = f"SELECT 1 FROM seen_calls WHERE identity IN ({', '.join('?' * len(signs))})"
-        was_noted = self._database.execute(query, signs).fetchone() is not None
+        was_noted = identity in self
+        notes = [identity.call, b"span" + identity.span, *([b"within" + identity.parent] if identity.parent else [])]
         self._database.executemany("INSERT OR IGNORE INTO seen_calls VALUES (?)", ((note,) for note in notes))
+        # A repeat's sighting is not noted. So alike calls at one time all come from the tracer that was read first.
+        if not was_noted and (sighting := identity.sighting) and (seconds := seconds_of(sighting)):
+            row = (sighting.gist, *seconds, sighting.tracer, sighting.answer_id, sighting.model)
+            self._database.execute("INSERT INTO sightings VALUES (?, ?, ?, ?, ?, ?)", row)
         return was_noted
 
-    def _repeats_sighting(self, sighting: Sighting) -> bool:
-        """A repeat is not noted. So several alike calls at one time all come from the tracer that was read first."""
+    def __contains__(self, identity: Identity) -> bool:
+        return self._has_ids(identity) or (identity.sighting is not None and self._has_sighting(identity.sighting))
+
+    def _has_ids(self, identity: Identity) -> bool:
+        """Of two nested spans either may come first. Spans that only share their parent are two calls."""
+        signs = [identity.call, b"within" + identity.span, *([b"span" + identity.parent] if identity.parent else [])]
+        query = f"SELECT 1 FROM seen_calls WHERE identity IN ({', '.join('?' * len(signs))})"
+        return self._database.execute(query, signs).fetchone() is not None
+
+    def _has_sighting(self, sighting: Sighting) -> bool:
         if not (seconds := seconds_of(sighting)):
             return False
         start, end = seconds
         others = self._database.execute(_BY_OTHER_TRACERS, (sighting.gist, end, start, sighting.tracer)).fetchall()
-        if any(is_same_answer(sighting, *other) for other in others):
-            return True
-        row = (sighting.gist, start, end, sighting.tracer, sighting.answer_id, sighting.model)
-        self._database.execute("INSERT INTO sightings VALUES (?, ?, ?, ?, ?, ?)", row)
-        return False
+        return any(is_same_answer(sighting, *other) for other in others)

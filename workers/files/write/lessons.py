@@ -15,7 +15,7 @@ until the input ends. Then, in their order:
     is new                                    It is written. Its earlier lessons that were trained get `weight: 0`.
 
 A call that was skipped for its answer (bad_answers.py) leaves a bad lesson, which gets `weight: 0` in later calls.
-So does a call whose other span, around it or within it, was skipped so: one tracer may not have saved the ending.
+So does a call whose record by another tracer was skipped so, since this tracer may not have saved the ending.
 
 Only Chat has weights. In another format, conversations that branch train their common answers again, and that is noted.
 """
@@ -32,9 +32,11 @@ from milena.ir import parse_json
 from milena.ir.formats import get_format
 from milena.ir.model import FunctionTool, Media, Part, Refusal, Text, ToolCall, ToolResult
 from milena.workers.exchanges.exchange import json_line
+from milena.workers.exchanges.identity import Identity
 from milena.workers.exchanges.json_text import parse, parsed
 from milena.workers.files.batch.id_tables import IdTable
 from milena.workers.files.outcome import RecordOutcome, Settled
+from milena.workers.files.read.repeats import SeenCalls
 from milena.workers.files.records import FileRecord
 
 _SHARED = "an example shares earlier answers with another, and the target has no weights, so they are trained again"
@@ -65,47 +67,40 @@ def _meaning(parts: list[Part]) -> list[object]:
     return meaning
 
 
-def _spans(outcome: RecordOutcome) -> list[str]:
-    """Two spans of one call have one of these in common."""
-    identity = outcome.call.identity
-    return [digest.hex() for digest in (identity.span, identity.parent) if digest] if identity else []
-
-
 class LoggedExamples:
     def __init__(self, target: str) -> None:
         self._has_weights = target == "openai-chat"
         self._continued = IdTable()
         self._trained = IdTable()
         self._bad = IdTable()
-        self._bad_spans = IdTable()
+        self._bad_calls = SeenCalls()
         self._waiting = sqlite3.connect("")  # a private temporary file, so what is unpickled is this run's own
-        self._waiting.execute("CREATE TABLE examples (lessons TEXT, spans TEXT, example BLOB)")
+        self._waiting.execute("CREATE TABLE examples (lessons TEXT, identity BLOB, example BLOB)")
 
     def holds(self, record: FileRecord, outcome: RecordOutcome) -> bool:
         """Whether this is an example, which then waits for `settled`."""
         if outcome.problem or not outcome.lessons:
             return False
         example = pickle.dumps((msgspec.structs.replace(record, text=""), outcome))
-        row = (" ".join(outcome.lessons), " ".join(_spans(outcome)), example)
+        row = (" ".join(outcome.lessons), pickle.dumps(outcome.call.identity), example)
         self._waiting.execute("INSERT INTO examples VALUES (?, ?, ?)", row)
         return True
 
     def note_bad(self, outcome: RecordOutcome) -> None:
         if outcome.problem and outcome.lessons:
             self._bad.add(outcome.lessons[0])
-            for span in _spans(outcome):
-                self._bad_spans.add(span)
+            self._bad_calls.repeats(outcome.call.identity)
 
     def settled(self) -> Iterator[Settled]:
-        for lessons, spans in self._waiting.execute("SELECT lessons, spans FROM examples WHERE spans != ''"):
-            if self._has_a_bad_span(spans.split()):
+        for lessons, identity in self._waiting.execute("SELECT lessons, identity FROM examples"):
+            if self._is_bad_elsewhere(pickle.loads(identity)):
                 self._bad.add(lessons.split()[-1])
-        for lessons, spans in self._waiting.execute("SELECT lessons, spans FROM examples"):
-            if not self._has_a_bad_span(spans.split()):
+        for lessons, identity in self._waiting.execute("SELECT lessons, identity FROM examples"):
+            if not self._is_bad_elsewhere(pickle.loads(identity)):
                 self._note_continued(lessons.split())
         for (example,) in self._waiting.execute("SELECT example FROM examples ORDER BY rowid"):
             record, outcome = pickle.loads(example)
-            if self._has_a_bad_span(_spans(outcome)):
+            if self._is_bad_elsewhere(outcome.call.identity):
                 yield record, outcome.skipped_as("another span of this call says that its answer was not a good one")
             elif self._would_train_bad(outcome.lessons):
                 yield record, outcome.skipped_as("it follows a bad answer, which the target has no weight to leave out")
@@ -115,11 +110,11 @@ class LoggedExamples:
                 yield record, outcome.skipped_as("an earlier call has the same conversation and answer")
             else:
                 yield record, self._without_repeats(outcome)
-        for table in (self._continued, self._trained, self._bad, self._bad_spans, self._waiting):
+        for table in (self._continued, self._trained, self._bad, self._waiting):
             table.close()
 
-    def _has_a_bad_span(self, spans: list[str]) -> bool:
-        return any(span in self._bad_spans for span in spans)
+    def _is_bad_elsewhere(self, identity: Identity | None) -> bool:
+        return identity is not None and identity in self._bad_calls
 
     def _would_train_bad(self, lessons: Sequence[str]) -> bool:
         return not self._has_weights and any(lesson in self._bad for lesson in lessons[:-1])
