@@ -2,6 +2,8 @@
 
 import time
 
+import msgspec
+
 from milena.ir import ErrorClass
 from milena.topics.attempts import Account, AttemptRecord, Outcome
 from milena.topics.config.providers import Provider
@@ -12,16 +14,39 @@ from milena.workers.executor.attempt import Attempt
 _REFUSALS = (ErrorClass.INVALID_REQUEST, ErrorClass.PERMISSION, ErrorClass.QUOTA, ErrorClass.RATE_LIMIT)
 
 
+class _HandedOver(msgspec.Struct):
+    """Its version is in its key on the handovers topic."""
+
+    attempts: list[AttemptRecord]
+    faults: int
+
+
 class CallAccount:
     def __init__(self, provider: str, request: Envelope) -> None:
         self._provider, self._request = provider, request
         self._attempts: list[AttemptRecord] = []
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._attempts
+
+    @property
+    def is_billed(self) -> bool:
+        return any(attempt.usage or attempt.cost_dollars for attempt in self._attempts)
+
+    def for_next_owner(self, faults: int) -> bytes:
+        return msgspec.json.encode(_HandedOver(self._attempts, faults))
+
+    def take_over(self, encoded: bytes) -> int:
+        """From `for_next_owner`. Gives the number of attempts that the call has used up."""
+        earlier = msgspec.json.decode(encoded, type=_HandedOver)
+        self._attempts = earlier.attempts
+        return earlier.faults
+
     def note_crash(self) -> None:
         """An earlier owner of the partition had begun the call. What came of that is not known."""
-        self._attempts.append(
-            AttemptRecord(provider=self._provider, model=self._request.model, status=None, cause="crash")
-        )
+        lost = AttemptRecord(provider=self._provider, model=self._request.model, status=None, cause="crash")
+        add_attempt(self._attempts, lost)
 
     def note(self, attempt: Attempt, settings: Provider, cause: str | None) -> AttemptRecord:
         """For an attempt that is over, however it ended."""

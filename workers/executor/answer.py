@@ -88,6 +88,10 @@ class AnswerWriter:
         """Its error is for its caller's own limits, and says nothing of the provider."""
         self._shared.rejected = code
 
+    def drop_callers_headers(self) -> None:
+        """For an error that they leave no room for."""
+        self._shared.others = []
+
     async def write_chunk(self, data: bytes, at_once: bool) -> None:
         if self._is_refused:
             raise Unsendable(_REFUSED)

@@ -27,7 +27,7 @@ from milena.workers.executor.account import CallAccount
 from milena.workers.executor.answer import AnswerWriter, Gatherer
 from milena.workers.executor.attempt import Attempt, Delivery, Failure
 from milena.workers.executor.call_quota import CallQuota
-from milena.workers.executor.notices import Notices
+from milena.workers.executor.notices import Notices, attempts_key
 from milena.workers.executor.originals import Originals
 from milena.workers.executor.partition import OwnedPartition
 from milena.workers.executor.progress import Stage, Started
@@ -112,15 +112,24 @@ class ProviderCall:
                 event = await self._handle(event)
         except Unsendable:
             log.error("a request's headers leave no room for its answer", extra=self._log_facts())
-            self._partition.finish(self._record.offset)
+            self._finish()
+        finally:
+            vars(self).pop("_attempt", None)  # The two would keep each other, and the body, until a collection.
 
     async def _first_event(self) -> Event:
         partition, offset = self._partition, self._record.offset
         verdict = await partition.verdict_on_claim(offset) if partition.progress.unfinished[offset] else "waiting"
+        if earlier := self._services.notices.earlier_attempts(self._record):
+            self._state = self._state._replace(faults=self._account.take_over(earlier))
+            self._quota.note_earlier_start()
+            partition.saved_attempts.add(attempts_key(self._record))
         if verdict == "finished" or not self._request.is_to_be_executed:
             return Event.NOT_TO_BE_MADE
         if isinstance(verdict, Started):
             self._account.note_crash()
+            # A whole answer is charged before it is written, and a stream only at its end.
+            if verdict.stage is Stage.CALLING or (verdict.stage is Stage.ANSWERING and self._request.stream):
+                self._quota.charge_lost_attempt(self._services.provider)
         if isinstance(verdict, Started) and verdict.stage in _EVENT_OF_LOST_STAGE:
             # It keeps the lost owner's mark and attempt, so that if this owner is lost too, the next does the same.
             partition.progress.unfinished[offset], self._epoch = verdict, verdict.epoch
@@ -151,6 +160,9 @@ class ProviderCall:
             case Action.FETCH_ORIGINAL:
                 return await self._prepare_failover()
             case Action.MARK_WAITING:
+                if not self._account.is_empty:
+                    attempts = self._account.for_next_owner(self._state.faults)
+                    partition.note_attempts(attempts_key(self._record), attempts, self._account.is_billed)
                 partition.mark_waiting(offset)
             case Action.SAVE_ANSWERING:
                 if not self._is_answering:
@@ -176,10 +188,14 @@ class ProviderCall:
             case Action.WRITE_CUT:
                 await self._writer.write_last(self._writer.cut())
             case Action.FINISH:
-                partition.finish(offset)
+                self._finish()
             case _:
                 assert_never(action)
         return None
+
+    def _finish(self) -> None:
+        self._partition.forget_attempts(attempts_key(self._record))
+        self._partition.finish(self._record.offset)
 
     async def _unless_stopped(self, wait: Callable[[], Awaitable[Event | Failed]]) -> Event | Failed:
         if self._header_fault:
@@ -358,7 +374,12 @@ class ProviderCall:
         try:
             records = self._writer.whole("error", failure.body, failure.status, failure.retry_after)
         except Unsendable:
-            records = self._writer.whole("error", self._last_failure(0).body, failure.status, failure.retry_after)
+            short = self._last_failure(0).body
+            try:
+                records = self._writer.whole("error", short, failure.status, failure.retry_after)
+            except Unsendable:  # The call may have been paid for, and must still reach the ledger.
+                self._writer.drop_callers_headers()
+                records = self._writer.whole("error", short, failure.status, failure.retry_after)
         return Delivery(records, None, failure.error_class)
 
     async def _end_refused(self, ending: Delivery) -> Delivery:

@@ -5,7 +5,8 @@ checked again when its turn comes, and only then counts for the rate. An attempt
 cost. So a budget is overshot only by the calls that were under way.
 
 What a provider has not reported is estimated from the length of the text. Otherwise a caller could have its answers for
-nothing, by hanging up just before each stream's usage.
+nothing, by hanging up just before each stream's usage. So is an attempt that a crash cut off, by the executor that
+finds its mark. Otherwise executors that keep crashing would spend without limit.
 """
 
 import asyncio
@@ -24,6 +25,8 @@ from milena.workers.executor.quotas import Quotas
 from milena.workers.executor.throttle import Permit, Throttle, Ticket
 
 _BYTES_IN_A_TOKEN: Final = 3  # Most text has more, so an estimate errs on the budget's side.
+_TOKENS_OF_A_LOST_ANSWER: Final = 1000  # unless its request allows fewer
+_OUTPUT_LIMIT: Final = re.compile(rb'"max_?(?:output_?|completion_)?tokens"\s*:\s*(\d{1,9})', re.IGNORECASE)
 _WRITTEN_BY_MODEL: Final = re.compile(
     rb'"(?:text|content|delta|thinking|reasoning|reasoning_content|arguments|partial_json|input)"\s*:\s*'
     rb'"([^"\\]*+(?:\\.[^"\\]*+)*+)"'
@@ -91,6 +94,16 @@ class CallQuota:
             is_over_budget = self.has_budget and quotas.spent_period(caller) is not None
             self._was_withheld = is_over_budget or not (self._is_counted or quotas.seconds_until_room(caller) == 0)
         return self._was_withheld
+
+    def note_earlier_start(self) -> None:
+        """Another executor has counted it for the rate."""
+        self._is_counted = True
+
+    def charge_lost_attempt(self, provider: Provider) -> None:
+        if self.has_budget:
+            limit = _OUTPUT_LIMIT.search(self._ticket.body)
+            tokens = min(int(limit[1]), _TOKENS_OF_A_LOST_ANSWER) if limit else _TOKENS_OF_A_LOST_ANSWER
+            self.unconfirmed = self._quotas.charge(self._caller, self._estimate(provider, Tokens(0, tokens), True))
 
     def note_output(self, data: bytes) -> None:
         """Takes each chunk, or a whole answer."""

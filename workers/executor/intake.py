@@ -9,6 +9,9 @@ that lane's requests, until it has caught up.
 
 So an interactive call is taken up as soon as it is written, whatever lies before it, and a model that is down holds up
 only its own calls. A backlog is read twice, which costs far less than its calls do. With no backlog, nothing is.
+
+A lane may have fallen behind before there were `[callers]`. Its task then *sorts* the requests of that stretch: it
+offers each to an *early* lane of its caller, just as the consumer does, and that lane never passes the task.
 """
 
 import asyncio
@@ -25,6 +28,7 @@ from milena.topics.kafka.rereader import Rereader
 from milena.workers.executor.call import ProviderCall, ProviderServices
 from milena.workers.executor.notices import CallName, jobs_of
 from milena.workers.executor.partition import OwnedPartition
+from milena.workers.executor.progress import PartitionProgress
 
 MOST_LANES_BEHIND: Final = 64  # in one partition. Beyond that its reading pauses.
 
@@ -42,7 +46,7 @@ _CROWDED_METADATA: Final = (3000, 2400, 2400)
 _METADATA_OF_A_CALL: Final = 3  # at most. It is counted until a commit shows the true size.
 
 
-def lane_of(record: TopicRecord, by_caller_from: int | None = None) -> int:
+def lane_of(record: TopicRecord, by_caller_from: int | None = None, is_early: bool = False) -> int:
     """Commits store these numbers, so the same record must give the same one in every release."""
     found = dict(record.headers)
     priority, deadline = found.get(PRIORITY), found.get(DEADLINE) or b""
@@ -54,11 +58,15 @@ def lane_of(record: TopicRecord, by_caller_from: int | None = None) -> int:
     seconds = max(int(deadline[:18]) - record.timestamp, 0) // 1000 if deadline.isdigit() else 0
     # A call that can fail over must not lie behind those that wait out an outage.
     kind = seconds.bit_length() + (64 if found.get(FALLBACKS) else 0)
-    name = found.get(MODEL) or b""
-    if by_caller_from is not None and record.offset >= by_caller_from:
+    name = (found.get(MODEL) or b"") + (b" early" if is_early else b"")
+    if is_early or (by_caller_from is not None and record.offset >= by_caller_from):
         with suppress(TranslationError):
             name += b" " + read_context((found.get(CONTEXT) or b"").decode(errors="replace"))[1].caller_name.encode()
     return crc32(name, kind) // 4 * _URGENCIES + urgency
+
+
+def _early_lane(progress: PartitionProgress, record: TopicRecord) -> int | None:
+    return lane_of(record, is_early=True) if record.offset < (progress.by_caller_from or 0) else None
 
 
 class Intake:
@@ -85,8 +93,10 @@ class Intake:
             progress.by_caller_from = 0 if self._services.config.callers else None
         elif progress.by_caller_from is None and self._services.config.callers:
             progress.by_caller_from = record.offset
-        lane = lane_of(record, progress.by_caller_from)
-        if lane in progress.behind:
+        self._offer_to(lane_of(record, progress.by_caller_from), partition, record)
+
+    def _offer_to(self, lane: int, partition: OwnedPartition, record: TopicRecord) -> None:
+        if lane in partition.progress.behind:
             return
         if self._room_in(partition, lane) > 0:
             self._take_up(partition, record, lane)
@@ -118,13 +128,35 @@ class Intake:
                 async for record in records:
                     if record.offset >= end:
                         break
-                    if lane_of(record, progress.by_caller_from) == lane:
+                    own_lane = lane_of(record, progress.by_caller_from)
+                    if own_lane == lane:
+                        await self._take_up_or_sort(partition, record, lane)
+                    elif _early_lane(progress, record) == lane:
+                        if record.offset >= progress.behind.get(own_lane, end):  # It has yet to be sorted.
+                            partition.note_lane(lane, None)
+                            return
                         while self._room_in(partition, lane) <= 0:
                             await self._room_came[lane].wait()
                         self._take_up(partition, record, lane)
                     progress.behind[lane] = record.offset + 1
             partition.note_lane(lane, end)
         partition.note_lane(lane, None)
+
+    async def _take_up_or_sort(self, partition: OwnedPartition, record: TopicRecord, lane: int) -> None:
+        progress = partition.progress
+        while True:
+            if progress.by_caller_from is None and self._services.config.callers:
+                progress.by_caller_from = progress.next_offset
+            early = _early_lane(progress, record)
+            if early is None and self._room_in(partition, lane) > 0:
+                self._take_up(partition, record, lane)
+                return
+            if early is not None:
+                may_fall_behind = early in progress.behind or len(progress.behind) < MOST_LANES_BEHIND
+                if may_fall_behind or self._room_in(partition, early) > 0:
+                    self._offer_to(early, partition, record)
+                    return
+            await self._room_came[lane].wait()
 
     async def _take_up_unfinished(self, partition: OwnedPartition, offsets: list[int]) -> None:
         """These wait for no room, since those that an earlier owner started hold slots until they are settled."""

@@ -2,7 +2,8 @@
 
 An executor that has lost a partition can no longer commit to it, but its calls there go on. So it reports their
 progress on the handovers topic, under the partition and its own epoch. The partition's new owner waits for those
-reports, and takes the calls over only if they stop coming.
+reports, and takes the calls over only if they stop coming. A call that it hands over between two attempts has a record
+of its own there, with those that it has had. An empty one follows when the call has ended.
 
 A caller cancels a call by writing its id to the cancellations topic, or on the default route only its key. The request
 may still be far back in a backlog, so cancellations are remembered. Keys are used again, so one that names only a key
@@ -32,6 +33,7 @@ from milena.workers.executor.progress import PartitionProgress
 _REMEMBERED_CANCELLATIONS = 200_000
 _REMEMBERED_EPOCHS = 64  # of each partition
 _LONGEST_KEY = 1024
+_ATTEMPTS_KEY = b"milena:attempts:1:"  # No topic's name has a colon, so no handover's key begins like this.
 
 CallName = str | bytes | Job  # a call's id, its request's key, or its job
 
@@ -44,6 +46,11 @@ class Handover(NamedTuple):
 def handover_record(config: Config, partition: TopicPartition, progress: PartitionProgress) -> OutgoingRecord:
     key = f"{partition.topic}/{partition.partition}/{progress.epoch}"
     return OutgoingRecord(config.handovers_topic, key.encode(), progress.encode().encode(), [], partition=0)
+
+
+def attempts_key(request: TopicRecord) -> bytes:
+    """The timestamp tells it from a request at the same place in a topic that has been made again."""
+    return _ATTEMPTS_KEY + f"{request.topic}/{request.partition}/{request.offset}@{request.timestamp}".encode()
 
 
 def jobs_of(call: CallFacts) -> list[Job]:
@@ -60,6 +67,7 @@ class Notices:
         self._cancelled_at: dict[CallName, int] = {}
         self._jobs_cancelled_at: dict[Job, int] = {}  # Apart, so that no flood of cancellations pushes one out.
         self._handovers: defaultdict[TopicPartition, dict[int, Handover]] = defaultdict(dict)
+        self._attempts: dict[bytes, bytes] = {}
 
     async def open(self, resources: AsyncExitStack) -> None:
         config = self._config
@@ -98,6 +106,9 @@ class Notices:
     def handover(self, partition: TopicPartition, epoch: int) -> Handover | None:
         return self._handovers[partition].get(epoch)
 
+    def earlier_attempts(self, request: TopicRecord) -> bytes | None:
+        return self._attempts.get(attempts_key(request))
+
     @property
     def topics_served(self) -> set[str]:
         """The providers' topics that any executor has worked on."""
@@ -111,6 +122,10 @@ class Notices:
         if record.topic == self._config.cancellations_topic:
             named = last_header(record.headers, CALL_ID)
             self._note_cancellation(named.decode(errors="replace") if named else record.key, record.timestamp)
+        elif record.key and record.key.startswith(_ATTEMPTS_KEY):
+            self._attempts.pop(record.key, None)
+            if record.value:
+                self._attempts[record.key] = record.value
         elif job := Job.cancelled_by(record.key):
             self._jobs_cancelled_at[job] = max(record.timestamp, self._jobs_cancelled_at.get(job, 0))
             for listener in self.on_cancellation:

@@ -44,6 +44,12 @@ class OwnedPartition:
         self.was_lost_in_silence = False
         """The next owner may have taken this one for crashed, and be making its calls again."""
         self.metadata_size = 0
+        self.attempts_to_save: dict[bytes, bytes] = {}
+        """For the handovers topic, by their keys there."""
+        self.attempts_to_hand_over: dict[bytes, bytes] = {}
+        """These go there only if the partition is given up. Most calls end where they began."""
+        self.saved_attempts: set[bytes] = set()
+        """The keys that have a value there, of calls that have not ended."""
         self._on_change = on_change
         self._awaiting_save: list[tuple[int, asyncio.Future[None]]] = []
         self._claims: dict[int, asyncio.Future[Verdict]] = {}
@@ -90,6 +96,18 @@ class OwnedPartition:
     def mark_waiting(self, offset: int) -> None:
         self.progress.unfinished[offset] = None
         self._changed()
+
+    def note_attempts(self, key: bytes, attempts: bytes, is_billed: bool) -> None:
+        """Of a call that waits again. A bill is saved at once, so that it outlasts a crash too."""
+        self.attempts_to_hand_over.pop(key, None)
+        (self.attempts_to_save if is_billed else self.attempts_to_hand_over)[key] = attempts
+
+    def forget_attempts(self, key: bytes) -> None:
+        self.attempts_to_hand_over.pop(key, None)
+        self.attempts_to_save.pop(key, None)
+        if key in self.saved_attempts:
+            self.saved_attempts.remove(key)
+            self.attempts_to_save[key] = b""
 
     def mark(self, offset: int, stage: Stage) -> None:
         self.progress.unfinished[offset] = Started(self.progress.epoch, stage)

@@ -63,7 +63,7 @@ class PartitionProgress:
     behind: dict[int, int] = field(default_factory=dict)
     """For each lane whose requests are being passed over, the offset from which they have yet to be taken up."""
     by_caller_from: int | None = None
-    """The offset from which each caller has lanes of its own. Those that were behind before it keep their requests."""
+    """The offset from which each caller has lanes of its own. What was behind before it goes to early lanes."""
 
     @property
     def committed_offset(self) -> int:

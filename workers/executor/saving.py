@@ -3,7 +3,8 @@
 While a partition is owned, its progress is committed. One commit is under way at a time, and takes all that has changed
 since the last, so the cost stays level however many calls finish. It is sent at once if a call is waiting for it.
 
-Once a partition has been given up, its progress goes to the handovers topic until its last call has ended.
+Once a partition has been given up, its progress goes to the handovers topic until its last call has ended. The
+attempts of its calls that wait go before it, so whoever takes such a call up knows them.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ from contextlib import suppress
 from aiokafka import TopicPartition, errors
 
 from milena.topics.kafka.clients import Consumer
+from milena.topics.kafka.sender import OutgoingRecord
 from milena.workers.executor.call import ProviderServices
 from milena.workers.executor.notices import handover_record
 from milena.workers.executor.partition import SILENCE_SECONDS, OwnedPartition
@@ -84,6 +86,8 @@ class ProgressSaver:
             await _wait(self._awaited, _GATHER_SECONDS)
             self._changed.clear()
             self._awaited.clear()
+            for partition in list(self._owned.values()):
+                await self._write_attempts(partition)
             now = time.monotonic()
             due = [
                 each
@@ -151,7 +155,16 @@ class ProgressSaver:
 
     async def _report(self, partition: OwnedPartition) -> asyncio.Future[None]:
         services = self._services
+        await self._write_attempts(partition)
         return await services.sender.enqueue(handover_record(services.config, partition.name, partition.progress))
+
+    async def _write_attempts(self, partition: OwnedPartition) -> None:
+        topic = self._services.config.handovers_topic
+        while unsaved := partition.attempts_to_save or (not partition.is_owned and partition.attempts_to_hand_over):
+            key, value = unsaved.popitem()
+            if value:
+                partition.saved_attempts.add(key)
+            await self._services.sender.enqueue(OutgoingRecord(topic, key, value, [], partition=0))
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:

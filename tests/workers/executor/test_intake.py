@@ -32,7 +32,7 @@ def take_up(monkeypatch):
 
         def new_call(services, partition, record):
             async def run():
-                if dict(record.headers)["llm-model"] != b"up":
+                if dict(record.headers)["llm-model"] != b"up" or record.value == b"held":
                     await asyncio.Event().wait()
                 partition.finish(record.offset)
 
@@ -58,6 +58,7 @@ def take_up(monkeypatch):
             taker.offer(partition, record)
             if record.offset % records_a_commit == 0:
                 await commit()
+        services.config.callers = {"night": None} if len(log) in callers_from else {}
         for _ in range(150):
             await commit()
         assert len(taken) == len(set(taken))
@@ -93,8 +94,8 @@ def test_a_call_with_a_fallback_is_taken_up_behind_a_backlog_that_waits_out_an_o
     assert 1500 in taken
 
 
-def of_caller(name, model):
-    return request(model, context=write_context(Context("openai-chat"), CallFacts(route=name)))
+def of_caller(name, model, value=b""):
+    return request(model, value, context=write_context(Context("openai-chat"), CallFacts(route=name)))
 
 
 @pytest.mark.parametrize("ruled", [range(9999), range(600, 9999), range(1000)], ids=["always", "added", "removed"])
@@ -103,6 +104,13 @@ def test_a_callers_backlog_holds_up_no_other_and_loses_no_call_as_callers_are_co
     assert 1500 in taken and 1499 not in taken
     taken, _ = take_up([of_caller(name, "up") for name in ("night", "day")] * 1500, 3000, ruled)
     assert len(taken) == 3000
+
+
+@pytest.mark.parametrize("ruled_from", [2500, 4500], ids=["as it is read", "after it was read"])
+def test_a_backlog_from_before_there_were_callers_is_sorted_by_caller_too(take_up, ruled_from):
+    mixed = [of_caller("night", "up", b"held"), of_caller("day", "up"), of_caller("dawn", "up")] * 1500
+    taken, _ = take_up(mixed, callers_from=range(ruled_from, 9999))
+    assert taken >= {offset for offset in range(4500) if offset % 3} and len(taken) < 4500
 
 
 def test_a_commit_keeps_the_callers_lanes_and_is_new_to_older_executors_only_if_it_has_some():
