@@ -1,6 +1,6 @@
 """`milena gateway`: an HTTP door to the pipeline, for clients that know only a provider's API. It calls no provider.
 
-service.py      starts and stops it
+service.py      starts and stops it, and draining.py lets the calls under way finish
 handler.py      one HTTP request, from its path to its answer; start here
 access.py       who may call; signature.py checks AWS's signatures
 bodies.py       reading and unpacking requests, in bounded time and memory

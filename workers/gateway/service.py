@@ -19,6 +19,7 @@ from milena.topics.kafka.waiting import once_reachable
 from milena.workers.gateway.access import Access
 from milena.workers.gateway.bodies import Bodies
 from milena.workers.gateway.clients import Clients
+from milena.workers.gateway.draining import Draining
 from milena.workers.gateway.handler import Handler
 from milena.workers.gateway.presence import Presence
 from milena.workers.gateway.sdk_retries import SdkRetries
@@ -97,8 +98,9 @@ async def run_gateway(
         metrics = GatewayMetrics(route, formats, lambda: GatewayStatus(presence.reaches_kafka, presence.present))
         metrics.start_at_zero(list(config.gateway.keys) or [route], config.providers)
         handler = Handler(config, clients, formats, access, presence, metrics, Bodies(config), SdkRetries())
+        draining = Draining(handler)
         server = web.Server(
-            handler,
+            draining,
             handler_cancellation=True,
             auto_decompress=False,
             access_log=None,
@@ -126,8 +128,7 @@ async def run_gateway(
         while not (stopping.is_set() or watching.done() or trouble()):
             await asyncio.sleep(0.2)
         listener.close()
-        server.pre_shutdown()
-        await server.shutdown(config.gateway.timeout)
+        await draining.finish(server, config.gateway.timeout)
         if watching.done():
             watching.result()
         if cause := trouble():
