@@ -6,6 +6,7 @@ never reached one, is free. Any other that has no cost is *unpriced*, and makes 
 tokens, if it was the last, or if no other has a cost.
 """
 
+import logging
 from collections.abc import Sequence
 from functools import lru_cache
 from time import gmtime, strftime
@@ -27,6 +28,8 @@ MAX_TOKENS_AN_ANSWER: Final = 10**9  # A count comes from outside, and an absurd
 _LISTED_APART: Final = 16  # attempts. A batch call that waits out an outage may make thousands.
 _NEVER_SENT: Final = ("unreachable", "not-signed-in", "invalid_request")  # as causes of an attempt with no status
 _LAST_MILLISECOND: Final = 253_402_300_799_999  # of the year 9999. A sender may give a record any timestamp.
+
+log = logging.getLogger(__name__)
 
 
 class CallSubject(msgspec.Struct, gc=False):
@@ -69,7 +72,10 @@ def add_bill(
     attempt.usage = _tokens_of(usage) if usage else None
     if provider and (attempt.usage or _may_be_billed(attempt)):
         believed = usage if attempt.usage else None
-        attempt.cost_dollars = cost_in_dollars(provider, attempt.model or "", believed, at, charges)
+        try:
+            attempt.cost_dollars = cost_in_dollars(provider, attempt.model or "", believed, at, charges)
+        except Exception:  # A fault in pricing must cost neither the answer nor its record.
+            log.exception("an attempt could not be priced")
 
 
 def add_attempt(attempts: list[AttemptRecord], attempt: AttemptRecord) -> None:

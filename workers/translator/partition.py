@@ -10,7 +10,8 @@ Most records are chunks that simply continue a stream, and they skip all three. 
 chunk should have: those of the last one, with llm-seq one higher. A record with exactly those headers could only be
 judged CONTINUE_STREAM, so `handle` feeds it to the stream at once.
 
-No record may stop a partition. Whatever goes wrong with one, a fault in Milena included, makes it a dead letter.
+No record may stop a partition. Whatever goes wrong with one, a fault in Milena included, makes it a dead letter,
+and its call still gets an ending and a record in the ledger.
 
 `handle` stops at two kinds of record, and leaves it to the driver to go on. A *heavy* one is translated by another
 process (heavy_records.py). And before a chunk with no number may open a stream, the driver must find out whether that
@@ -71,6 +72,7 @@ from milena.workers.translator.unrouted import WAIT_SECONDS, UnroutedAnswers
 from milena.workers.translator.unwritten import UnwrittenRecords
 from milena.workers.translator.whole_records import (
     count_request_losses,
+    give_up,
     translate_answer,
     translate_failover,
     translate_request,
@@ -191,7 +193,22 @@ class PartitionTranslator:
         return self._publisher.for_call(received.route, received.envelope.call.id, received.envelope.call.caller)
 
     def _routing(self, received: InputRecord) -> Routing:
-        return resolve_routing(received, self._config, self._topic)
+        try:
+            return resolve_routing(received, self._config, self._topic)
+        except Exception as error:
+            envelope, context = received.envelope, received.context
+            targets = (context.format,) if context else envelope.to if envelope.kind == "request" else ()
+            return Routing(envelope.format, targets, context, RecordError.of(error))
+
+    def _translate_whole(
+        self, translate: Callable[[Publisher, InputRecord, Routing], object], received: InputRecord, routing: Routing
+    ) -> bool:
+        publisher = self._publisher_for(received)
+        try:
+            return bool(translate(publisher, received, routing))
+        except Exception as error:
+            give_up(publisher, received, routing, RecordError.of(error))
+            return False
 
     def _record_owed(self, key: bytes, state: Finished, account: bytes | None) -> Finished:
         record_owed(self._publisher, state.owed or b"", account)
@@ -218,7 +235,7 @@ class PartitionTranslator:
             return
         match action:
             case Decision.TRANSLATE_REQUEST:
-                translate_request(self._publisher_for(received), received, self._routing(received))
+                self._translate_whole(translate_request, received, self._routing(received))
             case Decision.TRANSLATE_FAILOVER:
                 self._translate_failover(received)
             case Decision.TRANSLATE_ANSWER:
@@ -303,7 +320,7 @@ class PartitionTranslator:
 
     def _translate_failover(self, received: InputRecord) -> None:
         routing = self._routing(received)
-        translate_failover(self._publisher_for(received), received, routing)
+        self._translate_whole(translate_failover, received, routing)
         if received.key:
             handed_back = Finished(routing.source, received.attempt, 0, 0, whole=True, failed=True, settled=True)
             handed_back.ended_at = int(time.time())
@@ -314,7 +331,7 @@ class PartitionTranslator:
         if isinstance(before, Finished) and received.envelope.call.id:
             follow_earlier_answer(before, received)
         routing = self._routing(received)
-        is_good = translate_answer(self._publisher_for(received), received, routing)
+        is_good = self._translate_whole(translate_answer, received, routing)
         if not received.key:
             return
         # Remembered so that an `end` after it is not taken for an empty stream, nor a repeat for a second one.

@@ -42,6 +42,11 @@ class Publisher:
         self.route, self.call_id = route, call_id
         self.caller = caller  # if the call is of a key at the gateway
         self.opening_offset = -1  # of the record that began its stream
+        # What a whole record has had so far, by its calls' branches, so that `give_up` repeats none of it.
+        self.forwarded: set[str | None] = set()
+        self.told: dict[str | None, bool] = {}  # True for an error
+        self.recorded: set[str | None] = set()
+        self.has_dead_letter = False
 
     def for_call(self, route: str | None, call_id: str | None, caller: str | None = None) -> "Publisher":
         """One that writes to that call's own route, and names the call in what it reports."""
@@ -181,6 +186,7 @@ class Publisher:
 
     def dead_letters(self, record: FetchedRecord, problems: dict[str, RecordError], targets: int) -> None:
         """One letter if every target failed, else one for each that did, so that a replay repeats no other."""
+        self.has_dead_letter = self.has_dead_letter or bool(problems)
         if problems and len(problems) == targets:
             self.dead_letter(record, next(iter(problems.values())))
         else:
@@ -197,6 +203,7 @@ class Publisher:
         """Write a call's record to the ledger, or leave it for unwritten.py to keep."""
         value, stats = record.encode(), self.outbox.stats
         stats.calls.append(record)
+        self.recorded.add(record.target)
         if not self.try_ledger(record.call_id, value):
             stats.unwritten.append(value)
 

@@ -18,6 +18,7 @@ from milena.ir.losses.report import loss_codes
 from milena.ir.native import replace
 from milena.topics.contract import CallFacts, Envelope, RecordLocation, branch_id
 from milena.workers.calls.accounting import Translated
+from milena.workers.calls.ledger import CallEnding
 from milena.workers.calls.preparing import PreparedRequest
 from milena.workers.calls.record_errors import RecordError
 from milena.workers.translator.call_endings import (
@@ -117,6 +118,7 @@ def translate_answer(publisher: Publisher, received: InputRecord, routing: Routi
                 publisher, key, target, envelope.attempt, envelope.model, envelope.passed_on(), partition
             )
             writer.close(result.data, result.outcome or "complete", result.losses)
+            publisher.told[envelope.call.branch] = result.outcome not in (None, "complete")
             usages.append((answered_by, result.usage))
             delivered.append(result)
             return Translated(target, result.losses)
@@ -146,6 +148,34 @@ def translate_answer(publisher: Publisher, received: InputRecord, routing: Routi
         elif cause := next(iter(problems.values()), None):
             record_answer(publisher, received, ending_in_problem(next(iter(problems)), cause, at), None)
     return bool(usages) and not (failed or errors or problems)
+
+
+def give_up(publisher: Publisher, received: InputRecord, routing: Routing, problem: RecordError) -> None:
+    """After a fault in Milena, at any point: each call that has not gone on to a provider gets what it still lacks."""
+    call, is_request = received.envelope.call, received.envelope.kind == "request"
+    is_shared = is_request and len(routing.targets) > 1
+    calls = {target: _branch_of(call, target) for target in routing.targets} if is_shared else {}
+    calls = calls or {routing.targets[0] if routing.targets else "": call}
+    ended = {target: each for target, each in calls.items() if each.branch not in publisher.forwarded}
+    is_answered = publisher.told.get(call.branch) is False
+    if not (publisher.has_dead_letter or is_answered):
+        publisher.count(received.record, received.envelope.kind, routing.source, None).rejected += len(ended)
+        publisher.dead_letters(received.record, dict.fromkeys(ended, problem), len(calls))
+
+    # The same fault may strike again, and the letter is then all that can be done.
+    with contextlib.suppress(Exception):
+        for target, each in ended.items():
+            caller = routing.source if is_request else target
+            if caller and each.branch not in publisher.told:
+                _send_error(publisher, received, caller, problem, each)
+    with contextlib.suppress(Exception):
+        unrecorded = {target: problem for target, each in ended.items() if each.branch not in publisher.recorded}
+        if unrecorded and is_request:
+            record_rejections(publisher, received, routing, unrecorded)
+        elif unrecorded and received.context:
+            at = received.record.timestamp
+            failed = ending_in_problem(received.context.format, problem, at)
+            record_answer(publisher, received, CallEnding("answered", at, 200) if is_answered else failed, None)
 
 
 def count_request_losses(publisher: Publisher, answer: InputRecord, routing: Routing) -> None:
@@ -185,6 +215,7 @@ def _send_request(publisher: Publisher, received: InputRecord, prepared: Prepare
     publisher.send(
         publisher.output_topic(prepared.name, "requests"), received.own_key, result.data, prepared.envelope.headers()
     )
+    publisher.forwarded.add(call.branch)
     publisher.outbox.stats.signatures(publisher.route, result.signatures)
     if call.provider and call.id:
         publisher.outbox.stats.providers_asked.add(call.provider)
@@ -199,7 +230,7 @@ def _for_each_target(
     if routing.problem:
         for target in routing.targets or (None,):
             publisher.count(record, kind, routing.source, target and publisher.config.format_of(target)).rejected += 1
-        publisher.dead_letter(record, routing.problem)
+        publisher.dead_letters(record, {"": routing.problem}, 1)
         return dict.fromkeys(routing.targets, routing.problem)
     problems = publisher.translate_each(received, kind, routing.source or "", routing.targets, translate)
     # For a refusal that its caller's SDK mends by itself, a letter would be a false alarm in each conversation.
@@ -224,6 +255,7 @@ def _send_answer(
     )
     headers = envelope.headers() + source.passed_on()
     publisher.send(publisher.output_topic(target, "responses"), key, result.data, headers, source.call.reply_partition)
+    publisher.told[source.call.branch] = has_failed
 
 
 def _send_error(

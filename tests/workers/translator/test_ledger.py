@@ -1,6 +1,7 @@
 """Each call gets one record in the ledger, however it ends. The answers are those of an executor of one's own."""
 
 import json
+import pkgutil
 from functools import partial
 
 import pytest
@@ -317,6 +318,60 @@ def test_a_rejected_request_is_a_call_unless_it_was_only_to_be_translated(worker
     assert {record.call_id for record in records} <= {answer.headers.get("llm-call-id") for answer in served.answers()}
     for record in records:
         assert (record.outcome, record.status, record.provider, record.cost_dollars) == ("rejected", 400, None, 0)
+
+
+def break_once(monkeypatch, name):
+    real, faults = pkgutil.resolve_name(f"milena.workers.{name}"), [ZeroDivisionError()]
+
+    def broken(*arguments):
+        if faults:
+            raise faults.pop()
+        return real(*arguments)
+
+    monkeypatch.setattr(f"milena.workers.{name}", broken)
+
+
+@pytest.mark.uncompiled
+@pytest.mark.parametrize(
+    ("fault", "to", "forwarded"),
+    [
+        ("translator.routing.choices_by_target", "claude", 0),
+        ("translator.whole_records._for_each_target", "claude/a,claude/b", 0),
+        ("translator.publisher.Publisher.report_losses", "claude", 1),
+        ("translator.publisher.Publisher.report_losses", "claude/a,claude/b", 1),
+    ],
+)
+def test_after_a_fault_in_milena_each_call_of_a_request_goes_on_or_ends_once(worker, monkeypatch, fault, to, forwarded):
+    break_once(monkeypatch, fault)
+    served = worker("milena.requests").send(("k", chat_request(seed=1), {"llm-format": "openai-chat", "llm-to": to}))
+    ended = len(to.split(",")) - forwarded
+    assert (len(served.requests("claude")), len(served.answers()), len(ledger(served))) == (forwarded, ended, ended)
+    assert served.reasons == ["internal-error"] * bool(ended)
+
+
+@pytest.mark.uncompiled
+@pytest.mark.parametrize(
+    ("fault", "is_streamed", "outcome", "cost"),
+    [
+        ("translator.partition.resolve_routing", False, "failed", 92),
+        ("translator.partition.resolve_routing", True, "failed", 92),
+        ("translator.whole_records.count_request_losses", False, "failed", 92),
+        ("translator.whole_records.ending_in_result", False, "answered", 92),
+        ("calls.ledger.cost_in_dollars", False, "answered", None),
+        ("calls.ledger.cost_in_dollars", True, "answered", None),
+    ],
+)
+def test_after_a_fault_in_milena_an_answer_has_one_ending_and_its_record(
+    worker, ask, monkeypatch, fault, is_streamed, outcome, cost
+):
+    copied = ask() | (account(tried(status=200, cost_dollars=cost), outcome="answered") if cost else {})
+    break_once(monkeypatch, fault)
+    served = worker().send(
+        *stream_records("k", CHUNKS, copied) if is_streamed else [("k", anthropic_message(), copied)]
+    )
+    (answer,), record = served.answers(), only_record(served)
+    assert (answer.headers["llm-kind"] == "response") == (outcome == "answered")
+    assert (record.outcome, record.cost_dollars) == (outcome, cost)
 
 
 def test_only_an_executors_answer_to_a_call_is_recorded(worker, ask):
