@@ -179,6 +179,8 @@ async def _original(config: Config, letter: StoredDeadLetter, overrides: Mapping
         changes[ACCOUNT] = RECORDED  # Its call has ended, and workers may have forgotten that.
     changes.update(overrides)
     left_out = {*changes, KEEP_FIRST}  # A replayed answer is meant to follow the error that its caller got.
+    if config.inputs[cause.topic].side == "requests":
+        left_out.add(CALL_ID)  # It is a new call. The first has its record in the ledger, and may have been cancelled.
     headers: Sequence[Header] = [
         *(header for header in original_headers(record.headers) if header[0] not in left_out),
         *changes.items(),

@@ -118,3 +118,5 @@ def test_a_replayed_answer_says_that_its_call_is_in_the_ledger(topic, kind, code
     letter = StoredDeadLetter(record, DeadLetter(code=code, message="", topic=topic, partition=0, offset=0), False)
     replayed = asyncio.run(_original(load_config(), letter, {}))
     assert (("llm-account", RECORDED) in replayed.headers) == has_its_record
+    is_a_new_call = kind == b"request"  # Its first has a record in the ledger, and may have been cancelled.
+    assert ("llm-call-id" not in dict(replayed.headers)) == is_a_new_call

@@ -33,6 +33,7 @@ _FRAMING_BYTES = 128  # What a batch and a record add around a key and a value, 
 _HEADER_FRAMING_BYTES = 10
 _LONGEST_STALL_SECONDS = 8
 _ABORT_SECONDS = 2
+_TRANSACTION_MS = 10_000
 _SILENT = "Kafka stopped confirming records. `milena check` may tell why."
 
 
@@ -226,7 +227,9 @@ class TransactionalSender(_Topics):
         self._id = transactional_id
 
     async def _start(self, resources: AsyncExitStack) -> None:
-        timeout_ms = self._config.kafka.transaction_timeout_ms
+        # A command that is killed in mid-transaction holds up its partitions for so long. Nothing restarts it.
+        of_workers = self._config.kafka.transaction_timeout_ms
+        timeout_ms = max(min(of_workers, _TRANSACTION_MS), of_workers // 6)
         self._writer = TransactionalWriter(self._cluster, self._id, self._config.group_id, timeout_ms)
         await self._writer.fence()
 

@@ -2,7 +2,8 @@
 
 1. The ledger says which calls failed, and where their requests lie.
 2. The run takes a transactional id that all runs share. That shuts out any other, and settles what a killed one began.
-3. It strikes out the calls that have a receipt. No more receipts can come, except from this run.
+3. It strikes out the calls that have a receipt. No more receipts can come, except from this run. It also strikes out
+   those that their senders have made again, as `milena run` does. Until such a repeat ends, only its input shows it.
 4. It writes each remaining request to its input again, in one transaction with its receipt.
 
 A run that is shut out waits a little, and goes back to step 2. A request's topic decides its caller, so the new call is
@@ -28,6 +29,7 @@ from milena.topics.contract import (
     WANTS_KEEP_ALIVES,
     Header,
     RecordLocation,
+    last_header,
 )
 from milena.topics.exceptions import TakenOver
 from milena.topics.kafka.describe import describe
@@ -39,7 +41,7 @@ from milena.workers.transfer.calls_reading import CallFilter, Ledger, has_failed
 _RECEIPT: Final = b'{"version":1}'  # Its key is the id of the call that was made again.
 _TURNS: Final = 8
 _PAUSE_SECONDS = 2.0
-_BYTES_A_TRANSACTION: Final = 4 << 20
+_BYTES_A_TRANSACTION: Final = 1 << 20
 _CALLS_A_TRANSACTION: Final = 500
 _WORTH_A_SEEK: Final = 200  # offsets
 _OF_THE_FIRST_TRY: Final = frozenset({CALL_ID, DEADLINE, WANTS_KEEP_ALIVES[0]})
@@ -114,6 +116,9 @@ class Retry:
             async with TopicReader(config, [config.receipts_topic]) as receipts:
                 async for records in receipts.snapshot():
                     self.left_out["done"] += self._strike([(each.key or b"").decode("latin-1") for each in records])
+            for topic, name in inputs.items():
+                if name and topic not in missing:
+                    await self._strike_repeated_in(topic, name)
             for topic, partition in places:
                 why_not = _GONE if inputs[topic] else "its request's topic is not an input in this configuration"
                 if inputs[topic] and topic not in missing:
@@ -122,6 +127,19 @@ class Retry:
                     "DELETE FROM failed WHERE topic = ? AND partition = ?", (topic, partition)
                 )
                 self.refused[why_not] += left.rowcount
+
+    async def _strike_repeated_in(self, origin: str, to: str) -> None:
+        """Only its own caller can write to a call's input, but for a gateway's, which has no such repeats."""
+        (oldest,) = self._database.execute("SELECT min(received_at) FROM failed WHERE topic = ?", (origin,)).fetchone()
+        if oldest is None or self._config.inputs[origin].of_gateway:
+            return
+        strike = "DELETE FROM failed WHERE call_id = ? AND topic = ?"
+        async with TopicReader(self._config, {origin, to}) as reader:
+            await reader.skip_to_time(int(1000 * datetime.fromisoformat(oldest).timestamp()))
+            async for records in reader.snapshot():
+                named = filter(None, (last_header(record.headers, REPEATS) for record in records))
+                rows = [(name.decode("latin-1"), origin) for name in named]
+                self.left_out["done"] += self._database.executemany(strike, rows).rowcount
 
     def _input_for(self, origin: str) -> str | None:
         """Nobody waits for a repeat, so it keeps out of the way of a route's interactive calls."""

@@ -173,6 +173,13 @@ def test_retry_sends_no_other_request_for_one_that_is_gone(config):
     assert repeated(config) == ["call3"]
 
 
+def test_retry_leaves_a_call_whose_senders_own_repeat_has_not_ended(config):
+    fail(config, [{}, {}])
+    write(config, f"{config.prefix}.requests", [(int(time.time() * 1000), "new", "{}", {"llm-repeats": "call0"})])
+    calls(config, "retry")
+    assert repeated(config) == ["call0", "call1"]
+
+
 def test_runs_that_die_or_overlap_repeat_nothing(config, monkeypatch):
     monkeypatch.setattr(calls_retrying, "_CALLS_A_TRANSACTION", 2)
     monkeypatch.setattr(calls_retrying, "_PAUSE_SECONDS", 0.3)
@@ -183,6 +190,7 @@ def test_runs_that_die_or_overlap_repeat_nothing(config, monkeypatch):
         return calls_retrying.Retry(Ledger(config, print), CallFilter()).run()
 
     async def eventful_commit(sender, records):
+        assert sender._writer._timeout_ms == 10_000  # So long does a run that is killed hold up the input.
         commits["all"] += 1
         if commits["all"] == 2:  # It has written its records, and dies with the transaction open.
             monkeypatch.setattr(sender._writer, "_end", dead)
