@@ -11,7 +11,8 @@ the two, only the requests topic can tell, so the journal keeps its offsets too.
 with the offset after it, so the next run reads on from there, and finds the answers that came while nobody listened.
 
 A call that failed is made again by the next run, under a new key. Its old key is kept, since `milena calls retry` may
-repeat it too: an answer under that key is taken, and the run's own repeat names it, so that neither pays a second time.
+repeat it too: such a repeat is awaited and its answer taken, and the run's own repeat names the call that last failed.
+So neither pays a second time.
 
 The lines of the present input are in a temporary table, which keeps memory level and lets a pipe be read once.
 
@@ -46,6 +47,7 @@ CREATE TABLE IF NOT EXISTS calls (
 CREATE INDEX IF NOT EXISTS unanswered ON calls (state) WHERE state != 'answered';
 CREATE TABLE IF NOT EXISTS failed (
     request BLOB, occurrence INTEGER, target TEXT, key BLOB UNIQUE, PRIMARY KEY (request, occurrence, target));
+CREATE TABLE IF NOT EXISTS last_errors (key BLOB PRIMARY KEY, call_id BLOB);
 CREATE TABLE IF NOT EXISTS offsets (topic TEXT, part INTEGER, next INTEGER, PRIMARY KEY (topic, part));
 CREATE TABLE IF NOT EXISTS settings (name TEXT PRIMARY KEY, value);
 CREATE TEMP TABLE lines (format TEXT, operation TEXT, model TEXT, members BLOB, body BLOB);
@@ -156,6 +158,29 @@ class RunJournal:
         row = self._db.execute(query, (line.number, target)).fetchone()
         return row[0] if row else None
 
+    def failed_keys(self) -> set[bytes]:
+        """Of the failures that have had no other call since."""
+        query = "SELECT failed.key FROM failed LEFT JOIN calls USING (request, occurrence, target) WHERE state IS NULL"
+        return {key for (key,) in self._db.execute(query)}
+
+    def note_error(self, key: bytes, call_id: bytes) -> None:
+        """Unless the key is another sender's."""
+        own = "SELECT key FROM calls WHERE key = ?1 UNION SELECT key FROM failed WHERE key = ?1"
+        self._db.execute(f"REPLACE INTO last_errors SELECT key, ?2 FROM ({own})", (key, call_id))
+
+    def last_error(self, key: bytes) -> bytes | None:
+        """The id of the call that last failed under this key."""
+        row = self._db.execute("SELECT call_id FROM last_errors WHERE key = ?", (key,)).fetchone()
+        return row[0] if row else None
+
+    def note_repeat(self, key: bytes) -> None:
+        """Another has made the failed call again, under the same key."""
+        self._db.execute(
+            """INSERT OR IGNORE INTO calls (request, occurrence, target, key, state)
+            SELECT *, 'sent' FROM failed WHERE key = ?""",
+            (key,),
+        )
+
     def forget_unanswered(self, state: str) -> None:
         self._db.execute("DELETE FROM calls WHERE state = ? AND state != 'answered'", (state,))
 
@@ -194,11 +219,7 @@ class RunJournal:
     def note_answer(self, key: bytes, answer: RunAnswer) -> None:
         """The first answer stands, unless it is an error and the call has been repeated."""
         if answer.status < 400:
-            self._db.execute(
-                """INSERT OR IGNORE INTO calls (request, occurrence, target, key, state)
-                SELECT *, 'sent' FROM failed WHERE key = ?""",
-                (key,),
-            )
+            self.note_repeat(key)
         self._db.execute(
             """UPDATE calls SET state = 'answered', status = ?, provider = ?, model = ?, losses = ?, body = ?
             WHERE key = ? AND (state != 'answered' OR status >= 400)""",

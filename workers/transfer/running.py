@@ -10,7 +10,7 @@ from itertools import islice
 from milena.ir import ErrorClass, error_result
 from milena.topics.client import AnswerReader, Connection, new_key
 from milena.topics.config import Config
-from milena.topics.contract import CALL_ID, REPEATS, call_id
+from milena.topics.contract import CALL_ID, REPEATS, call_id, last_header
 from milena.topics.kafka.reader import TopicReader, TopicRecord
 from milena.topics.kafka.sender import OutgoingRecord, Unsendable
 from milena.workers.transfer.run_journal import RunAnswer, RunJournal, RunLine
@@ -26,6 +26,7 @@ class PipelineRun:
         """With `resend`, the calls of earlier runs that still have no answer are made again."""
         self._config, self._route, self._journal, self._headers, self._resend = config, route, journal, headers, resend
         self._pending: set[bytes] = set()
+        self._has_seen_error = False
         self.is_stopping = False
 
     async def run(self, at_once: int, patience: Patience, on_answers: Callable[[int], None]) -> bool:
@@ -34,10 +35,14 @@ class PipelineRun:
         async with self._connect() as connection:
             journal.note_partition(connection.partition)
             journal.note_offsets(connection.reader.starts)
-            await self._find_out_what_was_sent(connection.input.topic)
+            repeats = await self._find_out_what_was_sent(connection.input.topic)
             self._pending = journal.pending_keys()
             async for records in connection.reader.snapshot():
                 on_answers(self._save(records))
+            for key, failed_call in repeats:
+                if journal.last_error(key) == failed_call:  # Or else that repeat has failed too.
+                    journal.note_repeat(key)
+            self._pending, self._has_seen_error = journal.pending_keys(), False
             await self._cancel_unwanted(connection)
 
         async with self._connect() as connection:
@@ -74,14 +79,21 @@ class PipelineRun:
         if self._resend:
             self._journal.forget_unanswered("sent")
 
-    async def _find_out_what_was_sent(self, topic: str) -> None:
-        journal = self._journal
-        doubtful = journal.doubtful_keys()
-        async with TopicReader(self._config, [topic], start=journal.offsets() if doubtful else "end") as reader:
+    async def _find_out_what_was_sent(self, topic: str) -> list[tuple[bytes, bytes]]:
+        """Gives the repeats of failed calls that others have sent: each key, and the id of the call that it repeats."""
+        journal, repeats = self._journal, []
+        doubtful, failed = journal.doubtful_keys(), journal.failed_keys()
+        async with TopicReader(
+            self._config, [topic], start=journal.offsets() if doubtful or failed else "end"
+        ) as reader:
             async for records in reader.snapshot():
                 journal.note_sent(record.key for record in records if record.key and record.key in doubtful)
+                for record in records:
+                    if record.key and record.key in failed and (named := last_header(record.headers, REPEATS)):
+                        repeats.append((record.key, named))
         journal.forget_unanswered("sending")
         journal.note_offsets(reader.starts)
+        return repeats
 
     async def _send(
         self,
@@ -109,14 +121,16 @@ class PipelineRun:
             on_answers(len(records) - len(keys))
             self._pending.update(keys)
             journal.note_sent(keys)
-            journal.note_offsets({partition: offset + 1 for partition, offset in sender.last_offsets.items()})
+            if not self._has_seen_error:  # From then on, the next run must look for repeats.
+                journal.note_offsets({partition: offset + 1 for partition, offset in sender.last_offsets.items()})
             journal.commit()
         return True
 
     def _record(self, connection: Connection, line: RunLine, target: str) -> OutgoingRecord | None:
         key, headers = new_key(), self._headers
         if failed := self._journal.failed_key(line, target):
-            headers = {**headers, REPEATS: call_id(connection.input.id_scope, failed).encode()}
+            failed_call = self._journal.last_error(failed) or call_id(connection.input.id_scope, failed).encode()
+            headers = {**headers, REPEATS: failed_call}
         request = connection.envelope(
             target, line.model, headers, stream=False, operation=line.operation, format=line.format
         )
@@ -142,6 +156,9 @@ class PipelineRun:
                 losses = ",".join(sorted({*answer.request_losses, *answer.losses}))
                 saved = RunAnswer(status, answer.provider, answer.model, losses, answer.data)
                 self._journal.note_answer(record.key, saved)
+                if status >= 400 and envelope.call.id:
+                    self._journal.note_error(record.key, envelope.call.id.encode())
+                    self._has_seen_error |= record.key in self._pending
                 self._pending.discard(record.key)
         self._journal.note_offsets({(record.topic, record.partition): record.offset + 1 for record in records})
         self._journal.commit()

@@ -96,7 +96,8 @@ def test_a_rate_is_for_all_executors_together(pipeline):
     assert sorted(answer.status for answer in answers) == [200] * 5 + [429] * 11
     assert all(0 < int(answer.headers["Retry-After"]) <= 60 for answer in answers if answer.status == 429)
     assert pipeline.provider.calls["steady"] == 5
-    assert pipeline.gateway.metric("milena_gateway_calls_total", caller="steady", outcome="rejected") == 11
+    # A call is counted only after its answer has gone out.
+    wait_for(lambda: pipeline.gateway.metric("milena_gateway_calls_total", caller="steady", outcome="rejected") == 11)
 
 
 def test_streams_that_are_abandoned_before_their_usage_use_up_a_budget(pipeline):

@@ -10,10 +10,14 @@ from tests.support.kafka import MILENA, consume, milena, produce, wait_for
 from tests.support.pipeline import Pipeline, Scripted, chat_error, provider_table, until
 from tests.topics.samples import AUDIO, chat_request
 
+MAY_ANSWER = threading.Event()
+
 
 async def script(call):
     if call.prompt.startswith("once bad") and call.number == 1:
         return chat_error(400, kind="invalid_request_error")
+    if call.prompt == "once bad slow":
+        await until(MAY_ANSWER)
     if call.prompt == "moved" and call.number == 1:
         return chat_error(401)
     return await call.answer(pause=0.02)
@@ -195,6 +199,14 @@ def test_a_failure_is_paid_for_once_whether_a_run_or_calls_retry_makes_it_again(
     milena("calls", "retry", *pipeline.flags, "--job", "retried")
     wait_for(lambda: "answered" in outcomes("retried"))
     assert (run("retried"), provider.calls["once bad retried"]) == (200, 2)
+
+    assert run("slow", check=False) == 400
+    milena("calls", "retry", *pipeline.flags, "--job", "slow")
+    wait_for(lambda: provider.calls["once bad slow"] == 2)
+    log, output = tmp_path / "slow.jsonl", tmp_path / "slow.out.jsonl"
+    assert "Stopped waiting" in milena("run", *pipeline.flags, log, "-o", output, "--timeout", "1", check=False).stderr
+    MAY_ANSWER.set()
+    assert (run("slow"), provider.calls["once bad slow"]) == (200, 2)
 
     assert (run("rerun", check=False), run("rerun")) == (400, 200)
     assert "Made again: 0" in milena("calls", "retry", *pipeline.flags, "--job", "rerun").stderr
