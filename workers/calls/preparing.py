@@ -12,6 +12,7 @@ from typing import Final
 import msgspec
 
 from milena.ir import Loss, LossError, Result, TranslationError
+from milena.ir.context import MAX_CONTEXT_BYTES
 from milena.ir.losses.report import loss_codes
 from milena.ir.native import replace
 from milena.topics.config import Config
@@ -22,6 +23,7 @@ from milena.workers.calls.pricing import has_price
 from milena.workers.calls.record_errors import RecordError
 
 _KEPT_TRANSLATORS: Final = 1024  # A record may name any model, so they cannot all be kept.
+_LONGEST_CONTEXT: Final = MAX_CONTEXT_BYTES - 4096  # An executor adds a little.
 
 
 class PreparedRequest(msgspec.Struct, gc=False):
@@ -92,12 +94,16 @@ class Preparer:
             context.created = call.sent_at // 1000 if call.sent_at else None
             if call.fallbacks and call.id:
                 call.uncounted_losses = _counted(result.losses)
+        encoded = write_context(context, call)
+        if call.provider and call.id and len(encoded) > _LONGEST_CONTEXT:
+            # Nobody could read it, so the call would be paid for with no caller, no budget and no record.
+            raise RecordError("too-large", "the names of the request's model and tools are too long for llm-context")
         return Envelope(
             "request",
             attempt=None if call.failovers else request.attempt,
             model=result.model,
             stream=result.stream,
-            context=write_context(context, call),
+            context=encoded,
             losses=losses,
             others=request.others,
             call=call,

@@ -320,6 +320,13 @@ def test_a_rejected_request_is_a_call_unless_it_was_only_to_be_translated(worker
         assert (record.outcome, record.status, record.provider, record.cost_dollars) == ("rejected", 400, None, 0)
 
 
+def test_no_provider_gets_a_call_whose_context_is_too_long_to_tell_its_caller(worker):
+    request = ("k", chat_request(model="m" * 800_000), {"llm-format": "openai-chat", "llm-to": "claude/opus"})
+    served = worker("milena.requests").send(request)
+    assert (len(served.requests("claude")), served.reasons) == (0, ["too-large"])
+    assert (only_record(served).outcome, served.answers()[0].headers["llm-status"]) == ("rejected", "413")
+
+
 def break_once(monkeypatch, name):
     real, faults = pkgutil.resolve_name(f"milena.workers.{name}"), [ZeroDivisionError()]
 
