@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 SOURCES := $(shell find ir topics workers -type f -not -name '*.pyc')
+PACKAGING := pyproject.toml setup.py MANIFEST.in
 
 # .venv runs the sources as they are. This runs the package as users install it, with its core compiled.
 COMPILED := PYTHONPATH=$(CURDIR)/build/compiled
@@ -57,7 +58,7 @@ conformance:
 	$(if $(CONFORMANCE),,$(error Name the outside checks' program with CONFORMANCE=PATH))
 	$(MAKE) $(SIDE_BY_SIDE) $(CHECKS)
 
-$(CHECKS): conformance-%: build/compiled
+$(CHECKS): conformance-%: build/compiled .venv/dev.stamp
 	$(COMPILED) $(CONFORMANCE) $* --command $(BIN)/milena
 
 bench: .venv/bench.stamp build/compiled build/gateways/installed.stamp
@@ -99,10 +100,14 @@ $(BIN)/pip:
 	$(INSTALL) --editable '.[dev,bench]'
 	touch $@
 
-build/compiled: $(SOURCES) setup.py scripts/native_structs.py scripts/struct_access.h .venv/dev.stamp
+# It builds from a copy, so that .venv can be filled from this folder at the same time.
+build/compiled: $(SOURCES) $(PACKAGING) scripts/native_structs.py scripts/struct_access.h | $(BIN)/pip
 	@echo "Compiling the core, which takes a minute or two."
-	rm -rf $@
-	$(INSTALL) --no-deps --target $@ .
+	rm -rf $@ build/source
+	mkdir -p build/source
+	cp -R ir topics workers scripts $(PACKAGING) README.md LICENSE build/source
+	$(INSTALL) --no-deps --target $@ build/source/
+	rm -rf build/source
 	touch $@
 
 build/agents/installed.stamp: tests/agents/package.json

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from milena.ir.formats import format_names
 from milena.topics import Client, load_config
 from tests.support.kafka import milena, wait_for
 from tests.workers.translator.offline_worker import letter_of
@@ -57,7 +58,8 @@ def test_a_deployment_needs_topics_only_for_the_formats_that_it_names(kafka, pre
     site, toml = Site(kafka.bootstrap_servers, prefix, tmp_path), "formats = ['openai-chat', 'anthropic']"
     (tmp_path / "two.toml").write_text(toml)
     make_topics(site.servers, prefix, config=tmp_path / "two.toml")
-    assert len([topic for topic in site.topics() if topic.startswith(prefix)]) == 10
+    names = {topic.split(".")[1] for topic in site.topics() if topic.startswith(prefix)}
+    assert names & set(format_names()) == {"openai-chat", "anthropic"}
     site.send("requests", [("k", chat_request(), OUT | {"llm-to": to}) for to in ("gemini", "anthropic")])
     with site.worker(toml=toml) as worker:
         assert len(site.read("anthropic.requests", count=1)) == 1

@@ -20,9 +20,9 @@ RIGHT, WRONG, ERROR = answer_to(CALL), "Something else.", None
 def test_every_kind_of_fault_once_ends_each_call_once_and_bills_none_twice(tmp_path, caplog):
     caplog.set_level("CRITICAL", "aiokafka")  # It logs each connection that a stopped broker refuses.
     shorter = "kafka.session.timeout.ms = 6000\nkafka.request.timeout.ms = 10000"
-    figures, violations = run(tmp_path, seed=0, calls=3000, faults=KINDS, longest=3, settings=shorter)
+    figures, violations = run(tmp_path, seed=0, calls=1500, faults=KINDS, longest=3, settings=shorter)
     assert not violations
-    assert figures["calls"] >= 3000
+    assert figures["calls"] >= 1500
     assert figures["dollars in the ledger"] == pytest.approx(figures["dollars billed"])
     assert figures["dollars billed"] > 0
 

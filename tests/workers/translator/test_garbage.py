@@ -25,7 +25,7 @@ def test_records_leave_no_reference_cycles(kind):
     side, records_of = RECORDS[kind]
     worker = OfflineWorker(topic=f"milena.{side}").send(*records_of("first"))
     records = [record for number in range(200) for record in records_of(f"call-{number}")]
-    gc.collect()
+    gc.freeze()  # or a collection would search all that earlier tests have left
     gc.disable()
     try:
         worker.send(*records)
