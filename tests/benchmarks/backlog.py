@@ -29,7 +29,8 @@ CALL_SECONDS = 0.05  # A turn under the provider's `concurrency` takes at most t
 INTERACTIVE_A_SECOND = 20
 WARM_UP_SECONDS, POLL_SECONDS = 3, 0.5
 EARLY_SHARE = 0.1
-ALONE, READING, DRAINING = "with no backlog", "while the worker reads it", "once the worker has read it"
+ALONE, WITH_BACKLOG = "with no backlog", "with the backlog"
+READING, DRAINING = "- while the worker reads it", "- once it has read it"
 
 
 class InteractiveCalls:
@@ -82,7 +83,8 @@ def drain(place, prefix, producer, count, interactive, services):
 
 def print_waits(waits):
     alone = statistics.quantiles(waits[ALONE], n=100, method="inclusive")[98]
-    for phase in (ALONE, READING, DRAINING):
+    waits[WITH_BACKLOG] = waits[READING] + waits[DRAINING]
+    for phase in (ALONE, WITH_BACKLOG, READING, DRAINING):
         if len(waits[phase]) < 2:
             print(f"  {phase:<28} too short to measure")
             continue
@@ -132,7 +134,7 @@ def measure(kafka, folder, url, count, concurrency, seconds_alone):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=1_000_000)
-    parser.add_argument("--concurrency", type=int, default=100, help="the provider's limit")
+    parser.add_argument("--concurrency", type=int, default=60, help="the provider's limit, which two cores can serve")
     parser.add_argument("--seconds-alone", type=float, default=45, help="for the interactive calls with no backlog")
     options = parser.parse_args()
     with (

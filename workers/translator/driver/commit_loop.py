@@ -45,7 +45,8 @@ HELD_BYTES = 64 << 20
 
 _EVENT_BYTES = 512 << 10  # Between two events, heartbeats, the web port and live traffic get their turn.
 _SHARE_SECONDS = 0.02  # of a backlog beside answers: enough that its commits cost little
-_MOMENT_BYTES = 32 << 10  # of a backlog beside interactive calls: a few milliseconds of work
+_MOMENT_SECONDS, _MOMENT_EVENT_BYTES = 0.0015, 8 << 10  # of a backlog beside interactive calls
+_REST_FACTOR = 2  # times a turn's length. Executors must read past the backlog too, before they find such a call.
 _QUIET_AFTER_INTERACTIVE_SECONDS = 60.0  # An answer is on its way then, and more calls are likely.
 _TIMEOUT_BYTES = 1024  # what the ending of a silent stream counts for, as if it were input
 _TRANSLATING_SECONDS = 0.25  # for one transaction, so that a backlog delays other partitions' streams by little
@@ -116,8 +117,9 @@ class CommitLoop:
         self._update_tasks()
 
         # 2. Fetch. A partition is fetched again only when all that it has is translated.
-        self._fetch()
         rest = self._backlog_rests_until - time.monotonic()
+        if rest <= 0 or not self._queue(gives_way=False):  # A poll without those would keep them out until it ends.
+            self._fetch()
         if not any(task.has_work and not (task.gives_way and rest > 0) for task in self._tasks.values()):
             await self._fetcher.wait(min(rest, _TICK_SECONDS) if rest > 0 else _TICK_SECONDS)
         started = time.monotonic()
@@ -144,7 +146,7 @@ class CommitLoop:
             self._fetch()  # The next turn may not wait for a fetch.
             await self.committer.wait()
             now = time.monotonic()
-            self._backlog_rests_until = now + min(now - started, _TICK_SECONDS)
+            self._backlog_rests_until = now + min(_REST_FACTOR * (now - started), _TICK_SECONDS)
 
     def _fetch(self) -> None:
         if sum(task.held_bytes for task in self._tasks.values() if task.has_work) < HELD_BYTES:
@@ -173,10 +175,10 @@ class CommitLoop:
 
         now = time.monotonic()
         if now < self._interactive_until:
-            event_bytes, until = _MOMENT_BYTES, now + (now - started)
+            event_bytes, seconds = _MOMENT_EVENT_BYTES, _MOMENT_SECONDS
         else:
-            seconds = _TRANSLATING_SECONDS if is_alone else max(now - started, _SHARE_SECONDS)
-            event_bytes, until = _EVENT_BYTES, now + seconds
+            event_bytes, seconds = _EVENT_BYTES, _TRANSLATING_SECONDS if is_alone else _SHARE_SECONDS
+        until = now + max(seconds, now - started)
         while slices := await self._next_slices(backlog, min(max(allowance - size, 1), event_bytes)):
             size += await self._serve(slices, live, backlog, served)
             if is_alone:
