@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ import msgspec
 from milena.ir.losses.codes import LossKind, Severity
 
 without_positions = re.compile(r"\.\d+").sub
+_severity_of = attrgetter("severity")
 
 
 class Loss(msgspec.Struct, frozen=True, order=True, omit_defaults=True, gc=False):
@@ -33,4 +35,4 @@ class Loss(msgspec.Struct, frozen=True, order=True, omit_defaults=True, gc=False
 
 def is_lossy(losses: Iterable[Loss]) -> bool:
     """Whether more than bookkeeping was lost."""
-    return not {loss.severity for loss in losses} <= {"info"}
+    return not {"info"}.issuperset(map(_severity_of, losses))

@@ -20,7 +20,9 @@ T = TypeVar("T")
 
 SHARED_TIERS: Final = ("flex", "priority")
 
-_FIRST_STEPS: Final = [f".{position}" for position in range(256)]
+_FIRST_POSITIONS: Final = [str(position) for position in range(64)]
+_REMEMBERED_PATHS: Final = 4096
+_PATHS: Final[dict[str, dict[str, str]]] = {"request": {}, "response": {}}  # The longer ones, by their last step.
 _TYPE_NAMES: Final[dict[type, str]] = {
     str: "a string",
     int: "an integer",
@@ -104,9 +106,22 @@ def take_strings(members: Json, key: str, path: str) -> list[str] | None:
     return values
 
 
+def path_to(path: str, step: str) -> str:
+    """Most bodies have the same paths, and a look-up takes half the time of spelling one. `step` is no user's text."""
+    longer_paths = _PATHS.get(path)
+    if longer_paths is None:
+        return f"{path}.{step}"
+    longer = longer_paths.get(step)
+    if longer is None:
+        longer = f"{path}.{step}"
+        if len(_PATHS) < _REMEMBERED_PATHS:
+            longer_paths[step], _PATHS[longer] = longer, {}
+    return longer
+
+
 def position_in(path: str, position: int) -> str:
-    """The path of a list's item. Spelling the number each time would take twice as long."""
-    return path + _FIRST_STEPS[position] if position < len(_FIRST_STEPS) else f"{path}.{position}"
+    """The path of a list's item."""
+    return path_to(path, _FIRST_POSITIONS[position]) if position < len(_FIRST_POSITIONS) else f"{path}.{position}"
 
 
 def objects(items: list[Any], path: str) -> list[tuple[Json, str]]:
@@ -127,11 +142,11 @@ def take_objects(members: Json, key: str, path: str) -> list[tuple[Json, str]]:
     if type(items) is not list:
         raise wrong_shape(f"{path}.{key}", list, items)
     del members[key]
-    return objects(items, f"{path}.{key}")
+    return objects(items, path_to(path, key))
 
 
 def need_objects(members: Json, key: str, path: str) -> list[tuple[Json, str]]:
-    return objects(need(members, key, list, path), f"{path}.{key}")
+    return objects(need(members, key, list, path), path_to(path, key))
 
 
 def object_at(holder: Json, key: str) -> Json:

@@ -46,7 +46,8 @@ class Preparer:
         for position, choice in enumerate(choices):
             if position:  # The signatures may be this choice's own.
                 call = replace(call, signatures=None)
-            is_provider = split_target(choice)[0] in self._config.providers
+            name = split_target(choice)[0]
+            is_provider = name in self._config.providers
             try:
                 translator = self._translator(route, source, choice)
                 result = translator.request(
@@ -64,7 +65,7 @@ class Preparer:
                     raise
                 refusals.append(RecordError.of(refusal))
                 continue
-            name, call.fallbacks = split_target(choice)[0], tuple(choices[position + 1 :])
+            call.fallbacks = tuple(choices[position + 1 :])
             if call.fallbacks and request.operation != "count_tokens" and self._has_budget(call):
                 asked = model_in(body, request.model)
                 call.fallbacks = tuple([each for each in call.fallbacks if self._is_priced(route, source, each, asked)])

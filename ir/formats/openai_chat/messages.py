@@ -20,6 +20,7 @@ from milena.ir.wire.reading import (
     need,
     object_at,
     one_of,
+    path_to,
     spell,
     take,
     take_filled,
@@ -99,7 +100,7 @@ def _take_calls(item: Json, path: str, parts: list[Part]) -> None:
 def _read_call(entry: Json, path: str) -> ToolCall:
     custom = entry.get("type") == "custom" or ("custom" in entry and "function" not in entry)
     kind = "custom" if custom else "function"
-    inner, place = need(entry, kind, dict, path), f"{path}.{kind}"
+    inner, place = need(entry, kind, dict, path), path_to(path, kind)
     call = ToolCall(take_filled(entry, "id", str, path) or "", need(inner, "name", str, place), "", custom, path=path)
     if custom:
         spell(call, "name", "custom.name")
