@@ -17,6 +17,5 @@ answer.py             the records of one answer
 originals.py          reads a caller's own request again, for a failover
 call_quota.py         holds a call to its caller's budget and rate, which quotas.py keeps and quota_log.py shares
 throttle.py           decides when a call may start, with pacing.py, and model_health.py and its breaker.py
-silence.py            whether a call that has heard nothing was lost in an outage, and when it is made again
 local.py              the same calls with no Kafka, for `milena run --local`, within its dollar_cap.py
 """

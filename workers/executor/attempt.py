@@ -6,6 +6,9 @@ that opens a stream and then says that it is overloaded can be asked again, and 
 
 A 200 that holds no answer, such as a proxy's page, is a server error. An answer that cannot be read has been paid for,
 so it is passed on all the same. The worker then tells the caller why, and keeps it as a dead letter.
+
+After silence, or a connection that breaks late, an attempt is *in doubt*: the model may have worked on it and billed
+it. A slow request would meet the same fate again, so that provider is not asked again unless it has itself gone down.
 """
 
 import asyncio
@@ -61,7 +64,7 @@ _REMEDY_OF_FAULT: dict[Fault, Remedy] = {
     "unreachable": Remedy.RETRY,
     "not-signed-in": Remedy.RETRY,
     "broken": Remedy.RETRY,
-    "silent": Remedy.FAIL_OVER,  # Its caller has waited long enough, and the provider may be billing for it.
+    "silent": Remedy.FAIL_OVER,
     "redirected": Remedy.FAIL_OVER,
     "unreadable": Remedy.FAIL_OVER,
     "undecodable": Remedy.NONE,
@@ -79,11 +82,11 @@ class Failure:
     status: int
     retry_after: float | None = None
     least_faults: int = 0
-    """The attempts that it uses up even in an outage, because it may have been billed."""
+    """The attempts that it uses up even in an outage, because the error blames the request."""
     may_be_own: bool = False
     """The provider's status is one that it gives both in an outage and for a request that is bad in itself."""
-    is_unheard: bool = False
-    """After a long wait not even a good status has come. The model may have worked on it, or never have had it."""
+    is_in_doubt: bool = False
+    """The model may have worked on it, or never have had it."""
 
     @classmethod
     def own(cls, format_name: str, message: str, error_class: ErrorClass, remedy: Remedy = Remedy.NONE) -> "Failure":
@@ -200,7 +203,7 @@ class Attempt:
             failure.may_be_own = (answer.status, result.error_class) in _OF_EITHER_CAUSE
             failure.least_faults = 1 if failure.may_be_own and _BLAMES_THE_REQUEST.search(body) else 0
             if answer.status in _PROXY_TIMEOUTS and time.monotonic() - self._began >= _PROXY_TIMEOUT_SECONDS:
-                failure.remedy, failure.is_unheard = _REMEDY_OF_FAULT["silent"], True
+                failure.remedy, failure.is_in_doubt = Remedy.FAIL_OVER, True
             return failure
         if result.no_answer:
             return self._no_answer(result.no_answer, result.usage)
@@ -260,9 +263,8 @@ class Attempt:
 
     def _no_answer(self, cause: str, usage: Usage | None) -> Failure:
         self.fault = cause.partition(": ")[0]  # The provider's own words may follow.
-        failure = self._own_failure(cause, ErrorClass.SERVER, Remedy.RETRY)
-        failure.least_faults = 1 if usage and (usage.input_tokens or usage.output_tokens) else 0
-        return failure
+        is_billed = usage is not None and bool(usage.input_tokens or usage.output_tokens)
+        return self._own_failure(cause, ErrorClass.SERVER, Remedy.FAIL_OVER if is_billed else Remedy.RETRY)
 
     def _broke(self, fault: Fault, cause: str) -> Delivery | Failure:
         self.fault, self.transport_fault = cause, fault
@@ -271,12 +273,11 @@ class Attempt:
             # A connection may break after the last chunk that matters, and the worker can tell.
             outcome = {"broken": None, "silent": "timeout"}.get(fault, "error")
             return Delivery(self._writer.ending([], outcome), self.usage, error_class)
-        remedy = Remedy.NONE if self._is_paid_for else _REMEDY_OF_FAULT[fault]
-        failure = self._own_failure(cause, error_class, remedy)
-        broke_late = fault == "broken" and time.monotonic() - self._began >= _REFUSAL_SECONDS
-        failure.is_unheard = (fault == "silent" or broke_late) and self._stream is None and not self._is_paid_for
-        if broke_late:
-            failure.least_faults = (self._client.attempts + 1) // 2  # So it is tried only once more.
+        if self._is_paid_for:
+            return self._own_failure(cause, error_class, Remedy.NONE)
+        failure = self._own_failure(cause, error_class, _REMEDY_OF_FAULT[fault])
+        if fault == "silent" or (fault == "broken" and time.monotonic() - self._began >= _REFUSAL_SECONDS):
+            failure.remedy, failure.is_in_doubt = Remedy.FAIL_OVER, True
         return failure
 
     def _own_failure(self, cause: str, error_class: ErrorClass, remedy: Remedy) -> Failure:

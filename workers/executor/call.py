@@ -302,9 +302,8 @@ class ProviderCall:
         faults = services.throttle.note_failure(
             self._permit, outcome.error_class, outcome.retry_after, outcome.may_be_own
         )
-        is_lost = outcome.is_unheard and services.throttle.note_silence(self._permit)
-        if not (is_lost and self._ticket.silence.is_probe):  # Probes have a limit of their own.
-            faults = max(faults, outcome.least_faults)
+        faults = max(faults, outcome.least_faults)
+        is_lost = outcome.is_in_doubt and self._ticket.is_batch and await self._client.is_provider_down()
         now, jitter = time.time(), random.random()
         return Failed(outcome.error_class, outcome.remedy, outcome.retry_after, faults, now, jitter, is_lost)
 

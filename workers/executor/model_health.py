@@ -23,8 +23,8 @@ from milena.ir import ErrorClass
 from milena.workers.executor.breaker import Breaker
 from milena.workers.executor.pacing import Pace
 
-TOO_MANY_FOR_CHANCE = 8
-DOUBT_SECONDS = 3600
+_TOO_MANY_FOR_CHANCE = 8
+_DOUBT_SECONDS = 3600
 """For how long a failure that may be a request's own is taken for an outage, while no call can show which it is."""
 
 
@@ -52,7 +52,7 @@ class ModelHealth:
         self._answered_at = self._latest_answers_start = self._suspect_failed_at = 0.0
         self._recoveries = 0
         self._others_are_failing = self._awaits_recovery = self._failure_may_be_own = False
-        self._first_failures: deque[tuple[float, float]] = deque(maxlen=TOO_MANY_FOR_CHANCE)  # their starts and ends
+        self._first_failures: deque[tuple[float, float]] = deque(maxlen=_TOO_MANY_FOR_CHANCE)  # their starts and ends
 
     def answered(self, started_at: float, now: float, had_failed: bool = False) -> None:
         """It has begun a good answer, or has refused a request for the request's own fault."""
@@ -84,14 +84,14 @@ class ModelHealth:
         elif answered_another and not outlived_an_outage:
             call.is_suspect, self._suspect_failed_at = True, now
         failing = sum(not self._has_answered_after(*failure) for failure in self._first_failures)
-        call.may_be_bad &= may_be_own and failing < TOO_MANY_FOR_CHANCE and not outlived_an_outage
+        call.may_be_bad &= may_be_own and failing < _TOO_MANY_FOR_CHANCE and not outlived_an_outage
         is_no_outage = failing <= 1 or call.taken_up_at < self._suspect_failed_at
         is_likely_bad = call.may_be_bad and is_no_outage and call.taken_up_at < self._answered_at
         self._others_are_failing |= not (call.is_suspect or is_likely_bad)
         self.cause, self._failure_may_be_own = cause, may_be_own
         self.breaker.failed(now, first_of_its_call=not call.count, was_trial=was_trial)
         call.count, call.started_at, call.failed_at, call.recoveries = call.count + 1, started_at, now, self._recoveries
-        if call.may_be_bad and cause is ErrorClass.SERVER and now - call.first_failed_at > DOUBT_SECONDS:
+        if call.may_be_bad and cause is ErrorClass.SERVER and now - call.first_failed_at > _DOUBT_SECONDS:
             return 1
         if self._others_are_failing or (not answered_another and self.has_untried_calls()):
             return 0

@@ -114,7 +114,7 @@ class Failed(NamedTuple):
     faults: int  # the attempts that it uses up
     now: float  # Unix time
     jitter: float  # from 0 to 1. It keeps calls that failed together from coming back together.
-    is_lost_in_outage: bool = False  # It met silence, as the calls around it did (silence.py).
+    is_lost_in_outage: bool = False  # It may have been billed, but its provider has gone down with it.
 
 
 class Action(Enum):

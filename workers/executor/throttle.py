@@ -28,7 +28,6 @@ from milena.ir import ErrorClass, Usage
 from milena.topics.config.providers import Provider
 from milena.workers.executor.model_health import FailureHistory, ModelHealth
 from milena.workers.executor.pacing import Charge, Pace
-from milena.workers.executor.silence import Silence, SilenceHistory
 from milena.workers.executor.state_machine import OF_THE_ACCOUNT, WORTH_A_FALLBACK_SECONDS
 from milena.workers.monitoring.logs import LimitedLog
 from milena.workers.monitoring.metrics import MODEL_NAME
@@ -56,7 +55,6 @@ class Ticket:
     body: bytes
     call_id: str | None = None
     history: FailureHistory = field(default_factory=FailureHistory)
-    silence: SilenceHistory = field(default_factory=SilenceHistory)
     is_withheld: Callable[[], bool] | None = None  # If so when its turn comes, it is turned away and uses no pace.
     _text_bytes: int | None = None
 
@@ -89,7 +87,6 @@ class _Model(ModelHealth):
     def __init__(self) -> None:
         super().__init__()
         self.queues: tuple[list[_Waiter], list[_Waiter]] = ([], [])  # interactive and batch
-        self.silence = Silence()
         self.logged_at: dict[ErrorClass, float] = {}
 
     def is_rested_for(self, is_batch: bool) -> bool:
@@ -109,7 +106,6 @@ class Permit:
     charge: Charge
     is_trial: bool
     assignment: int
-    attempt: int  # its number among the model's
 
 
 class Throttle:
@@ -171,16 +167,7 @@ class Throttle:
 
     async def permit(self, ticket: Ticket, has_fallback: bool) -> Permit | None:
         """Waits for the call's turn, which it must end with `release`. None if the call is turned away."""
-        model, permit = self._model(ticket.model), None
-        try:
-            if await model.silence.await_turn(ticket.silence, model.has_untried_calls):
-                permit = await self._queue(model, ticket, has_fallback)
-        finally:
-            if permit is None:
-                model.silence.end_probe(ticket.silence)
-        return permit
-
-    async def _queue(self, model: _Model, ticket: Ticket, has_fallback: bool) -> Permit | None:
+        model = self._model(ticket.model)
         ticket.history.taken_up_at = ticket.history.taken_up_at or self._loop.time()
         waiter = _Waiter(ticket.request_time, ticket, has_fallback, self._loop.create_future())
         if self._is_turned_away(model, waiter):
@@ -204,14 +191,12 @@ class Throttle:
             self.running -= 1
         if permit.is_trial:
             permit.model.breaker.trial_until = 0.0
-        permit.model.silence.end_probe(permit.ticket.silence)
         self._review()
 
     def note_content(self, permit: Permit) -> None:
         """The model has begun a good answer, or has refused a request for the request's own fault."""
         was_resting = permit.model.breaker.is_open
         permit.model.answered(permit.charge.at, self._loop.time(), permit.ticket.history.count > 0)
-        permit.model.silence.answered(permit.attempt, permit.charge.at)
         if was_resting:
             self._log.info("a model answers again", None, self._log_facts(permit))
             self._review()
@@ -230,7 +215,6 @@ class Throttle:
         used_up = 0  # Waiting for one's turn uses up no attempt.
         if cause is ErrorClass.RATE_LIMIT:
             model.pace.refused(now, retry_after)
-            model.silence.refused(permit.attempt)
         elif cause in _OF_THE_MODEL or cause in OF_THE_ACCOUNT:
             was_resting = model.breaker.is_open
             own_faults = model.failed(ticket.history, cause, permit.charge.at, now, permit.is_trial, may_be_own)
@@ -247,11 +231,6 @@ class Throttle:
             used_up = 1
         self._turn_away(model)
         return used_up
-
-    def note_silence(self, permit: Permit) -> bool:
-        """Whether an outage has swallowed a batch call's attempt, which has heard nothing for `timeout`."""
-        ticket, now = permit.ticket, self._loop.time()
-        return ticket.is_batch and permit.model.silence.is_lost(ticket.silence, permit.attempt, permit.charge.at, now)
 
     def _model(self, name: str) -> _Model:
         """The one that was used last is kept longest."""
@@ -323,8 +302,7 @@ class Throttle:
         self._interactive_starts = self._interactive_starts + 1 if has_passed_batch else 0
         model.pace.start(now, 0)
         charge = self._pace.start(now, self._charged_bytes(waiter))
-        attempt = model.silence.started(now)
-        waiter.decision.set_result(Permit(waiter.ticket, model, charge, is_trial, self._assignment, attempt))
+        waiter.decision.set_result(Permit(waiter.ticket, model, charge, is_trial, self._assignment))
         if is_trial:
             self._turn_away(model)
 

@@ -42,6 +42,7 @@ _SECONDS_FOR_THE_BODYS_END = 1
 _LONGEST_DELAY = 24 * 3600
 _LONGEST_HEADER_BYTES = 128 << 10  # The SDKs take 100 kB of headers in all.
 _MOST_HEADERS = 4096
+_NO_SERVER_BEHIND_PROXY = (502, 503, 504, 520, 521, 522, 523, 524)
 _REQUEST_ID_HEADERS = ("request-id", "x-request-id", "x-amzn-requestid", "apim-request-id")
 _REQUEST_ID = re.compile(r"[!-~]{1,256}")
 
@@ -137,7 +138,6 @@ class ProviderClient:
         """`max_bytes` is the limit for a whole answer, and for each event of a stream."""
         self.credentials = credentials
         self._provider, self._max_bytes = provider, max_bytes
-        self.attempts = provider.attempts
         self._proxy, self._tls = _proxy_for(URL(provider.base_url)), _trust(provider.ca_file)
         if get_api(provider.format, provider.profile).framing == "aws":
             AwsDecoder()  # It says now, and not in the first stream, if its extra is missing.
@@ -157,6 +157,17 @@ class ProviderClient:
 
     async def __aexit__(self, *exception: object) -> None:
         await self._session.close()
+
+    async def is_provider_down(self) -> bool:
+        """Whether its address gives no answer even to a request that has no key, and needs no model."""
+        timeout = aiohttp.ClientTimeout(total=_CONNECT_SECONDS)
+        try:
+            async with self._session.head(self._provider.base_url, proxy=self._proxy, timeout=timeout) as response:
+                return response.status in _NO_SERVER_BEHIND_PROXY
+        except TimeoutError:
+            return True
+        except (aiohttp.ClientError, OSError) as error:
+            return _fault_of(error) != "undecodable"
 
     @asynccontextmanager
     async def post(

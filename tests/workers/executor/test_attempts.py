@@ -176,14 +176,14 @@ def test_an_answer_that_cannot_be_read_is_not_paid_for_again(serve):
 
 
 @pytest.mark.parametrize("begins", [False, True])
-def test_only_a_request_that_has_had_no_status_may_be_lost_in_an_outage(begins):
+def test_silence_leaves_an_attempt_in_doubt(begins):
     async def serve(request):
         if begins:
             await web.StreamResponse(headers=SSE).prepare(request)
         await asyncio.sleep(60)
 
     failure = attempt(serve, timeout=0.5 if begins else 0.05)
-    assert (failure.error_class, failure.is_unheard) == (ErrorClass.TIMEOUT, not begins)
+    assert (failure.error_class, failure.remedy, failure.is_in_doubt) == (ErrorClass.TIMEOUT, Remedy.FAIL_OVER, True)
 
 
 @pytest.mark.parametrize(
@@ -206,8 +206,8 @@ def test_a_proxys_timeout_after_a_long_wait_is_taken_for_silence(monkeypatch, st
     at_once = attempt(replying(b"<html>Timed out</html>", status))
     monkeypatch.setattr(attempts, "_PROXY_TIMEOUT_SECONDS", 0)
     late = attempt(replying(b"<html>Timed out</html>", status))
-    assert (at_once.remedy, at_once.is_unheard) == (Remedy.RETRY, False)
-    assert (late.remedy, late.is_unheard) == (Remedy.FAIL_OVER, True)
+    assert (at_once.remedy, at_once.is_in_doubt) == (Remedy.RETRY, False)
+    assert (late.remedy, late.is_in_doubt) == (Remedy.FAIL_OVER, True)
 
 
 def test_a_server_that_speaks_no_http_has_billed_nothing():
@@ -215,13 +215,13 @@ def test_a_server_that_speaks_no_http_has_billed_nothing():
 
 
 @pytest.mark.parametrize("after", [b"", b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"])
-def test_a_connection_that_breaks_late_is_tried_only_once_more(monkeypatch, after):
+def test_a_connection_that_breaks_late_is_not_tried_again(monkeypatch, after):
     monkeypatch.setattr(attempts, "_REFUSAL_SECONDS", 60)
     at_once = attempt(hanging_up(after))
     monkeypatch.setattr(attempts, "_REFUSAL_SECONDS", 0)
-    late = attempt(hanging_up(after), attempts=7)
-    assert (at_once.remedy, at_once.least_faults, late.remedy, late.least_faults) == (Remedy.RETRY, 0, Remedy.RETRY, 4)
-    assert (at_once.is_unheard, late.is_unheard) == (False, not after)
+    late = attempt(hanging_up(after))
+    assert (at_once.remedy, at_once.is_in_doubt) == (Remedy.RETRY, False)
+    assert (late.remedy, late.is_in_doubt) == (Remedy.FAIL_OVER, True)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -234,7 +234,7 @@ def test_a_200_with_no_answer_is_a_server_error(format, body):
 
 
 @pytest.mark.parametrize(
-    ("format", "body", "least_faults"),
+    ("format", "body", "is_billed"),
     [
         ("openai-chat", {"choices": []}, 0),
         ("openai-chat", {"choices": None, "usage": USAGE}, 0),
@@ -247,9 +247,9 @@ def test_a_200_with_no_answer_is_a_server_error(format, body):
         ("bedrock", {"output": {}}, 0),
     ],
 )
-def test_so_is_one_with_no_choices_and_if_it_was_billed_it_uses_up_an_attempt(format, body, least_faults):
+def test_so_is_one_with_no_choices_and_if_it_was_billed_it_is_not_tried_again(format, body, is_billed):
     failure = attempt(replying(body), format)
-    assert (failure.remedy, failure.error_class, failure.least_faults) == (Remedy.RETRY, "server", least_faults)
+    assert (failure.remedy, failure.error_class) == (Remedy.FAIL_OVER if is_billed else Remedy.RETRY, "server")
 
 
 @pytest.mark.parametrize("format", FORMATS[:5])

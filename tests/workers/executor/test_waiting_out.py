@@ -27,7 +27,7 @@ CAUSES = {
     502: ErrorClass.SERVER,
     503: ErrorClass.OVERLOADED,
 }
-SILENCE = 504
+SILENCE, BLACK_HOLE = 504, 522  # In the second, the provider's address is silent too.
 
 
 def new_throttle(provider=PROVIDER):
@@ -50,14 +50,15 @@ def endings(rows, status_of, **settings):
             if not (permit := await throttle.permit(ticket, False)):
                 return SILENCE, clock()
             status = status_of(row, clock())
-            await asyncio.sleep({200: 0.05, SILENCE: settings.get("timeout", PROVIDER.timeout)}.get(status, 0.01))
+            timeout = settings.get("timeout", PROVIDER.timeout)
+            await asyncio.sleep({200: 0.05, SILENCE: timeout, BLACK_HOLE: timeout}.get(status, 0.01))
             if status == 200:
                 throttle.note_content(permit)
                 throttle.release(permit)
                 return status, clock()
             cause = CAUSES.get(status, ErrorClass.TIMEOUT)
             faults = throttle.note_failure(permit, cause, None, status in (403, 500))
-            is_lost = status == SILENCE and throttle.note_silence(permit)
+            is_lost = status == BLACK_HOLE
             throttle.release(permit)
             remedy = Remedy.RETRY if 500 <= status < SILENCE else Remedy.FAIL_OVER
             state, _ = decide(state, Failed(cause, remedy, None, faults, clock(), jitter(), is_lost))
@@ -133,11 +134,10 @@ def test_requests_that_are_bad_in_themselves_end_wherever_they_stand(status, con
         (600, {}, 0.06, 3000),
         (600, {"timeout": 2}, 0.06, 300),
         (100, {"concurrency": 4}, 0.3, 30),
-        (600, {"requests_per_minute": 60}, 100, 130),  # The model answers again long before their time is up.
     ],
 )
 def test_calls_that_an_outage_swallows_are_made_again(count, settings, begins, ends):
-    statuses, _ = endings(range(count), lambda row, now: SILENCE if begins <= now < ends else 200, **settings)
+    statuses, _ = endings(range(count), lambda row, now: BLACK_HOLE if begins <= now < ends else 200, **settings)
     assert statuses == {200: count}
 
 
@@ -153,10 +153,10 @@ def test_a_request_that_takes_too_long_while_others_are_answered_is_made_only_on
 
 
 @pytest.mark.parametrize("count", [2, 200])
-def test_when_all_requests_take_too_long_only_one_at_a_time_is_repeated_and_only_for_an_hour(count):
+def test_when_all_requests_take_too_long_none_is_repeated(count):
     made = []
     statuses, _ = endings(range(count), lambda row, now: made.append(row) or SILENCE)
-    assert statuses == {SILENCE: count} and len(made) <= count + 6
+    assert statuses == {SILENCE: count} and len(made) == count
 
 
 def test_a_token_limit_that_a_reload_brings_holds_for_the_calls_that_are_waiting():
