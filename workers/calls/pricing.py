@@ -66,6 +66,12 @@ def has_price(provider: Provider, model: str) -> bool:
     return bool(_own_price(provider, model) or _listing(_price_list(provider), model))
 
 
+def context_window(provider: Provider, model: str) -> int | None:
+    """In tokens, if the list has it."""
+    listing = _listing(_price_list(provider), model)
+    return listing.model.context_window if listing else None
+
+
 @lru_cache(maxsize=1024)
 def maker_of(model: str) -> tuple[Provider, str] | None:
     """A provider with the list prices of whoever makes a model, and its name there, with no `openai/`."""

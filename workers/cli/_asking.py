@@ -97,6 +97,11 @@ class Asking:
         with _progress(run, journal) as advance:
             if not asyncio.run(run.run(caller, self.at_once, advance)):
                 say("Stopped waiting. Run this again to make the calls that have no answer.")
+        if cap.passed_over:
+            say(
+                f"Calls not made, since they could have passed --max-dollars: {cap.passed_over:,}. A file or a picture "
+                "needs a higher cap, and a tool that the provider runs, such as a web search, needs a run with none."
+            )
         if cap.is_reached:
             cut = " The last answer was too long for what was left, and is not kept." if cap.has_cut_an_answer else ""
             advice = "Run this again" if journal.count("answered") > answered else "Raise it"

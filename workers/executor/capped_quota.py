@@ -4,6 +4,7 @@ Where the dollars that are left could not pay for the longest answer that a requ
 lower limit on its output. An answer that ends before that limit is the answer that it would have had anyway.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -20,6 +21,7 @@ from milena.topics.attempts import AttemptRecord, Tokens
 from milena.topics.config.providers import Provider
 from milena.topics.contract import Envelope
 from milena.topics.kafka.sender import OutgoingRecord
+from milena.workers.calls.pricing import context_window
 from milena.workers.executor.attempt import Delivery, Failure
 from milena.workers.executor.call import ProviderServices
 from milena.workers.executor.call_quota import CallQuota
@@ -27,8 +29,10 @@ from milena.workers.executor.dollar_cap import DollarCap, Forecast, Reservation
 from milena.workers.executor.quotas import OverQuota
 from milena.workers.executor.state_machine import Remedy
 from milena.workers.executor.throttle import Permit, Throttle, Ticket
+from milena.workers.executor.unseen_input import most_unseen_tokens
 
 _TOKENS_OF_AN_UNLIMITED_ANSWER: Final = 131_072  # from a model whose own limit is not known
+_TOKENS_OF_AN_UNKNOWN_CONTEXT: Final = 1_048_576
 _TOKENS_OF_A_SHORT_ANSWER: Final = 100
 _TOKENS_OF_A_LOST_ANSWER: Final = 1000
 _HIDDEN_TOKENS: Final = 1000  # such as a provider's own words on tools
@@ -114,7 +118,13 @@ class CappedQuota(CallQuota):
         least = min(most, _TOKENS_OF_A_SHORT_ANSWER + thinking)
         self._dollars_a_token = (self._estimate(provider, Tokens(0, most), True) - prompt) / most
         for_all_choices = self._dollars_a_token * (self._settings.get("choices") or 1)
-        return Forecast(prompt, hidden, least * for_all_choices, most * for_all_choices)
+        return Forecast(prompt, hidden, least * for_all_choices, most * for_all_choices, self._unseen_prompt(provider))
+
+    def _unseen_prompt(self, provider: Provider) -> float:
+        window = context_window(provider, self._ticket.model) or _TOKENS_OF_AN_UNKNOWN_CONTEXT
+        tokens = most_unseen_tokens(self._request, window)
+        dollars = self._estimate(provider, Tokens(int(min(tokens, window)), 0), True) if tokens else 0.0
+        return math.inf if dollars and tokens == math.inf else dollars
 
     def _affordable_limit(self) -> int | None:
         """None if the request may go as it is."""
@@ -130,10 +140,14 @@ class CappedQuota(CallQuota):
         limit = self._settings.get("max_tokens", 0)
         return limit if limit > 0 else None  # To llama.cpp, -1 is no limit.
 
-    @cached_property
+    @property
     def _settings(self) -> Settings:
         """They are read and not searched for, since a tool's arguments may have the same names."""
-        return self._read_request().settings
+        return self._request.settings
+
+    @cached_property
+    def _request(self) -> Request:
+        return self._read_request()
 
     def _read_request(self) -> Request:
         return self._format.read_request(parse_json(self._ticket.body, exact=True), self._ticket.model)
@@ -147,4 +161,4 @@ class CappedQuota(CallQuota):
 def _may_be_billed(attempt: AttemptRecord, failure: Failure) -> bool:
     """The model may have worked on it, or had answered when the connection broke."""
     was_answered = attempt.status == 200 and failure.remedy is Remedy.NONE and failure.status >= 500
-    return failure.is_unheard or was_answered
+    return failure.is_in_doubt or was_answered

@@ -6,10 +6,12 @@ So each attempt first has dollars set aside, in the order of asking:
     none is                         it starts if its likely cost fits, and is told how much it may spend on output.
                                     Otherwise the cap is reached, for good
 
-Both costs begin with the prompt. Its tokens are only estimated, so it counts half as much again, and with the most by
-which the model's prompts have passed their estimates. The likely cost adds the model's dearest output so far and a
-quarter more, and the most adds all the output that the request allows. A model gets one attempt at a time until it has
-been paid for once.
+Both costs begin with the most that the prompt can cost: a token for each byte of its text, what its media may come to,
+and the most by which the model's prompts have passed their estimates. The likely cost adds the model's dearest output
+so far and a quarter more, and the most adds all the output that the request allows. A model gets one attempt at a time
+until it has been paid for once.
+
+An attempt whose media or hosted tools alone may cost more than is left is *passed over*, and the others go on.
 """
 
 import asyncio
@@ -18,7 +20,8 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_PROMPT_MARGIN, _OUTPUT_MARGIN = 1.5, 1.25
+_PROMPT_MARGIN = 3  # An estimate takes three bytes for a token, and digits can be one each.
+_OUTPUT_MARGIN = 1.25
 
 
 class Forecast(NamedTuple):
@@ -29,6 +32,8 @@ class Forecast(NamedTuple):
     """What the provider may add to it. The first bill replaces this guess."""
     least_output: float
     most_output: float
+    unseen_prompt: float = 0.0
+    """The most for what its text does not show (unseen_input.py)."""
 
 
 class _Dearest(NamedTuple):
@@ -54,6 +59,7 @@ class DollarCap:
         self.spent = 0.0
         self.is_reached = False
         self.has_cut_an_answer = False
+        self.passed_over = 0
         self._dearest: dict[str, _Dearest] = {}  # by target
         self._waiting: deque[Reservation] = deque()
         self._set_aside: dict[Reservation, float] = {}
@@ -72,7 +78,7 @@ class DollarCap:
     def learn(self, reservation: Reservation, dollars: float, for_output: float) -> None:
         """From an attempt's bill."""
         earlier = self._dearest.get(reservation.target, _Dearest())
-        hidden = dollars - for_output - reservation.forecast.prompt
+        hidden = dollars - for_output - reservation.forecast.prompt - reservation.forecast.unseen_prompt
         self._dearest[reservation.target] = _Dearest(max(earlier[0], hidden), max(earlier[1], for_output))
 
     def release(self, reservation: Reservation) -> None:
@@ -83,22 +89,32 @@ class DollarCap:
         left = math.inf if self.limit is None else self.limit - self.spent
         while self._waiting:
             first = self._waiting[0]
-            if not first.is_granted.done():  # Or else it has been cancelled.
-                prompt, likely_output = self._likely_costs(first)
-                most = prompt + max(likely_output, first.forecast.most_output)
-                if not self._set_aside:
-                    self.is_reached |= prompt + likely_output > left
-                    first.output_dollars = left - prompt
-                elif most + self._all_set_aside > left or self._awaits_first_bill(first.target):
-                    return
-                if not self.is_reached:
-                    self._set_aside[first] = most
-                    self._all_set_aside += most
-                first.is_granted.set_result(not self.is_reached)
+            if not first.is_granted.done() and not self._decide(first, left):  # It may have been cancelled.
+                return
             self._waiting.popleft()
 
+    def _decide(self, attempt: Reservation, left: float) -> bool:
+        """False if it has to wait for the attempts that are under way."""
+        text, likely_output = self._likely_costs(attempt)
+        prompt = text + attempt.forecast.unseen_prompt
+        if text + likely_output <= left < prompt + likely_output:
+            self.passed_over += 1
+            attempt.is_granted.set_result(False)
+            return True
+        most = prompt + max(likely_output, attempt.forecast.most_output)
+        if not self._set_aside:
+            self.is_reached |= prompt + likely_output > left
+            attempt.output_dollars = left - prompt
+        elif most + self._all_set_aside > left or self._awaits_first_bill(attempt.target):
+            return False
+        if not self.is_reached:
+            self._set_aside[attempt] = most
+            self._all_set_aside += most
+        attempt.is_granted.set_result(not self.is_reached)
+        return True
+
     def _likely_costs(self, attempt: Reservation) -> tuple[float, float]:
-        """Of its prompt and of its output."""
+        """Of its text and of its output."""
         forecast = attempt.forecast
         dearest = self._dearest.get(attempt.target) or _Dearest(forecast.hidden_prompt)
         prompt = _PROMPT_MARGIN * forecast.prompt + dearest.hidden_prompt

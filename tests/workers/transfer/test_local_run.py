@@ -193,6 +193,39 @@ def test_a_lone_long_answer_does_not_pass_the_cap_and_is_not_kept_cut(provider, 
     assert calls()[0].answers["a/m"].usage.output_tokens == 4000
 
 
+PDF = {"type": "file", "file": {"filename": "a.pdf", "file_data": "data:application/pdf;base64,JVBERi0="}}
+PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,iVBORw0K"}}
+
+
+@pytest.mark.parametrize(
+    ("members", "tokens", "made_under"),
+    [
+        ({"messages": [user([PDF])]}, 1_000_000, ["--max-dollars", 3]),
+        ({"messages": [user([PICTURE] * 3)]}, 140_000, ["--max-dollars", 0.5]),
+        ({"messages": [user("News?")], "web_search_options": {}}, 5_000_000, []),
+    ],
+    ids=["pdf", "pictures", "search"],
+)
+def test_a_call_that_may_be_billed_far_above_its_size_is_left_for_a_higher_cap(provider, members, tokens, made_under):
+    async def bill(call):
+        billed = 1000 if call.prompt.isdigit() else tokens
+        provider.dollars += (billed * 2 + 100 * 10) / 1e6
+        return web.json_response(answer("Yes.", prompt_tokens=billed))
+
+    provider.script = bill
+    save("in.jsonl", logged("1"), logged("odd") | {"request": chat_request() | members}, logged("2"))
+    done = run("--to", "a/m", "--max-dollars", 0.25)
+    assert (done.status, provider.dollars) == (1, 0.006)
+    assert "could have passed --max-dollars: 1." in done.err
+    assert made_under or run("--to", "a/m", "--max-dollars", 1000).status == 1
+    assert (run("--to", "a/m", *made_under).status, provider.calls.total()) == (0, 3)
+
+
+def test_text_of_a_token_for_each_byte_does_not_pass_the_cap(provider):
+    log_of("7" * 100_000)
+    assert (run("--to", "a/m", "--max-dollars", 0.15).status, provider.calls.total()) == (1, 0)
+
+
 def history_with(arguments):
     """For Gemini, whose arguments are not within a string."""
     use, result = {"name": "f", "args": arguments}, {"name": "f", "response": {}}
