@@ -53,6 +53,13 @@ async def test_what_one_process_changes_another_sees_at_once(place):
     assert list(place.contents().values()) == [b"second"]
 
 
+async def test_of_first_writes_at_once_only_one_counts(place):
+    stores = [store_at(place, timeout=60).of("alice") for _ in range(3)]  # SeaweedFS has each loser wait for seconds.
+    for name in "ab":
+        found = await asyncio.gather(*(each.put_first("things", name, b"%d" % n) for n, each in enumerate(stores)))
+        assert set(found) == {await stores[0].get("things", name)}
+
+
 async def test_a_large_thing_is_whole_or_absent(place):
     store, data = store_at(place).of("alice"), os.urandom(12 * MIB + 5)
     assert await store.put_pieces("files", "a", pieces(data)) == len(data)

@@ -73,6 +73,17 @@ class Files:
         await self.run(lambda: self._backend.write(path, content), changes=path, size=size, may_be_missing=False)
         self._logged_cause, self._writable_until = "", time.monotonic() + _WRITABLE_SECONDS
 
+    async def create(self, path: str, content: bytes) -> bool:
+        """False if the path is there already."""
+
+        def create() -> bool:
+            with suppress(FileExistsError):
+                self._backend.create(path, content)
+                return True
+            return False
+
+        return await self.run(create, changes=path, may_be_missing=False)
+
     async def check_writable(self, folder: str) -> None:
         if time.monotonic() >= self._writable_until:
             path = partial_beside(f"{folder}/")

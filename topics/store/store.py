@@ -99,6 +99,18 @@ class CallerStore:
     async def put(self, kind: str, thing_id: str, data: bytes) -> None:
         await self._write(self._path(kind, thing_id), bytes(data), len(data))
 
+    async def put_first(self, kind: str, thing_id: str, data: bytes) -> bytes:
+        """Only the first write of an id counts, in whichever process, and this gives its data.
+
+        Raises NotStored if that has expired and still awaits the sweep.
+        """
+        path = self._path(kind, thing_id)
+        await self.usage.check_room(len(data), path)
+        if not await self._files.create(path, data):
+            return await self._read(path)
+        self.usage.add(1, len(data))
+        return data
+
     async def put_pieces(self, kind: str, thing_id: str, pieces: AsyncIterable[bytes]) -> int:
         """For a thing too large for memory. Returns its size. If `pieces` raises, nothing is stored."""
         path, gathered, size = self._path(kind, thing_id), bytearray(), 0

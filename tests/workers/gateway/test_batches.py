@@ -5,7 +5,7 @@ import json
 import tempfile
 import time
 from types import SimpleNamespace
-from unittest.mock import AsyncMock, Mock
+from unittest.mock import Mock
 
 import pytest
 from anthropic.types.messages import MessageBatchIndividualResponse
@@ -169,10 +169,14 @@ def test_creates_with_one_key_make_one_batch_and_a_try_that_failed_long_ago_take
     if at_several_gateways:
         turns = SimpleNamespace(setdefault=lambda name, own_lock: own_lock)
         monkeypatch.setattr("milena.workers.gateway.batches.creating._turns", turns)
+    delays = [1.2, 0.1, 0] if at_several_gateways else []
+
+    async def place_slowly(caller, format):
+        await asyncio.sleep(delays.pop() if delays else 0)
+        return Partition("answers", 0), 0
 
     async def main():
-        store, partition = store_in(tmp_path), Partition("answers", 0)
-        runner = SimpleNamespace(place_for_answers=AsyncMock(return_value=(partition, 0)), attend=Mock())
+        store, runner = store_in(tmp_path), SimpleNamespace(place_for_answers=place_slowly, attend=Mock())
         visit = SimpleNamespace(caller="alice", request=SimpleNamespace(headers={"Idempotency-Key": "night-1"}))
 
         async def pieces():

@@ -28,6 +28,9 @@ class Backend(Protocol):
     def write(self, path: str, content: bytes | BinaryIO) -> None:
         """A reader finds the old content or the new, and never a part."""
 
+    def create(self, path: str, content: bytes) -> None:
+        """As `write`, but raises FileExistsError if the path is there. Of several at once, only one succeeds."""
+
     def delete(self, paths: list[str]) -> None:
         """What is not there is no error."""
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING, BinaryIO
 
-from obstore.exceptions import BaseError
+from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import from_url
 
 from milena.topics.exceptions import SetupError
@@ -60,6 +60,12 @@ class Bucket:
 
     def write(self, path: str, content: bytes | BinaryIO) -> None:
         self._objects.put(path, content, max_concurrency=2)
+
+    def create(self, path: str, content: bytes) -> None:
+        try:
+            self._objects.put(path, content, mode="create")
+        except AlreadyExistsError:
+            raise FileExistsError from None
 
     def delete(self, paths: list[str]) -> None:
         try:

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -29,6 +29,12 @@ class Folder:
         return _entry(path, os.fstat(file.fileno())), pieces_of(file)
 
     def write(self, path: str, content: bytes | BinaryIO) -> None:
+        self._publish(path, content, os.replace)
+
+    def create(self, path: str, content: bytes) -> None:
+        self._publish(path, content, os.link)
+
+    def _publish(self, path: str, content: bytes | BinaryIO, give_name: Callable[[Path, Path], None]) -> None:
         target, partial = self._root / path, self._root / partial_beside(path)
         self._make_folder(target.parent)
         try:
@@ -36,11 +42,10 @@ class Folder:
                 file.writelines(pieces_of(content))
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(target)
-        except BaseException:
+            give_name(partial, target)
+        finally:
             with suppress(OSError):
                 partial.unlink()
-            raise
         _sync(target.parent)
 
     def delete(self, paths: list[str]) -> None:

@@ -39,6 +39,10 @@ class OtherFileSystem:
                 file.write(piece)
         self._files.mv(partial, self._root + path)
 
+    def create(self, path: str, content: bytes) -> None:
+        self._files.makedirs(posixpath.dirname(self._root + path), exist_ok=True)
+        self._files.pipe_file(self._root + path, content, mode="create")
+
     def delete(self, paths: list[str]) -> None:
         for path in paths:
             with suppress(FileNotFoundError):

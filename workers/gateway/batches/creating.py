@@ -2,7 +2,10 @@
 
 The SDKs retry a create whose answer they did not get, and say only that it is a retry. So each create first leaves the
 batch that it is about to make under a fingerprint of what was asked. A retry at any gateway finds that, and makes or
-returns the very same batch. The batch's own record is written last, and no batch runs without it.
+returns the very same batch. Creates with an Idempotency-Key may also come to several gateways at once, so they first
+agree on one batch by a write that only the first can make.
+
+The batch's own record is written last, and no batch runs without it.
 """
 
 import asyncio
@@ -11,13 +14,14 @@ import secrets
 import tempfile
 import time
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import IO
 from weakref import WeakValueDictionary
 
 import msgspec
 
 from milena.ir import ErrorClass
-from milena.topics.store import CallerStore, new_id
+from milena.topics.store import CallerStore, NotStored, new_id
 from milena.workers.gateway.batches.http import invalid
 from milena.workers.gateway.batches.requests import Checked, check_requests
 from milena.workers.gateway.batches.runner import Runner
@@ -29,7 +33,6 @@ MOST_UNFINISHED = 100  # of one caller
 
 _COMPLETION_SECONDS = 24 * 3600
 _RETRY_SECONDS = 30 * 60  # The SDKs' three tries of ten minutes.
-_OTHERS_WRITE_SECONDS = 1.0
 _PIECE_BYTES = 1 << 20
 
 _turns = WeakValueDictionary[tuple[str, str], asyncio.Lock]()  # Two tries at once would each find no earlier one.
@@ -48,7 +51,7 @@ async def create_batch(
                 fault = checked.faults[0]
                 place = (str(part) for part in ("requests", fault.line, fault.param) if part is not None)
                 raise invalid(f"{'.'.join(place)}: {fault.message}")
-            key = visit.request.headers.get("Idempotency-Key", "")
+            key = _idempotency_key(visit)
             fingerprint = hashlib.sha256(msgspec.json.encode([order, checked.digest, ascii(key)])).hexdigest()
             async with _turns.setdefault((visit.caller, fingerprint), asyncio.Lock()):
                 return await _store_once(runner, visit, store, order, checked, requests, fingerprint)
@@ -68,16 +71,15 @@ async def _store_once(
     requests: IO[bytes],
     fingerprint: str,
 ) -> StoredBatch:
-    batch = await _earlier_try(visit, store, fingerprint)
+    last = await StoredBatch.find(store, fingerprint, CREATIONS)
+    batch = last if last and await _is_try_of(visit, store, last) else None
     if batch and await StoredBatch.find(store, batch.id, order.api):
         return batch
-    if batch is None or time.time() > batch.created_at + _RETRY_SECONDS:  # An old try would expire early.
+    if batch is None or _is_stale(batch):
         batch = await _new_batch(runner, visit, store, order, checked, fingerprint)
+        if _idempotency_key(visit):
+            batch = await _first_to_follow(store, last, batch)
         await batch.save(store, fingerprint, CREATIONS)
-        if visit.request.headers.get("Idempotency-Key"):
-            # Another gateway may have found no earlier try either. The store has no lock, so the later write wins.
-            await asyncio.sleep(_OTHERS_WRITE_SECONDS)
-            batch = await StoredBatch.find(store, fingerprint, CREATIONS) or batch
     if not batch.faults:
         await batch.save(store, batch.id, UNFINISHED)  # First, so that the requests are cleared away after a crash.
         await store.put_pieces(REQUESTS, batch.id, _pieces_of(requests))
@@ -87,16 +89,34 @@ async def _store_once(
     return batch
 
 
-async def _earlier_try(visit: Visit, store: CallerStore, fingerprint: str) -> StoredBatch | None:
-    has_key = bool(visit.request.headers.get("Idempotency-Key"))
-    is_retry = visit.request.headers.get("x-stainless-retry-count", "0") != "0"
-    if not (has_key or is_retry) or not (batch := await StoredBatch.find(store, fingerprint, CREATIONS)):
-        return None
-    if has_key:
-        return batch if time.time() < batch.expires_at else None
+def _idempotency_key(visit: Visit) -> str:
+    return visit.request.headers.get("Idempotency-Key", "")
+
+
+def _is_stale(batch: StoredBatch) -> bool:
+    """No retry is so late, and if it were made only now it would expire early."""
+    return time.time() > min(batch.created_at + _RETRY_SECONDS, batch.expires_at)
+
+
+async def _first_to_follow(store: CallerStore, last: StoredBatch | None, own: StoredBatch) -> StoredBatch:
+    """The one batch that takes the place of `last`, whichever gateway has proposed it."""
+    turn = 0
+    while True:
+        name = f"{own.fingerprint}/{last.id if last else ''}/{turn}"
+        with suppress(NotStored):
+            first = StoredBatch.decode(await store.put_first(CREATIONS, name, msgspec.json.encode(own)))
+            if first.id == own.id or not _is_stale(first):
+                return first
+        turn += 1
+
+
+async def _is_try_of(visit: Visit, store: CallerStore, batch: StoredBatch) -> bool:
+    if _idempotency_key(visit):
+        return time.time() < batch.expires_at
+    if visit.request.headers.get("x-stainless-retry-count", "0") == "0":
+        return False
     # Whoever has cancelled a batch has had its id, and so now asks for another.
-    is_recent = time.time() < min(batch.created_at + _RETRY_SECONDS, batch.expires_at)
-    return batch if is_recent and (await Standing.of(store, batch)).cancelled_at is None else None
+    return not _is_stale(batch) and (await Standing.of(store, batch)).cancelled_at is None
 
 
 async def _new_batch(
