@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import hashlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,6 +20,7 @@ from milena.topics import CallFailed, Client
 from milena.topics.bodies import StoredBodies, request_body
 from milena.topics.kafka.reader import TopicRecord
 from milena.topics.references import TAKES_REFERENCES, TAKES_REFERENCES_AT_ONCE, Owner
+from milena.topics.store.backends.folder import Folder
 from milena.workers.transfer.calls_retrying import _Failed, _headers
 from tests.stored.deployment import Deployment
 from tests.support.kafka import MILENA, PATIENCE, wait_for
@@ -291,6 +294,32 @@ def test_an_outage_refuses_interactive_calls_and_holds_batch_calls(folder_site):
             assert call(site, "small", "one/any") == "5"
         assert (asked.result(), answered.result() == text(LARGE)) == (str(LARGE), True)
     assert site.scripted.calls["a long answer"] == 1
+
+
+def test_an_interactive_answer_that_is_paid_for_waits_out_a_short_outage_at_the_worker(folder_site):
+    site, before = folder_site, bodies(folder_site)
+    with ThreadPoolExecutor() as pool:
+        answered = pool.submit(call, site, "a long answer", "one/gated")
+        wait_for(lambda: site.scripted.calls, "the call")
+        site.worker.process.send_signal(signal.SIGSTOP)
+        site.scripted.may_answer = True
+        wait_for(lambda: any(".partial" not in path for path in bodies(site) - before), "the executor's write")
+        with outage(site):
+            logged = site.worker.log.read_text().count("the store fails")
+            site.worker.process.send_signal(signal.SIGCONT)
+            wait_for(lambda: site.worker.log.read_text().count("the store fails") > logged, "the worker's read")
+        assert answered.result() == text(LARGE)
+
+
+def test_a_client_touches_only_its_own_routes_folder(folder_site, monkeypatch):
+    touched = set()
+    for method in ("stat", "read", "write", "walk"):
+        original = getattr(Folder, method)
+        monkeypatch.setattr(Folder, method, lambda *given, real=original: touched.add(given[1]) or real(*given))
+    assert call(folder_site, text(LARGE), "one/any") == str(LARGE)
+    assert call(folder_site, "a long answer", "one/any") == text(LARGE)
+    own = f"v1/{hashlib.sha256(b'default').hexdigest()[:40]}"
+    assert {path[: len(own)] for path in touched} == {own, "milena-store.json"}
 
 
 def test_a_worker_whose_first_large_body_comes_in_an_outage_begins_no_other_store(folder_site):

@@ -1,7 +1,7 @@
 """The worker's reads and writes of large bodies. ../large_bodies.py decides on them.
 
 A heavy record's bodies are fetched and stored while only its own partition waits. While the store is away, a batch call
-goes on waiting there, and an interactive one is refused.
+goes on waiting there. An interactive request is refused, and its answer, which has been paid for, waits a little.
 
 A light record can give a large output too, as the end of a long Responses stream does. By then that output is in the
 transaction of all partitions, whose commit waits a moment for the store. If that is not enough, the transaction is
@@ -63,10 +63,14 @@ class WorkerBodies:
             raise BodiesNotStored from None
 
     async def translate(
-        self, translator: PartitionTranslator, read: Callable[[], Awaitable[FetchedRecord]], is_batch: bool
+        self, translator: PartitionTranslator, read: Callable[[], Awaitable[FetchedRecord]], waits_until: float
     ) -> HeavyOutcome:
-        """`read` gives the heavy record. It is called only once there is room for that in memory."""
+        """`read` gives the heavy record. It is called only once there is room for that in memory.
+
+        It waits for a store that is away until the Unix time `waits_until`, which for a batch call is infinite.
+        """
         abandoned: list[Body] = []
+        is_batch = waits_until == math.inf
 
         async def attempt() -> HeavyOutcome:
             async with self._turns[is_batch]:
@@ -80,7 +84,7 @@ class WorkerBodies:
                         await self._put(result.bodies)
                     return job, result
                 except (BodyMissing, StoreError) as error:
-                    if is_batch and isinstance(error, StoreUnavailable):
+                    if isinstance(error, StoreUnavailable) and time.time() < waits_until:
                         raise
                     return job._replace(abandoned=abandoned), _refusal(error)
 

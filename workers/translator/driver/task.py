@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 from aiokafka import errors
 from msgspec.structs import replace
 
+from milena.topics.bodies import PAID_ANSWER_SECONDS
 from milena.topics.kafka.records import FetchedRecord, Partition
 from milena.topics.kafka.transactional import NO_EPOCH, Cluster, FetchCursor, Jump, Offsets, read_up_to
 from milena.workers.monitoring.metrics import Metrics
@@ -204,20 +205,27 @@ class PartitionTask:
             self.cursor.seek(resume, self._records_epoch)
         if heavy:
             self._save_streams()  # Saving can end a stream, which must not happen while a helper has a copy of it.
-            is_batch = self.translator.receive(record).envelope.call.is_batch
-            self._wait_for(self._translate_elsewhere(record.offset, record if may_hold else None, is_batch))
+            waits_until = self._patience_with_store(record)
+            self._wait_for(self._translate_elsewhere(record.offset, record if may_hold else None, waits_until))
         else:
             self._wait_for(self._look_for_moved_streams(max(self.cursor.position, record.offset + 1)))
+
+    def _patience_with_store(self, record: FetchedRecord) -> float:
+        """A Unix time. It counts from an answer's writing, so that the waits of several do not add up."""
+        if self.translator.receive(record).envelope.call.is_batch:
+            return math.inf
+        is_paid_for = self.topic.side == "responses" and not self.topic.logged
+        return min(record.timestamp / 1000, time.time()) + PAID_ANSWER_SECONDS if is_paid_for else 0.0
 
     def _wait_for(self, work: Coroutine[Any, Any, HeavyOutcome | None]) -> None:
         self._waiting = asyncio.create_task(work)
         self._waiting.add_done_callback(lambda _: self._shared.wake.set())
 
-    async def _translate_elsewhere(self, offset: int, record: FetchedRecord | None, is_batch: bool) -> HeavyOutcome:
+    async def _translate_elsewhere(self, offset: int, record: FetchedRecord | None, waits_until: float) -> HeavyOutcome:
         async def read() -> FetchedRecord:
             return record or await self._fetch_again(offset)
 
-        return await self._shared.worker.bodies.translate(self.translator, read, is_batch)
+        return await self._shared.worker.bodies.translate(self.translator, read, waits_until)
 
     async def _fetch_again(self, offset: int) -> FetchedRecord:
         cursor = FetchCursor(offset, self.position.topic_id)
