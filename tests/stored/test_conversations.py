@@ -1,5 +1,6 @@
 """Stored conversations, with the official SDKs at their default settings."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -119,6 +120,16 @@ def test_only_its_caller_finds_a_stored_thing_and_only_until_it_is_deleted(deplo
     assert sum(len(provider.prompts) for provider in deployment.providers.values()) == 3
     responses.create(model=CLAUDE, input="Three.", previous_response_id=later.id)
     assert last_texts(deployment, "anthropic")[::2] == ["One.", "Two.", "Three."]
+
+
+def test_a_provider_that_several_callers_share_keeps_no_copy_for_another_to_name(deployment, monkeypatch):
+    responses, provider, sent = deployment.openai().responses, deployment.providers["openai-responses"], []
+    serve = provider.serve
+    monkeypatch.setattr(provider, "serve", lambda incoming: sent.append(json.loads(incoming.body)) or serve(incoming))
+    first = responses.create(model=OPENAI, input="Weather?", tools=TOOLS, store=True)
+    second = responses.create(model=OPENAI, previous_response_id=first.id, input=[result_for(first)], tools=TOOLS)
+    assert (second.output_text, responses.retrieve(second.id).store) == (REPORT, True)
+    assert [body["store"] for body in sent] == [False, False]
 
 
 def test_store_false_leaves_nothing(deployment):

@@ -22,6 +22,7 @@ from milena.workers.calls.choosing import model_in
 from milena.workers.calls.permissions import why_body_is_forbidden
 from milena.workers.calls.pricing import has_price
 from milena.workers.calls.record_errors import RecordError
+from milena.workers.calls.shared_accounts import shares_account, without_providers_copy
 
 _KEPT_TRANSLATORS: Final = 1024  # A record may name any model, so they cannot all be kept.
 _LONGEST_CONTEXT: Final = MAX_CONTEXT_BYTES - 4096  # An executor adds a little.
@@ -78,6 +79,9 @@ class Preparer:
                 cause := why_body_is_forbidden(self._config, call.caller_name, route, name, result.data)
             ):
                 raise RecordError("not-allowed", cause)
+            is_kept_by_default = source == translator.target == "openai-responses" and request.operation == "chat"
+            if is_kept_by_default and is_provider and shares_account(self._config, call):
+                result.data = without_providers_copy(result.data)
             call.fallbacks = tuple(choices[position + 1 :])
             if call.fallbacks and request.operation != "count_tokens" and self._has_budget(call):
                 asked = model_in(body, request.model)
