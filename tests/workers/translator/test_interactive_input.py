@@ -90,10 +90,11 @@ def test_calls_move_to_it_once_it_is_made_and_read_and_fail_over_from_there(kafk
 
 def test_with_no_worker_a_call_waits_on_the_ordinary_input(kafka, tmp_path):
     async def work(client):
-        with pytest.raises(TimeoutError):
-            await client.call(chat_request(), to="anthropic", timeout=0.01)
+        call = asyncio.create_task(client.call(chat_request(), to="anthropic"))
+        written = await asyncio.to_thread(consume, kafka.bootstrap_servers, *pipeline.config.inputs, count=1)
+        call.cancel()
+        return written
 
     with Pipeline(kafka, tmp_path, "", partitions=1) as pipeline:
-        pipeline.use(work)
-        written = consume(kafka.bootstrap_servers, *pipeline.config.inputs)
+        written = pipeline.use(work)
     assert [record.topic for record in written] == [f"{pipeline.config.prefix}.requests"]
