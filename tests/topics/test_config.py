@@ -203,6 +203,7 @@ def test_every_setting_and_header_is_documented():
     from milena.topics.contract import HEADERS
 
     keys = [field for section in (Config, Limits, Route, Target) for field in section.__struct_fields__]
+    keys.remove("former_steps")  # Only workers set it.
     manual = (DOCS / "configuration.md").read_text(encoding="utf-8")
     assert [
         key for key in (*keys, *KafkaSettings.__struct_encode_fields__) if not re.search(rf"`\[?{key}\b", manual)

@@ -68,6 +68,8 @@ def load_config(
         config = _build(table, folder, kafka)
         _check_formats(config.output_formats, "formats")
         callers = [*config.gateway.keys, *dict.fromkeys([DEFAULT_ROUTE, *config.routes])]
+        if config.former_steps:
+            raise SetupError("former_steps cannot be set: workers find those by their topics")
         check_steps(config.steps, config.models, config.providers, callers)
         _check_topics(config)
         for name in config.all_routes:

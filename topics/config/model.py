@@ -117,6 +117,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
     callers: dict[str, Caller] = {}
     gateway: Gateway = Gateway()
     steps: dict[str, Step] = {}
+    former_steps: tuple[str, ...] = ()  # Renamed or removed. Their calls may still be out.
     schema_registry: SchemaRegistry | None = None
     store: StoreSettings | None = None
 
@@ -160,7 +161,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
     def output_formats(self) -> tuple[str, ...]:
         """The formats that have output topics. Steps make their calls in the IR."""
         formats = as_names(self.formats) or tuple(ir.format_names())
-        return (*formats, "ir") if self.steps and "ir" not in formats else formats
+        return (*formats, "ir") if self.step_routes and "ir" not in formats else formats
 
     def standard_output(self, target: str, side: OutputKind) -> str:
         return f"{self.prefix}.{target}.{side}"
@@ -192,11 +193,20 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
 
     @property
     def optional_inputs(self) -> list[str]:
-        return [name for name, topic in self.inputs.items() if topic.interactive]
+        return [name for name, topic in self.inputs.items() if topic.interactive or topic.route in self.former_steps]
 
     def step_topic(self, step: str, kind: Literal["requests", "answers", "replays"]) -> str:
         """A step's own: for its calls, for their answers, and for its dead letters when they are replayed."""
         return f"{self.prefix}.steps.{step}.{kind}"
+
+    def step_of(self, topic: str, kind: Literal["requests", "answers"]) -> str | None:
+        """The name for which `step_topic` gives this, whether or not that step is configured."""
+        name = topic.removeprefix(f"{self.prefix}.steps.").removesuffix(f".{kind}")
+        return name if self.step_topic(name, kind) == topic else None
+
+    @cached_property
+    def step_routes(self) -> tuple[str, ...]:
+        return (*self.steps, *self.former_steps)
 
     @cached_property
     def steps_by_answers(self) -> dict[str, str]:
@@ -247,7 +257,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
             standard = {side: f"{self.prefix}.{side}" for side in SIDES}
             default = msgspec.structs.replace(default, **standard)
         configured = {name: route for name, route in self.routes.items() if name != DEFAULT_ROUTE}
-        of_steps = {name: self._route_of_step(name) for name in self.steps}
+        of_steps = {name: self._route_of_step(name) for name in self.step_routes}
         return {DEFAULT_ROUTE: default} | configured | of_steps
 
     def _route_of_step(self, step: str) -> Route:
@@ -287,7 +297,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
             if interactive := self.interactive_topics.get(name):
                 ordinary = inputs[as_names(route.requests)[0]]
                 inputs[interactive] = msgspec.structs.replace(ordinary, topic=interactive, interactive=True)
-            if self.gateway.keys and as_names(route.requests) and name not in self.steps:
+            if self.gateway.keys and as_names(route.requests) and name not in self.step_routes:
                 ordinary, own = inputs[as_names(route.requests)[0]], self.gateway_topic(name, "requests")
                 inputs[own] = msgspec.structs.replace(ordinary, topic=own, interactive=True, of_gateway=True)
         return inputs
@@ -323,7 +333,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
 
     def route(self, name: str) -> Route:
         """For a name that a person typed. Only the workers call as a step."""
-        names = [route for route in self.all_routes if route not in self.steps]
+        names = [route for route in self.all_routes if route not in self.step_routes]
         if name not in names:
             raise SetupError(f"There is no route {name!r}; the routes are {', '.join(names)}.")
         return self.all_routes[name]

@@ -64,11 +64,16 @@ class EventsInHand:
         self._unasked: deque[Event] = deque()  # restored without their calls
         self._unbatched: list[tuple[Event, bytes]] = []  # each with its input to be embedded
         self._saved_outputs: set[int] = set()
+        self._first_new_number = 0
 
     @property
     def can_go_on(self) -> bool:
         """Whether `go_on` has work."""
         return bool(self._unblocked or self._unasked)
+
+    @property
+    def has_restored_events(self) -> bool:
+        return any(event.number < self._first_new_number for event in self.queues.oldest().values())
 
     def take(self, source: Partition, record: FetchedRecord, decoded: bytes | RecordError | None) -> None:
         """Call `send_batches` after the last of a run of these."""
@@ -278,7 +283,7 @@ class EventsInHand:
         for event in stored.read_events(entries):
             self._table.data[self._home, event.number] = event
             self.queues.add(event)
-            self._next_number = event.number + 1
+            self._next_number = self._first_new_number = event.number + 1
             if event.output is not None:
                 self._saved_outputs.add(event.number)
             if event.is_done and self.queues.is_first(event):

@@ -132,6 +132,10 @@ def positions_in(stored: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
     return {key: value for key, value in stored.items() if key.startswith(_POSITION)}
 
 
+def topics_read(stored: Mapping[bytes, bytes]) -> set[str]:
+    return {key.removeprefix(_POSITION).decode().rpartition("/")[0] for key in positions_in(stored)}
+
+
 def read_position(stored: Mapping[bytes, bytes], partition: Partition) -> ReadPosition | None:
     value = stored.get(position_key(partition))
     return msgspec.msgpack.decode(_without_version(value), type=ReadPosition) if value else None

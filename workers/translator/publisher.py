@@ -245,7 +245,7 @@ class Publisher:
 
     def _tells_a_step(self) -> bool:
         """A step is sent the error, and makes its event the one dead letter."""
-        is_of_step = self.route in self.config.steps
+        is_of_step = self.route in self.config.step_routes
         return is_of_step and self.outbox.destinations.room(self.config.step_topic(self.route, "answers")) > 0
 
     def _for_one_of_several(self, target: str) -> "Publisher":

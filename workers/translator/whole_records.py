@@ -109,7 +109,7 @@ def translate_answer(publisher: Publisher, received: InputRecord, routing: Routi
     answered_by = envelope.model or (routing.context.provider_model if routing.context else None)
     if routing.context and envelope.operation == "chat":  # An executor need only copy the context.
         envelope.operation = routing.context.operation
-    if failed and publisher.route in publisher.config.steps and was_cancelled(envelope):
+    if failed and publisher.route in publisher.config.step_routes and was_cancelled(envelope):
         envelope.rejected = "cancelled"  # By its status alone, a step would take it for a refusal and ask again.
     usages: list[tuple[str | None, Usage | None]] = []
     errors: list[ErrorClass] = []

@@ -126,6 +126,12 @@ class Simulation:
     def partition_count(self, topic):
         return self.widths[topic]
 
+    async def usable_topics(self, topics, operation):
+        return {topic: self.widths[topic] for topic in topics if self.widths[topic]}
+
+    async def refresh_metadata(self, topics):
+        pass
+
     def topic_id(self, topic):
         return b"id"
 

@@ -289,16 +289,32 @@ def test_a_renamed_step_goes_on_where_it_was_also_if_the_name_comes_back(simulat
             send(simulation, *((f"k{partition}", f"{turn}{partition}{each}") for each in "abc"), partition=partition)
             simulation.call(f"{turn}{partition}a").answer()
             simulation.call(f"{turn}{partition}c").answer()
-        simulation.settle().calls.clear()  # No worker knows their route any more.
+        simulation.turn(room=1)
         simulation.configure(step_table(name, more=more))
         simulation.turn(commits=False)
         simulation.turn(room=1)
         simulation.crash()
         assert {call.text for call in simulation.settle().calls} == {f"{turn}0b", f"{turn}1b"}
         simulation.answer_all()
+    assert simulation.asked.total() == 18
     for key, values in by_key(simulation.records("triaged")).items():
         assert [value["text"] for value in values] == [f"{turn}{key[1:].decode()}{x}" for turn in "012" for x in "abc"]
     assert {topic for (topic, _), entries in simulation.changelog.items() if entries} == {"milena.steps.third.answers"}
+
+
+def test_a_step_that_is_renamed_twice_keeps_the_calls_of_both_names(simulate):
+    simulation = send(simulate(), ("a", "1"))
+    simulation.configure(step_table("sort"))
+    send(simulation, ("a", "2")).configure(step_table("third"))
+    assert texts(send(simulation, ("a", "3")).answer_all()) == ["1", "2", "3"]
+    assert simulation.asked == {("triage", "1"): 1, ("sort", "2"): 1, ("third", "3"): 1}
+
+
+def test_a_renamed_step_asks_again_if_its_former_topics_have_been_deleted(simulate):
+    simulation = send(simulate(), ("a", "1"))
+    simulation.widths[ANSWERS], simulation.calls = 0, []
+    simulation.configure(step_table("sort"))
+    assert texts(simulation.answer_all()) == ["1"]
 
 
 def test_a_step_that_is_paused_finishes_its_events_and_is_renamed_with_no_second_call(simulate):

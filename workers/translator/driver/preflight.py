@@ -5,13 +5,14 @@ from milena.topics.kafka.serving_group import with_serving_group
 from milena.topics.kafka.waiting import once_reachable
 from milena.topics.provision.requirements import require_topics
 from milena.workers.translator.driver.outbox import Destinations
+from milena.workers.translator.steps.former_steps import with_former_steps
 
 
 async def await_cluster(config: Config) -> Config:
     """Waits for a cluster that is down, and raises SetupError for one that is wrongly set up. Finds the group."""
     served = await once_reachable(lambda: with_serving_group(config, "worker"))
     await once_reachable(lambda: require_topics(served))
-    return served
+    return await once_reachable(lambda: with_former_steps(served))
 
 
 def destinations_for(config: Config) -> Destinations:

@@ -4,7 +4,8 @@ A step with no state has been renamed if the changelog holds the state of one th
 same input and the same output. Each task moves its own part of that state, in its first commit. So while workers have
 different configurations, a part simply takes the name that its present owner knows.
 
-The calls that are out have the old name as their route, which no worker serves any more. They are made again.
+The calls that are out are answered in the old name's topic (former_steps.py). The position there moves with the state,
+so the task reads on. Only if that topic has gone are they made again.
 """
 
 import logging
@@ -32,7 +33,7 @@ class FormerState(NamedTuple):
         writer.write(self.entries.items())
 
 
-def former_state(home: Partition, changelog: Changelog, shared: LoopResources) -> FormerState | None:
+async def former_state(home: Partition, changelog: Changelog, shared: LoopResources) -> FormerState | None:
     """None also if several steps of these two topics have come or gone, since nothing says which is which."""
     config = shared.worker.config
     ends = {
@@ -50,4 +51,16 @@ def former_state(home: Partition, changelog: Changelog, shared: LoopResources) -
     if 0 < shared.cluster.partition_count(home.topic) < layout.owners:
         raise SetupError(f"{home.topic} needs {layout.owners} partitions, as the step had under its former name")
     log.info("a renamed step goes on where it was", extra={"topic": topic, "partition": home.partition})
-    return FormerState(Partition(topic, home.partition), stored.without_calls(changelog[topic]))
+    can_be_answered = await shared.cluster.usable_topics([topic], "Read")
+    entries = changelog[topic] if can_be_answered else stored.without_calls(changelog[topic])
+    return FormerState(Partition(topic, home.partition), entries)
+
+
+async def former_homes(home: Partition, entries: Mapping[bytes, bytes], shared: LoopResources) -> list[Partition]:
+    """Where the calls that the step made under earlier names are answered."""
+    read = stored.topics_read(entries) - {home.topic}
+    topics = [topic for topic in read if shared.worker.config.step_of(topic, "answers")]
+    usable = await shared.cluster.usable_topics(topics, "Read") if topics and stored.count_events(entries) else {}
+    if usable:
+        await shared.cluster.refresh_metadata(usable)
+    return [Partition(topic, home.partition) for topic in usable]

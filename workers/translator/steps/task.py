@@ -29,7 +29,7 @@ from milena.workers.translator.driver.task import LoopResources
 from milena.workers.translator.steps.inputs import FoundInputs, InputFinder
 from milena.workers.translator.steps.offsets import HomeMark, moved_offsets
 from milena.workers.translator.steps.reader import PartitionReader
-from milena.workers.translator.steps.renaming import Changelog, FormerState, former_state
+from milena.workers.translator.steps.renaming import Changelog, FormerState, former_homes, former_state
 from milena.workers.translator.steps.writer import StepWriter
 
 _SLICE_SECONDS = 0.02  # A template may be slow, so bytes alone do not bound a slice.
@@ -60,6 +60,7 @@ class StepTask:
         self.inputs: dict[Partition, PartitionReader] = {}
         self.served_at = 0.0
         self._shared, self._answers, self._decoder = shared, answers, steps.decoder
+        self._former_answers: list[PartitionReader] = []  # of its earlier names, while calls may be out under those
         self._input_topic = config.steps[self.name].input
         self._writer = StepWriter(steps, self.partition, shared.outbox)
         self._events = steps.events_in_hand(self.partition, self._writer)
@@ -80,7 +81,7 @@ class StepTask:
     ) -> "StepTask":
         """It leaves the table alone, since recovery may yet fail. `restore_events` comes next."""
         config, cluster = shared.worker.config, shared.cluster
-        former = former_state(home, changelog, shared)
+        former = await former_state(home, changelog, shared)
         entries = former.entries if former else changelog.get(home.topic, {})
         name, layout = config.steps_by_answers[home.topic], stored.read_layout(entries)
         saves = HomeMark.of(committed).saves
@@ -97,6 +98,7 @@ class StepTask:
         replays = await reader_of(Partition(config.step_topic(name, "replays"), 0)) if home.partition == 0 else None
         task = cls(answers, entries, shared)
         task.former = former
+        task._former_answers = [await reader_of(each) for each in await former_homes(home, entries, shared)]
         if replays:
             task.inputs[replays.partition] = replays
         if home.partition == 0 and cluster.partition_count(config.steps[name].input):
@@ -110,7 +112,8 @@ class StepTask:
     @property
     def has_work(self) -> bool:
         has_events = any(map(self._can_take_from, self.inputs.values()))
-        return (self._answers.has_work or self._events.can_go_on or has_events) and self._writer.is_open
+        has_answers = self._answers.has_work or any(reader.has_work for reader in self._former_answers)
+        return (has_answers or self._events.can_go_on or has_events) and self._writer.is_open
 
     def _can_take_from(self, reader: PartitionReader) -> bool:
         return reader.has_work and self._queues.has_room_for(reader.partition)
@@ -144,6 +147,9 @@ class StepTask:
 
     def cursors_to_fetch(self) -> Iterator[tuple[str, Partition, FetchCursor]]:
         """A paused cursor makes polls short, which is of no use while its records cannot be taken."""
+        for reader in self._former_answers:
+            if not reader.cursor.paused or self._writer.is_open:
+                yield self.name, reader.partition, reader.cursor
         for partition, reader in self.inputs.items():
             if not reader.cursor.paused or (self._can_take_from(reader) and self._writer.is_open):
                 yield self.name, partition, reader.cursor
@@ -160,7 +166,8 @@ class StepTask:
     async def next_slice(self, room: int) -> StepSlice:
         self.served_at, metrics = time.monotonic(), self._shared.worker.metrics
         self._look_for_inputs()
-        await self._answers.unpack(room, metrics)
+        for reader in (self._answers, *self._former_answers):
+            await reader.unpack(room, metrics)
         for reader in self.inputs.values():
             await reader.unpack(room // len(self.inputs) + 1, metrics)
         return StepSlice(self.partition, self, room)
@@ -177,14 +184,14 @@ class StepTask:
         def may_go_on() -> bool:
             return read_bytes + writer.written_bytes < room and time.monotonic() < until
 
-        answers = self._answers.records
-        while (events.can_go_on or answers) and may_go_on():
-            if events.can_go_on:
-                events.go_on()
-            else:
-                read_bytes += answers[0].size
-                events.answer(answers.popleft())
-        self._answers.settle()
+        for answers in (*self._former_answers, self._answers):
+            while (events.can_go_on or answers.records) and may_go_on():
+                if events.can_go_on:
+                    events.go_on()
+                else:
+                    read_bytes += answers.records[0].size
+                    events.answer(answers.records.popleft())
+            answers.settle()
 
         for reader in list(self.inputs.values()):
             had = len(reader.records)
@@ -225,7 +232,8 @@ class StepTask:
     def _expire(self) -> None:
         """Only once all answers have been read, and Kafka has been in reach for long enough to bring any others."""
         timeout = self._shared.worker.config.idle_timeout
-        if time.monotonic() < self._expiry_due or self.cursor.paused or self.cursor.silent_before(timeout) == -math.inf:
+        is_behind = any(reader.cursor.paused for reader in (self._answers, *self._former_answers))
+        if time.monotonic() < self._expiry_due or is_behind or self.cursor.silent_before(timeout) == -math.inf:
             return
         self._expiry_due = time.monotonic() + timeout / 4
         self._events.expire(time.time() - (time.monotonic() - self.cursor.silent_before(0)))
@@ -275,11 +283,13 @@ class StepTask:
         growth = self._finder.growth
         if growth and self._layout and self._layout.input == self._input_topic and growth.is_passed_by(unwritten):
             self._layout = replace(self._layout, input_partitions=growth.partitions)
-        for reader in (self._answers, *self.inputs.values()):
+        for reader in (self._answers, *self._former_answers, *self.inputs.values()):
             if reader.position != reader.saved_position:
                 change = stored.position_key(reader.partition), stored.encode(reader.position)
                 changed = self._changelog.write([change])
                 reader.saved_position = reader.position
+        if self._former_answers and not self._events.has_restored_events:
+            self._former_answers = []
         layout = self._layout and replace(
             self._layout,
             output=self._writer.output_topic,
