@@ -21,6 +21,7 @@ from tests.support.provider.server import USAGE, Provider
 from tests.support.provider.talk import Text
 
 pytestmark = [
+    pytest.mark.end_to_end,
     pytest.mark.allow_hosts(["127.0.0.1"]),
     pytest.mark.filterwarnings("ignore::UserWarning:(langchain|pydantic).*"),  # About the tests' own inputs.
 ]

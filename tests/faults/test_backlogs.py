@@ -139,6 +139,7 @@ def test_a_header_whose_name_is_not_utf_8_stops_no_executor(pipeline, provider):
     assert statuses(pipeline, [*rows("before", 4), *rows("after", 8)]) == {"200": 12}
 
 
+@pytest.mark.end_to_end
 def test_the_lanes_that_are_behind_survive_a_crash_and_a_handover(kafka, tmp_path):
     async def script(call):
         return chat_error(503) if call.body["model"] in troubled else await call.answer()

@@ -3,6 +3,8 @@
 import asyncio
 import threading
 
+import pytest
+
 from tests.support.kafka import consume, produce, wait_for
 from tests.support.outage import Outage
 from tests.support.pipeline import Pipeline, Scripted, provider_table
@@ -10,6 +12,7 @@ from tests.topics.samples import chat_request
 from tests.workers.translator.site import Site
 
 
+@pytest.mark.end_to_end
 def test_a_live_owners_call_is_not_made_again(kafka, tmp_path):
     released, servers = threading.Event(), kafka.bootstrap_servers
 

@@ -18,6 +18,7 @@ RIGHT, WRONG, ERROR = answer_to(CALL), "Something else.", None
 
 @pytest.mark.kafka
 @pytest.mark.slow
+@pytest.mark.end_to_end
 def test_every_kind_of_fault_once_ends_each_call_once_and_bills_none_twice(tmp_path, caplog):
     caplog.set_level("CRITICAL", "aiokafka")  # It logs each connection that a stopped broker refuses.
     shorter = "kafka.session.timeout.ms = 6000\nkafka.request.timeout.ms = 10000"

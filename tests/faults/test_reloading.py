@@ -52,6 +52,7 @@ def reload(pipeline, toml, *services, says="configuration reloaded"):
         service.ready()
 
 
+@pytest.mark.end_to_end
 def test_a_rotated_key_a_bad_file_a_new_provider_and_a_new_route_drop_no_call(kafka, tmp_path, provider):
     def ask():
         request = urllib.request.Request(
@@ -104,6 +105,7 @@ def test_sighup_does_not_kill_an_executor_that_is_waiting_for_kafka(tmp_path, pr
         service.kill()
 
 
+@pytest.mark.end_to_end
 def test_after_a_restart_a_removed_providers_calls_get_their_fallback_or_an_error(kafka, tmp_path, provider):
     kept = QUICK + provider_table("kept", provider.url)
     with Pipeline(kafka, tmp_path, kept + provider_table("gone", provider.url), partitions=1) as pipeline:

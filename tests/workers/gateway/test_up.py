@@ -118,6 +118,7 @@ def test_a_gateway_with_keys_has_a_broker_that_only_its_owner_can_use(tmp_path):
 
 @pytest.mark.kafka
 @pytest.mark.slow
+@pytest.mark.end_to_end
 def test_stopping_a_run_or_its_pipeline_loses_no_answer_that_was_paid_for(tmp_path):
     """Each `up` has a new Kafka."""
     prompts = [f"Tram {number}" for number in range(12)]
@@ -158,6 +159,7 @@ def test_stopping_a_run_or_its_pipeline_loses_no_answer_that_was_paid_for(tmp_pa
 
 @pytest.mark.kafka
 @pytest.mark.slow
+@pytest.mark.end_to_end
 def test_a_folder_keeps_the_topics_across_a_restart_and_is_private(tmp_path):
     prompts = [f"Tram {number}" for number in range(4)]
     (tmp_path / "in.jsonl").write_text("".join(json.dumps(chat_request(prompt)) + "\n" for prompt in prompts))
