@@ -3,7 +3,7 @@
 contract.py       what a record's key, value and headers mean
 reports.py        the stored formats of loss reports and dead letters
 ledger.py         the stored format of the ledger of calls
-client.py         a caller's side of the round trip, with inbox.py
+client.py         a caller's side of the round trip, with connection.py, answers.py and inbox.py
 references.py     what stands for a body that is too large for its topic; bodies.py stores and fetches that
 dead_letters.py   listing and replaying dead letters
 config/           the configuration file
@@ -12,7 +12,8 @@ provision/        the topics and ACLs that a configuration needs
 broker/           a local Apache Kafka
 """
 
-from milena.topics.client import Answer, CallFailed, Client
+from milena.topics.answers import Answer, CallFailed
+from milena.topics.client import Client
 from milena.topics.config import Config, load_config
 from milena.topics.exceptions import ContractError, SetupError, Unreachable
 from milena.topics.inbox import ReadTooSlowly

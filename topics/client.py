@@ -1,14 +1,12 @@
 """A caller's side of the round trip: send a request in one's own format, and get the answer back in it.
 
-This is the one way in which programs, the gateway and `milena run` call. A `Connection` takes one partition of the
-responses topics as its own, and names that in each request, so the workers write its answers there.
+This is the one way in which programs, the gateway and `milena run` call. `run` needs only the connection
+(connection.py), since it keeps its calls in a journal.
 
 A `Client` is a connection that hands each answer to its own call. Each call gets a random key and a queue. One task
 reads the partition, and puts each record in the queue of its key. It takes its place at the end before the first
 request can be sent, so no answer is missed. If the task stops, every queue is closed, and the calls that wait raise its
 error.
-
-A body that is too large for its topic goes through the store, if there is one (bodies.py).
 
 A client writes an interactive call to its route's input for those, while that is open (interactive_input.py).
 
@@ -18,217 +16,35 @@ The cancellation waits out an outage of Kafka, for as long as the client is open
 
 import asyncio
 import math
-import random
 import time
-import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Mapping, Sequence
-from contextlib import AsyncExitStack, aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from contextlib import aclosing, suppress
 from typing import Any, NamedTuple, Self
 
-import msgspec
-
 from milena import ir
-from milena.topics.bodies import PAID_ANSWER_SECONDS, BodyMissing, StoredBodies, as_error, request_body
+from milena.topics.answers import Answer, AnswerReader, CallFailed
+from milena.topics.bodies import PAID_ANSWER_SECONDS, BodyMissing, as_error
 from milena.topics.config import Config
-from milena.topics.config.model import DEFAULT_ROUTE, InputTopic, as_names
+from milena.topics.config.model import DEFAULT_ROUTE
+from milena.topics.connection import Connection, RequestBody, new_key
 from milena.topics.contract import (
     CALL_ID,
-    CALLER,
-    JOB,
-    MAX_JOB_BYTES,
-    SEQ,
     WANTS_KEEP_ALIVES,
     Envelope,
-    Header,
     Priority,
     branch_id,
     call_id,
-    encode_value,
-    last_header,
-    read_envelope,
 )
 from milena.topics.exceptions import SetupError, Unreachable
 from milena.topics.inbox import Inbox
 from milena.topics.interactive_input import InteractiveInput
-from milena.topics.kafka.describe import require_existing
-from milena.topics.kafka.reader import TopicReader, TopicRecord
-from milena.topics.kafka.sender import OutgoingRecord, Sender, Unsendable, confirmed
-from milena.topics.references import LEAST_BYTES, TAKES_REFERENCES, TAKES_REFERENCES_AT_ONCE, Owner, is_reference
+from milena.topics.kafka.reader import TopicRecord
+from milena.topics.kafka.sender import OutgoingRecord, Unsendable, confirmed
+from milena.topics.references import TAKES_REFERENCES_AT_ONCE, is_reference
 from milena.topics.store import StoreError
-
-RequestBody = bytes | str | Mapping[str, Any]
 
 # Longer than a worker's default idle timeout, so that its error, which says more, normally comes first.
 DEFAULT_TIMEOUT = 600.0
-
-
-class Answer(msgspec.Struct, frozen=True):
-    """A response, an error body or one chunk, with the codes of what the way back lost."""
-
-    data: bytes
-    losses: tuple[str, ...] = ()
-    provider: str | None = None
-    model: str | None = None  # The provider's name for it.
-    target: str | None = None  # Which of several targets this is the answer of.
-    call_id: str | None = None
-    request_id: str | None = None  # The provider's own, which its support asks for.
-    request_losses: tuple[str, ...] = ()
-
-    def json(self) -> Any:
-        """The parsed body. Chat's terminator, which is not JSON, is the string "[DONE]"."""
-        return "[DONE]" if self.data == b"[DONE]" else ir.parse_json(self.data)
-
-
-class CallFailed(Exception):
-    """The request was rejected, the provider failed, or the stream broke. `error` is in the caller's format.
-
-    `message` is the cause in words. A provider's may quote the prompt, so it is kept out of str(), which gets logged.
-    """
-
-    def __init__(self, envelope: Envelope, error: Answer) -> None:
-        self.error = error
-        self.message = _message_of(error)
-        self.status, self.call_id = envelope.status, error.call_id
-        self.retry_after = envelope.retry_after
-        self.outcome = envelope.outcome or "error"
-        status = f" with status {self.status}" if self.status else ""
-        super().__init__(f"the call ended in {self.outcome}{status}; see this exception's .message and .error")
-
-
-def _message_of(error: Answer) -> str:
-    """The message of an error body or of a stream's last chunk, in any format. Failing that, all of its text."""
-    try:
-        body = error.json()
-    except ir.TranslationError:
-        body = None
-    while isinstance(body, dict):
-        if isinstance(message := body.get("message"), str):
-            return message
-        # Responses ends with the failed response, and Bedrock wraps an event in its name.
-        body = next(iter(body.values())) if len(body) == 1 else body.get("error") or body.get("response")
-    return error.data.decode(errors="replace")
-
-
-class Connection:
-    """Writes requests to one route, and reads their answers. Use it as an asynchronous context manager.
-
-    It reads one partition of the responses topic of each of `formats`, by default a random one. It starts at their
-    ends, or else at the offsets in `start`, which lets a caller collect the answers that came while it was away.
-    """
-
-    def __init__(
-        self,
-        config: Config,
-        formats: str | Sequence[str],
-        *,
-        route: str = DEFAULT_ROUTE,
-        partition: int | None = None,
-        start: Mapping[tuple[str, int], int] | None = None,
-    ) -> None:
-        self.route, self.partition = route, partition
-        self._config, self._start = config, start
-        self._formats = [formats] if isinstance(formats, str) else formats
-        self.input, self._replies = self._topics()
-        self.sender = Sender(config, [self.input.topic, *([config.cancellations_topic] if config.providers else [])])
-        self.bodies = StoredBodies(config)
-        self._chores: set[asyncio.Task[None]] = set()  # cancellations, and removals from the store
-        self._resources = AsyncExitStack()
-
-    def _topics(self) -> tuple[InputTopic, list[str]]:
-        """The one that it writes to, and those that it reads."""
-        config, inputs = self._config, as_names(self._config.route(self.route).requests)
-        if not inputs:
-            raise SetupError(f"The route {self.route} has no input topic for requests.")
-        return config.inputs[inputs[0]], [config.output_topic(self.route, name, "responses") for name in self._formats]
-
-    async def __aenter__(self) -> Self:
-        if self.partition is None:
-            topics = await require_existing(self._config.kafka, self._replies, "Read")
-            self.partition = random.randrange(min(topic.partitions for topic in topics.values()))
-        self.reader = TopicReader(
-            self._config,
-            self._replies,
-            partition=self.partition,
-            start=self._start or "end",
-            is_patient=self._start is None,
-        )
-        async with AsyncExitStack() as resources:
-            await resources.enter_async_context(self.reader)
-            await resources.enter_async_context(self.sender)
-            self._resources = resources.pop_all()
-        return self
-
-    async def __aexit__(self, *exception: Any) -> None:
-        if self._chores:
-            for task in (await asyncio.wait(self._chores, timeout=2))[1]:
-                task.cancel()
-        await self._resources.__aexit__(*exception)
-
-    def envelope(
-        self,
-        to: str | Sequence[str] | None,
-        model: str | None,
-        headers: Mapping[str, str | bytes] | None,
-        *,
-        stream: bool | None,
-        operation: ir.Operation = "chat",
-        format: str | None = None,
-        priority: Priority | None = None,
-        job: str | None = None,
-    ) -> Envelope:
-        """A request's headers, checked. `format` is by default the first."""
-        targets = as_names(to) if isinstance(to, str) else tuple(to or ())
-        written = Envelope(
-            "request", format or self._formats[0], targets, model=model, stream=stream, operation=operation
-        )
-        written.call.priority = priority
-        written.others = [(name, encode_value(value)) for name, value in (headers or {}).items()]
-        if job:
-            if len(job.encode()) > MAX_JOB_BYTES:
-                raise ValueError(f"a job's name must be at most {MAX_JOB_BYTES} bytes long")
-            written.others.append((JOB, job.encode()))
-        envelope = read_envelope(written.headers(), "requests", self.input.defaults, self._config.providers)
-        if not (envelope.to or self.input.to or self._config.models):
-            raise ValueError("a call needs exactly one target: pass `to`")
-        return envelope
-
-    def record(self, key: bytes, body: RequestBody, request: Envelope) -> OutgoingRecord:
-        """The request of a call whose key is from `new_key`. Send what `fitted` makes of it. Raises Unsendable."""
-        if self._config.store and TAKES_REFERENCES_AT_ONCE not in request.others:
-            request.others = [*request.others, TAKES_REFERENCES]
-        request.call.id, request.call.reply_partition = call_id(self.input.id_scope, key), self.partition
-        record = OutgoingRecord(self.input.topic, key, encode_value(body), request.headers())
-        self.bodies.check(self.sender, record)
-        return record
-
-    async def fitted(self, record: OutgoingRecord, patience: float = 0) -> OutgoingRecord:
-        """With a reference as its value, if the topic would refuse it. Raises StoreError after `patience` seconds."""
-        if len(record.value) < LEAST_BYTES or not self.bodies.check(self.sender, record):
-            return record
-        body = request_body(self.owner_of(record.headers), record.key or b"", record.value)
-        try:
-            await self.bodies.put(body, patience)
-        except BaseException:
-            self._remove_soon(body.owner, body.reference)  # The store may take it all the same.
-            raise
-        return record._replace(value=body.reference)
-
-    def _remove_soon(self, owner: Owner, reference: bytes) -> None:
-        self._start_chore(self.bodies.try_to_remove(owner, reference))
-
-    def _start_chore(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
-
-    def owner_of(self, request_headers: Sequence[Header]) -> Owner:
-        """Whose the bodies of that request's call are."""
-        named = last_header(request_headers, CALLER) if self.input.of_gateway else None
-        return Owner(self.route, named.decode(errors="replace") if named else None)
-
-
-def new_key() -> bytes:
-    return uuid.uuid4().hex.encode()
 
 
 class Client(Connection):
@@ -487,28 +303,3 @@ class Client(Connection):
 class _OpenCall(NamedTuple):
     inbox: Inbox
     awaited: set[str | None]  # the targets whose answers have not ended; None stands for an only target
-
-
-class AnswerReader:
-    """Reads a chunk's headers only if they differ from the last one's in more than llm-seq, which no caller needs."""
-
-    def __init__(self) -> None:
-        self._unnumbered: tuple[Header, ...] | None = None
-        self._envelope = Envelope("response")
-
-    def read(self, record: TopicRecord) -> tuple[Envelope, Answer]:
-        headers = record.headers
-        unnumbered = headers[:-1] if headers and headers[-1][0] == SEQ else None  # A worker writes the number last.
-        if unnumbered is None or unnumbered != self._unnumbered:
-            self._unnumbered, self._envelope = unnumbered, read_envelope(headers)
-        envelope, call = self._envelope, self._envelope.call
-        return envelope, Answer(
-            record.value or b"",
-            envelope.losses,
-            call.provider,
-            envelope.provider_model,
-            call.branch,
-            call.id,
-            envelope.request_id,
-            call.losses,
-        )

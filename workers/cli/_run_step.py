@@ -83,7 +83,7 @@ def show_requests(config: Config, name: str, inputs: Inputs, route: str, headers
     """Each as its provider would get it, in the exchange log's layout."""
     import msgspec
 
-    from milena.topics.client import Connection
+    from milena.topics.connection import Connection
     from milena.workers.calls.choosing import choices_by_target
     from milena.workers.calls.preparing import Preparer
     from milena.workers.calls.record_errors import RecordError

@@ -17,7 +17,7 @@ from milena.ir.formats import find_api
 from milena.ir.http_api import PathFacts
 from milena.ir.model import OPERATIONS
 from milena.topics import Client, ReadTooSlowly
-from milena.topics.client import new_key
+from milena.topics.connection import new_key
 from milena.topics.contract import call_id
 from milena.topics.store import NotStored, Store, StoreError
 from milena.workers.gateway.access import Access, Credentials

@@ -15,10 +15,10 @@ from msgspec import Raw
 from milena.ir import Call, Operation, error_result
 from milena.ir.losses.report import loss_codes
 from milena.ir.native import replace
-from milena.topics.client import Connection, new_key
 from milena.topics.config import Config
 from milena.topics.config.model import DEFAULT_ROUTE
 from milena.topics.config.providers import split_target
+from milena.topics.connection import Connection, new_key
 from milena.topics.contract import CallFacts, Priority, RecordLocation
 from milena.topics.exceptions import SetupError
 from milena.topics.kafka.reader import TopicRecord

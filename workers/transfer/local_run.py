@@ -9,7 +9,7 @@ import sqlite3
 import time
 from collections.abc import Callable
 
-from milena.topics.client import new_key
+from milena.topics.connection import new_key
 from milena.workers.files.exceptions import JobError
 from milena.workers.files.wording import counted
 from milena.workers.transfer.local_calls import LocalCaller

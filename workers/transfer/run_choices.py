@@ -5,9 +5,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from milena.ir import Operation
-from milena.topics.client import Connection
 from milena.topics.config import Config
 from milena.topics.config.providers import split_target
+from milena.topics.connection import Connection
 from milena.workers.calls.choosing import choices_by_target
 
 

@@ -9,9 +9,10 @@ from contextlib import suppress
 from itertools import islice
 
 from milena.ir import ErrorClass, error_result
+from milena.topics.answers import AnswerReader
 from milena.topics.bodies import BodyMissing, as_error
-from milena.topics.client import AnswerReader, Connection, new_key
 from milena.topics.config import Config
+from milena.topics.connection import Connection, new_key
 from milena.topics.contract import CALL_ID, REPEATS, call_id, last_header
 from milena.topics.exceptions import SetupError, Unreachable
 from milena.topics.kafka.reader import TopicReader, TopicRecord

@@ -13,7 +13,7 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from milena.topics import load_config
-from milena.topics.client import new_key
+from milena.topics.connection import new_key
 from milena.workers.transfer import run_patience
 from milena.workers.transfer.run_choices import RunChoices
 from milena.workers.transfer.run_journal import RunAnswer, RunJournal

@@ -4,7 +4,7 @@ import asyncio
 
 from milena.ir.model import Json
 from milena.topics import CallFailed
-from milena.topics.client import AnswerReader
+from milena.topics.answers import AnswerReader
 from milena.topics.kafka.reader import TopicRecord
 from milena.topics.store import CallerStore
 from milena.workers.gateway.background.events import EventLog, failed, has_ended

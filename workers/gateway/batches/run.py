@@ -19,9 +19,9 @@ import msgspec
 
 from milena.ir import ErrorClass
 from milena.topics import CallFailed, Client, Config
+from milena.topics.answers import AnswerReader
 from milena.topics.bodies import BodyMissing, as_error
 from milena.topics.cancellations import CANCELLED_MESSAGE, DEADLINE_MESSAGE, Job
-from milena.topics.client import AnswerReader
 from milena.topics.contract import ANTHROPIC_BETA, CALLER
 from milena.topics.kafka.reader import TopicRecord
 from milena.topics.kafka.records import Partition
