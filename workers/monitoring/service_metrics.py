@@ -1,12 +1,22 @@
 """What the metrics of the three services have in common."""
 
+import asyncio
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from milena.workers.monitoring.series import CALL_BOUNDS, Labels
+
+
+@dataclass
+class _OneFamily(Collector):
+    family: Metric
+
+    def collect(self) -> list[Metric]:
+        return [self.family]
 
 
 class ServiceMetrics(Collector):
@@ -24,6 +34,14 @@ class ServiceMetrics(Collector):
     def render(self) -> bytes:
         """The body of /metrics."""
         return prometheus.generate_latest(self._registry)
+
+    async def render_in_turns(self) -> bytes:
+        """The same, from values that are read at once. Its thousands of lines would hold every call up."""
+        pieces = []
+        for family in list(self._registry.collect()):
+            pieces.append(prometheus.generate_latest(_OneFamily(family)))
+            await asyncio.sleep(0)
+        return b"".join(pieces)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> prometheus.Counter:
         return prometheus.Counter(name, meaning, labels, registry=self._registry)
