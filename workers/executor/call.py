@@ -48,6 +48,7 @@ from milena.workers.monitoring.logs import describe
 from milena.workers.providers.http_client import ProviderClient
 
 _LONGEST_FAILURE_BYTES = 16 << 10  # of an error that travels with a failover, in a header
+_SECONDS_BETWEEN_LOOKS = 5.0  # at a provider that has gone down
 _EVENT_OF_LOST_STAGE = {Stage.ANSWERING: Event.LOST_WHILE_ANSWERING, Stage.FAILING_OVER: Event.LOST_WHILE_FAILING_OVER}
 
 _reader_of = cache(lambda name: Translator(name, name))
@@ -104,6 +105,7 @@ class ProviderCall:
         self._usage: Usage | None = None  # that it reported
         self._interruption: asyncio.Timeout | None = None
         self._is_answering = False
+        self._was_lost = False  # Its provider went down with the last attempt.
 
     @property
     def _is_cancelled(self) -> bool:
@@ -274,7 +276,13 @@ class ProviderCall:
     async def _back_off(self) -> Event:
         self._services.metrics.retried(self._report, self._last_failure().error_class)
         await asyncio.sleep(self._state.delay)
+        while self._was_lost and time.time() < self._state.give_up_at and await self._is_provider_down():
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
         return Event.RESTED
+
+    async def _is_provider_down(self) -> bool:
+        client = self._services.client
+        return client is not None and await client.is_provider_down()
 
     async def _make_attempt(self) -> Event | Failed:
         services, partition, offset = self._services, self._partition, self._record.offset
@@ -302,8 +310,9 @@ class ProviderCall:
         faults = services.throttle.note_failure(
             self._permit, outcome.error_class, outcome.retry_after, outcome.may_be_own
         )
-        faults = max(faults, outcome.least_faults)
-        is_lost = outcome.is_in_doubt and self._ticket.is_batch and await self._client.is_provider_down()
+        is_lost = self._was_lost = outcome.is_in_doubt and self._ticket.is_batch and await self._is_provider_down()
+        # A server that does one thing at a time looks down while it works, so such a call is repeated only once.
+        faults = (self._state.attempts + 1) // 2 if is_lost else max(faults, outcome.least_faults)
         now, jitter = time.time(), random.random()
         return Failed(outcome.error_class, outcome.remedy, outcome.retry_after, faults, now, jitter, is_lost)
 

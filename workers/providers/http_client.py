@@ -167,7 +167,7 @@ class ProviderClient:
         except TimeoutError:
             return True
         except (aiohttp.ClientError, OSError) as error:
-            return _fault_of(error) != "undecodable"
+            return _fault_of(error) == "unreachable"  # Some servers hang up on a method that they lack.
 
     @asynccontextmanager
     async def post(
