@@ -180,12 +180,18 @@ class Meter:
 
     def _tier_served(self) -> str | None:
         usage = self._usage
-        for given in (usage.get("speed"), self._tier, *map(usage.get, ("service_tier", "serviceTier", "trafficType"))):
-            if type(given) is str:
-                tier = given.lower().removeprefix("on_demand_").removeprefix("traffic_type_")  # as Vertex spells it
-                if tier not in _STANDARD_TIERS:
-                    return tier
-        return None
+        in_usage = map(usage.get, ("service_tier", "serviceTier", "trafficType"))
+        return tier_among((usage.get("speed"), self._tier, *in_usage))
+
+
+def tier_among(names: tuple[object, ...]) -> str | None:
+    """The first that is not the standard one."""
+    for given in names:
+        if type(given) is str:
+            tier = given.lower().removeprefix("on_demand_").removeprefix("traffic_type_")  # as Vertex spells it
+            if tier not in _STANDARD_TIERS:
+                return tier
+    return None
 
 
 def _by_modality(usage: Json) -> dict[str, int]:

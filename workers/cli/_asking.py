@@ -100,7 +100,8 @@ class Asking:
         if cap.passed_over:
             say(
                 f"Calls not made, since they could have passed --max-dollars: {cap.passed_over:,}. A file or a picture "
-                "needs a higher cap, and a tool that the provider runs, such as a web search, needs a run with none."
+                "needs a higher cap. A tool that the provider runs, such as a web search, or a tier with no price "
+                "needs a run with no cap."
             )
         if cap.is_reached:
             cut = " The last answer was too long for what was left, and is not kept." if cap.has_cut_an_answer else ""

@@ -6,11 +6,12 @@ lower limit on its output. An answer that ends before that limit is the answer t
 
 import math
 import re
+import time
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Final
 
-from milena.ir import ErrorClass, parse_json
+from milena.ir import ErrorClass, Usage, parse_json
 from milena.ir.formats import get_format
 from milena.ir.jsonio import dump
 from milena.ir.losses.report import Report
@@ -21,7 +22,8 @@ from milena.topics.attempts import AttemptRecord, Tokens
 from milena.topics.config.providers import Provider
 from milena.topics.contract import Envelope
 from milena.topics.kafka.sender import OutgoingRecord
-from milena.workers.calls.pricing import context_window
+from milena.workers.calls.metering import Charges, tier_among
+from milena.workers.calls.pricing import context_window, cost_in_dollars
 from milena.workers.executor.attempt import Delivery, Failure
 from milena.workers.executor.call import ProviderServices
 from milena.workers.executor.call_quota import CallQuota
@@ -29,13 +31,14 @@ from milena.workers.executor.dollar_cap import DollarCap, Forecast, Reservation
 from milena.workers.executor.quotas import OverQuota
 from milena.workers.executor.state_machine import Remedy
 from milena.workers.executor.throttle import Permit, Throttle, Ticket
-from milena.workers.executor.unseen_input import most_unseen_tokens
+from milena.workers.executor.unseen_input import most_tokens_of_media, most_unseen_tokens
 
 _TOKENS_OF_AN_UNLIMITED_ANSWER: Final = 131_072  # from a model whose own limit is not known
 _TOKENS_OF_AN_UNKNOWN_CONTEXT: Final = 1_048_576
 _TOKENS_OF_A_SHORT_ANSWER: Final = 100
 _TOKENS_OF_A_LOST_ANSWER: Final = 1000
 _HIDDEN_TOKENS: Final = 1000  # such as a provider's own words on tools
+_NO_DEARER: Final = ("flex", "batch", "standard_only")  # than the standard tier
 _THINKING_BUDGET: Final = re.compile(rb'"budget_tokens"\s*:\s*(\d{1,9})')  # Claude refuses a limit below it.
 _ENDS_AT_LIMIT: Final = re.compile(
     rb'"(?:finish|stop)_?reason"\s*:\s*"(?:length|max_tokens)"|"status"\s*:\s*"incomplete"', re.IGNORECASE
@@ -79,6 +82,8 @@ class CappedQuota(CallQuota):
             return self._ticket.body
         request = self._read_request()
         request.settings["max_tokens"] = self._lowered_limit
+        if request.rest and "max_tokens" in request.rest:  # Chat's older name, which some servers prefer
+            request.rest["max_tokens"] = self._lowered_limit
         body: bytes = dump(self._format.write_request(request, True, self._rules, Report()))
         return body
 
@@ -111,20 +116,38 @@ class CappedQuota(CallQuota):
 
     def _forecast(self, provider: Provider) -> Forecast:
         prompt = self._estimate(provider, Tokens(0, 0), True)
-        hidden = self._estimate(provider, Tokens(_HIDDEN_TOKENS, 0), True)
+        window = context_window(provider, self._ticket.model) or _TOKENS_OF_AN_UNKNOWN_CONTEXT
+        text, unseen = self._ticket.text_bytes, self._unseen_tokens(window)  # Digits can take a token for each byte.
+        tokens = text + (window if unseen == math.inf else int(unseen))
+        most_text, most_prompt = self._most_dollars(provider, text, 0), self._most_dollars(provider, tokens, 0)
+        if most_prompt == math.inf or (most_prompt and unseen == math.inf):
+            return Forecast(prompt, 0.0, 0.0, 0.0, 0.0, math.inf)
         if not self._has_output:
-            return Forecast(prompt, 0.0, 0.0, 0.0)
+            return Forecast(prompt, most_text, 0.0, 0.0, 0.0, most_prompt - most_text)
+        hidden = self._most_dollars(provider, _HIDDEN_TOKENS, 0)
         most, thinking = self._longest_answer(), max(map(int, _THINKING_BUDGET.findall(self._ticket.body)), default=0)
         least = min(most, _TOKENS_OF_A_SHORT_ANSWER + thinking)
-        self._dollars_a_token = (self._estimate(provider, Tokens(0, most), True) - prompt) / most
-        for_all_choices = self._dollars_a_token * (self._settings.get("choices") or 1)
-        return Forecast(prompt, hidden, least * for_all_choices, most * for_all_choices, self._unseen_prompt(provider))
+        self._dollars_a_token = (self._most_dollars(provider, tokens, most) - most_prompt) / most
+        for_all = self._dollars_a_token * (self._settings.get("choices") or 1)
+        return Forecast(prompt, most_text, hidden, least * for_all, most * for_all, most_prompt - most_text)
 
-    def _unseen_prompt(self, provider: Provider) -> float:
-        window = context_window(provider, self._ticket.model) or _TOKENS_OF_AN_UNKNOWN_CONTEXT
-        tokens = most_unseen_tokens(self._request, window)
-        dollars = self._estimate(provider, Tokens(int(min(tokens, window)), 0), True) if tokens else 0.0
-        return math.inf if dollars and tokens == math.inf else dollars
+    def _unseen_tokens(self, window: int) -> float:
+        if self._has_output:
+            return most_unseen_tokens(self._request, window)
+        assert self._format.embeddings is not None
+        inputs = self._format.embeddings.read_request(parse_json(self._ticket.body, exact=True)).inputs
+        return sum(most_tokens_of_media(each.parts, window) for each in inputs)
+
+    def _most_dollars(self, provider: Provider, input_tokens: int, output_tokens: int) -> float:
+        """At the tier that the request asks for, if all of the prompt is written to a cache. Infinite if not known."""
+        asked = (self._settings.get("speed"), self._settings.get("service_tier")) if self._has_output else ()
+        tier, body = tier_among(asked), self._ticket.body
+        charges = Charges(tier=None if tier in _NO_DEARER else tier, is_us_only=b'"inference_geo"' in body)
+        plain, cached = Usage(input_tokens, output_tokens), Usage(input_tokens, output_tokens)
+        cached.cache_write_tokens = input_tokens
+        cached.cache_write_lifetimes = {"1h": input_tokens} if b'"1h"' in body else None
+        costs = [cost_in_dollars(provider, self._ticket.model, each, time.time(), charges) for each in (plain, cached)]
+        return math.inf if costs[0] is None else max(costs[0], costs[1] or 0.0)
 
     def _affordable_limit(self) -> int | None:
         """None if the request may go as it is."""

@@ -20,7 +20,6 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_PROMPT_MARGIN = 3  # An estimate takes three bytes for a token, and digits can be one each.
 _OUTPUT_MARGIN = 1.25
 
 
@@ -28,12 +27,14 @@ class Forecast(NamedTuple):
     """Of one attempt, in dollars."""
 
     prompt: float
+    """What it is likely to cost."""
+    most_text: float
     hidden_prompt: float
     """What the provider may add to it. The first bill replaces this guess."""
     least_output: float
     most_output: float
-    unseen_prompt: float = 0.0
-    """The most for what its text does not show (unseen_input.py)."""
+    unseen_prompt: float
+    """The most for what its text does not show (unseen_input.py). Infinite if the cost has no known bound."""
 
 
 class _Dearest(NamedTuple):
@@ -117,7 +118,7 @@ class DollarCap:
         """Of its text and of its output."""
         forecast = attempt.forecast
         dearest = self._dearest.get(attempt.target) or _Dearest(forecast.hidden_prompt)
-        prompt = _PROMPT_MARGIN * forecast.prompt + dearest.hidden_prompt
+        prompt = forecast.most_text + dearest.hidden_prompt
         return prompt, max(_OUTPUT_MARGIN * dearest.output, forecast.least_output)
 
     def _awaits_first_bill(self, target: str) -> bool:

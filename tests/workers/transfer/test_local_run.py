@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import signal
 import sqlite3
 import subprocess
@@ -13,8 +14,10 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
+from milena.ir.formats import get_format
 from milena.topics.broker import free_port
 from milena.workers.exchanges.exceptions import Rejected
+from milena.workers.executor.unseen_input import most_unseen_tokens
 from milena.workers.transfer.run_journal import RunJournal
 from milena.workers.transfer.run_output import read_line
 from milena.workers.transfer.run_sample import Candidate, RunSample
@@ -221,6 +224,68 @@ def test_a_call_that_may_be_billed_far_above_its_size_is_left_for_a_higher_cap(p
     assert (run("--to", "a/m", *made_under).status, provider.calls.total()) == (0, 3)
 
 
+@pytest.mark.parametrize(
+    ("format", "seller", "model", "members", "cap"),
+    [
+        (
+            "anthropic",
+            "anthropic",
+            "claude-opus-5",
+            {"messages": [user("7" * 100_000)], "max_tokens": 200, "cache_control": {"type": "ephemeral", "ttl": "1h"}},
+            0.9,
+        ),
+        (
+            "anthropic",
+            "anthropic",
+            "claude-opus-5",
+            {"messages": [user("7" * 100_000)], "max_tokens": 200, "speed": "fast"},
+            0.9,
+        ),
+        (
+            "anthropic",
+            "anthropic",
+            "claude-opus-5",
+            {"messages": [user("Hi")], "max_tokens": 9, "fallbacks": [{"model": "other"}]},
+            100,
+        ),
+        ("openai-chat", "openai", "gpt-5", {"messages": [user("7" * 100_000)], "service_tier": "priority"}, 0.2),
+        ("openai-responses", "openai", "gpt-5", {"input": "Hi", "multi_agent": {"enabled": True}}, 100),
+        ("gemini", "google", "gemini-3.1-pro-preview", {"contents": [{"parts": [{"text": "7" * 500_000}]}]}, 1.5),
+        (
+            "gemini",
+            "google",
+            "gemini-embedding-2",
+            {"content": {"parts": [{"fileData": {"mimeType": "video/mp4", "fileUri": "files/v"}}]}},
+            0.001,
+        ),
+    ],
+    ids=["long cache", "fast", "fallbacks", "priority", "agents", "long context", "embedded video"],
+)
+def test_a_request_that_asks_for_a_dearer_rate_counts_at_that_rate(provider, format, seller, model, members, cap):
+    Path("m.toml").write_text(provider_table("a", provider.url, format, f'price_list = "{seller}"'))
+    request = members if format == "gemini" else {"model": model} | members
+    save("in.jsonl", {"format": format, "model": model, "request": request})
+    done = run("--to", f"a/{model}", "--max-dollars", cap)
+    assert (done.status, provider.calls.total(), "--max-dollars" in done.err) == (1, 0, True)
+
+
+@pytest.mark.parametrize(
+    ("format", "tool", "is_hosted"),
+    [
+        ("gemini", {"computerUse": {}}, False),
+        ("gemini", {"functionDeclarations": [], "retrieval": None}, False),
+        ("gemini", {"googleMaps": {}}, True),
+        ("openai-responses", {"type": "shell", "environment": {"type": "local"}}, False),
+        ("openai-responses", {"type": "shell", "environment": {"type": "container_auto"}}, True),
+        ("openai-responses", {"type": "file_search", "vector_store_ids": ["v"]}, True),
+        ("anthropic", {"type": "bash_20250124", "name": "bash"}, False),
+    ],
+)
+def test_only_a_tool_that_the_provider_runs_has_no_bound(format, tool, is_hosted):
+    request = get_format(format).read_request({"tools": [tool], "input": "", "messages": [], "contents": []}, "m")
+    assert most_unseen_tokens(request, 1000) == (math.inf if is_hosted else 0)
+
+
 def test_text_of_a_token_for_each_byte_does_not_pass_the_cap(provider):
     log_of("7" * 100_000)
     assert (run("--to", "a/m", "--max-dollars", 0.15).status, provider.calls.total()) == (1, 0)
@@ -272,6 +337,31 @@ def test_a_model_that_refuses_the_added_limit_is_asked_without_it(provider):
     save("in.jsonl", *({"request": {"model": "gpt-4.1", "messages": [user(str(each))]}} for each in range(30)))
     assert run("--to", "a/m", "--max-dollars", 1).status == 0
     assert {call.answers["a/m"].cost_dollars for call in calls()} == {A_CALL}
+
+
+@pytest.mark.parametrize(("head", "status", "bills"), [(404, 504, 1), ("hangs up", 504, 1), (503, 200, 2)])
+def test_a_call_that_met_silence_is_made_again_only_once_its_provider_is_back(
+    provider, monkeypatch, head, status, bills
+):
+    seen = []
+
+    async def serve(request):
+        seen.append(request.method)
+        if request.method == "POST":
+            await asyncio.sleep(60 if seen == ["POST"] else 0)
+            return web.json_response(answer("Yes."))
+        if head == "hangs up":
+            request.transport.close()
+        return web.Response(status=503 if head == 503 and len(seen) < 5 else 404)
+
+    monkeypatch.setattr("milena.workers.executor.call._SECONDS_BETWEEN_LOOKS", 0.01)
+    monkeypatch.setattr(Scripted, "_serve", staticmethod(serve))
+    with Scripted() as server:
+        Path("m.toml").write_text(provider_table("a", server.url, more="timeout = 1"))
+        log_of("slow")
+        run("--to", "a/m")
+    assert (calls()[0].answers["a/m"].status, seen.count("POST")) == (status, bills)
+    assert bills == 1 or seen == ["POST", *["HEAD"] * 4, "POST"]
 
 
 def test_a_timeout_waits_for_the_calls_that_are_being_paid_for(provider):
