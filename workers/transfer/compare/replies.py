@@ -12,9 +12,10 @@ from msgspec.structs import replace
 from milena.ir import LOSS_CODES, TranslationError, parse_json
 from milena.ir.formats import get_format
 from milena.ir.jsonio import dump
-from milena.ir.model import NORMAL_ENDINGS, Choice, Media, Part, Refusal, Text, ToolCall
+from milena.ir.model import NORMAL_ENDINGS, Choice, Json, Media, Part, Refusal, Text, ToolCall
 from milena.ir.model import Raw as RawPart
 from milena.ir.wire.errors import is_error, read_error, why_no_answer
+from milena.ir.wire.reading import object_at
 from milena.workers.transfer.compare.fitting import NotJson, Schemas, arguments_of, full_name, json_value
 from milena.workers.transfer.run_output import Answer, RunCall
 
@@ -77,9 +78,14 @@ def read_reply(answer: Answer, call: RunCall, schemas: Schemas | None) -> Reply:
 
 def _read_choice(facts: Answer, choice: Choice, schemas: Schemas) -> Reply:
     parts = [part for message in choice.messages for part in message.parts]
-    calls = [part for part in parts if isinstance(part, ToolCall)] + _calls_of_built_in_tools(parts)
+    calls = (
+        [part for part in parts if isinstance(part, ToolCall)]
+        + _calls_of_built_in_tools(parts)
+        + _calls_to_approve(parts)
+    )
     text = "".join(part.text for part in parts if isinstance(part, Text) and part.phase != "commentary")
     others = [describe_part(part) for part in parts if isinstance(part, Refusal | Media)]
+    others += [str(spoken.get("transcript") or "[audio]") for spoken in _spoken(choice)]
     reply = Reply(facts, "whole", valid_arguments=schemas.calls_fit(calls))
     reply.tools = Counter(full_name(call.namespace, call.name) for call in calls)
     reply.tool_calls = Counter((full_name(c.namespace, c.name), _comparable(arguments_of(c))) for c in calls)
@@ -112,6 +118,20 @@ def _calls_of_built_in_tools(parts: list[Part]) -> list[ToolCall]:
         for item in items
         if str(item.get("type")).endswith("_call") and times_named[item["call_id"]] == 1
     ]
+
+
+def _calls_to_approve(parts: list[Part]) -> list[ToolCall]:
+    items = [part.data for part in parts if isinstance(part, RawPart)]
+    return [
+        ToolCall(id="", name=str(item.get("name")), arguments=str(item.get("arguments") or "{}"))
+        for item in items
+        if item.get("type") == "mcp_approval_request"
+    ]
+
+
+def _spoken(choice: Choice) -> list[Json]:
+    """Chat keeps an answer's audio beside its content."""
+    return [audio for message in choice.messages if (audio := object_at(message.rest or {}, "audio"))]
 
 
 def describe_part(part: Part) -> str:

@@ -143,6 +143,17 @@ def test_calls_of_built_in_tools_are_compared(figures, x, same):
     assert (got["same_tools"], got["same_arguments"], got["empty"]) == (1, same, 0)
 
 
+def test_a_spoken_answer_and_a_call_that_awaits_approval_are_not_empty(figures):
+    message = {"role": "assistant", "content": None, "audio": {"id": "a", "data": "AA==", "transcript": "Hello."}}
+    spoken = Answer(status=200, response=raw({"choices": [{"message": message, "finish_reason": "stop"}]}))
+    item = {"type": "mcp_approval_request", "id": "a", "server_label": "s", "name": "find", "arguments": "{}"}
+    asking = Answer(status=200, response=raw({"object": "response", "status": "completed", "output": [item]}))
+    line = call(asking, asking)
+    line.format, line.request = "openai-responses", raw({"model": "m", "input": "Go."})
+    got = figures(call(spoken, spoken), line)
+    assert (got["empty"], got["failed"], got["same_tools"]) == (0, 0, 1)
+
+
 def test_workloads_that_divide_a_group_divide_its_calls(report):
     calls = [call(answer(FIND), answer(FIND), system=system) for system in ["Be brief."] * 3 + ["Be kind."]]
     for each in calls:
