@@ -65,6 +65,7 @@ class Bucket:
         try:
             self._objects.put(path, content, mode="create")
         except AlreadyExistsError:
+            self.stat(path)  # S3 says the same of a write that is only under way, and may yet fail.
             raise FileExistsError from None
 
     def delete(self, paths: list[str]) -> None:

@@ -40,8 +40,10 @@ class OtherFileSystem:
         self._files.mv(partial, self._root + path)
 
     def create(self, path: str, content: bytes) -> None:
-        self._files.makedirs(posixpath.dirname(self._root + path), exist_ok=True)
-        self._files.pipe_file(self._root + path, content, mode="create")
+        """fsspec has no write that is both whole and exclusive, so two processes at once may both succeed."""
+        if self._files.exists(self._root + path):
+            raise FileExistsError
+        self.write(path, content)
 
     def delete(self, paths: list[str]) -> None:
         for path in paths:
