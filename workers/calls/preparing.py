@@ -79,8 +79,8 @@ class Preparer:
                 cause := why_body_is_forbidden(self._config, call.caller_name, route, name, result.data)
             ):
                 raise RecordError("not-allowed", cause)
-            is_kept_by_default = source == translator.target == "openai-responses" and request.operation == "chat"
-            if is_kept_by_default and is_provider and shares_account(self._config, call):
+            may_be_kept = translator.target == "openai-responses" and request.operation == "chat"
+            if may_be_kept and is_provider and shares_account(self._config, call):
                 result.data = without_providers_copy(result.data)
             call.fallbacks = tuple(choices[position + 1 :])
             if call.fallbacks and request.operation != "count_tokens" and self._has_budget(call):

@@ -6,14 +6,12 @@ for their own caller alone. So where it has several callers, the provider is tol
 
 from typing import Final
 
-import msgspec
-
+from milena.ir import parse_json
+from milena.ir.jsonio import dump
 from milena.topics.config import Config
 from milena.topics.contract import CallFacts
 
-_decode_members: Final = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _RESTS_ON_PROVIDERS_STATE: Final = ("previous_response_id", "conversation", "prompt")
-_NULL: Final = msgspec.Raw(b"null")
 
 
 def shares_account(config: Config, call: CallFacts) -> bool:
@@ -22,7 +20,7 @@ def shares_account(config: Config, call: CallFacts) -> bool:
 
 def without_providers_copy(responses_request: bytes) -> bytes:
     """A request that rests on what the provider holds stays as it is, since only the provider can go on from it."""
-    members = _decode_members(responses_request)
-    if any(members.get(name, _NULL) != _NULL for name in _RESTS_ON_PROVIDERS_STATE):
+    body = parse_json(responses_request, exact=True)
+    if body.get("store") is False or any(map(body.get, _RESTS_ON_PROVIDERS_STATE)):
         return responses_request
-    return msgspec.json.encode(members | {"store": msgspec.Raw(b"false")})
+    return dump(body | {"store": False})

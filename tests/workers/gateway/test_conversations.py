@@ -123,6 +123,15 @@ def test_a_provider_that_repeats_its_ids_makes_no_collision(calls):
     assert sent == [("msg_1", text) for text in ("Same.", "Same.Same.", "Other.", "Other.Other.")]
 
 
+@pytest.mark.parametrize(("kind", "member"), [("image_generation_call", "result"), ("reasoning", "encrypted_content")])
+def test_an_item_that_comes_back_without_its_content_gets_it_from_the_store(calls, kind, member):
+    item = {"id": "ig_1", "type": kind, member: "AAAA"}
+    whole = json.dumps({"id": "resp_1", "status": "completed", "output": [item]}).encode()
+    (first,) = calls.deliver(calls.intercept(RESPONSES, {"input": "Draw."}), [(Envelope("response"), Answer(whole))])
+    again = {"input": [{"type": kind, "id": first["output"][0]["id"]}, user("Bluer.")]}
+    assert json.loads(calls.intercept(RESPONSES, again).body)["input"][0] == item
+
+
 def test_a_message_that_is_referred_to_for_each_of_its_parts_is_sent_once(calls):
     first = calls.respond("openai-chat", input="One.")
     calls.respond("openai-chat", input=[user("One."), *references(first) * 2, user("Two.")])

@@ -19,6 +19,7 @@ from milena.workers.gateway.exceptions import GatewayError
 
 _DELETIONS = "deletions"
 _DAY_SECONDS = 86400
+_CONTENT_OF = {"image_generation_call": "result", "reasoning": "encrypted_content"}
 
 
 def is_reference(item: Json) -> bool:
@@ -67,6 +68,22 @@ async def resolve_references(store: CallerStore, items: list[Json], config: Conf
             message = f"With the items that it refers to, the request is over this gateway's limit of {limit} bytes."
             raise GatewayError(message, ErrorClass.TOO_LARGE)
     return [found.get(str(item.get("id")), item) if is_reference(item) else item for item in items]
+
+
+async def with_contents(store: CallerStore, items: list[Json], config: Config) -> list[Json]:
+    """LangChain sends a picture or reasoning back as its id alone, for a provider that may have kept no copy."""
+    bare = [index for index, item in enumerate(items) if _lacks_content(item) and read_item_id(item.get("id"))]
+    try:
+        whole = await resolve_references(store, [{"id": items[index]["id"]} for index in bare], config)
+    except GatewayError:
+        return items  # Its response has been deleted, and the item may say enough by itself.
+    by_index = dict(zip(bare, whole, strict=True))
+    return [by_index.get(index, item) for index, item in enumerate(items)]
+
+
+def _lacks_content(item: Json) -> bool:
+    member = _CONTENT_OF.get(str(item.get("type")))
+    return member is not None and not item.get(member)
 
 
 def unknown_item(item_id: object) -> GatewayError:

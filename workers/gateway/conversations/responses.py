@@ -27,6 +27,7 @@ from milena.workers.gateway.conversations.references import (
     resolve_references,
     responses_referred_to,
     unknown_item,
+    with_contents,
     without_repeated_references,
 )
 from milena.workers.gateway.conversations.response_recorder import Amendment, ResponseRecorder
@@ -100,6 +101,7 @@ class StoredResponses:
         if not has_own_state and (unknown := next(filter(is_reference, items), None)):
             raise unknown_item(unknown.get("id"))
         if has_own_state:
+            items = await with_contents(store, items, self._config)
             await _name_comparison_as_its_provider_does(store, body)
         return continued(earlier, items)
 
