@@ -133,7 +133,7 @@ class Attempt:
         self._has_begun = False
         self._is_paid_for = False
         self._may_drop_signatures = False
-        self._began = time.monotonic()
+        self.began = time.monotonic()
 
     @property
     def usage(self) -> Usage | None:
@@ -146,7 +146,7 @@ class Attempt:
 
     @property
     def elapsed_ms(self) -> int:
-        return int(1000 * (time.monotonic() - self._began))
+        return int(1000 * (time.monotonic() - self.began))
 
     async def run(self, body: bytes, request: Envelope, adds_usage: bool = False) -> Delivery | Failure:
         """`adds_usage` says that it is Milena, and not the caller, that asks for a Chat stream's usage.
@@ -202,7 +202,7 @@ class Attempt:
             failure = self._refused(result, result.error_class, body, answer.should_retry)
             failure.may_be_own = (answer.status, result.error_class) in _OF_EITHER_CAUSE
             failure.least_faults = 1 if failure.may_be_own and _BLAMES_THE_REQUEST.search(body) else 0
-            if answer.status in _PROXY_TIMEOUTS and time.monotonic() - self._began >= _PROXY_TIMEOUT_SECONDS:
+            if answer.status in _PROXY_TIMEOUTS and time.monotonic() - self.began >= _PROXY_TIMEOUT_SECONDS:
                 failure.remedy, failure.is_in_doubt = Remedy.FAIL_OVER, True
             return failure
         if result.no_answer:
@@ -276,7 +276,7 @@ class Attempt:
         if self._is_paid_for:
             return self._own_failure(cause, error_class, Remedy.NONE)
         failure = self._own_failure(cause, error_class, _REMEDY_OF_FAULT[fault])
-        if fault == "silent" or (fault == "broken" and time.monotonic() - self._began >= _REFUSAL_SECONDS):
+        if fault == "silent" or (fault == "broken" and time.monotonic() - self.began >= _REFUSAL_SECONDS):
             failure.remedy, failure.is_in_doubt = Remedy.FAIL_OVER, True
         return failure
 

@@ -276,13 +276,11 @@ class ProviderCall:
     async def _back_off(self) -> Event:
         self._services.metrics.retried(self._report, self._last_failure().error_class)
         await asyncio.sleep(self._state.delay)
-        while self._was_lost and time.time() < self._state.give_up_at and await self._is_provider_down():
+        while self._was_lost and (client := self._services.client) and await client.liveness.is_down():
+            if time.time() > self._state.give_up_at:
+                return Event.STOPPED
             await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
         return Event.RESTED
-
-    async def _is_provider_down(self) -> bool:
-        client = self._services.client
-        return client is not None and await client.is_provider_down()
 
     async def _make_attempt(self) -> Event | Failed:
         services, partition, offset = self._services, self._partition, self._record.offset
@@ -310,7 +308,8 @@ class ProviderCall:
         faults = services.throttle.note_failure(
             self._permit, outcome.error_class, outcome.retry_after, outcome.may_be_own
         )
-        is_lost = self._was_lost = outcome.is_in_doubt and self._ticket.is_batch and await self._is_provider_down()
+        may_be_lost = outcome.is_in_doubt and self._ticket.is_batch
+        is_lost = self._was_lost = may_be_lost and await self._client.liveness.was_down_since(attempt.began)
         # A server that does one thing at a time looks down while it works, so such a call is repeated only once.
         faults = (self._state.attempts + 1) // 2 if is_lost else max(faults, outcome.least_faults)
         now, jitter = time.time(), random.random()
@@ -318,12 +317,14 @@ class ProviderCall:
 
     async def _traced(self, attempt: Attempt) -> Delivery | Failure:
         request, outcome = self._request, None
-        span = self._log.start_span()
+        span, liveness = self._log.start_span(), self._client.liveness
+        liveness.waiting_calls += self._ticket.is_batch
         try:
             adds_usage = adds_usage_option(self._format, self._context)
             outcome = await attempt.run(self._quota.body_to_send(), request, adds_usage)
             return outcome
         finally:
+            liveness.waiting_calls -= self._ticket.is_batch
             self._usage = attempt.usage
             interrupted_by = "cancelled" if self._is_cancelled else "interrupted"
             noted = self._account.note(

@@ -30,6 +30,7 @@ from milena.topics.exceptions import SetupError
 from milena.workers.providers.betas import name_betas, without_refused
 from milena.workers.providers.credentials import Credentials, SignInError
 from milena.workers.providers.events import AwsDecoder, EventDecoder, SseDecoder, UnreadableStream
+from milena.workers.providers.liveness import Liveness
 
 Fault = Literal[
     "unreachable", "silent", "broken", "too-large", "unreadable", "redirected", "undecodable", "not-signed-in"
@@ -137,6 +138,7 @@ class ProviderClient:
     def __init__(self, provider: Provider, credentials: Credentials, max_bytes: int) -> None:
         """`max_bytes` is the limit for a whole answer, and for each event of a stream."""
         self.credentials = credentials
+        self.liveness = Liveness(self._is_provider_down)
         self._provider, self._max_bytes = provider, max_bytes
         self._proxy, self._tls = _proxy_for(URL(provider.base_url)), _trust(provider.ca_file)
         if get_api(provider.format, provider.profile).framing == "aws":
@@ -153,12 +155,14 @@ class ProviderClient:
             max_field_size=_LONGEST_HEADER_BYTES,
             max_headers=_MOST_HEADERS,
         )
+        self._watching = asyncio.create_task(self.liveness.watch())
         return self
 
     async def __aexit__(self, *exception: object) -> None:
+        self._watching.cancel()
         await self._session.close()
 
-    async def is_provider_down(self) -> bool:
+    async def _is_provider_down(self) -> bool:
         """Whether its address gives no answer even to a request that has no key, and needs no model."""
         timeout = aiohttp.ClientTimeout(total=_CONNECT_SECONDS)
         try:
@@ -201,6 +205,7 @@ class ProviderClient:
                 response = await self._session.post(
                     URL(url, encoded=True), data=body, headers=headers, allow_redirects=False, proxy=self._proxy
                 )
+        self.liveness.has_heard = True
         answer = HttpAnswer(response, self._max_bytes)
         try:
             if 300 <= response.status < 400:
