@@ -106,7 +106,8 @@ class Asking:
         if cap.is_reached:
             cut = " The last answer was too long for what was left, and is not kept." if cap.has_cut_an_answer else ""
             advice = "Run this again" if journal.count("answered") > answered else "Raise it"
-            say(f"Stopped at --max-dollars, having spent {dollar_text(cap.spent)}.{cut} {advice} to go on.")
+            spent = dollar_text(cap.spent) if cap.is_spent_exact else f"up to {dollar_text(cap.spent)}"
+            say(f"Stopped at --max-dollars, having spent {spent}.{cut} {advice} to go on.")
         if waiting := journal.count("sent") + journal.count("sending"):
             say(
                 f"{waiting:,} earlier calls still wait in Kafka, and were not made here. Run this again to collect "

@@ -31,14 +31,14 @@ from milena.workers.executor.dollar_cap import DollarCap, Forecast, Reservation
 from milena.workers.executor.quotas import OverQuota
 from milena.workers.executor.state_machine import Remedy
 from milena.workers.executor.throttle import Permit, Throttle, Ticket
-from milena.workers.executor.unseen_input import most_tokens_of_media, most_unseen_tokens
+from milena.workers.executor.unseen_input import bytes_of_media, most_tokens_of_media, most_unseen_tokens
 
 _TOKENS_OF_AN_UNLIMITED_ANSWER: Final = 131_072  # from a model whose own limit is not known
 _TOKENS_OF_AN_UNKNOWN_CONTEXT: Final = 1_048_576
 _TOKENS_OF_A_SHORT_ANSWER: Final = 100
-_TOKENS_OF_A_LOST_ANSWER: Final = 1000
 _HIDDEN_TOKENS: Final = 1000  # such as a provider's own words on tools
 _NO_DEARER: Final = ("flex", "batch", "standard_only")  # than the standard tier
+_ALWAYS_SEARCHES: Final = re.compile(r"search|sonar|compound|:online")
 _THINKING_BUDGET: Final = re.compile(rb'"budget_tokens"\s*:\s*(\d{1,9})')  # Claude refuses a limit below it.
 _ENDS_AT_LIMIT: Final = re.compile(
     rb'"(?:finish|stop)_?reason"\s*:\s*"(?:length|max_tokens)"|"status"\s*:\s*"incomplete"', re.IGNORECASE
@@ -51,7 +51,8 @@ class CappedQuota(CallQuota):
     ) -> None:
         super().__init__(services.quotas, request, ticket)
         self.is_under_way = False
-        self.may_add_limit = True
+        self.highest_limit = math.inf
+        """Of those that may be added, if the provider has refused a higher one."""
         self._cap, self._target, self._rules = cap, f"{services.name}/{ticket.model}", rules
         self._format, self._has_output = get_format(services.provider.format), request.operation == "chat"
         self._reservation: Reservation | None = None
@@ -93,11 +94,12 @@ class CappedQuota(CallQuota):
             return False
         return any(_ENDS_AT_LIMIT.search(record.value) for record in records)
 
-    def is_above_models_limit(self, ending: Delivery | Failure | None) -> bool:
-        """Whether the provider may have refused the limit that was added. Then the model has a lower one by itself."""
+    def refused_limit(self, ending: Delivery | Failure | None) -> int | None:
+        """The limit that was added, if the provider may have refused it as above its model's own."""
         if self._lowered_limit is None or self._output_limit() or not isinstance(ending, Failure):
-            return False
-        return ending.error_class is ErrorClass.INVALID_REQUEST and b"token" in ending.body.lower()
+            return None
+        is_refused = ending.error_class is ErrorClass.INVALID_REQUEST and b"token" in ending.body.lower()
+        return self._lowered_limit if is_refused else None
 
     def charge(self, provider: Provider, attempt: AttemptRecord, outcome: Delivery | Failure | None) -> None:
         dollars = self._dollars_of(provider, attempt, outcome)
@@ -105,8 +107,9 @@ class CappedQuota(CallQuota):
         if self._reservation and (dollars or isinstance(outcome, Delivery)):
             self._cap.learn(self._reservation, dollars, min(dollars, self._output_tokens * self._dollars_a_token))
         elif self._reservation and isinstance(outcome, Failure) and _may_be_billed(attempt, outcome):
-            forecast, usual = self._reservation.forecast, _TOKENS_OF_A_LOST_ANSWER * self._dollars_a_token
-            dollars = forecast.prompt + min(usual, forecast.most_output, self._reservation.output_dollars)
+            forecast, self._cap.is_spent_exact = self._reservation.forecast, False
+            prompt = forecast.most_text + forecast.hidden_prompt + forecast.unseen_prompt
+            dollars = prompt + min(forecast.most_output, self._reservation.output_dollars)
         self._cap.spend(dollars)
 
     def once_charged(self, act: Callable[[], None]) -> None:
@@ -117,7 +120,8 @@ class CappedQuota(CallQuota):
     def _forecast(self, provider: Provider) -> Forecast:
         prompt = self._estimate(provider, Tokens(0, 0), True)
         window = context_window(provider, self._ticket.model) or _TOKENS_OF_AN_UNKNOWN_CONTEXT
-        text, unseen = self._ticket.text_bytes, self._unseen_tokens(window)  # Digits can take a token for each byte.
+        unseen, media_bytes = self._unseen(window)
+        text = max(len(self._ticket.body) - media_bytes, 1)  # Digits can take a token for each byte.
         tokens = text + (window if unseen == math.inf else int(unseen))
         most_text, most_prompt = self._most_dollars(provider, text, 0), self._most_dollars(provider, tokens, 0)
         if most_prompt == math.inf or (most_prompt and unseen == math.inf):
@@ -131,12 +135,17 @@ class CappedQuota(CallQuota):
         for_all = self._dollars_a_token * (self._settings.get("choices") or 1)
         return Forecast(prompt, most_text, hidden, least * for_all, most * for_all, most_prompt - most_text)
 
-    def _unseen_tokens(self, window: int) -> float:
-        if self._has_output:
-            return most_unseen_tokens(self._request, window)
-        assert self._format.embeddings is not None
-        inputs = self._format.embeddings.read_request(parse_json(self._ticket.body, exact=True)).inputs
-        return sum(most_tokens_of_media(each.parts, window) for each in inputs)
+    def _unseen(self, window: int) -> tuple[float, int]:
+        """The most tokens for what is not text, and the bytes that this takes in the body."""
+        if not self._has_output:
+            assert self._format.embeddings is not None
+            inputs = self._format.embeddings.read_request(parse_json(self._ticket.body, exact=True)).inputs
+            tokens = sum(most_tokens_of_media(each.parts, window) for each in inputs)
+            return tokens, sum(bytes_of_media(each.parts) for each in inputs)
+        if _ALWAYS_SEARCHES.search(self._ticket.model):
+            return math.inf, 0
+        messages = (*self._request.system, *self._request.messages)
+        return most_unseen_tokens(self._request, window), sum(bytes_of_media(each.parts) for each in messages)
 
     def _most_dollars(self, provider: Provider, input_tokens: int, output_tokens: int) -> float:
         """At the tier that the request asks for, if all of the prompt is written to a cache. Infinite if not known."""
@@ -151,10 +160,10 @@ class CappedQuota(CallQuota):
 
     def _affordable_limit(self) -> int | None:
         """None if the request may go as it is."""
-        if not (self._reservation and self._dollars_a_token and self.may_add_limit):
+        if not (self._reservation and self._dollars_a_token):
             return None
         tokens = self._reservation.output_dollars / self._dollars_a_token / (self._settings.get("choices") or 1)
-        return int(tokens) if tokens < self._longest_answer() else None
+        return int(min(tokens, self.highest_limit)) if tokens < self._longest_answer() else None
 
     def _longest_answer(self) -> int:
         return self._output_limit() or self._rules.max_max_tokens or _TOKENS_OF_AN_UNLIMITED_ANSWER

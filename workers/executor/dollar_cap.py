@@ -30,7 +30,7 @@ class Forecast(NamedTuple):
     """What it is likely to cost."""
     most_text: float
     hidden_prompt: float
-    """What the provider may add to it. The first bill replaces this guess."""
+    """What the provider may add to it, unless a bill has shown more."""
     least_output: float
     most_output: float
     unseen_prompt: float
@@ -58,6 +58,7 @@ class DollarCap:
         """With no `limit` it only counts."""
         self.limit = limit
         self.spent = 0.0
+        self.is_spent_exact = True  # Or else it is the most that attempts with no bill can have cost.
         self.is_reached = False
         self.has_cut_an_answer = False
         self.passed_over = 0
@@ -117,8 +118,8 @@ class DollarCap:
     def _likely_costs(self, attempt: Reservation) -> tuple[float, float]:
         """Of its text and of its output."""
         forecast = attempt.forecast
-        dearest = self._dearest.get(attempt.target) or _Dearest(forecast.hidden_prompt)
-        prompt = forecast.most_text + dearest.hidden_prompt
+        dearest = self._dearest.get(attempt.target, _Dearest())
+        prompt = forecast.most_text + max(dearest.hidden_prompt, forecast.hidden_prompt)
         return prompt, max(_OUTPUT_MARGIN * dearest.output, forecast.least_output)
 
     def _awaits_first_bill(self, target: str) -> bool:

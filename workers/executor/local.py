@@ -6,6 +6,7 @@ saved nowhere since nobody can take the call over, and a dollar cap takes the pl
 """
 
 import asyncio
+import math
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import lru_cache
@@ -32,6 +33,8 @@ from milena.workers.executor.throttle import Throttle
 from milena.workers.monitoring.call_metrics import CallMetrics
 from milena.workers.providers.credentials import credentials_for
 from milena.workers.providers.http_client import ProviderClient
+
+_LOWEST_LIMIT_OF_A_MODEL = 1024
 
 
 class LocalExecutor:
@@ -67,20 +70,23 @@ class LocalExecutor:
         )
 
     async def execute(
-        self, name: str, request: TopicRecord, original: TopicRecord, may_add_limit: bool = True
+        self, name: str, request: TopicRecord, original: TopicRecord, highest_limit: float = math.inf
     ) -> list[OutgoingRecord]:
-        """The records that the service would write for this translation of `original`, or none if the cap cut it."""
+        """The records that the service would write for this translation of `original`, or none if the cap forbids."""
         collector = _Collector()
         services = replace(self._services[name], sender=collector, gatherer=Gatherer(0), originals=_Original(original))
         call = _LocalCall(self, services, request)
-        call.quota.may_add_limit = may_add_limit
+        call.quota.highest_limit = highest_limit
         self._calls.add(call)
         try:
             await call.run()
         finally:
             self._calls.remove(call)
-        if call.was_refused_for_added_limit:
-            return await self.execute(name, request, original, may_add_limit=False)
+        if refused := call.refused_limit:
+            if refused > _LOWEST_LIMIT_OF_A_MODEL:
+                return await self.execute(name, request, original, max(refused // 2, _LOWEST_LIMIT_OF_A_MODEL))
+            self.cap.passed_over += 1
+            return []
         if call.quota.has_cut(collector.records):
             self.cap.is_reached = self.cap.has_cut_an_answer = True
             return []
@@ -141,8 +147,8 @@ class _LocalCall(ProviderCall):
         self._quota = self.quota = CappedQuota(executor.cap, services, self._request, self._ticket, rules)
 
     @property
-    def was_refused_for_added_limit(self) -> bool:
-        return self.quota.is_above_models_limit(self._ending)
+    def refused_limit(self) -> int | None:
+        return self.quota.refused_limit(self._ending)
 
     @property
     def _is_cancelled(self) -> bool:

@@ -38,6 +38,10 @@ def most_tokens_of_media(parts: Iterable[Part], context_window: int) -> int:
     return min(sum(_tokens_of(part, context_window) for part in _flattened(parts)), context_window)
 
 
+def bytes_of_media(parts: Iterable[Part]) -> int:
+    return sum(len(part.data or "") for part in _flattened(parts) if isinstance(part, Media))
+
+
 def _flattened(parts: Iterable[Part]) -> Iterable[Part]:
     for part in parts:
         yield part

@@ -286,8 +286,9 @@ def test_only_a_tool_that_the_provider_runs_has_no_bound(format, tool, is_hosted
     assert most_unseen_tokens(request, 1000) == (math.inf if is_hosted else 0)
 
 
-def test_text_of_a_token_for_each_byte_does_not_pass_the_cap(provider):
-    log_of("7" * 100_000)
+@pytest.mark.parametrize("start", ["", "<img src=data:image/png;base64,"])
+def test_text_of_a_token_for_each_byte_does_not_pass_the_cap(provider, start):
+    log_of(start + "7" * 100_000)
     assert (run("--to", "a/m", "--max-dollars", 0.15).status, provider.calls.total()) == (1, 0)
 
 
@@ -327,7 +328,7 @@ def test_calls_at_once_do_not_pass_the_cap_with_a_models_longest_answers(provide
     assert (run("--to", f"a/{model}", "--max-dollars", 3).status, 2 < provider.dollars <= 3) == (1, True)
 
 
-def test_a_model_that_refuses_the_added_limit_is_asked_without_it(provider):
+def test_a_model_that_refuses_the_added_limit_is_asked_with_a_lower_one(provider):
     async def strict(call):
         if call.body.get("max_completion_tokens", call.body.get("max_tokens", 0)) > 8192:
             return chat_error(400, "max_tokens is too large.", "invalid_request_error")
@@ -362,6 +363,47 @@ def test_a_call_that_met_silence_is_made_again_only_once_its_provider_is_back(
         run("--to", "a/m")
     assert (calls()[0].answers["a/m"].status, seen.count("POST")) == (status, bills)
     assert bills == 1 or seen == ["POST", *["HEAD"] * 4, "POST"]
+
+
+def test_calls_that_a_short_outage_swallows_are_made_again_though_it_is_over_by_their_timeout(provider, monkeypatch):
+    seen = []
+
+    async def serve(request):
+        seen.append(request.method)
+        if request.method == "HEAD":
+            return web.Response(status=522 if seen.count("HEAD") == 1 else 404)
+        await asyncio.sleep(0 if "HEAD" in seen else 60)
+        return web.json_response(answer("Yes."))
+
+    monkeypatch.setattr("milena.workers.providers.liveness._LOOK_SECONDS", 0.2)
+    monkeypatch.setattr(Scripted, "_serve", staticmethod(serve))
+    with Scripted() as server:
+        Path("m.toml").write_text(provider_table("a", server.url, more="timeout = 2"))
+        log_of(*range(5))
+        assert run("--to", "a/m").status == 0
+
+
+def test_calls_that_are_billed_and_then_lost_count_for_the_most_that_they_can_cost(provider):
+    async def break_off(call):
+        provider.dollars += (1000 * 2 + min(8000, call.body["max_completion_tokens"]) * 10) / 1e6
+        response = web.StreamResponse(headers={"Content-Length": "1000"})
+        await response.prepare(call.request)
+        call.request.transport.close()
+        return response
+
+    provider.script = break_off
+    log_of(*range(10), max_completion_tokens=8000)
+    done = run("--to", "a/m", "--max-dollars", 0.2)
+    assert (0.1 < provider.dollars <= 0.2, "having spent up to $0.2" in done.err) == (True, True)
+
+
+def test_a_server_that_takes_no_limit_gets_no_call_that_needs_one(provider):
+    async def strict(call):
+        return chat_error(400, "max_tokens is not supported.", "invalid_request_error")
+
+    provider.script = strict
+    save("in.jsonl", logged("one") | {"request": {"model": "gpt-4.1", "messages": [user("one")]}})
+    assert "could have passed --max-dollars: 1." in run("--to", "a/m", "--max-dollars", 0.02).err
 
 
 def test_a_timeout_waits_for_the_calls_that_are_being_paid_for(provider):
