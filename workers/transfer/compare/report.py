@@ -41,6 +41,7 @@ def _figures(calls: Sequence[Call], targets: Sequence[str], totals: Totals, log_
     for target in targets:
         pairs = [call.pairs[target] for call in calls if target in call.pairs]
         by_target[target] = _of_target(pairs) | {
+            "verdict": verdict_of(pairs, len(calls) - len(pairs)),
             "not_made": len(calls) - len(pairs),
             "projected": amounts.projection(pairs, totals, log_calls),
         }
@@ -81,7 +82,6 @@ def _of_target(pairs: Sequence[Pair]) -> Json:
     figures["shares"]["lossy"] = share_of(map(bool, losses))
     outcomes = Counter(pair.outcome for pair in pairs)
     return figures | {
-        "verdict": verdict_of(pairs),
         "outcomes": {outcome: outcomes[outcome] for outcome in get_args(Outcome)},
         "losses": dict(Counter(code for codes in losses for code in sorted(codes)).most_common()),
         "like_calls": amounts.like_calls(pairs),

@@ -23,12 +23,13 @@ RULES: Final[dict[Verdict, str]] = {
     "differs": "Over 10% of calls break, or have other tools, arguments or JSON values. Read them, or ask a judge.",
     "move": "Under 10% of calls break, differ or are unchecked, and any judge's worse answers lead by under 10%.",
     "unjudged": "Under 10% of calls break or differ, but too many answers are unchecked. Text needs a judge.",
-    "unclear": "The sample shows none of the others. Take a larger one: even with no fault, it takes 35 calls.",
+    "unclear": "The sample shows none of the others. Finish the run, or take a larger one: it takes 35 calls.",
     "partly": "Some calls can move, but others must stay or get different answers. Decide for each workload.",
 }
 
 
-def verdict_of(pairs: Sequence[Pair]) -> Verdict:
+def verdict_of(pairs: Sequence[Pair], not_made: int) -> Verdict:
+    """The calls that were `not_made` are no random ones: a cap leaves out the last, or those with files."""
     if not pairs:
         return "unclear"
     # A judge that mostly contradicts itself goes by position, and its ties then show nothing.
@@ -48,7 +49,10 @@ def verdict_of(pairs: Sequence[Pair]) -> Verdict:
         return "differs"
     if max(changed[1], judged_worse[1]) > TOLERANCE:
         return "unclear"
-    return "move" if unproven[1] <= TOLERANCE else "unjudged"
+    if unproven[1] > TOLERANCE:
+        return "unjudged"
+    unknown = counts["broke"] + counts["differs"] + counts["unchecked"] + not_made
+    return "move" if interval(unknown, len(pairs) + not_made)[1] <= TOLERANCE else "unclear"
 
 
 def overall_verdict(of_all_calls: Verdict, of_workloads: Collection[Verdict]) -> Verdict:

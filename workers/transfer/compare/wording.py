@@ -146,7 +146,10 @@ def remarks(report: Json) -> Iterator[str]:
         yield f"Answers are not checked where the request cannot be read: line {shortened_list(list(map(str, lines)))}."
     for target, figures in targets.items():
         if figures["not_made"]:
-            yield f"{target_name(target)} has not been asked {counted(figures['not_made'], 'call')}. Run again."
+            yield (
+                f"{target_name(target)} has not been asked {counted(figures['not_made'], 'call')}, which may be unlike "
+                "the others in cost too. Run again, with a higher --max-dollars or none."
+            )
     for name, figures in {"the log": report["logged"], **targets}.items():
         if unpriced := figures["answered"] - figures["priced"]:
             yield f"The cost of {counted(unpriced, 'answer')} from {target_name(name)} is unknown."

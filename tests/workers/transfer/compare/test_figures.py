@@ -111,6 +111,11 @@ def test_a_verdict_claims_no_more_than_the_sample_shows(figures, same, text, dif
     assert figures(*calls)["verdict"] == verdict
 
 
+def test_calls_that_a_cap_left_out_are_not_taken_to_move(figures):
+    calls = [call(answer(FIND), answer(FIND))] * 40 + [call(answer(FIND), Answer())] * 8
+    assert (figures(*calls)["not_made"], figures(*calls)["verdict"]) == (8, "unclear")
+
+
 def test_a_large_workload_does_not_hide_a_small_one(report):
     got = report(*[call(answer(FIND), answer(FIND))] * 120, *[call(answer(FIND), failure(), system="Other.")] * 4)
     assert [group["targets"]["new"]["verdict"] for group in got["groups"]] == ["move", "stay"]
