@@ -162,6 +162,12 @@ def test_each_error_is_one_that_the_sdk_knows_in_a_message_batch(tmp_path, error
     assert MessageBatchIndividualResponse.model_validate_json(output).result.error.error.message.endswith("Why.")
 
 
+def test_the_items_of_a_stored_response_go_to_their_provider_under_its_own_ids():
+    order = Order(api="openai-batch", format="openai-responses", endpoint="/v1/responses")
+    body = {"input": [{"type": "reasoning", "id": f"rs_{'a' * 44}o0_rs_1", "encrypted_content": "x"}]}
+    assert b'"id":"rs_1"' in checked(order, line(url=order.endpoint, body=body))[1]
+
+
 @pytest.mark.parametrize("at_several_gateways", [False, True])
 def test_creates_with_one_key_make_one_batch_and_a_try_that_failed_long_ago_takes_none_of_its_time(
     tmp_path, monkeypatch, at_several_gateways

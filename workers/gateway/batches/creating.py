@@ -102,9 +102,9 @@ async def _first_to_follow(store: CallerStore, last: StoredBatch | None, own: St
     """The one batch that takes the place of `last`, whichever gateway has proposed it."""
     turn = 0
     while True:
-        name = f"{own.fingerprint}/{last.id if last else ''}/{turn}"
+        own.claim = f"{own.fingerprint}/{last.id if last else ''}/{turn}"
         with suppress(NotStored):
-            first = StoredBatch.decode(await store.put_first(CREATIONS, name, msgspec.json.encode(own)))
+            first = StoredBatch.decode(await store.put_first(CREATIONS, own.claim, msgspec.json.encode(own)))
             if first.id == own.id or not _is_stale(first):
                 return first
         turn += 1

@@ -81,6 +81,8 @@ class MessageBatches:
         await standing.ending.output.delete(store)
         if await StoredBatch.find(store, batch.fingerprint, CREATIONS) == batch:  # A later one may have been the same.
             await store.delete(CREATIONS, batch.fingerprint)
+        if batch.claim:
+            await store.delete(CREATIONS, batch.claim)
         await store.delete(_API, batch.id)  # Before its ending, or it would pass for a batch that has yet to run.
         await store.delete(Ending.kind, batch.id)
         deleted = {"id": batch.id, "message_batch_id": batch.id, "type": "message_batch_deleted"}

@@ -14,6 +14,7 @@ from typing import IO, Any, NamedTuple, cast
 import msgspec
 
 from milena.ir import TranslationError, parse_json
+from milena.ir.jsonio import dump
 from milena.topics.store import CallerStore
 from milena.workers.exchanges.exceptions import Rejected
 from milena.workers.exchanges.exchange import json_line
@@ -23,6 +24,7 @@ from milena.workers.files.read.containers.json_values import plain_json_records,
 from milena.workers.files.read.inputs import as_text_stream
 from milena.workers.files.records import FileRecord
 from milena.workers.gateway.batches.stored import REQUESTS, Fault, Order, Versioned
+from milena.workers.gateway.conversations.items import for_provider, input_items
 
 _MOST_FAULTS = 100
 _LONGEST_ID = 512
@@ -96,7 +98,19 @@ def _checked_line(order: Order, record: FileRecord, ids: set[str]) -> bytes:
         raise _Invalid("missing_required_parameter", f"The request needs an object in `{name}`.", name)
     if order.endpoint:
         _check_address(order, line)
+    if order.format == "openai-responses":
+        body = _with_providers_ids(body)
     return b"%b\t%b\n" % (msgspec.json.encode(custom_id), _for_a_whole_answer(body).replace(b"\n", b" "))
+
+
+def _with_providers_ids(body: bytes) -> bytes:
+    """A request may hold the items of a stored response, which have Milena's ids."""
+    with suppress(TranslationError):
+        request = parse_json(body, exact=True)
+        given = input_items(request) or []
+        if (sent := list(map(for_provider, given))) != given:
+            return dump(request | {"input": sent})
+    return body
 
 
 def _for_a_whole_answer(body: bytes) -> bytes:

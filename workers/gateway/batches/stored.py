@@ -133,6 +133,7 @@ class StoredBatch(Versioned, kw_only=True):
     topic: str  # Its answers come in this topic and partition, from this offset on.
     partition: int
     offset: int
+    claim: str = ""  # With an Idempotency-Key, the id of the further copy by which gateways agreed on it.
 
 
 class Cancellation(Versioned, kw_only=True):
