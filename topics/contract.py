@@ -156,6 +156,8 @@ class CallFacts(msgspec.Struct, omit_defaults=True, gc=False):
     """The reference to its caller's own request, if that is in the store."""
     translated_body: str | None = None
     """The same for the translation that its present choice is sent."""
+    step_budgets: dict[str, float] | None = None
+    """If its caller is a step, that step's dollars by period. They hold at an executor that does not know the step."""
 
     @property
     def caller_name(self) -> str:

@@ -195,6 +195,8 @@ async def _original(config: Config, letter: StoredDeadLetter, overrides: Mapping
     if cause.route in config.steps and cause.topic not in config.inputs:
         return await _event(config, letter, overrides)
     if cause.topic not in config.inputs:  # Headers come from outside, and must not choose where a record goes.
+        if cause.topic in config.step_inputs:
+            raise _CannotReplay(f"its step, {cause.route}, has been renamed or removed; give that its name back first")
         raise _CannotReplay(f"it came from {cause.topic}, which is not an input in this configuration")
     record = await _from_origin(config, cause) if cause.omitted else letter.record
     changes = {TO: cause.target.encode()} if cause.target else {}  # The other targets have had the record already.

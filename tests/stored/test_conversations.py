@@ -129,7 +129,8 @@ def test_a_provider_that_several_callers_share_keeps_no_copy_for_another_to_name
     first = responses.create(model=OPENAI, input="Weather?", tools=TOOLS, store=True)
     second = responses.create(model=OPENAI, previous_response_id=first.id, input=[result_for(first)], tools=TOOLS)
     assert (second.output_text, responses.retrieve(second.id).store) == (REPORT, True)
-    assert [body["store"] for body in sent] == [False, False]
+    deployment.openai().chat.completions.create(model=OPENAI, messages=[{"role": "user", "content": "Hi"}], store=True)
+    assert [body["store"] for body in sent] == [False] * 3
 
 
 def test_store_false_leaves_nothing(deployment):

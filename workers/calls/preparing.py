@@ -80,7 +80,7 @@ class Preparer:
             ):
                 raise RecordError("not-allowed", cause)
             may_be_kept = translator.target == "openai-responses" and request.operation == "chat"
-            if may_be_kept and is_provider and shares_account(self._config, call):
+            if may_be_kept and is_provider and call.caller and shares_account(self._config):
                 result.data = without_providers_copy(result.data)
             call.fallbacks = tuple(choices[position + 1 :])
             if call.fallbacks and request.operation != "count_tokens" and self._has_budget(call):
@@ -110,6 +110,8 @@ class Preparer:
         call.provider, call.losses, call.uncounted_losses = None, (), ()
         if name in self._config.providers:
             call.provider, call.losses = name, losses
+            if call.route in self._config.steps and self._has_budget(call):
+                call.step_budgets = self._config.callers[call.caller_name].budgets
             context.created = call.sent_at // 1000 if call.sent_at else None
             if call.fallbacks and call.id:
                 call.uncounted_losses = _counted(result.losses)

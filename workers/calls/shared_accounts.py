@@ -9,13 +9,12 @@ from typing import Final
 from milena.ir import parse_json
 from milena.ir.jsonio import dump
 from milena.topics.config import Config
-from milena.topics.contract import CallFacts
 
-_RESTS_ON_PROVIDERS_STATE: Final = ("previous_response_id", "conversation", "prompt")
+_RESTS_ON_PROVIDERS_STATE: Final = ("previous_response_id", "conversation")
 
 
-def shares_account(config: Config, call: CallFacts) -> bool:
-    return call.caller is not None and config.store is not None and len(config.gateway.keys) > 1
+def shares_account(config: Config) -> bool:
+    return config.store is not None and len(config.gateway.keys) > 1
 
 
 def without_providers_copy(responses_request: bytes) -> bytes:

@@ -40,6 +40,8 @@ class CallQuota:
         self.lacks_price = False
         """It was turned away because its budget could not be charged for this model."""
         self._quotas, self._caller, self._ticket = quotas, request.call.caller_name, ticket
+        if request.call.step_budgets:
+            quotas.note_budgets_of_step(self._caller, request.call.step_budgets)
         self._is_free = request.operation == "count_tokens"
         self._is_counted = bool(request.call.attempts)  # for its caller's rate, here or by an earlier choice
         self._was_withheld = False

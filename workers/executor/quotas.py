@@ -49,10 +49,13 @@ class Quotas:
         self._opened, self._changed = asyncio.Event(), asyncio.Event()
         self._spent_since: dict[str, float] = {}  # for the callers whose batch calls wait
         self._lines: WeakValueDictionary[tuple[str, str], _Line] = WeakValueDictionary()
+        self._steps = config.steps.keys()
+        self._budgets_of_steps: dict[str, dict[str, float]] = {}  # as their calls have told them
         self._held: Counter[tuple[str, str]] = Counter()
 
     async def prepare(self, config: Config, resources: AsyncExitStack) -> None:
         """Raises SetupError."""
+        self._steps = config.steps.keys()
         if config.has_quotas and not self.is_counting:
             await once_reachable(lambda: self._log.open(resources))
             self.is_counting = True
@@ -68,13 +71,22 @@ class Quotas:
         self._changed = asyncio.Event()
 
     def has_budget(self, caller: str) -> bool:
-        return self.is_counting and caller in self._config.callers and bool(self._config.callers[caller].budgets)
+        return self.is_counting and bool(self._budgets_of(caller))
+
+    def note_budgets_of_step(self, step: str, budgets: dict[str, float]) -> None:
+        """So that the calls which wait are not set free when their step is renamed."""
+        self._budgets_of_steps[step] = budgets
+
+    def _budgets_of(self, caller: str) -> dict[str, float]:
+        if caller in self._config.callers:
+            return self._config.callers[caller].budgets
+        return {} if caller in self._steps else self._budgets_of_steps.get(caller, {})
 
     def spent_period(self, caller: str) -> str | None:
         """The period whose budget is used up, if any is."""
-        if not (self.is_counting and caller in self._config.callers):
+        if not self.is_counting:
             return None
-        budgets = self._config.callers[caller].budgets.items()
+        budgets = self._budgets_of(caller).items()
         spent = next((period for period, dollars in budgets if self._log.spent(caller, period) >= dollars), None)
         if spent is None:
             self._spent_since.pop(caller, None)
@@ -89,7 +101,7 @@ class Quotas:
             now = time.time()
             patience = max(self._spent_since.setdefault(caller, now), came_at) + 3600 * hours() - now
             if not is_batch or patience <= 0:
-                dollars = self._config.callers[caller].budgets[period]
+                dollars = self._budgets_of(caller)[period]
                 raise OverQuota(
                     f"The budget has been exceeded: the caller {caller} may spend ${dollars:g} in each UTC {period}.",
                     ErrorClass.QUOTA,

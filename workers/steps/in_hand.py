@@ -19,7 +19,7 @@ Requests, outputs, dead letters and this state are committed together. So a cras
 import os
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Final, Protocol
 
 import orjson
@@ -279,7 +279,8 @@ class EventsInHand:
                 self._saved_outputs.add(number)
                 yield stored.output_key(number), stored.encode_output(event.output)
 
-    def restore(self, entries: Mapping[bytes, bytes]) -> None:
+    def restore(self, entries: Mapping[bytes, bytes], topics_read: Collection[str]) -> None:
+        """A call that would be answered in any other topic is made again."""
         for event in stored.read_events(entries):
             self._table.data[self._home, event.number] = event
             self.queues.add(event)
@@ -288,7 +289,7 @@ class EventsInHand:
                 self._saved_outputs.add(event.number)
             if event.is_done and self.queues.is_first(event):
                 self._unblocked.append(event.key)
-            elif event.call and not event.is_done:
+            elif event.call and event.call.answered_in in topics_read and not event.is_done:
                 self._by_call.setdefault(event.call.key, []).append(event)
             elif not event.is_done:
                 self._unasked.append(event)

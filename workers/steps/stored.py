@@ -11,7 +11,7 @@ name. Each value starts with a version byte.
 The structs are stored as arrays. So their names and their fields' names may change, but their fields' order may not.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Final
 
 import msgspec
@@ -34,6 +34,7 @@ class Call(Struct, array_like=True, gc=False):
     key: bytes  # of its request and its answer. It is random, so that nobody can work out the call's id.
     operation: str
     asked_at: int  # Unix time
+    answered_in: str = ""  # the topic of the name that its step had, if that has been renamed since
 
 
 class Event(Struct, array_like=True, gc=False):
@@ -123,17 +124,17 @@ def read_events(stored: Mapping[bytes, bytes]) -> Iterator[Event]:
         yield event
 
 
-def without_calls(stored: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
-    events = {event_key(each.number): encode(replace(each, call=None, output=None)) for each in read_events(stored)}
-    return {**stored, **events}
+def with_calls(stored: Mapping[bytes, bytes], change: Callable[[Call], Call | None]) -> dict[bytes, bytes]:
+    """With each call that is out changed, or forgotten for None."""
+    changed = dict(stored)
+    for event in read_events(stored):
+        if event.call and not event.is_done:
+            changed[event_key(event.number)] = encode(replace(event, call=change(event.call)))
+    return changed
 
 
 def positions_in(stored: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
     return {key: value for key, value in stored.items() if key.startswith(_POSITION)}
-
-
-def topics_read(stored: Mapping[bytes, bytes]) -> set[str]:
-    return {key.removeprefix(_POSITION).decode().rpartition("/")[0] for key in positions_in(stored)}
 
 
 def read_position(stored: Mapping[bytes, bytes], partition: Partition) -> ReadPosition | None:

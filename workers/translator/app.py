@@ -10,11 +10,13 @@ import logging
 import signal
 import time
 from collections.abc import AsyncIterable
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
 from milena.topics.config import Config
+from milena.topics.exceptions import SetupError
 from milena.topics.kafka.describe import require_existing
 from milena.topics.kafka.serving_group import with_serving_group
 from milena.topics.provision.requirements import require_topics
@@ -28,9 +30,12 @@ from milena.workers.translator.driver.faust_app import TransactionalApp
 from milena.workers.translator.driver.input_batch import InputBatch, InputSlice
 from milena.workers.translator.driver.preflight import await_cluster
 from milena.workers.translator.heavy_job import complete_job
+from milena.workers.translator.steps.former_steps import with_former_steps
 from milena.workers.translator.steps.resources import STEP_REASONS, compile_steps
 from milena.workers.translator.steps.status import status_of_steps
 from milena.workers.translator.steps.task import StepSlice
+
+_LOOK_SECONDS = 3.0  # for the topics of steps, while an answer or an event may be waiting for one
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +122,10 @@ async def run_worker(config: Config, load: LoadConfig, host: str, port: int) -> 
     async with reloading(load, start_again):
         while to_run:
             stopping.clear()
-            await _run_until(stopping, to_run.pop(), host, port)
+            running = to_run.pop()
+            await _run_until(stopping, running, host, port)
+            if not stopping.is_set():  # It has found the route of another name of a step.
+                to_run.append(running)
 
 
 async def _run_until(stopping: asyncio.Event, config: Config, host: str, port: int) -> None:
@@ -142,7 +150,9 @@ async def _run_until(stopping: asyncio.Event, config: Config, host: str, port: i
             if checked.done():
                 app = create_app(checked.result(), metrics)
                 await app.start()
-                await asyncio.wait([signalled, app.driver.failure], return_when=asyncio.FIRST_COMPLETED)
+                outdated = asyncio.create_task(_until_steps_are_found(app, checked.result()))
+                await asyncio.wait([signalled, outdated, app.driver.failure], return_when=asyncio.FIRST_COMPLETED)
+                outdated.cancel()
         finally:
             signalled.cancel()
             checked.cancel()
@@ -151,3 +161,14 @@ async def _run_until(stopping: asyncio.Event, config: Config, host: str, port: i
     if app is not None and app.driver.failure.done():
         app.driver.failure.result()
     log.info("worker stopped")
+
+
+async def _until_steps_are_found(app: TransactionalApp, config: Config) -> None:
+    """In a rolling deploy, or when one is rolled back, the calls of a step's other name may come to this worker."""
+    while True:
+        await asyncio.sleep(_LOOK_SECONDS)
+        with suppress(SetupError):
+            if app.driver.may_lack_a_route and {*(await with_former_steps(config)).former_steps} - {
+                *config.former_steps
+            }:
+                return

@@ -108,14 +108,14 @@ class PartitionTranslator:
         self.publisher = Publisher(config, translators, origin, outbox, self._topic.route)
         self.table = StreamTable(states, self.publisher)
         self.expiry = Expiry(self.table, self.publisher)
-        self._unrouted = UnroutedAnswers()
+        self.unrouted = UnroutedAnswers()
         self._unwritten = UnwrittenRecords(self.publisher, states)
         self._has_just_restored = False
 
     def handle(self, records: list[FetchedRecord]) -> Deferred | None:
         if self._has_just_restored:
             self._has_just_restored = False
-            for record in self._unrouted.take(math.inf):  # This worker may know their routes.
+            for record in self.unrouted.take(math.inf):  # This worker may know their routes.
                 self.translate_at_once(record)
         open_streams, latest, unsaved = self.table.open, self.table.latest, self.table.unsaved
         surely_fits = min(self._limits.record_bytes // 2, LIGHT_BYTES)  # a larger chunk is measured exactly
@@ -173,7 +173,7 @@ class PartitionTranslator:
             latest = self.table.latest.get(received.key)
             if latest in self.table.open or (latest and envelope.kind != "error"):
                 received.key = latest
-            if self._unrouted.has_key(record.key):
+            if self.unrouted.has_key(record.key):
                 received.route = None
         return received
 
@@ -228,12 +228,12 @@ class PartitionTranslator:
         """A late record must not wait until its call's ending is forgotten, since it would then end the call again."""
         if isinstance(state, Finished):
             may_follow_a_retry = not (state.settled or received.envelope.keep_first)
-            return may_follow_a_retry and self._unrouted.has_key(received.record.key)
+            return may_follow_a_retry and self.unrouted.has_key(received.record.key)
         return not isinstance(state, Open)
 
     def _await_route(self, received: InputRecord) -> None:
         room = min(self.publisher.outbox.destinations.room(self._config.changelog_topic), CHANGELOG_RECORD_BYTES)
-        if not self._unrouted.add(received.record, room):
+        if not self.unrouted.add(received.record, room):
             self._reject(received, _UNKNOWN_ROUTE)
         elif not received.envelope.seq:
             self._publisher_for(received).warn(
@@ -485,7 +485,7 @@ class PartitionTranslator:
 
     def restore(self, stored: Mapping[bytes, bytes]) -> Iterator[None]:
         """Load the partition's part of the changelog, one stream at each step."""
-        self._unrouted.restore(stored)
+        self.unrouted.restore(stored)
         self._unwritten.restore(stored)
         self.removals.restore(stored)
         self._has_just_restored = True
@@ -498,13 +498,13 @@ class PartitionTranslator:
         """
         timeouts = self.expiry.expire(silent_before, most)
         self._unwritten.write()
-        for record in self._unrouted.take(time.time() - WAIT_SECONDS):
+        for record in self.unrouted.take(time.time() - WAIT_SECONDS):
             self._reject(self.receive(record), _UNKNOWN_ROUTE)
         return timeouts
 
     def changes(self, room: int) -> Iterable[Change]:
         """What to write to the changelog, in records of at most `room` bytes."""
-        waiting, self._unrouted.changes = self._unrouted.changes, {}
+        waiting, self.unrouted.changes = self.unrouted.changes, {}
         changes = [*self.table.take_changes(room), *waiting.items()]
         changes += self._unwritten.take_changes().items()  # This comes last, because saving a stream can end it.
         return changes + self.removals.take_changes()

@@ -30,6 +30,10 @@ class UnroutedAnswers:
         self._keys.update([record.key for record in self._records])
         self._bytes = sum([record.size for record in self._records])
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._records
+
     def has_key(self, key: bytes | None) -> bool:
         return key in self._keys
 

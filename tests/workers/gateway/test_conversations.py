@@ -11,6 +11,7 @@ from milena.ir import ErrorClass, LossError
 from milena.topics import Answer
 from milena.topics.contract import Envelope
 from milena.topics.store import NotStored, StoreFull
+from milena.workers.calls.shared_accounts import without_providers_copy
 from milena.workers.gateway.background.creating import BackgroundCalls
 from milena.workers.gateway.conversations.items import with_distinct_ids
 from milena.workers.gateway.conversations.references import forget_response
@@ -130,6 +131,16 @@ def test_an_item_that_comes_back_without_its_content_gets_it_from_the_store(call
     (first,) = calls.deliver(calls.intercept(RESPONSES, {"input": "Draw."}), [(Envelope("response"), Answer(whole))])
     again = {"input": [{"type": kind, "id": first["output"][0]["id"]}, user("Bluer.")]}
     assert json.loads(calls.intercept(RESPONSES, again).body)["input"][0] == item
+
+
+def test_where_callers_share_an_account_a_turn_with_a_prompt_is_stored_and_the_next_names_it_again(calls):
+    calls.config.gateway.keys.update(alice=None, bob=None)
+    whole, prompt = json.dumps({"id": "resp_1", "status": "completed", "output": []}).encode(), {"id": "pmpt_1"}
+    call = calls.intercept(RESPONSES, {"input": "One.", "prompt": prompt})
+    (first,) = calls.deliver(call, [(Envelope("response"), Answer(whole))])
+    sent = calls.intercept(RESPONSES, {"input": "Two.", "previous_response_id": first["id"]}).body
+    assert (json.loads(sent)["prompt"], len(json.loads(sent)["input"])) == (prompt, 2)
+    assert json.loads(without_providers_copy(sent))["store"] is False
 
 
 def test_a_message_that_is_referred_to_for_each_of_its_parts_is_sent_once(calls):

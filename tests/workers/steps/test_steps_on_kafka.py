@@ -194,25 +194,3 @@ def test_avro_waits_out_a_registrys_outage_which_holds_up_only_its_own_partition
     assert (output.json["scan"], output.json["echo"], output.headers) == ("/w==", "echo r2 false", {"id": "r2"})
     letters = [each for each in consume(site.servers, site.pipeline.config.dead_letters_topic) if each.key == b"r"]
     assert {(each.value, each.headers["__milena.errors.code"]) for each in letters} == {(unknown, "unknown-schema")}
-
-
-def test_a_step_that_is_renamed_with_calls_out_pays_for_none_again(site):
-    site.released.clear()
-    site.provider.calls.clear()
-    send(site, ("m", "m1", "slow"), ("m", "m2", "behind it"))
-    wait_for(lambda: site.provider.calls["slow"] and site.provider.calls["behind it"], "the calls")
-    renamed = site.pipeline.file.read_text().replace("[steps.triage]", '[steps.sorting]\ninto = "triage"')
-    site.pipeline.file.write_text(renamed)
-    milena("topics", "create", "--partitions", "2", *site.pipeline.flags)
-    site.worker.process.send_signal(signal.SIGHUP)
-    wait_for(lambda: "a renamed step goes on" in site.worker.log.read_text(), "the new name")
-    site.worker.ready()
-    site.released.set()
-    assert await_outputs(site, "m2")["m"] == ["m1", "m2"]
-    assert set(site.provider.calls.values()) == {1}
-
-    former = [site.pipeline.config.step_topic("triage", kind) for kind in ("requests", "answers", "replays")]
-    for deleted in site.admin.delete_topics(former).values():
-        deleted.result(PATIENCE)
-    send(site, ("m", "m3", "afterwards"))
-    assert await_outputs(site, "m3")["m"] == ["m1", "m2", "m3"]

@@ -310,8 +310,12 @@ def test_a_step_that_is_renamed_twice_keeps_the_calls_of_both_names(simulate):
     assert simulation.asked == {("triage", "1"): 1, ("sort", "2"): 1, ("third", "3"): 1}
 
 
-def test_a_renamed_step_asks_again_if_its_former_topics_have_been_deleted(simulate):
+@pytest.mark.parametrize("has_moved", [False, True])
+def test_a_renamed_step_asks_again_if_its_former_topics_have_been_deleted(simulate, has_moved):
     simulation = send(simulate(), ("a", "1"))
+    if has_moved:
+        simulation.configure(step_table("sort"))
+        simulation.settle()
     simulation.widths[ANSWERS], simulation.calls = 0, []
     simulation.configure(step_table("sort"))
     assert texts(simulation.answer_all()) == ["1"]

@@ -1,7 +1,8 @@
 """A Responses request on its way in. What it points at is put in its place, so a worker sees a whole conversation.
 
 A provider of the caller's own format may hold state too. A request that rests on that, through `conversation`,
-`prompt` or an id that is not Milena's, keeps those pointers, and its answer is the provider's to store.
+`prompt` or an id that is not Milena's, keeps those pointers, and its answer is the provider's to store. But where
+callers share an account, a turn with a `prompt` is stored here, and its successors name that prompt again.
 """
 
 import time
@@ -17,6 +18,7 @@ from milena.ir.translator import rules_of
 from milena.topics import Config
 from milena.topics.store import CallerStore, NotStored
 from milena.workers.calls.choosing import choices_by_target
+from milena.workers.calls.shared_accounts import shares_account
 from milena.workers.gateway.admission import format_of
 from milena.workers.gateway.conversations.compaction import COMPACT_PATH, Compaction, ask_for_summary, expand_summaries
 from milena.workers.gateway.conversations.ids import is_turn_id, new_turn_id, read_item_id
@@ -92,11 +94,14 @@ class StoredResponses:
         earlier: list[Json] = []
         if previous and not body.get("conversation") and (is_turn_id(previous) or not has_own_state):
             try:
-                earlier = (await load_previous(store, RESPONSES, str(body.pop(_PREVIOUS)))).history
+                turn = await load_previous(store, RESPONSES, str(body.pop(_PREVIOUS)))
             except NotStored:
                 raise not_found(
                     "Previous response", previous, param=_PREVIOUS, code="previous_response_not_found"
                 ) from None
+            earlier = turn.history
+            if turn.answer.get("prompt") and not body.get("prompt"):  # Its messages are in no history.
+                body["prompt"] = turn.answer["prompt"]
         items = await resolve_references(store, without_repeated_references(earlier, given), self._config)
         if not has_own_state and (unknown := next(filter(is_reference, items), None)):
             raise unknown_item(unknown.get("id"))
@@ -109,7 +114,8 @@ class StoredResponses:
         self, call: IncomingCall, original: Json, body: Json, history: list[Json], given: list[Json]
     ) -> None:
         previous = original.get(_PREVIOUS) or None
-        if body.get(_PREVIOUS) or body.get("conversation") or body.get("prompt"):
+        is_providers_to_store = body.get("prompt") and not shares_account(self._config)
+        if body.get(_PREVIOUS) or body.get("conversation") or is_providers_to_store:
             return
         if call.store is None:
             if body.get("store") is True:  # An answer from another format would repeat that.
@@ -123,6 +129,8 @@ class StoredResponses:
             self._ask_for_reasoning(call, body)
             response_id = new_turn_id("resp_", previous or max(responses_referred_to(given).values(), default=None))
             own_members = {"id": response_id, "created_at": int(time.time()), "store": True, _PREVIOUS: previous}
+            if body.get("prompt"):
+                own_members["prompt"] = body["prompt"]
             call.filters.append(ResponseRecorder(call.store, Turn(own_members, with_ids(history, response_id))))
 
     def _ask_for_reasoning(self, call: IncomingCall, body: Json) -> None:

@@ -88,6 +88,12 @@ class CommitLoop:
         partitions = {partition for inputs in self._assignment.values() for partition in inputs}
         return partitions <= self._tasks.keys() & self.committer.committed
 
+    @property
+    def may_lack_a_route(self) -> bool:
+        """Whether anything waits that may be of a step which another worker has begun since this one started."""
+        translators = (task.translator for task in self._tasks.values() if isinstance(task, PartitionTask))
+        return any(step.former_topics for step in self.steps) or not all(each.unrouted.is_empty for each in translators)
+
     def is_busy_with(self, partition: Partition) -> bool:
         """Whether the partition stands still for work that a restart would only begin again."""
         if task := self._tasks.get(partition):

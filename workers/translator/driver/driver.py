@@ -82,6 +82,10 @@ class Driver(Service):
     def step_tasks(self) -> list[StepTask]:
         return self._commit_loop.steps if self._commit_loop else []
 
+    @property
+    def may_lack_a_route(self) -> bool:
+        return self._commit_loop is not None and self._commit_loop.may_lack_a_route
+
     async def on_stop(self) -> None:
         """Commit what is under way, and only then leave the group."""
         async with self._reassigning:

@@ -14,6 +14,7 @@ from milena.topics.kafka.transactional import Cluster
 
 
 async def with_former_steps(config: Config) -> Config:
+    config = replace(config, former_steps=())
     taken = {None, *config.all_routes, *config.gateway.keys}
     try:
         async with Cluster(connection_options(config.kafka), []) as cluster:

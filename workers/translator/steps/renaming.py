@@ -12,6 +12,8 @@ import logging
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from milena.topics.exceptions import SetupError
 from milena.topics.kafka.records import Partition
 from milena.workers.steps import stored
@@ -33,7 +35,7 @@ class FormerState(NamedTuple):
         writer.write(self.entries.items())
 
 
-async def former_state(home: Partition, changelog: Changelog, shared: LoopResources) -> FormerState | None:
+def former_state(home: Partition, changelog: Changelog, shared: LoopResources) -> FormerState | None:
     """None also if several steps of these two topics have come or gone, since nothing says which is which."""
     config = shared.worker.config
     ends = {
@@ -51,16 +53,15 @@ async def former_state(home: Partition, changelog: Changelog, shared: LoopResour
     if 0 < shared.cluster.partition_count(home.topic) < layout.owners:
         raise SetupError(f"{home.topic} needs {layout.owners} partitions, as the step had under its former name")
     log.info("a renamed step goes on where it was", extra={"topic": topic, "partition": home.partition})
-    can_be_answered = await shared.cluster.usable_topics([topic], "Read")
-    entries = changelog[topic] if can_be_answered else stored.without_calls(changelog[topic])
+    entries = stored.with_calls(changelog[topic], lambda call: replace(call, answered_in=call.answered_in or topic))
     return FormerState(Partition(topic, home.partition), entries)
 
 
-async def former_homes(home: Partition, entries: Mapping[bytes, bytes], shared: LoopResources) -> list[Partition]:
-    """Where the calls that the step made under earlier names are answered."""
-    read = stored.topics_read(entries) - {home.topic}
-    topics = [topic for topic in read if shared.worker.config.step_of(topic, "answers")]
-    usable = await shared.cluster.usable_topics(topics, "Read") if topics and stored.count_events(entries) else {}
+async def usable_former_topics(home: Partition, entries: Mapping[bytes, bytes], shared: LoopResources) -> list[str]:
+    """Those in which calls that the step made under earlier names can still be answered."""
+    calls = (event.call for event in stored.read_events(entries) if event.call and not event.is_done)
+    topics = list({call.answered_in for call in calls} - {"", home.topic})
+    usable = list(await shared.cluster.usable_topics(topics, "Read")) if topics else []
     if usable:
         await shared.cluster.refresh_metadata(usable)
-    return [Partition(topic, home.partition) for topic in usable]
+    return usable

@@ -29,7 +29,7 @@ from milena.workers.translator.driver.task import LoopResources
 from milena.workers.translator.steps.inputs import FoundInputs, InputFinder
 from milena.workers.translator.steps.offsets import HomeMark, moved_offsets
 from milena.workers.translator.steps.reader import PartitionReader
-from milena.workers.translator.steps.renaming import Changelog, FormerState, former_homes, former_state
+from milena.workers.translator.steps.renaming import Changelog, FormerState, former_state, usable_former_topics
 from milena.workers.translator.steps.writer import StepWriter
 
 _SLICE_SECONDS = 0.02  # A template may be slow, so bytes alone do not bound a slice.
@@ -81,7 +81,7 @@ class StepTask:
     ) -> "StepTask":
         """It leaves the table alone, since recovery may yet fail. `restore_events` comes next."""
         config, cluster = shared.worker.config, shared.cluster
-        former = await former_state(home, changelog, shared)
+        former = former_state(home, changelog, shared)
         entries = former.entries if former else changelog.get(home.topic, {})
         name, layout = config.steps_by_answers[home.topic], stored.read_layout(entries)
         saves = HomeMark.of(committed).saves
@@ -98,7 +98,8 @@ class StepTask:
         replays = await reader_of(Partition(config.step_topic(name, "replays"), 0)) if home.partition == 0 else None
         task = cls(answers, entries, shared)
         task.former = former
-        task._former_answers = [await reader_of(each) for each in await former_homes(home, entries, shared)]
+        former_topics = await usable_former_topics(home, entries, shared)
+        task._former_answers = [await reader_of(Partition(topic, home.partition)) for topic in former_topics]
         if replays:
             task.inputs[replays.partition] = replays
         if home.partition == 0 and cluster.partition_count(config.steps[name].input):
@@ -107,7 +108,12 @@ class StepTask:
         return task
 
     def restore_events(self, changelog: Changelog) -> None:
-        self._events.restore(self.former.entries if self.former else changelog.get(self.partition.topic, {}))
+        entries = self.former.entries if self.former else changelog.get(self.partition.topic, {})
+        self._events.restore(entries, {"", self.partition.topic, *self.former_topics})
+
+    @property
+    def former_topics(self) -> list[str]:
+        return [reader.partition.topic for reader in self._former_answers]
 
     @property
     def has_work(self) -> bool:
