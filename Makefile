@@ -37,7 +37,7 @@ test-compiled: build/compiled-quickly build/java/kafka.jsa test-tools
 test-uncompiled: build/java/kafka.jsa
 	MILENA_FUZZ=0.25 $(QUICK_JAVA) $(BIN)/pytest -q -m 'uncompiled or core'
 
-# The tests that drive other programs, such as a browser or an object store, or that kill services under real clients.
+# The tests that drive other programs, such as a browser or an object store, or that kill a whole pipeline's services.
 end-to-end: build/compiled-quickly build/java/kafka.jsa build/vercel/installed.stamp test-tools
 	$(COMPILED_QUICKLY) $(QUICK_JAVA) $(BIN)/pytest -q -n 4 -m 'end_to_end and not alone'
 	$(COMPILED_QUICKLY) $(QUICK_JAVA) $(BIN)/pytest -q -m alone
