@@ -82,7 +82,7 @@ class Failure:
     status: int
     retry_after: float | None = None
     least_faults: int = 0
-    """The attempts that it uses up even in an outage, because the error blames the request."""
+    """The attempts that it uses up even in an outage, because the error blames the request or follows a count."""
     may_be_own: bool = False
     """The provider's status is one that it gives both in an outage and for a request that is bad in itself."""
     is_in_doubt: bool = False
@@ -225,7 +225,9 @@ class Attempt:
                 if stream.error and not self._has_begun:
                     error = error_result(self._reader.source, stream.error.message, stream.error.error_class)
                     error.retry_after = stream.error.retry_after
-                    return self._refused(error, stream.error.error_class, error.data, None)
+                    failure = self._refused(error, stream.error.error_class, error.data, None)
+                    failure.least_faults = 1 if stream.usage and failure.error_class is ErrorClass.SERVER else 0
+                    return failure
                 held.append(data if is_readable and not stream.error else self._redacted(data))
                 if stream.outcome:
                     answer.has_last_event = stream.outcome == "complete"

@@ -202,8 +202,8 @@ def test_failover_goes_down_the_list_from_the_callers_own_request(pipeline, scri
 def test_the_ledger_has_what_was_billed_for_attempts_that_failed_over(pipeline):
     record = record_of(pipeline, ask(pipeline, "empty", None, model="billed").call_id)
     *billed, answered = record.attempts
-    assert [(each.request_id, each.cost_dollars) for each in billed] == [("r1", 3.4), ("r2", 3.4)]
-    assert record.usage.input_tokens == 6 + answered.usage.input_tokens
+    assert [(each.request_id, each.cost_dollars) for each in billed] == [("r1", 3.4)]
+    assert record.usage.input_tokens == 3 + answered.usage.input_tokens
     assert record.cost_dollars is None  # The fallback is on loopback, and has no price.
 
 

@@ -34,7 +34,7 @@ from tests.topics.samples import chat_request, chat_response
 NAME = TopicPartition("milena.p.requests", 0)
 USAGE = {"usage": {"prompt_tokens": 900, "completion_tokens": 100, "total_tokens": 1000}}
 GOOD = (200, chat_response({"content": "Hi"}) | USAGE)
-BILLED = (200, {"object": "chat.completion", "choices": []} | USAGE)
+BILLED = (200, [{"object": "chat.completion.chunk", "choices": []} | USAGE, {"error": {"type": "server_error"}}])
 REFUSED = (503, {"error": {"message": "Later."}})
 
 
@@ -45,7 +45,7 @@ class Fleet:
         self.config, self.notices, self.quotas = config, Notices(config), Quotas(config)
         self.quotas.is_counting, self.quotas._log._write = True, lambda key, entry: None
         self.answers, self.endings, self.progress = list(answers), [], PartitionProgress(0, False, 1, 1)
-        self.credentials, self.attempts = SimpleNamespace(secrets=()), 4
+        self.credentials, self.liveness = SimpleNamespace(secrets=()), SimpleNamespace(waiting_calls=0)
         call = CallFacts("id", "default", provider="p")
         request = Envelope("request", "openai-chat", model="m", stream=stream, call=call, others=list(headers))
         request.context = write_context(Context("openai-chat"), call)
@@ -56,7 +56,12 @@ class Fleet:
     async def post(self, *request):
         await asyncio.sleep(1)
         status, body = self.answers.pop(0)
-        answer = SimpleNamespace(status=status, is_stream=False, request_id=None, retry_after=10, should_retry=None)
+
+        async def events():
+            yield [json.dumps(event).encode() for event in body]
+
+        answer = SimpleNamespace(status=status, request_id=None, retry_after=10, should_retry=None)
+        answer.is_stream, answer.events = isinstance(body, list), events
         answer.read = AsyncMock(return_value=json.dumps(body).encode())
         yield answer
 

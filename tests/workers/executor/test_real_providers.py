@@ -75,7 +75,7 @@ def test_an_empty_answer_fails_over_with_the_callers_betas_and_the_request_id_co
         model="sturdy", max_tokens=9, messages=[{"role": "user", "content": "Hi"}], betas=["one", "two"]
     )
     assert (answer.parse().content[0].text, answer.headers["llm-provider-request-id"]) == ("Done.", "req_claude")
-    assert [call.request.headers.get("anthropic-beta") for call in seen["empty"]] == [None, None]
+    assert [call.request.headers.get("anthropic-beta") for call in seen["empty"]] == [None]
     assert seen["claude"][-1].request.headers["anthropic-beta"] == "one,two"
 
 
