@@ -38,7 +38,8 @@ _TOKENS_OF_AN_UNKNOWN_CONTEXT: Final = 1_048_576
 _TOKENS_OF_A_SHORT_ANSWER: Final = 100
 _HIDDEN_TOKENS: Final = 1000  # such as a provider's own words on tools
 _NO_DEARER: Final = ("flex", "batch", "standard_only")  # than the standard tier
-_ALWAYS_SEARCHES: Final = re.compile(r"search|sonar|compound|:online")
+_ALWAYS_SEARCHES: Final = re.compile(r"\b(search|deep-research|sonar|compound|online)\b")
+_NAMES_THE_LIMIT: Final = re.compile(rb"(max|output|completion|new)[_ ]?tokens", re.IGNORECASE)
 _THINKING_BUDGET: Final = re.compile(rb'"budget_tokens"\s*:\s*(\d{1,9})')  # Claude refuses a limit below it.
 _ENDS_AT_LIMIT: Final = re.compile(
     rb'"(?:finish|stop)_?reason"\s*:\s*"(?:length|max_tokens)"|"status"\s*:\s*"incomplete"', re.IGNORECASE
@@ -98,7 +99,7 @@ class CappedQuota(CallQuota):
         """The limit that was added, if the provider may have refused it as above its model's own."""
         if self._lowered_limit is None or self._output_limit() or not isinstance(ending, Failure):
             return None
-        is_refused = ending.error_class is ErrorClass.INVALID_REQUEST and b"token" in ending.body.lower()
+        is_refused = ending.error_class is ErrorClass.INVALID_REQUEST and _NAMES_THE_LIMIT.search(ending.body)
         return self._lowered_limit if is_refused else None
 
     def charge(self, provider: Provider, attempt: AttemptRecord, outcome: Delivery | Failure | None) -> None:
