@@ -127,6 +127,20 @@ async def test_a_caller_at_its_limit_can_replace_and_delete_and_others_go_on(roo
     assert store.outcomes["limit"] == 1
 
 
+async def test_a_caller_that_has_just_made_room_is_not_refused_on_an_old_count(root, monkeypatch):
+    monkeypatch.setattr("milena.topics.store.usage.PAUSE_PER_SECOND_OF_LISTING", 1e9)
+    here, elsewhere = (store_at(root, things_per_caller=2).of("alice") for _ in range(2))
+    for name in "ab":
+        await here.put("files", name, b"1")
+    with pytest.raises(StoreFull):
+        await here.put("files", "c", b"1")
+    await elsewhere.delete("files", "a")
+    await here.delete("files", "b")
+    for name in "cd":
+        await here.put("files", name, b"1")
+    assert len(files_in(root)) == 2
+
+
 async def test_marks_take_no_room(root):
     store = store_at(root, things_per_caller=1)
     alice = store.of("alice")

@@ -52,6 +52,8 @@ class Usage:
     def add(self, things: int, size: int) -> None:
         self._added_things += things
         self._added_bytes += size
+        if things < 0:  # A caller that makes room may have had other processes make some too.
+            self._recount_at = 0.0
 
     def check_size(self, size: int) -> None:
         if size > (limit := self._settings.thing_bytes):
