@@ -3,7 +3,8 @@
 That input is optional. The topic may not have been made yet, ACLs may lack it, or the workers may be of a release that
 does not know it. A call that was written there would then never be read. So it counts as open only while this user may
 write to it and every worker in the group has subscribed to it, which a worker does only if it reads all its partitions.
-Until that has been seen, calls take the ordinary input.
+A client that starts while the group is empty or rebalancing goes by whether the group has an offset there. Until one of
+those has been seen, calls take the ordinary input.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ from aiokafka import errors
 
 from milena.topics.config import Config
 from milena.topics.exceptions import SetupError
+from milena.topics.kafka.records import Partition
 from milena.topics.kafka.security import connection_options
 from milena.topics.kafka.sender import Sender
 from milena.topics.kafka.serving_group import with_serving_group
@@ -80,4 +82,7 @@ class InteractiveInput:
         # While the group is empty or rebalancing, what its last members read still holds.
         if subscriptions := await self._cluster.subscriptions(self._config.group_id):
             self._is_read = all(self.topic in topics for topics in subscriptions)
-        return bool(self._is_read and await self._cluster.usable_topics([self.topic], "Write"))
+        if self._is_read is False or not await self._cluster.usable_topics([self.topic], "Write"):
+            return False
+        first = [Partition(self.topic, 0)]
+        return self._is_read or bool(await self._cluster.committed(self._config.group_id, first, stable=False))

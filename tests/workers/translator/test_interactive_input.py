@@ -98,3 +98,14 @@ def test_with_no_worker_a_call_waits_on_the_ordinary_input(kafka, tmp_path):
     with Pipeline(kafka, tmp_path, "", partitions=1) as pipeline:
         written = pipeline.use(work)
     assert [record.topic for record in written] == [f"{pipeline.config.prefix}.requests"]
+
+
+def test_a_client_that_starts_while_the_workers_are_away_does_not_queue_behind_their_backlog(kafka, tmp_path):
+    async def work(client):
+        return client.has_interactive_input
+
+    with Pipeline(kafka, tmp_path, "", partitions=1) as pipeline:
+        worker = pipeline.start("worker").ready()
+        worker.process.terminate()
+        worker.process.wait(PATIENCE)
+        assert pipeline.use(work)
