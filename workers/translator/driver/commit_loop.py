@@ -50,6 +50,7 @@ HELD_BYTES = 64 << 20
 _EVENT_BYTES = 512 << 10  # Between two events, heartbeats, the web port and live traffic get their turn.
 _SHARE_SECONDS = 0.02  # of a backlog beside answers: enough that its commits cost little
 _MOMENT_SECONDS, _MOMENT_EVENT_BYTES = 0.0015, 8 << 10  # of a backlog beside interactive calls
+_PART_OF_A_COMMIT = 0.1  # Where commits are slow, moments are few, and so must be longer for a backlog to move.
 _REST_FACTOR = 2  # times a turn's length. Executors must read past the backlog too, before they find such a call.
 _QUIET_AFTER_INTERACTIVE_SECONDS = 60.0  # An answer is on its way then, and more calls are likely.
 _TIMEOUT_BYTES = 1024  # what the ending of a silent stream counts for, as if it were input
@@ -203,7 +204,8 @@ class CommitLoop:
 
         now = time.monotonic()
         if now < self._interactive_until:
-            event_bytes, seconds = _MOMENT_EVENT_BYTES, _MOMENT_SECONDS
+            beside_commit = min(_PART_OF_A_COMMIT * self.committer.last_seconds, _SHARE_SECONDS)
+            event_bytes, seconds = _MOMENT_EVENT_BYTES, max(_MOMENT_SECONDS, beside_commit)
         else:
             event_bytes, seconds = _EVENT_BYTES, _TRANSLATING_SECONDS if is_alone else _SHARE_SECONDS
         until = now + max(seconds, now - started)

@@ -29,6 +29,7 @@ class Committer:
     def __init__(self, generation: Generation, resources: WorkerResources) -> None:
         self.committed: set[Partition] = set()  # the inputs that have been in a commit
         self.commits = 0
+        self.last_seconds = 0.0  # that a commit took
         self._generation = generation
         self._closing = False
         self._new_generation = asyncio.Event()
@@ -94,6 +95,7 @@ class Committer:
         pacing.committed(size, seconds)
         self.committed.update(offsets)
         self.commits += 1
+        self.last_seconds = seconds
         for act in transaction.on_commit:
             act()
         # Only now has the work happened, so only now is it counted and logged.
