@@ -40,10 +40,12 @@ def _figures(calls: Sequence[Call], targets: Sequence[str], totals: Totals, log_
     by_target = {}
     for target in targets:
         pairs = [call.pairs[target] for call in calls if target in call.pairs]
+        not_made = len(calls) - len(pairs)
         by_target[target] = _of_target(pairs) | {
-            "verdict": verdict_of(pairs, len(calls) - len(pairs)),
-            "not_made": len(calls) - len(pairs),
-            "projected": amounts.projection(pairs, totals, log_calls),
+            "verdict": verdict_of(pairs, not_made),
+            "not_made": not_made,
+            # A cap leaves out the dearest calls, so the others are no sample of the log.
+            "projected": amounts.projection([] if not_made else pairs, totals, log_calls),
         }
     return {
         "calls": len(calls),

@@ -147,8 +147,8 @@ def remarks(report: Json) -> Iterator[str]:
     for target, figures in targets.items():
         if figures["not_made"]:
             yield (
-                f"{target_name(target)} has not been asked {counted(figures['not_made'], 'call')}, which may be unlike "
-                "the others in cost too. Run again, with a higher --max-dollars or none."
+                f"{target_name(target)} has not been asked {counted(figures['not_made'], 'call')}, so its cost for the "
+                "whole log is unknown. Run again, with a higher --max-dollars or none."
             )
     for name, figures in {"the log": report["logged"], **targets}.items():
         if unpriced := figures["answered"] - figures["priced"]:

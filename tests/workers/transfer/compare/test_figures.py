@@ -116,6 +116,13 @@ def test_calls_that_a_cap_left_out_are_not_taken_to_move(figures):
     assert (figures(*calls)["not_made"], figures(*calls)["verdict"]) == (8, "unclear")
 
 
+def test_nothing_is_projected_from_the_calls_that_a_cap_let_through(report):
+    cheap, dear = call(answer("a", cost=1), answer("a", cost=1)), call(answer("a", cost=90), Answer(), system="Other.")
+    got = report(cheap, dear, log_totals=Totals(calls=2, priced=2, cost_dollars=91))
+    assert got["logged"]["projected"]["cost_dollars"] == 91
+    assert set(got["targets"]["new"]["projected"].values()) == {None}
+
+
 def test_a_large_workload_does_not_hide_a_small_one(report):
     got = report(*[call(answer(FIND), answer(FIND))] * 120, *[call(answer(FIND), failure(), system="Other.")] * 4)
     assert [group["targets"]["new"]["verdict"] for group in got["groups"]] == ["move", "stay"]
