@@ -199,10 +199,10 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict
         """A step's own: for its calls, for their answers, and for its dead letters when they are replayed."""
         return f"{self.prefix}.steps.{step}.{kind}"
 
-    def step_of(self, topic: str, kind: Literal["requests", "answers"]) -> str | None:
-        """The name for which `step_topic` gives this, whether or not that step is configured."""
-        name = topic.removeprefix(f"{self.prefix}.steps.").removesuffix(f".{kind}")
-        return name if self.step_topic(name, kind) == topic else None
+    def step_of(self, topic: str) -> str | None:
+        """The step whose requests go to this topic, whether or not that step is configured."""
+        name = topic.removeprefix(f"{self.prefix}.steps.").removesuffix(".requests")
+        return name if self.step_topic(name, "requests") == topic else None
 
     @cached_property
     def step_routes(self) -> tuple[str, ...]:

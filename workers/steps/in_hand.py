@@ -61,7 +61,7 @@ class EventsInHand:
         self._next_number = 0
         self._by_call: dict[bytes | None, list[Event]] = {}
         self._unblocked: deque[bytes | None] = deque()  # keys whose first event may be done
-        self._unasked: deque[Event] = deque()  # restored without their calls
+        self._unanswerable: deque[Event] = deque()  # restored with calls whose topic has gone
         self._unbatched: list[tuple[Event, bytes]] = []  # each with its input to be embedded
         self._saved_outputs: set[int] = set()
         self._first_new_number = 0
@@ -69,7 +69,7 @@ class EventsInHand:
     @property
     def can_go_on(self) -> bool:
         """Whether `go_on` has work."""
-        return bool(self._unblocked or self._unasked)
+        return bool(self._unblocked or self._unanswerable)
 
     @property
     def has_restored_events(self) -> bool:
@@ -132,10 +132,10 @@ class EventsInHand:
             self._finish_batch(events, record.value or b"")
 
     def go_on(self) -> None:
-        """Write one event that had waited for an earlier one, or make one call. All may not fit a transaction."""
+        """Write one event that had waited for an earlier one, or give one up. All may not fit a transaction."""
         if not self._unblocked:
-            most = 1 if self._logic.operation == "chat" else self._logic.events_per_call
-            self._start_again([self._unasked.popleft() for _ in range(min(most, len(self._unasked)))])
+            cause = "its call is answered in a topic of the step's former name, which is gone or closed to the workers"
+            self._fail(self._unanswerable.popleft(), RecordError("no-answer", cause))
         elif (first := self.queues.first_of(self._unblocked.popleft())) and first.is_done:
             self._write(first)
 
@@ -280,7 +280,7 @@ class EventsInHand:
                 yield stored.output_key(number), stored.encode_output(event.output)
 
     def restore(self, entries: Mapping[bytes, bytes], topics_read: Collection[str]) -> None:
-        """A call that would be answered in any other topic is made again."""
+        """A call that would be answered in any other topic is given up, since it may have been paid for."""
         for event in stored.read_events(entries):
             self._table.data[self._home, event.number] = event
             self.queues.add(event)
@@ -292,7 +292,7 @@ class EventsInHand:
             elif event.call and event.call.answered_in in topics_read and not event.is_done:
                 self._by_call.setdefault(event.call.key, []).append(event)
             elif not event.is_done:
-                self._unasked.append(event)
+                self._unanswerable.append(event)
 
 
 def _problem(error: Exception) -> RecordError:

@@ -11,12 +11,11 @@ name. Each value starts with a version byte.
 The structs are stored as arrays. So their names and their fields' names may change, but their fields' order may not.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Final
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from milena.topics.exceptions import SetupError
 from milena.topics.kafka.records import FetchedRecord, Partition
@@ -124,12 +123,13 @@ def read_events(stored: Mapping[bytes, bytes]) -> Iterator[Event]:
         yield event
 
 
-def with_calls(stored: Mapping[bytes, bytes], change: Callable[[Call], Call | None]) -> dict[bytes, bytes]:
-    """With each call that is out changed, or forgotten for None."""
+def with_calls_answered_in(stored: Mapping[bytes, bytes], topic: str) -> dict[bytes, bytes]:
+    """Each call that is out names `topic`, unless it has named an earlier one."""
     changed = dict(stored)
     for event in read_events(stored):
-        if event.call and not event.is_done:
-            changed[event_key(event.number)] = encode(replace(event, call=change(event.call)))
+        if event.call and not event.is_done and not event.call.answered_in:
+            event.call.answered_in = topic
+            changed[event_key(event.number)] = encode(event)
     return changed
 
 

@@ -311,14 +311,16 @@ def test_a_step_that_is_renamed_twice_keeps_the_calls_of_both_names(simulate):
 
 
 @pytest.mark.parametrize("has_moved", [False, True])
-def test_a_renamed_step_asks_again_if_its_former_topics_have_been_deleted(simulate, has_moved):
+def test_a_renamed_step_gives_up_its_calls_if_its_former_topics_have_been_deleted(simulate, has_moved):
     simulation = send(simulate(), ("a", "1"))
     if has_moved:
         simulation.configure(step_table("sort"))
         simulation.settle()
     simulation.widths[ANSWERS], simulation.calls = 0, []
     simulation.configure(step_table("sort"))
-    assert texts(simulation.answer_all()) == ["1"]
+    assert texts(send(simulation, ("a", "2")).answer_all()) == ["2"]
+    assert [letter.code for letter in simulation.letters] == ["no-answer"]
+    assert simulation.asked == {("triage", "1"): 1, ("sort", "2"): 1}
 
 
 def test_a_step_that_is_paused_finishes_its_events_and_is_renamed_with_no_second_call(simulate):

@@ -21,6 +21,6 @@ async def with_former_steps(config: Config) -> Config:
             topics = set(await cluster.topic_names()) - config.inputs.keys()
     except errors.KafkaError as error:
         raise Unreachable(f"Kafka cannot list its topics: {type(error).__name__}.") from None
-    names = {config.step_of(topic, "requests") for topic in topics} - taken
+    names = {config.step_of(topic) for topic in topics} - taken
     former = [name for name in names if name and config.step_topic(name, "answers") in topics]
     return replace(config, former_steps=tuple(sorted(former)))

@@ -5,14 +5,12 @@ same input and the same output. Each task moves its own part of that state, in i
 different configurations, a part simply takes the name that its present owner knows.
 
 The calls that are out are answered in the old name's topic (former_steps.py). The position there moves with the state,
-so the task reads on. Only if that topic has gone are they made again.
+so the task reads on. If that topic has gone, their events become dead letters.
 """
 
 import logging
 from collections.abc import Mapping
 from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from milena.topics.exceptions import SetupError
 from milena.topics.kafka.records import Partition
@@ -53,7 +51,7 @@ def former_state(home: Partition, changelog: Changelog, shared: LoopResources) -
     if 0 < shared.cluster.partition_count(home.topic) < layout.owners:
         raise SetupError(f"{home.topic} needs {layout.owners} partitions, as the step had under its former name")
     log.info("a renamed step goes on where it was", extra={"topic": topic, "partition": home.partition})
-    entries = stored.with_calls(changelog[topic], lambda call: replace(call, answered_in=call.answered_in or topic))
+    entries = stored.with_calls_answered_in(changelog[topic], topic)
     return FormerState(Partition(topic, home.partition), entries)
 
 
