@@ -11,7 +11,7 @@ import pytest
 from milena.topics.config import load_config
 from milena.topics.config.store import StoreSettings
 from milena.topics.exceptions import SetupError
-from milena.topics.store import NotStored, Store, StoreFull, StoreUnavailable
+from milena.topics.store import NotStored, Store, StoreFull, StoreUnavailable, Unsupported
 
 ALICE = "v1/2bd806c97f0e00af1a1fc3328fa763a9269723c8"
 NAME_OF_A = "ca978112ca1bbdcafac231b39a23dc4da786eff8"
@@ -196,6 +196,11 @@ async def test_any_other_file_system_of_fsspecs_works(tmp_path):
     await store_at(url, days=1e-12).sweep()
     with pytest.raises(NotStored):
         await store.of("alice").get("files", "a")
+
+
+async def test_a_file_system_with_no_conditional_write_promises_no_first_writer(tmp_path):
+    with pytest.raises(Unsupported, match="a folder or a bucket"):
+        await store_at(f"memory://{tmp_path.name}").of("alice").put_first("creations", "a", b"content")
 
 
 def load(tmp_path, url, **environment):

@@ -8,7 +8,15 @@ backends/      a folder, a bucket, or another file system
 exceptions.py  what a call that needs the store is told when it cannot have it
 """
 
-from milena.topics.store.exceptions import NoStore, NotStored, StoreError, StoreFull, StoreUnavailable, TooLarge
+from milena.topics.store.exceptions import (
+    NoStore,
+    NotStored,
+    StoreError,
+    StoreFull,
+    StoreUnavailable,
+    TooLarge,
+    Unsupported,
+)
 from milena.topics.store.ids import new_id
 from milena.topics.store.store import CallerStore, Store
 
@@ -21,5 +29,6 @@ __all__ = [
     "StoreFull",
     "StoreUnavailable",
     "TooLarge",
+    "Unsupported",
     "new_id",
 ]

@@ -21,6 +21,10 @@ class TooLarge(StoreFull):
     """No wait and no deletion will make room for this thing."""
 
 
+class Unsupported(StoreError):
+    """This kind of store can never do that."""
+
+
 class NoStore(StoreError):
     """The configuration has none."""
 

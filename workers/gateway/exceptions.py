@@ -1,7 +1,7 @@
 """What the gateway's parts raise to refuse a request."""
 
 from milena.ir import ErrorClass
-from milena.topics.store import NoStore, NotStored, StoreError, StoreFull
+from milena.topics.store import NoStore, NotStored, StoreError, StoreFull, Unsupported
 
 
 class GatewayError(Exception):
@@ -19,6 +19,8 @@ def as_refusal(error: GatewayError | NotStored | StoreError) -> GatewayError:
         return GatewayError("Nothing is stored under that id.", ErrorClass.NOT_FOUND)
     if isinstance(error, NoStore):
         return GatewayError(str(error), ErrorClass.NOT_FOUND)
+    if isinstance(error, Unsupported):
+        return GatewayError(str(error), ErrorClass.INVALID_REQUEST)
     if isinstance(error, StoreFull):
         return GatewayError(str(error), ErrorClass.SERVER, 507)
     return GatewayError(str(error), ErrorClass.OVERLOADED, 503)

@@ -10,6 +10,7 @@ import fsspec  # type: ignore[import-untyped]
 
 from milena.topics.exceptions import SetupError
 from milena.topics.store.backends.base import THINGS, Entry, partial_beside, pieces_of
+from milena.topics.store.exceptions import Unsupported
 
 
 class OtherFileSystem:
@@ -40,10 +41,8 @@ class OtherFileSystem:
         self._files.mv(partial, self._root + path)
 
     def create(self, path: str, content: bytes) -> None:
-        """fsspec has no write that is both whole and exclusive, so two processes at once may both succeed."""
-        if self._files.exists(self._root + path):
-            raise FileExistsError
-        self.write(path, content)
+        """fsspec has no write that is both whole and exclusive, so two processes at once would both succeed."""
+        raise Unsupported("An Idempotency-Key needs a store with conditional writes: a folder or a bucket.")
 
     def delete(self, paths: list[str]) -> None:
         for path in paths:
