@@ -133,6 +133,15 @@ def test_a_provider_that_several_callers_share_keeps_no_copy_for_another_to_name
     assert [body["store"] for body in sent] == [False] * 3
 
 
+def test_nobody_can_name_what_a_shared_provider_holds(deployment):
+    responses, provider = deployment.openai().responses, deployment.providers["openai-responses"]
+    asked = len(provider.prompts)
+    with pytest.raises(openai.PermissionDeniedError, match="`conversation` names what the provider keeps"):
+        responses.create(model=OPENAI, input="And?", conversation="conv_1")
+    assert is_not_found(responses.create, model=OPENAI, input="And?", previous_response_id="resp_of_the_provider")
+    assert len(provider.prompts) == asked
+
+
 def test_store_false_leaves_nothing(deployment):
     before = deployment.place.contents().keys()
     response = deployment.openai().responses.create(model=CLAUDE, input="Secret.", store=False)

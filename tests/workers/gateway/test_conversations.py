@@ -143,6 +143,16 @@ def test_where_callers_share_an_account_a_turn_with_a_prompt_is_stored_and_the_n
     assert json.loads(without_providers_copy(sent))["store"] is False
 
 
+@pytest.mark.parametrize(
+    ("name", "pointer"), [(RESPONSES, "previous_response_id"), (INTERACTIONS, "previous_interaction_id")]
+)
+def test_where_callers_share_an_account_none_can_go_on_from_an_id_of_the_providers(calls, name, pointer):
+    body = {"input": "Two.", pointer: "theirs"}
+    assert json.loads(calls.intercept(name, body, name).body)[pointer] == "theirs"
+    calls.config.gateway.keys.update(alice=None, bob=None)
+    assert refusal(calls.intercept, name, body, name).error_class == ErrorClass.NOT_FOUND
+
+
 def test_a_message_that_is_referred_to_for_each_of_its_parts_is_sent_once(calls):
     first = calls.respond("openai-chat", input="One.")
     calls.respond("openai-chat", input=[user("One."), *references(first) * 2, user("Two.")])

@@ -11,6 +11,7 @@ from milena.ir.jsonio import MAX_BODY_BYTES, dump
 from milena.ir.model import Json
 from milena.topics import Config
 from milena.topics.store import CallerStore, NotStored
+from milena.workers.calls.shared_accounts import shares_account
 from milena.workers.gateway.admission import format_of
 from milena.workers.gateway.conversations.ids import is_turn_id, new_turn_id
 from milena.workers.gateway.conversations.recorder import Recorder, not_stored, read_object
@@ -34,7 +35,8 @@ class StoredInteractions:
         body = read_object(call.body)
         original, previous, steps = dict(body), body.get(_PREVIOUS) or None, _input_steps(body)
         has_own_state = any(format_of(self._config, choice) == NAME for choice in call.choices)
-        if steps is None or (has_own_state and previous and not is_turn_id(previous)):
+        is_providers = has_own_state and previous and not is_turn_id(previous) and not shares_account(self._config)
+        if steps is None or is_providers:
             return
         history: list[Json] = []
         if previous:

@@ -2,7 +2,7 @@
 
 A provider of the caller's own format may hold state too. A request that rests on that, through `conversation`,
 `prompt` or an id that is not Milena's, keeps those pointers, and its answer is the provider's to store. But where
-callers share an account, a turn with a `prompt` is stored here, and its successors name that prompt again.
+callers share an account, only `prompt` is allowed: such a turn is stored here, and its successors name it again.
 """
 
 import time
@@ -92,7 +92,8 @@ class StoredResponses:
         """The whole history. This takes a previous id out of the body, unless it is for the provider to follow."""
         previous, has_own_state = body.get(_PREVIOUS), bool(self._choices_in_own_format(call))
         earlier: list[Json] = []
-        if previous and not body.get("conversation") and (is_turn_id(previous) or not has_own_state):
+        is_providers = has_own_state and not is_turn_id(previous) and not shares_account(self._config)
+        if previous and not body.get("conversation") and not is_providers:
             try:
                 turn = await load_previous(store, RESPONSES, str(body.pop(_PREVIOUS)))
             except NotStored:
