@@ -11,6 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.forked import fork_from_now_on
+
 TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "milena/tools/bin"
 _HERE = Path(__file__).parent
 
@@ -46,6 +48,11 @@ def _one_authority():
 def _ctrl_c_is_heeded():
     """A background job ignores it, and so would the commands that tests interrupt."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _services_are_forked(_one_authority, _ctrl_c_is_heeded):
+    fork_from_now_on()
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import subprocess
-import sys
 import time
 import urllib.request
 import uuid
@@ -12,8 +11,8 @@ from dataclasses import dataclass
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
 from milena.topics.broker import free_port
+from tests.support.forked import MILENA, start_service
 
-MILENA = [sys.executable, "-m", "milena.workers"]
 PATIENCE = 120
 LARGEST_MESSAGE = 70 * 1024 * 1024
 
@@ -112,9 +111,7 @@ def _record(message):
 def running_worker(log, *arguments, **options):
     """A `milena worker` process that is ready for records. Its output goes to the file `log`."""
     port = free_port()
-    with open(log, "ab") as output:
-        command = [*MILENA, "worker", "--metrics-port", str(port), *map(str, arguments)]
-        process = subprocess.Popen(command, stdout=output, stderr=output, **options)
+    process = start_service(["worker", "--metrics-port", port, *arguments], log, **options)
 
     def ready():
         assert process.poll() is None, log.read_text()

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import os
-import subprocess
 import threading
 import time
 import urllib.request
@@ -14,7 +13,8 @@ from aiohttp import web
 
 from milena.topics import Client
 from milena.topics.broker import free_port
-from tests.support.kafka import MILENA, wait_for
+from tests.support.forked import start_service
+from tests.support.kafka import wait_for
 from tests.topics.samples import chat_chunks, chat_response, flags, provision
 
 KEY = "scripted-key-5be07c19a4d3"
@@ -31,13 +31,12 @@ class Service:
 
     def __init__(self, command, log, arguments, environment):
         self.port, self.log, self._environment = free_port(), log, os.environ | environment
-        self._line = [*MILENA, command, "--metrics-port", str(self.port), *map(str, arguments)]
+        self._line = [command, "--metrics-port", self.port, *arguments]
         self.start()
 
     def start(self):
         """After it has exited, it may be started again on the same ports."""
-        with open(self.log, "ab") as output:
-            self.process = subprocess.Popen(self._line, stdout=output, stderr=output, env=self._environment)
+        self.process = start_service(self._line, self.log, self._environment)
 
     def is_ready(self):
         assert self.process.poll() is None, self.log.read_text()

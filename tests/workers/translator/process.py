@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import subprocess
 import urllib.error
 import urllib.request
 
@@ -10,10 +9,10 @@ from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, C
 from prometheus_client.parser import text_string_to_metric_families
 
 from milena.topics.broker import free_port
-from milena.topics.broker.child_process import die_with_parent
 from milena.topics.config import load_config
 from milena.topics.provision.create import create_topics
-from tests.support.kafka import MILENA, PATIENCE, wait_for
+from tests.support.forked import start_service
+from tests.support.kafka import PATIENCE, wait_for
 
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -42,10 +41,8 @@ def set_topic(servers, topic, **settings):
 class Worker:
     def __init__(self, servers, prefix, log, *arguments, **options):
         self.port, self.log = free_port(), log
-        command = [*MILENA, "worker", "-b", servers, "--prefix", prefix, "--metrics-port", self.port, *arguments]
-        with open(log, "ab") as output:
-            options |= {"stdout": output, "stderr": output, "preexec_fn": die_with_parent()}
-            self.process = subprocess.Popen(list(map(str, command)), **options)
+        command = ["worker", "-b", servers, "--prefix", prefix, "--metrics-port", self.port, *arguments]
+        self.process = start_service(command, log, **options)
 
     def __enter__(self):
         return self
