@@ -23,6 +23,7 @@ from milena.topics.kafka.sender import Sender
 from milena.topics.kafka.serving_group import with_serving_group
 from milena.topics.kafka.waiting import once_reachable
 from milena.topics.provision.plan import executor_outputs
+from milena.workers.cpu_share import CpuShare
 from milena.workers.executor.answer import Gatherer
 from milena.workers.executor.call import ProviderServices
 from milena.workers.executor.notices import Notices
@@ -35,6 +36,8 @@ from milena.workers.monitoring.caller_metrics import CallerMetrics
 from milena.workers.monitoring.endpoints import serve_endpoints
 from milena.workers.processes import allow_many_connections, stop_on_signals
 from milena.workers.reloading import LoadConfig, reloading
+
+_CPU_SHARE, _LONGEST_REST_SECONDS = 0.5, 0.02  # of a backlog beside interactive calls
 
 log = logging.getLogger(__name__)
 
@@ -56,10 +59,11 @@ async def run_executor(
     bodies = StoredBodies(config)
     await bodies.open_folder()
     calls, resources = asyncio.TaskGroup(), AsyncExitStack()
+    cpu = CpuShare(_CPU_SHARE, _LONGEST_REST_SECONDS)
 
     def new_services(name: str, provider: Provider) -> ProviderServices:
         metrics.add_provider(name)
-        throttle = Throttle(name, provider)
+        throttle = Throttle(name, provider, cpu)
         return ProviderServices(
             name, config, provider, None, throttle, sender, gatherer, notices, originals, quotas, metrics, bodies
         )

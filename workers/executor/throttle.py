@@ -10,6 +10,7 @@ sets one timer for the moment at which time alone will change the answer.
 
 A backlog may allow more calls than the CPU can make. Each pass of the event loop would then serve all the slots, and an
 interactive call needs many passes. So only a few batch calls start in each pass, which keeps the passes short.
+While there are interactive calls, a backlog also rests between those passes (../cpu_share.py).
 
 While a model is resting, or has asked for a long pause, a call may be *turned away*. That happens at once to a call
 that has a fallback, and to the others when the outage has outlasted their patience.
@@ -26,6 +27,7 @@ from dataclasses import dataclass, field
 
 from milena.ir import ErrorClass, Usage
 from milena.topics.config.providers import Provider
+from milena.workers.cpu_share import CpuShare
 from milena.workers.executor.model_health import FailureHistory, ModelHealth
 from milena.workers.executor.pacing import Charge, Pace
 from milena.workers.executor.state_machine import OF_THE_ACCOUNT, WORTH_A_FALLBACK_SECONDS
@@ -109,7 +111,8 @@ class Permit:
 
 
 class Throttle:
-    def __init__(self, name: str, provider: Provider) -> None:
+    def __init__(self, name: str, provider: Provider, cpu: CpuShare | None = None) -> None:
+        """All of an executor's throttles have the same `cpu`. Where no call is interactive, none is needed."""
         self.slots = 0
         self.running = 0
         """The attempts under way on the partitions that are owned now."""
@@ -121,6 +124,7 @@ class Throttle:
         self._is_removed = False
         self._interactive_starts = 0  # in a row, while a batch call was waiting
         self._batch_starts = 0  # in this pass of the event loop
+        self._cpu, self._batch_rests_until = cpu, 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
         self._log = LimitedLog(log)
@@ -172,6 +176,8 @@ class Throttle:
         waiter = _Waiter(ticket.request_time, ticket, has_fallback, self._loop.create_future())
         if self._is_turned_away(model, waiter):
             return None
+        if self._cpu and not ticket.is_batch:
+            self._cpu.note_interactive(self._loop.time())
         heapq.heappush(model.queues[ticket.is_batch], waiter)
         self._with_waiters[model] = None
         self._review()
@@ -263,7 +269,9 @@ class Throttle:
         return self._batch_starts <= _BATCH_STARTS_IN_A_PASS
 
     def _begin_pass(self) -> None:
-        self._batch_starts = 0
+        self._batch_starts, now = 0, self._loop.time()
+        if self._cpu and (rest := self._cpu.rest_seconds(now)):
+            self._batch_rests_until = now + rest
         self._review()
 
     def _next_in_turn(self, now: float) -> tuple[_Model | None, _Waiter | None, float]:
@@ -276,7 +284,7 @@ class Throttle:
                     heapq.heappop(queue)
                 if not queue:
                     continue
-                start = model.pace.next_start
+                start = max(model.pace.next_start, self._batch_rests_until) if is_batch else model.pace.next_start
                 if model.is_rested_for(is_batch):
                     start = max(start, model.breaker.rests_until, model.breaker.trial_until)
                 if start <= now:

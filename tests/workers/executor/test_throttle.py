@@ -1,11 +1,16 @@
 """The order in which calls get their permits."""
 
 import asyncio
+import math
 import time
+
+import pytest
 
 from milena.ir import ErrorClass
 from milena.topics.config.providers import Provider
+from milena.workers.cpu_share import CpuShare
 from milena.workers.executor.throttle import Throttle, Ticket
+from tests.support.virtual_time import run_in_virtual_time
 
 
 async def test_a_backlog_starts_a_few_calls_at_a_time_so_that_an_interactive_call_gets_ahead_of_the_rest():
@@ -52,3 +57,31 @@ async def test_the_longest_wait_is_of_the_oldest_call_of_its_priority_that_still
     older.cancel()
     assert throttle.longest_wait(is_batch=False) // 3600 == 1
     younger.cancel()
+
+
+@pytest.mark.parametrize(
+    ("has_interactive_call", "cpu_of_a_call", "calls_a_second"),
+    [(True, 0.001, 500), (True, 0.002, 250), (True, 1, 200), (False, 1, math.inf)],
+)
+def test_beside_interactive_calls_a_backlog_keeps_to_its_share_of_the_cpu_but_never_stops(
+    has_interactive_call, cpu_of_a_call, calls_a_second
+):
+    started = []
+
+    async def drain():
+        cpu, loop = CpuShare(0.5, 0.02, lambda: cpu_of_a_call * len(started)), asyncio.get_running_loop()
+        provider = Provider(format="anthropic", base_url="http://127.0.0.1:1")
+        throttle, other = Throttle("p", provider, cpu), Throttle("other", provider, cpu)
+        throttle.set_share(1, slots=5000)
+        other.set_share(1, slots=1)
+
+        async def call():
+            await throttle.permit(Ticket("m", True, 0, b""), has_fallback=False)
+            started.append(loop.time())
+
+        if has_interactive_call:
+            await other.permit(Ticket("m", False, 0, b""), has_fallback=False)
+        await asyncio.gather(*(call() for _ in range(1000)))
+
+    run_in_virtual_time(drain())
+    assert started[-1] - started[0] == pytest.approx(1000 / calls_a_second, abs=0.1)

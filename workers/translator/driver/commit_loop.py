@@ -32,6 +32,7 @@ from aiokafka import errors
 
 from milena.topics.kafka.records import Partition
 from milena.topics.kafka.transactional import Cluster, Fetcher, Generation, TransactionalWriter
+from milena.workers.cpu_share import CpuShare
 from milena.workers.translator.driver.committer import Committer
 from milena.workers.translator.driver.failures import pause_after
 from milena.workers.translator.driver.input_batch import InputBatch, InputSlice
@@ -52,7 +53,7 @@ _SHARE_SECONDS = 0.02  # of a backlog beside answers: enough that its commits co
 _MOMENT_SECONDS, _MOMENT_EVENT_BYTES = 0.0015, 8 << 10  # of a backlog beside interactive calls
 _PART_OF_A_COMMIT = 0.1  # Where commits are slow, moments are few, and so must be longer for a backlog to move.
 _REST_FACTOR = 2  # times a turn's length. Executors must read past the backlog too, before they find such a call.
-_QUIET_AFTER_INTERACTIVE_SECONDS = 60.0  # An answer is on its way then, and more calls are likely.
+_CPU_SHARE, _LONGEST_CPU_REST_SECONDS = 0.25, 0.1  # Each commit keeps the broker busy too.
 _TIMEOUT_BYTES = 1024  # what the ending of a silent stream counts for, as if it were input
 _TRANSLATING_SECONDS = 0.25  # for one transaction, so that a backlog delays other partitions' streams by little
 _TICK_SECONDS = 0.25  # how often the agent is shown a partition with nothing new, so that it can time streams out
@@ -76,7 +77,7 @@ class CommitLoop:
         self._recoveries: set[asyncio.Task[list[Task]]] = set()
         self._loading: set[int] = set()  # the partition numbers whose recovery is making progress
         self._tick_due = 0.0
-        self._interactive_until = self._backlog_rests_until = 0.0
+        self._cpu, self._backlog_rests_until = CpuShare(_CPU_SHARE, _LONGEST_CPU_REST_SECONDS), 0.0
         self._most_timeouts = 1  # in one slice
         self._shared: LoopResources
         self._fetcher: Fetcher
@@ -169,11 +170,12 @@ class CommitLoop:
         behind = [task for task in served if task.cursor.behind or task.has_work]
         if not behind:
             await self.committer.wait()
-        elif time.monotonic() < self._interactive_until and all(task.gives_way for task in behind):
+        elif self._cpu.has_interactive_calls(time.monotonic()) and all(task.gives_way for task in behind):
             self._fetch()  # The next turn may not wait for a fetch.
             await self.committer.wait()
             now = time.monotonic()
-            self._backlog_rests_until = now + min(_REST_FACTOR * (now - started), _TICK_SECONDS)
+            rest = max(_REST_FACTOR * (now - started), self._cpu.rest_seconds(now))
+            self._backlog_rests_until = now + min(rest, _TICK_SECONDS)
 
     def _fetch(self) -> None:
         if sum(task.held_bytes for task in self._tasks.values() if task.has_work) < HELD_BYTES:
@@ -189,8 +191,8 @@ class CommitLoop:
         if started < self._backlog_rests_until:
             backlog.clear()
         if live and live[0].is_interactive:
-            self._interactive_until = started + _QUIET_AFTER_INTERACTIVE_SECONDS
-        is_alone = not live and started >= self._interactive_until
+            self._cpu.note_interactive(started)
+        is_alone = not live and not self._cpu.has_interactive_calls(started)
         served: set[Task] = set()
 
         # Neither kind can starve the other: each may have half of the bytes, and a backlog as much time as the rest.
@@ -203,7 +205,7 @@ class CommitLoop:
                 break
 
         now = time.monotonic()
-        if now < self._interactive_until:
+        if self._cpu.has_interactive_calls(now):
             beside_commit = min(_PART_OF_A_COMMIT * self.committer.last_seconds, _SHARE_SECONDS)
             event_bytes, seconds = _MOMENT_EVENT_BYTES, max(_MOMENT_SECONDS, beside_commit)
         else:
