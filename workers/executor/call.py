@@ -46,9 +46,9 @@ from milena.workers.executor.usage_option import adds_usage_option
 from milena.workers.monitoring.call_metrics import CallMetrics, CallReport
 from milena.workers.monitoring.logs import describe
 from milena.workers.providers.http_client import ProviderClient
+from milena.workers.providers.liveness import LOOK_SECONDS
 
 _LONGEST_FAILURE_BYTES = 16 << 10  # of an error that travels with a failover, in a header
-_SECONDS_BETWEEN_LOOKS = 5.0  # at a provider that has gone down
 _EVENT_OF_LOST_STAGE = {Stage.ANSWERING: Event.LOST_WHILE_ANSWERING, Stage.FAILING_OVER: Event.LOST_WHILE_FAILING_OVER}
 
 _reader_of = cache(lambda name: Translator(name, name))
@@ -105,7 +105,6 @@ class ProviderCall:
         self._usage: Usage | None = None  # that it reported
         self._interruption: asyncio.Timeout | None = None
         self._is_answering = False
-        self._was_lost = False  # Its provider went down with the last attempt.
 
     @property
     def _is_cancelled(self) -> bool:
@@ -175,6 +174,8 @@ class ProviderCall:
                     self._quota.once_charged(partial(self._services.throttle.release, self._permit))
             case Action.BACK_OFF:
                 return await self._unless_stopped(self._back_off) if partition.is_owned else Event.PARTITION_LOST
+            case Action.AWAIT_PROVIDER:
+                return await self._unless_stopped(self._await_provider)
             case Action.FETCH_ORIGINAL:
                 return await self._prepare_failover()
             case Action.MARK_WAITING:
@@ -276,11 +277,14 @@ class ProviderCall:
     async def _back_off(self) -> Event:
         self._services.metrics.retried(self._report, self._last_failure().error_class)
         await asyncio.sleep(self._state.delay)
-        while self._was_lost and (client := self._services.client) and await client.liveness.is_down():
+        return Event.RESTED
+
+    async def _await_provider(self) -> Event:
+        while (client := self._services.client) and await client.liveness.is_down():
             if time.time() > self._state.give_up_at:
                 return Event.STOPPED
-            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
-        return Event.RESTED
+            await asyncio.sleep(LOOK_SECONDS)
+        return Event.PROVIDER_IS_BACK
 
     async def _make_attempt(self) -> Event | Failed:
         services, partition, offset = self._services, self._partition, self._record.offset
@@ -309,7 +313,7 @@ class ProviderCall:
             self._permit, outcome.error_class, outcome.retry_after, outcome.may_be_own
         )
         may_be_lost = outcome.is_in_doubt and self._ticket.is_batch
-        is_lost = self._was_lost = may_be_lost and await self._client.liveness.was_down_since(attempt.began)
+        is_lost = may_be_lost and await self._client.liveness.was_down_since(attempt.began)
         # A server that does one thing at a time looks down while it works, so such a call is repeated only once.
         faults = (self._state.attempts + 1) // 2 if is_lost else max(faults, outcome.least_faults)
         now, jitter = time.time(), random.random()

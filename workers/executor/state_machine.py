@@ -29,7 +29,10 @@ written, so the call is handed back to it. The worker drops that if it has had a
     or RELAYING   ANSWERED                    SAVE_ANSWERING, WRITE_ENDING, FINISH       ENDED
 
     BACKING_OFF   RESTED                      AWAIT_PERMIT                               QUEUED
+                  RESTED, lost in an outage   AWAIT_PROVIDER                             IN_OUTAGE
                   PARTITION_LOST              none: its next owner makes the call        ENDED
+
+    IN_OUTAGE     PROVIDER_IS_BACK            AWAIT_PERMIT                               QUEUED
 
     all of those  STOPPED                     as for ANSWERED
 
@@ -72,6 +75,7 @@ class Phase(Enum):
     CALLING = auto()
     RELAYING = auto()  # Its stream's content is going out, so it can no longer be retried.
     BACKING_OFF = auto()
+    IN_OUTAGE = auto()  # Its provider went down with its last attempt, and may still be down.
     FAILING_OVER = auto()  # The caller's own request is being read, to hand it back to a worker.
     RESUMING = auto()  # The same, for an earlier owner that was lost as it did that.
     RECOVERING = auto()  # The same, for one that was lost as it answered, and may not have written anything.
@@ -89,6 +93,7 @@ class Event(Enum):
     CONTENT_CAME = auto()
     ANSWERED = auto()  # The attempt has given the caller something, even if that ends badly.
     RESTED = auto()
+    PROVIDER_IS_BACK = auto()
     PARTITION_LOST = auto()
     ORIGINAL_FOUND = auto()
     ORIGINAL_MISSING = auto()
@@ -123,6 +128,7 @@ class Action(Enum):
     AWAIT_PERMIT = auto()
     ATTEMPT = auto()
     BACK_OFF = auto()
+    AWAIT_PROVIDER = auto()  # or else `give_up_at`, which is STOPPED
     FETCH_ORIGINAL = auto()
     SAVE_ANSWERING = auto()
     SAVE_FAILING_OVER = auto()
@@ -143,6 +149,7 @@ class CallState(NamedTuple):
     phase: Phase = Phase.NEW
     failures: int = 0  # the faults, and the refusals for the rate limit
     delay: float = 0.0  # before the next attempt
+    is_lost_in_outage: bool = False  # of the last attempt
     without_fallback: Phase = Phase.QUEUED  # where a call that is failing over would have gone otherwise
 
 
@@ -151,6 +158,7 @@ Step = tuple[CallState, tuple[Action, ...]]
 _ON_ENTERING: Final = {
     Phase.QUEUED: (Action.AWAIT_PERMIT,),
     Phase.BACKING_OFF: (Action.MARK_WAITING, Action.BACK_OFF),
+    Phase.IN_OUTAGE: (Action.AWAIT_PROVIDER,),
     Phase.ENDED: (Action.SAVE_ANSWERING, Action.WRITE_ENDING, Action.FINISH),
 }
 _END: Final = (Phase.ENDED, _ON_ENTERING[Phase.ENDED])
@@ -169,6 +177,7 @@ _PLAIN_ROWS: Final[dict[tuple[Phase, Event], tuple[Phase, tuple[Action, ...]]]] 
     (Phase.RELAYING, Event.ANSWERED): _END,
     (Phase.BACKING_OFF, Event.RESTED): (Phase.QUEUED, (Action.AWAIT_PERMIT,)),
     (Phase.BACKING_OFF, Event.PARTITION_LOST): (Phase.ENDED, ()),
+    (Phase.IN_OUTAGE, Event.PROVIDER_IS_BACK): (Phase.QUEUED, (Action.AWAIT_PERMIT,)),
     (Phase.FAILING_OVER, Event.ORIGINAL_FOUND): (Phase.FAILING_OVER, (Action.SAVE_FAILING_OVER,)),
     (Phase.FAILING_OVER, Event.MARK_SAVED): (Phase.ENDED, _HAND_BACK),
     (Phase.FAILING_OVER, Event.PARTITION_LOST): (Phase.ENDED, (Action.MARK_WAITING,)),
@@ -187,6 +196,8 @@ def decide(state: CallState, event: Event | Failed) -> Step:
         return _fail_over(state, otherwise=Phase.QUEUED)
     if event in (Event.TURNED_AWAY, Event.STOPPED):
         return _enter(state, Phase.ENDED)
+    if event is Event.RESTED and state.is_lost_in_outage:
+        return _enter(state, Phase.IN_OUTAGE)
     if event is Event.ORIGINAL_MISSING and state.phase is Phase.FAILING_OVER:
         return _enter(state._replace(has_fallback=False), state.without_fallback)
     phase, actions = _PLAIN_ROWS[state.phase, event]
@@ -203,6 +214,7 @@ def _after_failure(state: CallState, failed: Failed) -> Step:
         faults=state.faults + failed.faults,
         delay=_back_off(state.failures, failed.jitter, asked_delay),
         give_up_at=min(state.give_up_at, failed.now + state.retry_seconds),
+        is_lost_in_outage=failed.is_lost_in_outage,
     )
     if failed.remedy is Remedy.DROP_SIGNATURES:
         return _fail_over(state, otherwise=Phase.ENDED)

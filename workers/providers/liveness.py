@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 
-_LOOK_SECONDS = 5.0
+LOOK_SECONDS = 5.0
 
 
 class Liveness:
@@ -18,7 +18,7 @@ class Liveness:
         """Runs until cancelled. It asks only after calls have waited from one look to the next with nothing heard."""
         while True:
             were_waiting, self.has_heard = self.waiting_calls > 0, False
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(LOOK_SECONDS)
             if were_waiting and self.waiting_calls and not self.has_heard:
                 await self.is_down()
 

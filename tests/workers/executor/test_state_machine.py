@@ -85,6 +85,8 @@ class World:
                 return pick([Event.PERMITTED, Event.TURNED_AWAY, Event.STOPPED], [20, 4, 1])[0]
             case Action.BACK_OFF:
                 return pick([Event.RESTED, Event.PARTITION_LOST, Event.STOPPED], [20, 4, 1])[0]
+            case Action.AWAIT_PROVIDER:
+                return pick([Event.PROVIDER_IS_BACK, Event.STOPPED], [20, 1])[0]
             case Action.FETCH_ORIGINAL:
                 return pick([Event.ORIGINAL_FOUND, Event.ORIGINAL_MISSING], [9, 1])[0]
             case Action.ATTEMPT:
@@ -119,9 +121,9 @@ class World:
         if self.chance.random() < self.failing:
             error_class = self.chance.choice([ErrorClass.RATE_LIMIT, ErrorClass.OVERLOADED])
             remedy = self.chance.choices([Remedy.RETRY, Remedy.FAIL_OVER, Remedy.NONE], [6, 3, 1])[0]
-            return Failed(
-                error_class, remedy, None, error_class is ErrorClass.OVERLOADED, self.steps, self.chance.random()
-            )
+            is_fault = error_class is ErrorClass.OVERLOADED
+            is_lost = is_fault and self.chance.random() < 0.3
+            return Failed(error_class, remedy, None, is_fault, self.steps, self.chance.random(), is_lost)
         self.answers_given, self.is_in_call = self.answers_given + 1, True
         self.records = [("key", anthropic_message(), {"llm-kind": "response"})]
         if self.body["stream"]:
