@@ -1,5 +1,6 @@
 """Dashboards, alert rules and their documentation, checked without a server."""
 
+import asyncio
 import re
 import subprocess
 import sys
@@ -36,7 +37,7 @@ WORKER_METRICS, STATS = (
 WORKER_METRICS.status = lambda: WorkerStatus(steps={"sort": StepStatus()})
 STATS.providers_asked.add("one")
 WORKER_METRICS.committed(STATS, 0)
-SCRAPES = [metrics.render() for metrics in (WORKER_METRICS, CALL_METRICS, GATEWAY_METRICS)]
+SCRAPES = [asyncio.run(metrics.render()) for metrics in (WORKER_METRICS, CALL_METRICS, GATEWAY_METRICS)]
 LABELS = {"route": "route", "caller": "caller", "provider": "gen_ai_provider_name", "model": "gen_ai_request_model"}
 LABELS["step"] = "step"
 NAME = r"\b(?:milena|gen_ai_client|gen_ai_server)_\w+"

@@ -19,7 +19,7 @@ async def serve_endpoints(
     """Served from the service's own event loop, so one that hangs fails its probes."""
 
     async def scrape(request: web.Request) -> web.Response:
-        return web.Response(body=await metrics.render_in_turns(), headers={"Content-Type": _CONTENT_TYPE})
+        return web.Response(body=await metrics.render(), headers={"Content-Type": _CONTENT_TYPE})
 
     async def health(request: web.Request) -> web.Response:
         cause = trouble()

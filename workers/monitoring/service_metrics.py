@@ -31,12 +31,8 @@ class ServiceMetrics(Collector):
     def include(self, collector: Collector) -> None:
         self._registry.register(collector)
 
-    def render(self) -> bytes:
-        """The body of /metrics."""
-        return prometheus.generate_latest(self._registry)
-
-    async def render_in_turns(self) -> bytes:
-        """The same, from values that are read at once. Its thousands of lines would hold every call up."""
+    async def render(self) -> bytes:
+        """The body of /metrics, from values that are read at once. Its thousands of lines would hold every call up."""
         pieces = []
         for family in list(self._registry.collect()):
             pieces.append(prometheus.generate_latest(_OneFamily(family)))

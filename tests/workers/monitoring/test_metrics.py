@@ -1,3 +1,4 @@
+import asyncio
 import logging
 import random
 import time
@@ -31,7 +32,7 @@ def metrics():
 
 
 def test_known_series_start_at_zero_and_are_few(metrics):
-    scrape = metrics.render()
+    scrape = asyncio.run(metrics.render())
     assert summed(scrape, "milena_records_total", route="default", kind="request", outcome="rejected") == 0
     assert summed(scrape, "milena_dead_letters_total", reason="invalid-json") == 0
     assert summed(scrape, "milena_translate_duration_seconds_count", kind="chunk") == 0
@@ -47,10 +48,10 @@ def test_a_transaction_counts_when_it_commits(metrics):
     stats.tokens("default", "gpt-5", USAGE)
     stats.signatures("default", {"restored": 2})
     metrics.aborted()
-    assert summed(metrics.render(), "milena_records_total") == 0
+    assert summed(asyncio.run(metrics.render()), "milena_records_total") == 0
 
     metrics.committed(stats, 0.004)
-    scrape = metrics.render()
+    scrape = asyncio.run(metrics.render())
     assert summed(scrape, "milena_records_total", kind="request", outcome="clean") == 3
     assert summed(scrape, "milena_translations_total", source="openai-chat", target="anthropic", unit="body") == 4
     assert summed(scrape, "milena_losses_total") == len(LOSSES) > 0
@@ -71,10 +72,10 @@ def test_a_step_counts_when_it_commits_and_has_gauges_only_while_it_is_served():
         stats.calls.append(
             CallRecord(call_id="c", caller=caller, route=caller, outcome="answered", received_at="", cost_dollars=cost)
         )
-    assert summed(metrics.render(), "milena_step_failures_total", step="sort", reason="answer-cut") == 0
+    assert summed(asyncio.run(metrics.render()), "milena_step_failures_total", step="sort", reason="answer-cut") == 0
 
     metrics.committed(stats, 0.004)
-    scrape = metrics.render()
+    scrape = asyncio.run(metrics.render())
     outcomes = [summed(scrape, "milena_step_events_total", outcome=each) for each in ("enriched", "passed", "failed")]
     assert outcomes == [3, 1, 1]
     expected = {"failures_total": 1, "repairs_total": 2, "cost_dollars_total": 0.75, "unpriced_calls_total": 1}
@@ -94,7 +95,7 @@ def test_bulk_buckets_equal_those_of_prometheus_client(metrics):
         metrics.committed(stats, 0.001)
         for duration in durations:
             reference.observe(duration)
-    scrape = metrics.render()
+    scrape = asyncio.run(metrics.render())
     for sample in reference.collect()[0].samples[:-1]:  # the last is `_created`
         name = sample.name.replace("reference", "milena_translate_duration_seconds")
         assert summed(scrape, name, **sample.labels) == pytest.approx(sample.value)
@@ -104,7 +105,7 @@ def test_age_survives_a_fast_clock_and_a_missing_timestamp(metrics):
     stats, now = TransactionStats(), int(time.time() * 1000)
     stats.of_records("default", "gemini", "anthropic", "chunk").timestamps += [now + 10**7, -1, now - 400_000]
     metrics.committed(stats, 0.001)
-    scrape = metrics.render()
+    scrape = asyncio.run(metrics.render())
     counts = [summed(scrape, "milena_record_age_seconds_bucket", le=le) for le in ("0.001", "300.0", "3600.0", "+Inf")]
     assert counts == [1, 1, 2, 2]
 
@@ -124,7 +125,7 @@ def test_traffic_cannot_add_series_without_bound(metrics, run):
             stats.tokens("default", f"model-{number}", USAGE)
             metrics.produce_error(junk)
         metrics.committed(stats, 0.001)
-        return metrics.render()
+        return asyncio.run(metrics.render())
 
     first, second = flood(range(100)), flood(range(100, 1000))
     assert len(samples(second)) == len(samples(first))
@@ -137,9 +138,9 @@ def test_traffic_cannot_add_series_without_bound(metrics, run):
 
 def test_a_revoked_partition_leaves_no_series(metrics):
     metrics.status = lambda: WorkerStatus(partitions={("milena.requests", 2): PartitionStatus(5, 1.0)})
-    assert summed(metrics.render(), "milena_consumer_lag_records", partition="2") == 5
+    assert summed(asyncio.run(metrics.render()), "milena_consumer_lag_records", partition="2") == 5
     metrics.status = WorkerStatus
-    assert b'partition="2"' not in metrics.render()
+    assert b'partition="2"' not in asyncio.run(metrics.render())
 
 
 def test_each_loss_code_is_logged_once_with_a_record(metrics, caplog):

@@ -522,7 +522,7 @@ def scrape_of(worker, *batches):
     metrics = Metrics(["default"], [], ledger=LedgerMetrics(worker.config))
     for stats in batches:
         metrics.committed(stats, 0.1)
-    return metrics.render()
+    return asyncio.run(metrics.render())
 
 
 def test_the_metrics_are_the_ledgers_sums_and_start_at_zero(worker, ask):

@@ -14,6 +14,7 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from milena.ir.native import replace
 from milena.topics.bodies import BodyMissing, StoredBodies, patiently
@@ -33,6 +34,13 @@ HeavyOutcome = tuple[HeavyJob, HeavyResult | RecordError]
 _IN_MEMORY = 3  # records with their bodies, of batch calls and of interactive ones each
 _COMMIT_WAITS_SECONDS = 2.0
 _REMOVAL_PAUSE_SECONDS = 2.0
+
+
+class Patience(NamedTuple):
+    """How long a record waits for a store that is away. A batch call's waits for ever."""
+
+    is_batch: bool
+    until: float = 0.0  # Unix time
 
 
 class BodiesNotStored(Exception):
@@ -63,17 +71,13 @@ class WorkerBodies:
             raise BodiesNotStored from None
 
     async def translate(
-        self, translator: PartitionTranslator, read: Callable[[], Awaitable[FetchedRecord]], waits_until: float
+        self, translator: PartitionTranslator, read: Callable[[], Awaitable[FetchedRecord]], patience: Patience
     ) -> HeavyOutcome:
-        """`read` gives the heavy record. It is called only once there is room for that in memory.
-
-        It waits for a store that is away until the Unix time `waits_until`, which for a batch call is infinite.
-        """
+        """`read` gives the heavy record. It is called only once there is room for that in memory."""
         abandoned: list[Body] = []
-        is_batch = waits_until == math.inf
 
         async def attempt() -> HeavyOutcome:
-            async with self._turns[is_batch]:
+            async with self._turns[patience.is_batch]:
                 job = job_for(translator, await read())
                 try:
                     job = job._replace(record=await self._resolved(translator, job.record))
@@ -84,7 +88,7 @@ class WorkerBodies:
                         await self._put(result.bodies)
                     return job, result
                 except (BodyMissing, StoreError) as error:
-                    if isinstance(error, StoreUnavailable) and time.time() < waits_until:
+                    if isinstance(error, StoreUnavailable) and (patience.is_batch or time.time() < patience.until):
                         raise
                     return job._replace(abandoned=abandoned), _refusal(error)
 

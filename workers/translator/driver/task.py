@@ -33,7 +33,7 @@ from milena.workers.translator.driver.input_batch import InputSlice
 from milena.workers.translator.driver.moved_streams import UnfinishedStreams
 from milena.workers.translator.driver.outbox import Outbox
 from milena.workers.translator.driver.resources import WorkerResources
-from milena.workers.translator.driver.stored_bodies import HeavyOutcome
+from milena.workers.translator.driver.stored_bodies import HeavyOutcome, Patience
 from milena.workers.translator.expiry import REMEMBER_SECONDS
 from milena.workers.translator.partition import PartitionTranslator
 
@@ -205,27 +205,27 @@ class PartitionTask:
             self.cursor.seek(resume, self._records_epoch)
         if heavy:
             self._save_streams()  # Saving can end a stream, which must not happen while a helper has a copy of it.
-            waits_until = self._patience_with_store(record)
-            self._wait_for(self._translate_elsewhere(record.offset, record if may_hold else None, waits_until))
+            patience = self._patience_with_store(record)
+            self._wait_for(self._translate_elsewhere(record.offset, record if may_hold else None, patience))
         else:
             self._wait_for(self._look_for_moved_streams(max(self.cursor.position, record.offset + 1)))
 
-    def _patience_with_store(self, record: FetchedRecord) -> float:
-        """A Unix time. It counts from an answer's writing, so that the waits of several do not add up."""
-        if self.translator.receive(record).envelope.call.is_batch:
-            return math.inf
-        is_paid_for = self.topic.side == "responses" and not self.topic.logged
-        return min(record.timestamp / 1000, time.time()) + PAID_ANSWER_SECONDS if is_paid_for else 0.0
+    def _patience_with_store(self, record: FetchedRecord) -> Patience:
+        """It counts from an answer's writing, so that the waits of several do not add up."""
+        is_batch = self.translator.receive(record).envelope.call.is_batch
+        if self.topic.side == "responses" and not self.topic.logged:
+            return Patience(is_batch, until=min(record.timestamp / 1000, time.time()) + PAID_ANSWER_SECONDS)
+        return Patience(is_batch)
 
     def _wait_for(self, work: Coroutine[Any, Any, HeavyOutcome | None]) -> None:
         self._waiting = asyncio.create_task(work)
         self._waiting.add_done_callback(lambda _: self._shared.wake.set())
 
-    async def _translate_elsewhere(self, offset: int, record: FetchedRecord | None, waits_until: float) -> HeavyOutcome:
+    async def _translate_elsewhere(self, offset: int, record: FetchedRecord | None, patience: Patience) -> HeavyOutcome:
         async def read() -> FetchedRecord:
             return record or await self._fetch_again(offset)
 
-        return await self._shared.worker.bodies.translate(self.translator, read, waits_until)
+        return await self._shared.worker.bodies.translate(self.translator, read, patience)
 
     async def _fetch_again(self, offset: int) -> FetchedRecord:
         cursor = FetchCursor(offset, self.position.topic_id)
