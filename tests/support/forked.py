@@ -50,8 +50,9 @@ def _run(arguments, log, environment, folder):
 class _Fork:
     """What the tests use of a Popen."""
 
-    def __init__(self, *arguments):
-        self._process = _context.Process(target=_run, args=arguments, daemon=True)
+    def __init__(self, arguments, *place):
+        self.args = [*MILENA, *arguments]
+        self._process = _context.Process(target=_run, args=(arguments, *place), daemon=True)
         self._process.start()
         self.pid, self.kill, self.terminate = self._process.pid, self._process.kill, self._process.terminate
 
