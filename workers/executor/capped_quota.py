@@ -33,13 +33,18 @@ from milena.workers.executor.state_machine import Remedy
 from milena.workers.executor.throttle import Permit, Throttle, Ticket
 from milena.workers.executor.unseen_input import bytes_of_media, most_tokens_of_media, most_unseen_tokens
 
+LOWEST_LIMIT_OF_A_MODEL: Final = 1024
+
+_REFUSALS: Final = (400, 413, 422)
 _TOKENS_OF_AN_UNLIMITED_ANSWER: Final = 131_072  # from a model whose own limit is not known
 _TOKENS_OF_AN_UNKNOWN_CONTEXT: Final = 1_048_576
 _TOKENS_OF_A_SHORT_ANSWER: Final = 100
 _HIDDEN_TOKENS: Final = 1000  # such as a provider's own words on tools
 _NO_DEARER: Final = ("flex", "batch", "standard_only")  # than the standard tier
 _ALWAYS_SEARCHES: Final = re.compile(r"\b(search|deep-research|sonar|compound|online)\b")
-_NAMES_THE_LIMIT: Final = re.compile(rb"(max|output|completion|new)[_ ]?tokens", re.IGNORECASE)
+_NAMES_THE_LIMIT: Final = re.compile(
+    rb"(max|maximum|output|completion|new)[_ ]?tokens|in the (completion|output)", re.I
+)
 _THINKING_BUDGET: Final = re.compile(rb'"budget_tokens"\s*:\s*(\d{1,9})')  # Claude refuses a limit below it.
 _ENDS_AT_LIMIT: Final = re.compile(
     rb'"(?:finish|stop)_?reason"\s*:\s*"(?:length|max_tokens)"|"status"\s*:\s*"incomplete"', re.IGNORECASE
@@ -95,22 +100,25 @@ class CappedQuota(CallQuota):
             return False
         return any(_ENDS_AT_LIMIT.search(record.value) for record in records)
 
-    def refused_limit(self, ending: Delivery | Failure | None) -> int | None:
-        """The limit that was added, if the provider may have refused it as above its model's own."""
+    def suspect_limit(self, ending: Delivery | Failure | None) -> int | None:
+        """The limit that was added, if the provider has refused the request and that may be why.
+
+        Each server words this differently. So only at the lowest limit does it count whether the refusal names it.
+        """
         if self._lowered_limit is None or self._output_limit() or not isinstance(ending, Failure):
             return None
-        is_refused = ending.error_class is ErrorClass.INVALID_REQUEST and _NAMES_THE_LIMIT.search(ending.body)
-        return self._lowered_limit if is_refused else None
+        is_possible = self._lowered_limit > LOWEST_LIMIT_OF_A_MODEL or _NAMES_THE_LIMIT.search(ending.body)
+        return self._lowered_limit if ending.status in _REFUSALS and is_possible else None
 
     def charge(self, provider: Provider, attempt: AttemptRecord, outcome: Delivery | Failure | None) -> None:
         dollars = self._dollars_of(provider, attempt, outcome)
         self._output_tokens = attempt.usage.output_tokens if attempt.usage else 0
         if self._reservation and (dollars or isinstance(outcome, Delivery)):
             self._cap.learn(self._reservation, dollars, min(dollars, self._output_tokens * self._dollars_a_token))
-        elif self._reservation and isinstance(outcome, Failure) and _may_be_billed(attempt, outcome):
+        if self._reservation and outcome and _may_be_billed_more(attempt, outcome):
             forecast, self._cap.is_spent_exact = self._reservation.forecast, False
             prompt = forecast.most_text + forecast.hidden_prompt + forecast.unseen_prompt
-            dollars = prompt + min(forecast.most_output, self._reservation.output_dollars)
+            dollars = max(dollars, prompt + min(forecast.most_output, self._reservation.output_dollars))
         self._cap.spend(dollars)
 
     def once_charged(self, act: Callable[[], None]) -> None:
@@ -191,7 +199,9 @@ class CappedQuota(CallQuota):
             self._reservation = None
 
 
-def _may_be_billed(attempt: AttemptRecord, failure: Failure) -> bool:
-    """The model may have worked on it, or had answered when the connection broke."""
-    was_answered = attempt.status == 200 and failure.remedy is Remedy.NONE and failure.status >= 500
-    return failure.is_in_doubt or was_answered
+def _may_be_billed_more(attempt: AttemptRecord, outcome: Delivery | Failure) -> bool:
+    """Than it has reported. The text of an answer with no counts says nothing of its hidden reasoning."""
+    if isinstance(outcome, Delivery):
+        return attempt.usage is None or outcome.error_class is not None
+    was_answered = attempt.status == 200 and outcome.remedy is Remedy.NONE and outcome.status >= 500
+    return not attempt.cost_dollars and (outcome.is_in_doubt or was_answered)

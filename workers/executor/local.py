@@ -22,7 +22,7 @@ from milena.topics.kafka.reader import TopicRecord
 from milena.topics.kafka.sender import OutgoingRecord, Sender
 from milena.workers.executor.answer import Gatherer
 from milena.workers.executor.call import ProviderCall, ProviderServices
-from milena.workers.executor.capped_quota import CappedQuota
+from milena.workers.executor.capped_quota import LOWEST_LIMIT_OF_A_MODEL, CappedQuota
 from milena.workers.executor.dollar_cap import DollarCap
 from milena.workers.executor.notices import Notices
 from milena.workers.executor.originals import Originals
@@ -33,8 +33,6 @@ from milena.workers.executor.throttle import Throttle
 from milena.workers.monitoring.call_metrics import CallMetrics
 from milena.workers.providers.credentials import credentials_for
 from milena.workers.providers.http_client import ProviderClient
-
-_LOWEST_LIMIT_OF_A_MODEL = 1024
 
 
 class LocalExecutor:
@@ -82,9 +80,9 @@ class LocalExecutor:
             await call.run()
         finally:
             self._calls.remove(call)
-        if refused := call.refused_limit:
-            if refused > _LOWEST_LIMIT_OF_A_MODEL:
-                return await self.execute(name, request, original, max(refused // 2, _LOWEST_LIMIT_OF_A_MODEL))
+        if refused := call.suspect_limit:
+            if refused > LOWEST_LIMIT_OF_A_MODEL:
+                return await self.execute(name, request, original, max(refused // 2, LOWEST_LIMIT_OF_A_MODEL))
             self.cap.passed_over += 1
             return []
         if call.quota.has_cut(collector.records):
@@ -147,8 +145,8 @@ class _LocalCall(ProviderCall):
         self._quota = self.quota = CappedQuota(executor.cap, services, self._request, self._ticket, rules)
 
     @property
-    def refused_limit(self) -> int | None:
-        return self.quota.refused_limit(self._ending)
+    def suspect_limit(self) -> int | None:
+        return self.quota.suspect_limit(self._ending)
 
     @property
     def _is_cancelled(self) -> bool:

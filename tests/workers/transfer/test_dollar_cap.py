@@ -180,10 +180,14 @@ def test_calls_at_once_do_not_pass_the_cap_with_a_models_longest_answers(provide
     assert (run("--to", f"a/{model}", "--max-dollars", 3).status, 2 < provider.dollars <= 3) == (1, True)
 
 
-def test_a_model_that_refuses_the_added_limit_is_asked_with_a_lower_one(provider):
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [(400, "max_tokens is too large."), (400, "The maximum context length is 8192."), (422, "No.")],
+)
+def test_a_model_that_refuses_the_added_limit_is_asked_with_a_lower_one(provider, status, message):
     async def strict(call):
         if call.body.get("max_completion_tokens", call.body.get("max_tokens", 0)) > 8192:
-            return chat_error(400, "max_tokens is too large.", "invalid_request_error")
+            return chat_error(status, message, "invalid_request_error")
         return web.json_response(answer("Yes."))
 
     provider.script = strict
@@ -213,3 +217,20 @@ def test_a_server_that_takes_no_limit_gets_no_call_that_needs_one(provider):
     provider.script = strict
     save("in.jsonl", logged("one") | {"request": {"model": "gpt-4.1", "messages": [user("one")]}})
     assert "could have passed --max-dollars: 1." in run("--to", "a/m", "--max-dollars", 0.02).err
+
+
+def test_a_request_that_is_refused_under_any_limit_has_failed(provider):
+    save("in.jsonl", {"request": {"model": "gpt-4.1", "messages": [user("bad")]}})
+    run("--to", "a/m", "--max-dollars", 1)
+    assert [call.answers["a/m"].status for call in calls()] == [400]
+
+
+def test_an_answer_with_no_counts_is_taken_to_have_cost_the_most(provider):
+    async def reason_unseen(call):
+        provider.dollars += (20 * 2 + call.body["max_completion_tokens"] * 10) / 1e6
+        return web.json_response(answer("Yes.") | {"usage": None})
+
+    provider.script = reason_unseen
+    log_of(*range(20), max_completion_tokens=8000)
+    assert "having spent up to" in run("--to", "a/m", "--max-dollars", 0.2).err
+    assert 0.1 < provider.dollars <= 0.2
