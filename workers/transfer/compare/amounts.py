@@ -85,6 +85,13 @@ def projection(pairs: Sequence[Pair], totals: Totals, log_calls: int) -> Amounts
     return amounts
 
 
+def known_sums(projections: Sequence[Amounts]) -> Amounts:
+    """Of workloads that make up the whole log. This does not depend on how the sample happened to mix them."""
+    columns = {name: [each[name] for each in projections] for name in _MEASURES}
+    known = {name: values for name, values in columns.items() if values and None not in values}
+    return {name: _rounded(name, fsum(filter(None, values))) for name, values in known.items()}
+
+
 def _of_log(totals: Totals, log_calls: int) -> Amounts:
     """What the run summed over the whole log."""
 

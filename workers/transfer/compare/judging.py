@@ -59,6 +59,7 @@ class Judging:
             "cost_dollars": _total([*self._costs, unkept]),
             "new_calls": len(self._costs_now),
             "new_cost_dollars": _total([*self._costs_now, unkept]),
+            "is_cost_exact": caller.cap.is_spent_exact,
             "max_dollars": self._max_dollars,
             "capped": caller.cap.is_reached,
             "failed": self._failed,

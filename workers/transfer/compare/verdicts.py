@@ -23,7 +23,7 @@ RULES: Final[dict[Verdict, str]] = {
     "differs": "Over 10% of calls break, or have other tools, arguments or JSON values. Read them, or ask a judge.",
     "move": "Under 10% of calls break, differ or are unchecked, and any judge's worse answers lead by under 10%.",
     "unjudged": "Under 10% of calls break or differ, but too many answers are unchecked. Text needs a judge.",
-    "unclear": "The sample shows none of the others. Finish the run, or take a larger one: it takes 35 calls.",
+    "unclear": "The sample is too small to decide. Finish the run, or take a larger one: it takes 35 calls or more.",
     "partly": "Some calls can move, but others must stay or get different answers. Decide for each workload.",
 }
 
@@ -39,20 +39,17 @@ def verdict_of(pairs: Sequence[Pair], not_made: int) -> Verdict:
         pair.unjudged_outcome if is_erratic and pair.opinion and pair.opinion.disagreed else pair.outcome
         for pair in pairs
     )
-    broke = interval(counts["broke"], len(pairs))
-    changed = interval(counts["broke"] + counts["differs"], len(pairs))
-    unproven = interval(counts["broke"] + counts["differs"] + counts["unchecked"], len(pairs))
-    judged_worse = difference_interval(counts["worse"], counts["better"], len(pairs))
-    if max(broke[0], judged_worse[0]) > TOLERANCE:
+    # Against each rule, the calls that were not made count as whatever would keep it from holding.
+    total, changed = len(pairs) + not_made, counts["broke"] + counts["differs"]
+    least_worse = difference_interval(counts["worse"], counts["better"] + not_made, total)[0]
+    most_worse = difference_interval(counts["worse"] + not_made, counts["better"], total)[1]
+    if max(interval(counts["broke"], total)[0], least_worse) > TOLERANCE:
         return "stay"
-    if changed[0] > TOLERANCE:
+    if interval(changed, total)[0] > TOLERANCE:
         return "differs"
-    if max(changed[1], judged_worse[1]) > TOLERANCE:
+    if max(interval(changed + not_made, total)[1], most_worse) > TOLERANCE:
         return "unclear"
-    if unproven[1] > TOLERANCE:
-        return "unjudged"
-    unknown = counts["broke"] + counts["differs"] + counts["unchecked"] + not_made
-    return "move" if interval(unknown, len(pairs) + not_made)[1] <= TOLERANCE else "unclear"
+    return "unjudged" if interval(changed + not_made + counts["unchecked"], total)[1] > TOLERANCE else "move"
 
 
 def overall_verdict(of_all_calls: Verdict, of_workloads: Collection[Verdict]) -> Verdict:

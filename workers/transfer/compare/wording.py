@@ -156,10 +156,11 @@ def remarks(report: Json) -> Iterator[str]:
     if len(report["groups"]) > MOST_WORKLOADS:
         yield f"The {MOST_WORKLOADS} largest workloads are listed. --json has them all."
     if judge:
+        up_to = "" if judge["is_cost_exact"] else "up to "
         yield (
             f"Judged answers, and the verdicts that rest on them, are the opinion of a model, {judge['target']}. "
-            f"Its {counted(judge['calls'], 'call')} cost {dollars(judge['cost_dollars'])}, "
-            f"of which {dollars(judge['new_cost_dollars'])} was spent now."
+            f"Its {counted(judge['calls'], 'call')} cost {up_to}{dollars(judge['cost_dollars'])}, "
+            f"of which {up_to}{dollars(judge['new_cost_dollars'])} was spent now."
         )
         for target, figures in targets.items():
             if figures["judge"] and (disagreed := figures["judge"]["disagreed"]["count"]):
@@ -197,7 +198,9 @@ def sections(report: Json) -> list[Section]:
         for code in figures["losses"]
     }
     like = [Cell(cost_change(each), f"on {counted(each['like_calls']['calls'], 'like call')}") for each in targets]
-    of_sample = totals(sides) | {
+    of_sample = {
+        "Calls": [Cell(_number(side["calls"])) for side in sides],
+        **totals(sides),
         "Median time": amounts("median_ms", duration, sides),
         "95th percentile": amounts("p95_ms", duration, sides),
         "Cost against the log": [Cell(), *like],

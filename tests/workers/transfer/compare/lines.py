@@ -58,7 +58,7 @@ def call(logged, new, system="Be brief.", prompt="Hello.", format="openai-chat",
 def write_output(path, calls, log_totals=None):
     sizes = Counter(each.group for each in calls)
     for each in calls:
-        each.group_totals = Totals(calls=sizes[each.group])
+        each.group_totals = each.group_totals if each.group_totals.calls else Totals(calls=sizes[each.group])
         each.log_totals, each.log_groups = log_totals or Totals(calls=len(calls)), len(sizes)
     path.write_bytes(b"".join(write_line(each, {}) for each in calls))
     return path

@@ -116,11 +116,29 @@ def test_calls_that_a_cap_left_out_are_not_taken_to_move(figures):
     assert (figures(*calls)["not_made"], figures(*calls)["verdict"]) == (8, "unclear")
 
 
+@pytest.mark.parametrize("new", [answer("Other."), answer(TRACK), failure()])
+def test_no_verdict_rests_on_the_few_calls_that_a_cap_let_through(figures, new):
+    calls = [call(answer("Text."), new)] * 40
+    assert figures(*calls)["verdict"] != "unclear"
+    assert figures(*calls, *[call(answer("Text."), Answer())] * 400)["verdict"] == "unclear"
+
+
 def test_nothing_is_projected_from_the_calls_that_a_cap_let_through(report):
     cheap, dear = call(answer("a", cost=1), answer("a", cost=1)), call(answer("a", cost=90), Answer(), system="Other.")
     got = report(cheap, dear, log_totals=Totals(calls=2, priced=2, cost_dollars=91))
     assert got["logged"]["projected"]["cost_dollars"] == 91
     assert set(got["targets"]["new"]["projected"].values()) == {None}
+
+
+def test_the_whole_logs_cost_is_the_sum_of_its_workloads(report):
+    same, dearer = (
+        call(answer("a", cost=1), answer("a", cost=1)),
+        call(answer("a", cost=1), answer("a", cost=9), system="B."),
+    )
+    same.group_totals = Totals(calls=90, priced=90, cost_dollars=90)
+    dearer.group_totals = Totals(calls=10, priced=10, cost_dollars=10)
+    got = report(same, dearer, log_totals=Totals(calls=100, priced=100, cost_dollars=100))
+    assert got["targets"]["new"]["projected"]["cost_dollars"] == 90 + 90
 
 
 def test_a_large_workload_does_not_hide_a_small_one(report):
