@@ -30,7 +30,7 @@ def references(response):
 def is_not_found(action, *arguments, **members):
     with pytest.raises(Exception, match="not found") as caught:
         action(*arguments, **members)
-    return caught.value.status_code == 404
+    return caught.value.status_code == 404 and "model_not_found" not in str(caught.value)
 
 
 def test_conversations_go_on_across_a_killed_gateway_and_with_another_provider(deployment):
@@ -136,7 +136,7 @@ def test_a_provider_that_several_callers_share_keeps_no_copy_for_another_to_name
 def test_nobody_can_name_what_a_shared_provider_holds(deployment):
     responses, provider = deployment.openai().responses, deployment.providers["openai-responses"]
     asked = len(provider.prompts)
-    with pytest.raises(openai.PermissionDeniedError, match="`conversation` names what the provider keeps"):
+    with pytest.raises(openai.PermissionDeniedError, match="`conversation` cannot go to a provider's account"):
         responses.create(model=OPENAI, input="And?", conversation="conv_1")
     assert is_not_found(responses.create, model=OPENAI, input="And?", previous_response_id="resp_of_the_provider")
     assert len(provider.prompts) == asked

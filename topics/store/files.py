@@ -20,7 +20,7 @@ from itertools import islice
 from typing import Any, BinaryIO, Literal, TypeVar
 
 from milena.topics.store.backends.base import PIECE_BYTES, Backend, Entry, partial_beside
-from milena.topics.store.exceptions import NotStored, StoreError, StoreFull, StoreUnavailable
+from milena.topics.store.exceptions import NotStored, StoreError, StoreFull, StoreUnavailable, Unsupported
 
 Outcome = Literal["ok", "unavailable", "full", "limit"]
 
@@ -132,11 +132,11 @@ class Files:
                 result = await asyncio.wrap_future(job)
         except TimeoutError:
             raise self._failure(StoreUnavailable(f"The store did not answer in {seconds:.3g} seconds.")) from None
-        except StoreError as error:
-            raise self._failure(error) from None
-        except NotStored:
+        except (NotStored, Unsupported):
             self.outcomes["ok"] += 1
             raise
+        except StoreError as error:
+            raise self._failure(error) from None
         self.outcomes["ok"] += 1
         return result
 

@@ -22,7 +22,7 @@ from milena.workers.calls.choosing import model_in
 from milena.workers.calls.permissions import why_body_is_forbidden
 from milena.workers.calls.pricing import has_price
 from milena.workers.calls.record_errors import RecordError
-from milena.workers.calls.shared_accounts import shares_account, without_providers_copy
+from milena.workers.calls.shared_accounts import for_shared_account, shares_account
 
 _KEPT_TRANSLATORS: Final = 1024  # A record may name any model, so they cannot all be kept.
 _LONGEST_CONTEXT: Final = MAX_CONTEXT_BYTES - 4096  # An executor adds a little.
@@ -79,9 +79,9 @@ class Preparer:
                 cause := why_body_is_forbidden(self._config, call.caller_name, route, name, result.data)
             ):
                 raise RecordError("not-allowed", cause)
-            may_be_kept = translator.target == "openai-responses" and request.operation == "chat"
-            if may_be_kept and is_provider and call.caller and shares_account(self._config):
-                result.data = without_providers_copy(result.data)
+            keeps_state = is_provider and translator.target == "openai-responses" and request.operation != "embeddings"
+            if keeps_state and call.caller and shares_account(self._config):
+                result.data = for_shared_account(result.data, request.operation)
             call.fallbacks = tuple(choices[position + 1 :])
             if call.fallbacks and request.operation != "count_tokens" and self._has_budget(call):
                 asked = model_in(body, request.model)

@@ -6,7 +6,7 @@ from milena.topics.config.providers import served_names, split_target
 from milena.topics.contract import Envelope
 from milena.workers.calls.choosing import choices_by_target, has_operation
 from milena.workers.calls.permissions import why_forbidden
-from milena.workers.gateway.exceptions import GatewayError
+from milena.workers.gateway.exceptions import GatewayError, UnknownModel
 
 
 def admitted_choices(
@@ -19,7 +19,7 @@ def admitted_choices(
         raise GatewayError(f"The request is refused: {cause}.", ErrorClass.PERMISSION)
     if not choices:
         served = served_names(config.models)
-        raise GatewayError(f"This gateway has no provider for that model. {served}", ErrorClass.NOT_FOUND)
+        raise UnknownModel(f"This gateway has no provider for that model. {served}")
     if not has_operation(config, choices[0], operation):
         what = "count tokens" if operation == "count_tokens" else "make embeddings"
         raise GatewayError(f"The provider {split_target(choices[0])[0]} cannot {what}.", ErrorClass.NOT_FOUND)

@@ -12,6 +12,18 @@ class GatewayError(Exception):
         self.error_class, self.status, self.members = error_class, status, members
 
 
+class UnknownModel(GatewayError):
+    def __init__(self, message: str) -> None:
+        super().__init__(message, ErrorClass.NOT_FOUND)
+
+
+def error_members(error: GatewayError, format_name: str) -> dict[str, str | None]:
+    """OpenAI's error for a 404 has the code `model_not_found`, which is false of anything else that is missing."""
+    is_of_no_model = error.error_class is ErrorClass.NOT_FOUND and not isinstance(error, UnknownModel)
+    no_code = {"code": None} if is_of_no_model and format_name.startswith("openai") else {}
+    return {**no_code, **error.members}
+
+
 def as_refusal(error: GatewayError | NotStored | StoreError) -> GatewayError:
     if isinstance(error, GatewayError):
         return error

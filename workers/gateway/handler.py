@@ -25,7 +25,7 @@ from milena.workers.gateway.bodies import Bodies
 from milena.workers.gateway.clients import Clients
 from milena.workers.gateway.conversations.compaction import COMPACT_PATH
 from milena.workers.gateway.endpoints import Endpoint, Visit, find_endpoint
-from milena.workers.gateway.exceptions import GatewayError, as_refusal
+from milena.workers.gateway.exceptions import GatewayError, as_refusal, error_members
 from milena.workers.gateway.relay import Relay
 from milena.workers.gateway.reply import HttpReply
 from milena.workers.gateway.report import CallReport
@@ -67,7 +67,9 @@ class Handler:
             except (GatewayError, NotStored, StoreError) as error:
                 refusal = as_refusal(error)
                 report.own_error, report.error_status = str(refusal), refusal.status
-                await reply.fail(str(refusal), refusal.error_class, refusal.status, refusal.members)
+                await reply.fail(
+                    str(refusal), refusal.error_class, refusal.status, error_members(refusal, reply.format)
+                )
         except (ConnectionError, ReadTooSlowly):
             return self._abandon(request, format_name)
         except asyncio.CancelledError:  # An SDK may hang up as soon as it has read a stream's error.

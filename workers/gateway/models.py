@@ -4,14 +4,13 @@ from collections.abc import Iterable
 
 from aiohttp import web
 
-from milena.ir import ErrorClass
 from milena.topics import Config
 from milena.topics.config.providers import choices_for, split_target
 from milena.topics.contract import Envelope
 from milena.workers.calls.choosing import choices_by_target
 from milena.workers.calls.permissions import why_forbidden
 from milena.workers.gateway.endpoints import Endpoint, Visit
-from milena.workers.gateway.exceptions import GatewayError
+from milena.workers.gateway.exceptions import UnknownModel
 
 _START = "^(?:/openai)?(?:/v1(?:alpha|beta1?)?)?(?:/publishers/google)?"
 _LIST = _START + "/models"
@@ -39,7 +38,7 @@ class Models:
 
     async def _one(self, visit: Visit) -> web.Response:
         if not self._serves(visit.caller, visit.path["name"]):
-            raise GatewayError("This gateway has no such model for this caller.", ErrorClass.NOT_FOUND)
+            raise UnknownModel("This gateway has no such model for this caller.")
         return web.json_response(_model(visit.path["name"]))
 
     def _known_names(self, caller: str) -> Iterable[str]:

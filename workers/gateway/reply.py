@@ -63,7 +63,11 @@ class HttpReply:
             await self._whole(answer.data, envelope.status or 200, envelope.retry_after)
 
     async def fail(
-        self, message: str, error_class: ErrorClass, status: int | None = None, members: dict[str, str] | None = None
+        self,
+        message: str,
+        error_class: ErrorClass,
+        status: int | None = None,
+        members: dict[str, str | None] | None = None,
     ) -> None:
         """End with an error of the gateway's own, however far the answer has come."""
         error = error_result(self.format, message, error_class)

@@ -190,6 +190,7 @@ def test_creates_with_one_key_make_one_batch_and_a_try_that_failed_long_ago_take
 
         first, *others = await asyncio.gather(*(create_batch(runner, visit, store, CHAT, pieces()) for _ in range(3)))
         assert others == [first, first]
+        assert await create_batch(runner, visit, store, replace(CHAT, input_file_id="again"), pieces()) == first
 
         await store.delete(CHAT.api, first.id)
         assert await create_batch(runner, visit, store, CHAT, pieces()) == first

@@ -11,7 +11,8 @@ from milena.ir import ErrorClass, LossError
 from milena.topics import Answer
 from milena.topics.contract import Envelope
 from milena.topics.store import NotStored, StoreFull
-from milena.workers.calls.shared_accounts import without_providers_copy
+from milena.workers.calls.record_errors import RecordError
+from milena.workers.calls.shared_accounts import for_shared_account
 from milena.workers.gateway.background.creating import BackgroundCalls
 from milena.workers.gateway.conversations.items import with_distinct_ids
 from milena.workers.gateway.conversations.references import forget_response
@@ -140,7 +141,7 @@ def test_where_callers_share_an_account_a_turn_with_a_prompt_is_stored_and_the_n
     (first,) = calls.deliver(call, [(Envelope("response"), Answer(whole))])
     sent = calls.intercept(RESPONSES, {"input": "Two.", "previous_response_id": first["id"]}).body
     assert (json.loads(sent)["prompt"], len(json.loads(sent)["input"])) == (prompt, 2)
-    assert json.loads(without_providers_copy(sent))["store"] is False
+    assert json.loads(for_shared_account(sent, "chat"))["store"] is False
 
 
 @pytest.mark.parametrize(
@@ -151,6 +152,33 @@ def test_where_callers_share_an_account_none_can_go_on_from_an_id_of_the_provide
     assert json.loads(calls.intercept(name, body, name).body)[pointer] == "theirs"
     calls.config.gateway.keys.update(alice=None, bob=None)
     assert refusal(calls.intercept, name, body, name).error_class == ErrorClass.NOT_FOUND
+
+
+@pytest.mark.parametrize("operation", ["chat", "count_tokens"])
+@pytest.mark.parametrize(
+    "pointer", [{"conversation": "c"}, {"previous_response_id": "r"}, {"input": [user("Hi"), {"id": "msg_1"}]}]
+)
+def test_no_request_names_what_a_shared_account_holds(operation, pointer):
+    with pytest.raises(RecordError, match="several callers share"):
+        for_shared_account(json.dumps({"input": "Hi"} | pointer).encode(), operation)
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        {"background": True, "stream": True},
+        {"previousInteractionId": "theirs"},
+        {"input": ["Two."], "previous_interaction_id": "theirs"},
+    ],
+)
+def test_no_interaction_is_left_to_an_account_that_callers_share(calls, members):
+    def send():
+        call = calls.intercept(INTERACTIONS, {"input": "Two."} | members, INTERACTIONS)
+        asyncio.run(BackgroundCalls(calls.config, None)(call))
+
+    send()
+    calls.config.gateway.keys.update(alice=None, bob=None)
+    assert refusal(send).error_class == ErrorClass.INVALID_REQUEST
 
 
 def test_a_message_that_is_referred_to_for_each_of_its_parts_is_sent_once(calls):

@@ -1,6 +1,7 @@
 """A request with `background: true`. The provider gets an ordinary call, also one of the caller's own format.
 
-The exception is a stream that the gateway does not store, to such a provider. It needs no collecting, so it goes on.
+The exception is a stream that the gateway does not store, to such a provider. It needs no collecting, so it goes on,
+unless several callers share the account that would keep it.
 """
 
 import asyncio
@@ -17,6 +18,7 @@ from milena.topics import Config
 from milena.topics.exceptions import Unreachable
 from milena.topics.kafka.sender import Unsendable
 from milena.topics.store import CallerStore, NoStore, StoreError
+from milena.workers.calls.shared_accounts import shares_account
 from milena.workers.gateway.admission import format_of
 from milena.workers.gateway.background.collector import Collector
 from milena.workers.gateway.background.events import FORMAT, new_response, send_events, with_no_answer
@@ -68,7 +70,8 @@ class BackgroundCalls:
             await call.reply.send_whole(dump(with_no_answer(response, "queued")))
 
     def _is_left_to_provider(self, call: IncomingCall) -> bool:
-        if not call.streams or any(isinstance(each, ResponseRecorder) for each in call.filters):
+        is_stored = any(isinstance(each, ResponseRecorder) for each in call.filters)
+        if is_stored or not call.streams or shares_account(self._config):
             return False
         return all(format_of(self._config, choice) == call.reply.format for choice in call.choices)
 

@@ -19,6 +19,7 @@ from typing import IO
 from weakref import WeakValueDictionary
 
 import msgspec
+from msgspec.structs import replace
 
 from milena.ir import ErrorClass
 from milena.topics.store import CallerStore, NotStored, new_id
@@ -52,7 +53,8 @@ async def create_batch(
                 place = (str(part) for part in ("requests", fault.line, fault.param) if part is not None)
                 raise invalid(f"{'.'.join(place)}: {fault.message}")
             key = _idempotency_key(visit)
-            fingerprint = hashlib.sha256(msgspec.json.encode([order, checked.digest, ascii(key)])).hexdigest()
+            asked = replace(order, input_file_id="") if key else order  # A program that starts over uploads again.
+            fingerprint = hashlib.sha256(msgspec.json.encode([asked, checked.digest, ascii(key)])).hexdigest()
             async with _turns.setdefault((visit.caller, fingerprint), asyncio.Lock()):
                 return await _store_once(runner, visit, store, order, checked, requests, fingerprint)
     except ConnectionError:

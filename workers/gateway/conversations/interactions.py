@@ -6,7 +6,7 @@ that names one of those goes on from Google's own id for the previous turn, if G
 
 from dataclasses import dataclass
 
-from milena.ir import TranslationError, Translator
+from milena.ir import ErrorClass, TranslationError, Translator
 from milena.ir.jsonio import MAX_BODY_BYTES, dump
 from milena.ir.model import Json
 from milena.topics import Config
@@ -16,6 +16,7 @@ from milena.workers.gateway.admission import format_of
 from milena.workers.gateway.conversations.ids import is_turn_id, new_turn_id
 from milena.workers.gateway.conversations.recorder import Recorder, not_stored, read_object
 from milena.workers.gateway.conversations.turns import INTERACTIONS, Turn, load_previous, not_found
+from milena.workers.gateway.exceptions import GatewayError
 from milena.workers.gateway.interceptors import IncomingCall
 
 NAME = "gemini-interactions"
@@ -35,8 +36,12 @@ class StoredInteractions:
         body = read_object(call.body)
         original, previous, steps = dict(body), body.get(_PREVIOUS) or None, _input_steps(body)
         has_own_state = any(format_of(self._config, choice) == NAME for choice in call.choices)
-        is_providers = has_own_state and previous and not is_turn_id(previous) and not shares_account(self._config)
-        if steps is None or is_providers:
+        is_shared = shares_account(self._config)
+        if is_shared and (steps is None or "previousInteractionId" in body):  # Google might make sense of either.
+            message = f"`input` must be text, content or steps, and an earlier turn is named by `{_PREVIOUS}`."
+            raise GatewayError(message, ErrorClass.INVALID_REQUEST)
+        may_be_left_to_google = has_own_state and not is_shared
+        if steps is None or (may_be_left_to_google and previous and not is_turn_id(previous)):
             return
         history: list[Json] = []
         if previous:
@@ -50,7 +55,7 @@ class StoredInteractions:
                 body[_PREVIOUS] = earlier.provider_id
             else:
                 body["input"] = history + steps
-        stores = body.get("store") is not False and not (has_own_state and body.get("background"))
+        stores = body.get("store") is not False and not (may_be_left_to_google and body.get("background"))
         if stores and body.get("store") is True:  # It is seen to here, and to Google it goes without saying.
             del body["store"]
         if body != original:

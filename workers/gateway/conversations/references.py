@@ -13,6 +13,7 @@ from milena.ir.jsonio import dump
 from milena.ir.model import Json
 from milena.topics import Config
 from milena.topics.store import CallerStore, NotStored, StoreFull
+from milena.workers.calls.shared_accounts import is_reference
 from milena.workers.gateway.conversations.ids import conversation_of, read_item_id, seconds_of
 from milena.workers.gateway.conversations.turns import RESPONSES, load_turn, not_found
 from milena.workers.gateway.exceptions import GatewayError
@@ -20,11 +21,6 @@ from milena.workers.gateway.exceptions import GatewayError
 _DELETIONS = "deletions"
 _DAY_SECONDS = 86400
 _CONTENT_OF = {"image_generation_call": "result", "reasoning": "encrypted_content"}
-
-
-def is_reference(item: Json) -> bool:
-    kind = item.get("type")
-    return kind == "item_reference" or (kind is None and "id" in item and "role" not in item)
 
 
 def responses_referred_to(items: list[Json]) -> dict[str, str]:

@@ -18,14 +18,13 @@ from milena.ir.translator import rules_of
 from milena.topics import Config
 from milena.topics.store import CallerStore, NotStored
 from milena.workers.calls.choosing import choices_by_target
-from milena.workers.calls.shared_accounts import shares_account
+from milena.workers.calls.shared_accounts import is_reference, shares_account
 from milena.workers.gateway.admission import format_of
 from milena.workers.gateway.conversations.compaction import COMPACT_PATH, Compaction, ask_for_summary, expand_summaries
 from milena.workers.gateway.conversations.ids import is_turn_id, new_turn_id, read_item_id
 from milena.workers.gateway.conversations.items import continued, for_provider, input_items, with_ids
 from milena.workers.gateway.conversations.recorder import read_object
 from milena.workers.gateway.conversations.references import (
-    is_reference,
     resolve_references,
     responses_referred_to,
     unknown_item,
