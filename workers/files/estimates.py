@@ -15,6 +15,7 @@ import msgspec
 from msgspec import Struct, field
 
 from milena.ir import Operation, Usage
+from milena.ir.formats.gemini.spelling import to_camel_case
 from milena.workers.exchanges.convert import model_named
 from milena.workers.exchanges.exchange import Exchange, as_text
 from milena.workers.exchanges.readers import BATCHES
@@ -105,7 +106,7 @@ class PriceBook:
 
         answer, meter = exchange.answer, Meter()
         for body in [answer.body] if answer.body is not None else answer.chunks or ():
-            meter.read(msgspec.json.encode(body))
+            meter.read(_as_sent(body))
         charges, usage = meter.charges(), _believed(usage)
         names = [exchange.model or model_named(exchange.request), charges.model]
         if named := as_text(exchange.log.members.get("provider_model")):  # A run's answer bears the request's model.
@@ -117,6 +118,15 @@ class PriceBook:
         seller = next(filter(None, map(self.seller, filter(None, names))), None)
         dollars = cost_in_dollars(*seller, usage, time.time(), charges) if seller else charges.dollars
         return LoggedBill(model, usage, dollars)
+
+
+def _as_sent(answer: object) -> bytes:
+    """Google's SDK logs an answer in snake case, and a meter knows the provider's own spelling."""
+    data = msgspec.json.encode(answer)
+    if b'"usage_metadata"' in data and isinstance(body := msgspec.json.decode(data), dict):
+        to_camel_case(body, "")
+        return msgspec.json.encode(body)
+    return data
 
 
 def estimate(

@@ -62,7 +62,10 @@ def add_exchange(sample: RunSample, exchange: Exchange, prices: PriceBook) -> No
         body, logged = _split_example(exchange.format, body)
     others = {name: value for name, value in other_members(exchange).items() if name not in _OF_THE_OLD_ANSWER}
     members = {name: Raw(msgspec.json.encode(value)) for name, value in ({"id": exchange.key} | others).items()}
-    source = Source(members, exchange.key, exchange.log.kind, _group_of(exchange, body), logged)
+    # A line of Vertex's need have no id, and so looks like a plain log's. Only its results can be joined without one.
+    is_vertexs = exchange.format == "gemini" and exchange.id is None and exchange.log.kind == "log"
+    log_kind = "vertex-batch" if is_vertexs else exchange.log.kind
+    source = Source(members, exchange.key, log_kind, _group_of(exchange, body), logged)
     call = Candidate(exchange.format, exchange.operation, exchange.model, msgspec.json.encode(source), body)
     sample.add(call, source.group, logged)
 

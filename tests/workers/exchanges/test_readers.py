@@ -80,6 +80,10 @@ def facts(item):
             ("vertex-batch", "a", "gemini", gemini_request(), gemini_response()),
         ),
         ({"custom_id": "a", "request": HOSTED_CLAUDE}, ("vertex-batch", "a", "anthropic", HOSTED_CLAUDE, None)),
+        (
+            {"custom_id": "a", "response": claude_response(), "status": "", "processed_time": "t"},
+            ("vertex-batch", "a", "anthropic", None, claude_response()),
+        ),
         ({"recordId": "a", "modelInput": HOSTED_CLAUDE}, ("bedrock-batch", "a", "anthropic", HOSTED_CLAUDE, None)),
         (
             {"recordId": "a", "modelInput": converse_request(), "modelOutput": converse_response()},

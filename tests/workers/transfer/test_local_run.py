@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from aiohttp import web
+from google.genai.types import GenerateContentResponse
 
 from milena.topics.broker import free_port
 from milena.workers.exchanges.exceptions import Rejected
@@ -268,6 +269,28 @@ def test_batch_results_are_the_source_providers(provider):
     assert (ok["custom_id"], ok["response"]["body"]["choices"][0]["message"]["content"]) == ("ok", "new ok")
     assert (bad["custom_id"], bad["response"]["status_code"]) == ("bad", 400)
     assert (claude["custom_id"], claude["result"]["message"]["content"][0]["text"]) == ("c", "new claude")
+
+
+def test_vertexs_results_can_be_joined_by_their_key_or_their_request(provider):
+    one, two = ({"contents": [{"role": "user", "parts": [{"text": text}]}]} for text in ("one", "bad"))
+    save("in.jsonl", {"request": one}, {"request": two | {"labels": {"milena_id": "x"}}})
+    run("--to", "a/m", "--as", "batch")
+    first, second = lines()
+    assert (first["request"], first["status"], "candidates" in first["response"]) == (one, "", True)
+    assert (second["key"], second["response"], json.loads(second["status"])["code"]) == ("x", {}, 3)
+
+
+def test_an_answer_that_googles_sdk_logged_costs_what_it_does_as_google_sent_it(provider):
+    counts = {"promptTokenCount": 9, "candidatesTokenCount": 1290, "totalTokenCount": 1299}
+    usage = counts | {"candidatesTokensDetails": [{"modality": "IMAGE", "tokenCount": 1290}]}
+    turn = {"role": "model", "parts": [{"text": "There."}]}
+    sent = {"candidates": [{"content": turn, "finishReason": "STOP"}], "usageMetadata": usage}
+    sent["modelVersion"] = "gemini-2.5-flash-image"
+    saved = GenerateContentResponse.model_validate(sent).to_json_dict()
+    request = {"contents": [{"role": "user", "parts": [{"text": "Draw."}]}]}
+    save("in.jsonl", {"request": request, "response": sent}, {"request": request, "response": saved})
+    run("--to", "a/m")
+    assert [call.logged.cost_dollars for call in calls()] == [pytest.approx(9 * 0.3e-6 + 1290 * 30e-6)] * 2
 
 
 def test_only_a_whole_new_answer_is_trained(provider):

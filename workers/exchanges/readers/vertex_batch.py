@@ -22,8 +22,10 @@ _OPTIONS = ("output_dimensionality", "task_type", "title")
 def _matches(record: Json) -> bool:
     """Vertex's lines look like the exchange log's. But their status is text, where the log's is a number."""
     request = as_object(record.get("request"))
-    if not request or as_number(record.get("status")) is not None:
+    if as_number(record.get("status")) is not None:
         return False
+    if not request:  # Claude's results may leave it out.
+        return "request" not in record and record.keys() >= {"custom_id", "processed_time"}
     return _is_input(record, request) or _is_output(record)
 
 
@@ -43,9 +45,9 @@ def _is_output(record: Json) -> bool:
 
 
 def _read(record: Json, fetch: Fetch) -> Exchange:
-    request = record["request"]
-    format_name = "anthropic" if "messages" in request else "gemini"
-    if (exchange_id := _take_label(request)) is None:
+    request = record.get("request")
+    format_name = "anthropic" if request is None or "messages" in request else "gemini"
+    if (exchange_id := _take_label(request or {})) is None:
         exchange_id = record.get("custom_id", record.get("key"))
     failure = record.get("status")
     answer = read_rpc_status(_status_object(failure)) if failure else LoggedAnswer(record.get("response") or None)
@@ -88,13 +90,11 @@ def _embedding_request(given: dict[str, msgspec.Raw]) -> Json:
 
 
 def _result_line(exchange: Exchange) -> Json:
-    line = {"custom_id": exchange.key} if exchange.format == "anthropic" else {}
-    if exchange.operation == "embeddings":
-        line = {"key": exchange.key}
+    line = {"custom_id" if exchange.format == "anthropic" else "key": exchange.key, "request": exchange.request}
     if exchange.failed:
         status = rpc_status(exchange) | ({} if exchange.format == "gemini" else {"code": exchange.answer.status})
-        return line | {"request": exchange.request, "status": msgspec.json.encode(status).decode()}
-    return line | {"request": exchange.request, "response": exchange.answer.body, "status": ""}
+        return line | {"response": {}, "status": msgspec.json.encode(status).decode()}
+    return line | {"response": exchange.answer.body, "status": ""}
 
 
 _BATCH = Batch(
