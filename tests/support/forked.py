@@ -9,6 +9,7 @@ import multiprocessing.forkserver
 import os
 import subprocess
 import sys
+import threading
 
 from milena.topics.broker.child_process import die_with_parent
 
@@ -38,6 +39,7 @@ def start_service(arguments, log, env=None, cwd=None):
 def _run(arguments, log, environment, folder):
     from milena.workers.cli import main
 
+    threading.Thread(target=_end_with_the_tests, daemon=True).start()
     with open(log, "ab") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
@@ -45,6 +47,11 @@ def _run(arguments, log, environment, folder):
     os.environ.clear()
     os.environ.update(environment)
     main(arguments, prog_name="milena")
+
+
+def _end_with_the_tests():
+    multiprocessing.parent_process().join()
+    os._exit(1)
 
 
 class _Fork:
