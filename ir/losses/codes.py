@@ -163,7 +163,7 @@ _ADVISORY: dict[str, tuple[LossKind, str, str]] = {
         "A call has no signature, so the provider's placeholder stands in.",
         "Have the client echo the answer whole.",
     ),
-    "system-position": ("approximated", "A later system message arrives in its place, as the user's text.", _NOTHING),
+    "system-position": ("approximated", "A system message arrives in its place, as the user's text.", _NOTHING),
     "tool-arguments": (
         "approximated",
         "A call's arguments are not a JSON object.",

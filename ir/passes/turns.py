@@ -21,6 +21,8 @@ _ACKNOWLEDGEMENT: Final = "I have the results."
 
 def fit_turns(fit: Fitting) -> None:
     request, rules = fit.request, fit.rules
+    if not rules.system_role:
+        request.messages, request.system = request.system + request.messages, []
     if not rules.developer_role:
         for message in request.system:
             message.role = "system"

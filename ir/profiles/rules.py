@@ -12,6 +12,8 @@ COMMON_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 class Rules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     late_system: Literal["keep", "after-user", "user"] = "user"
     """A system message in mid-conversation: kept, kept only between a user's and an assistant's turn, or user text."""
+    system_role: bool = True
+    """Without one, the opening system text is the user's too."""
     one_system: bool = False
     """Only the first message can be a system message, so those that open a conversation are joined."""
     developer_role: bool = False

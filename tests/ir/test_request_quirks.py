@@ -252,3 +252,22 @@ def test_the_schema_of_a_tools_result_is_no_constraint_on_the_answer(target, by_
         -1
     ] == "tool-shape"
     assert material(GEMINI, target, gemini(generationConfig={"responseJsonSchema": {"type": "string"}}))
+
+
+@pytest.mark.parametrize(
+    ("target", "model", "member"),
+    [
+        (BEDROCK, "us.amazon.nova-2-lite-v1:0", "outputConfig"),
+        (BEDROCK, "meta.llama4-scout-17b-instruct-v1:0", "outputConfig"),
+        (BEDROCK, "mistral.pixtral-large-2502-v1:0", "outputConfig"),
+        (BEDROCK, "us.anthropic.claude-sonnet-5", "outputConfig"),
+        (ANTHROPIC, "global.anthropic.claude-opus-4-7", "json_schema"),
+        (RESPONSES, "gpt-4-turbo", "json_schema"),
+        (GEMINI, "gemma-3-27b-it", "systemInstruction"),
+    ],
+)
+def test_a_model_that_takes_no_schema_is_asked_for_it_in_words(target, model, member):
+    schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "object", "properties": {}}}}
+    given = chat({"role": "system", "content": "Be fair."}, ASK) | {"response_format": schema}
+    sent = json.dumps(request(CHAT, target, given, model)[0])
+    assert (member in sent, "Be fair." in sent, "It must fit this JSON Schema" in sent) == (False, True, True)
