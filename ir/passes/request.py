@@ -23,7 +23,7 @@ from milena.ir.passes.references import fit_references
 from milena.ir.passes.settings import drop_own_limits, fit_max_tokens, fit_settings
 from milena.ir.passes.signatures import add_placeholders, fit_signatures
 from milena.ir.passes.tools import fit_own_tools, fit_tools, fit_tools_to_model
-from milena.ir.passes.turns import fit_ends, fit_last_turn, fit_turns, keep_one_system
+from milena.ir.passes.turns import fit_ends, fit_last_turn, fit_turns, give_system_to_user, keep_one_system
 
 # With one of these the request did ask something, and the loss policy decides.
 _LOST_PROMPTS: Final = ("provider-state", "provider-content", "media")
@@ -78,6 +78,8 @@ def fit_own_request(fit: Fitting, new_model: bool) -> None:
         fit_own_tools(fit)
         if request.output_format:
             _fit_own_output(fit, request.output_format)
+        if request.system and not fit.rules.system_role:
+            give_system_to_user(fit)
         _fit_to_model(fit)
         if fit.rules.last_turn == "user" and _ends_in_prefill(request.messages):
             fit_last_turn(fit)
@@ -88,7 +90,7 @@ def fit_own_request(fit: Fitting, new_model: bool) -> None:
 
 def _fit_own_output(fit: Fitting, output: OutputFormat) -> None:
     fit_references(fit, output, output.schema)
-    if output.kind == "json" and "json" not in fit.rules.output_formats:
+    if output.kind not in fit.rules.output_formats:
         fit_output_format(fit, output)
 
 

@@ -22,7 +22,7 @@ _ACKNOWLEDGEMENT: Final = "I have the results."
 def fit_turns(fit: Fitting) -> None:
     request, rules = fit.request, fit.rules
     if not rules.system_role:
-        request.messages, request.system = request.system + request.messages, []
+        give_system_to_user(fit)
     if not rules.developer_role:
         for message in request.system:
             message.role = "system"
@@ -40,6 +40,12 @@ def fit_turns(fit: Fitting) -> None:
 
 def _is_users_text(turn: Message) -> bool:
     return turn.role == "user" and len(turn.parts) == 1 and type(turn.parts[0]) is Text
+
+
+def give_system_to_user(fit: Fitting) -> None:
+    request = fit.request
+    _fit_late_systems(fit, request.system)
+    request.messages, request.system = request.system + request.messages, []
 
 
 def keep_one_system(fit: Fitting) -> None:

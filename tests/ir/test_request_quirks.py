@@ -266,8 +266,11 @@ def test_the_schema_of_a_tools_result_is_no_constraint_on_the_answer(target, by_
         (GEMINI, "gemma-3-27b-it", "systemInstruction"),
     ],
 )
-def test_a_model_that_takes_no_schema_is_asked_for_it_in_words(target, model, member):
+@pytest.mark.parametrize("is_own_format", [False, True])
+def test_a_model_that_takes_no_schema_is_asked_for_it_in_words(target, model, member, is_own_format):
     schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "object", "properties": {}}}}
     given = chat({"role": "system", "content": "Be fair."}, ASK) | {"response_format": schema}
-    sent = json.dumps(request(CHAT, target, given, model)[0])
+    if is_own_format:
+        given = request(CHAT, target, given, "claude-sonnet-4-6" if target == BEDROCK else MODELS[target])[0]
+    sent = json.dumps(request(target if is_own_format else CHAT, target, given, model)[0])
     assert (member in sent, "Be fair." in sent, "It must fit this JSON Schema" in sent) == (False, True, True)
