@@ -42,9 +42,7 @@ _TOKENS_OF_A_SHORT_ANSWER: Final = 100
 _HIDDEN_TOKENS: Final = 1000  # such as a provider's own words on tools
 _NO_DEARER: Final = ("flex", "batch", "standard_only")  # than the standard tier
 _ALWAYS_SEARCHES: Final = re.compile(r"\b(search|deep-research|sonar|compound|online)\b")
-_NAMES_THE_LIMIT: Final = re.compile(
-    rb"(max|maximum|output|completion|new)[_ ]?tokens|in the (completion|output)", re.I
-)
+_NAMES_THE_LIMIT: Final = re.compile(rb"(max|maximum|output|completion|new)[_ ]?tokens", re.I)
 _THINKING_BUDGET: Final = re.compile(rb'"budget_tokens"\s*:\s*(\d{1,9})')  # Claude refuses a limit below it.
 _ENDS_AT_LIMIT: Final = re.compile(
     rb'"(?:finish|stop)_?reason"\s*:\s*"(?:length|max_tokens)"|"status"\s*:\s*"incomplete"', re.IGNORECASE
@@ -107,7 +105,8 @@ class CappedQuota(CallQuota):
         """
         if self._lowered_limit is None or self._output_limit() or not isinstance(ending, Failure):
             return None
-        is_possible = self._lowered_limit > LOWEST_LIMIT_OF_A_MODEL or _NAMES_THE_LIMIT.search(ending.body)
+        names_it = ending.error_class is not ErrorClass.CONTEXT_OVERFLOW and _NAMES_THE_LIMIT.search(ending.body)
+        is_possible = self._lowered_limit > LOWEST_LIMIT_OF_A_MODEL or names_it
         return self._lowered_limit if ending.status in _REFUSALS and is_possible else None
 
     def charge(self, provider: Provider, attempt: AttemptRecord, outcome: Delivery | Failure | None) -> None:

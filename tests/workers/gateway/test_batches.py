@@ -192,6 +192,11 @@ def test_creates_with_one_key_make_one_batch_and_a_try_that_failed_long_ago_take
         assert others == [first, first]
         assert await create_batch(runner, visit, store, replace(CHAT, input_file_id="again"), pieces()) == first
 
+        async def with_a_repeated_line():
+            yield (line().strip() + "\n").encode() * 2
+
+        assert (await create_batch(runner, visit, store, CHAT, with_a_repeated_line())).faults
+
         await store.delete(CHAT.api, first.id)
         assert await create_batch(runner, visit, store, CHAT, pieces()) == first
         await store.delete(CHAT.api, first.id)

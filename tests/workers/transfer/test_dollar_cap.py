@@ -219,7 +219,14 @@ def test_a_server_that_takes_no_limit_gets_no_call_that_needs_one(provider):
     assert "could have passed --max-dollars: 1." in run("--to", "a/m", "--max-dollars", 0.02).err
 
 
-def test_a_request_that_is_refused_under_any_limit_has_failed(provider):
+@pytest.mark.parametrize(
+    "message", ["No.", "The maximum context length is 8192 tokens. Lower max_tokens or the prompt."]
+)
+def test_a_request_that_is_refused_under_any_limit_has_failed(provider, message):
+    async def refuse(call):
+        return chat_error(400, message, "invalid_request_error")
+
+    provider.script = refuse
     save("in.jsonl", {"request": {"model": "gpt-4.1", "messages": [user("bad")]}})
     run("--to", "a/m", "--max-dollars", 1)
     assert [call.answers["a/m"].status for call in calls()] == [400]

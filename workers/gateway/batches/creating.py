@@ -54,7 +54,9 @@ async def create_batch(
                 raise invalid(f"{'.'.join(place)}: {fault.message}")
             key = _idempotency_key(visit)
             asked = replace(order, input_file_id="") if key else order  # A program that starts over uploads again.
-            fingerprint = hashlib.sha256(msgspec.json.encode([asked, checked.digest, ascii(key)])).hexdigest()
+            fingerprint = hashlib.sha256(
+                msgspec.json.encode([asked, checked.digest, checked.faults, ascii(key)])
+            ).hexdigest()
             async with _turns.setdefault((visit.caller, fingerprint), asyncio.Lock()):
                 return await _store_once(runner, visit, store, order, checked, requests, fingerprint)
     except ConnectionError:

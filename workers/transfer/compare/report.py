@@ -30,7 +30,7 @@ def report_of(sample: Sample, workloads: Sequence[Workload], judge: Json | None)
     for target, figures in report["targets"].items():
         of_workloads = {group["targets"][target]["verdict"] for group in report["groups"]}
         figures["verdict"] = overall_verdict(figures["verdict"], of_workloads)
-        if sum(each.log_calls for each in workloads) == sample.log_totals.calls:
+        if sum(each.totals.calls for each in workloads) == sample.log_totals.calls:
             parts = [group["targets"][target]["projected"] for group in report["groups"]]
             figures["projected"] |= amounts.known_sums(parts)
     plain: Json = msgspec.to_builtins(report | {"judge": judge})

@@ -139,6 +139,8 @@ def test_the_whole_logs_cost_is_the_sum_of_its_workloads(report):
     dearer.group_totals = Totals(calls=10, priced=10, cost_dollars=10)
     got = report(same, dearer, log_totals=Totals(calls=100, priced=100, cost_dollars=100))
     assert got["targets"]["new"]["projected"]["cost_dollars"] == 90 + 90
+    with_others = report(same, log_totals=Totals(calls=100, priced=100, cost_dollars=500))
+    assert with_others["targets"]["new"]["projected"]["cost_dollars"] == 500
 
 
 def test_a_large_workload_does_not_hide_a_small_one(report):
