@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct, field
 
 from milena.ir import Operation, Usage
-from milena.ir.formats.gemini.spelling import to_camel_case
+from milena.ir.wire.gemini_spelling import to_camel_case
 from milena.workers.exchanges.convert import model_named
 from milena.workers.exchanges.exchange import Exchange, as_text
 from milena.workers.exchanges.readers import BATCHES

@@ -6,7 +6,7 @@ back on the first call of each step. An answer is a list of candidates, and each
 
 The API is protobuf behind JSON, so clients spell one request in many ways: names in camel or snake case, enumerations
 in either case or as numbers, one object for a list of one. The readers take them all, and note which was used
-(spelling.py), so that a round trip gives the same JSON.
+(wire/gemini_spelling.py), so that a round trip gives the same JSON.
 """
 
 from msgspec.structs import replace

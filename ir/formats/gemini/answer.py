@@ -9,9 +9,9 @@ from typing import Final
 from milena.ir.formats.gemini import grounding
 from milena.ir.formats.gemini.content import read_parts, write_parts
 from milena.ir.formats.gemini.logprobs import take_logprobs, write_logprobs
-from milena.ir.formats.gemini.spelling import to_camel_case, to_source_case
 from milena.ir.losses.report import Report
 from milena.ir.model import Choice, Finish, FinishReason, Json, Message, Response, Text, Usage
+from milena.ir.wire.gemini_spelling import to_camel_case, to_source_case
 from milena.ir.wire.google import CountNames, take_counts, write_counts
 from milena.ir.wire.reading import (
     object_at,

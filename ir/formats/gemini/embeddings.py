@@ -5,11 +5,11 @@ from typing import Final
 from milena.ir.exceptions import TranslationError
 from milena.ir.formats.gemini.content import read_parts, write_parts
 from milena.ir.formats.gemini.http import api_of_method, resource_name
-from milena.ir.formats.gemini.spelling import put_listed, take_listed, to_camel_case, to_source_case
 from milena.ir.losses.remainders import ANSWER_BOOKKEEPING, Remainders
 from milena.ir.losses.report import Report
 from milena.ir.model import Embedding, EmbeddingInput, EmbeddingRequest, EmbeddingResponse, Json, Usage
 from milena.ir.operations.endpoints import EmbeddingEndpoint
+from milena.ir.wire.gemini_spelling import put_listed, take_listed, to_camel_case, to_source_case
 from milena.ir.wire.reading import leave, need, need_objects, spell, take, take_inside
 from milena.ir.wire.vectors import read_vector
 from milena.ir.wire.writing import put, restore, spelled

@@ -8,10 +8,10 @@ from typing import Final, cast
 
 from milena.ir.formats.gemini import tools
 from milena.ir.formats.gemini.content import read_parts, write_parts
-from milena.ir.formats.gemini.spelling import put_listed, take_listed, to_camel_case, to_source_case
 from milena.ir.losses.report import Report
 from milena.ir.model import HostedTool, Json, Message, OutputFormat, Request, Role, Text
 from milena.ir.profiles.rules import Rules
+from milena.ir.wire.gemini_spelling import put_listed, take_listed, to_camel_case, to_source_case
 from milena.ir.wire.google import asks_for_images, makes_images, take_safety
 from milena.ir.wire.reading import (
     leave,

@@ -2,7 +2,6 @@
 
 from typing import Final
 
-from milena.ir.formats.gemini.spelling import put_listed, take_listed
 from milena.ir.model import (
     FunctionTool,
     HostedKind,
@@ -16,6 +15,7 @@ from milena.ir.model import (
     WebSearch,
 )
 from milena.ir.profiles.rules import Rules
+from milena.ir.wire.gemini_spelling import put_listed, take_listed
 from milena.ir.wire.google import CALLING_MODES, calling_mode, makes_images
 from milena.ir.wire.reading import leave, need, object_at, spell, take, take_objects, take_strings, take_usual
 from milena.ir.wire.tools import headers_with_token, take_headers
