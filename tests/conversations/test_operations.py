@@ -13,7 +13,7 @@ from google.genai._interactions import APIConnectionError
 
 from milena.topics import CallFailed
 from tests.conversations.clients import CLIENTS, SCHEMA
-from tests.support.kafka import MILENA
+from tests.support.forked import MILENA
 from tests.support.pipeline import KEY, Pipeline, provider_table
 from tests.support.provider import WIRES, operations
 from tests.support.provider.operations import vector_of

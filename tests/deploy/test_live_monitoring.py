@@ -11,7 +11,8 @@ import pytest
 from milena.ir import Translator
 from tests.deploy.prometheus import get, metrics_port, running_prometheus
 from tests.deploy.support import ALERTS, DEPLOY, interpolate, log_lines, queries_of, read_yaml, summed
-from tests.support.kafka import MILENA, consume, milena, produce, running_worker, wait_for
+from tests.support.forked import MILENA
+from tests.support.kafka import consume, milena, produce, running_worker, wait_for
 
 QUERIES = queries_of("fidelity.json", "operations.json")
 PROMPT = "a-very-private-prompt"

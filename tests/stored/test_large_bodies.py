@@ -23,7 +23,8 @@ from milena.topics.references import TAKES_REFERENCES, TAKES_REFERENCES_AT_ONCE,
 from milena.topics.store.backends.folder import Folder
 from milena.workers.transfer.calls_retrying import _Failed, _headers
 from tests.stored.deployment import Deployment
-from tests.support.kafka import MILENA, PATIENCE, wait_for
+from tests.support.forked import MILENA
+from tests.support.kafka import PATIENCE, wait_for
 from tests.support.pipeline import WITH_KEY, Scripted, chat_error, provider_table
 from tests.topics.samples import chat_request
 from tests.workers.translator.process import set_topic

@@ -1,15 +1,17 @@
-"""Starts `milena` as a fork of a process that has already imported it.
+"""Runs `milena` as a fork of a process that has already imported it.
 
-The tests start some five hundred services, and the imports are nine tenths of each start. A fork is a process like any
-other, to be signalled and killed. Benchmarks and long fault runs start the real command, and so do the tests of the
-command line itself: only pytest turns this on.
+The tests run it some thousand times, and the imports are most of each start. A fork is a process like any other, to be
+signalled and killed. Only pytest turns this on. Benchmarks, long fault runs and tests that use MILENA themselves start
+the real command.
 """
 
 import multiprocessing.forkserver
 import os
 import subprocess
 import sys
+import tempfile
 import threading
+from pathlib import Path
 
 from milena.topics.broker.child_process import die_with_parent
 
@@ -28,21 +30,42 @@ def fork_from_now_on():
 
 def start_service(arguments, log, env=None, cwd=None):
     """A process of `milena ARGUMENTS`, whose output goes to the file `log`."""
-    arguments, env = list(map(str, arguments)), dict(env or os.environ)
+    arguments = list(map(str, arguments))
     with open(log, "ab") as output:
-        if _context and env.get("PYTHONPATH") == os.environ.get("PYTHONPATH"):
-            return _Fork(arguments, os.path.abspath(log), env, cwd or os.getcwd())
+        if _can_fork(env):
+            return _Fork(arguments, log, log, env, cwd)
         options = {"stdout": output, "stderr": output, "preexec_fn": die_with_parent()}
         return subprocess.Popen([*MILENA, *arguments], env=env, cwd=cwd, **options)
 
 
-def _run(arguments, log, environment, folder):
+def run_command(arguments, timeout, env=None, cwd=None, **options):
+    """Gives the CompletedProcess, with its output as text."""
+    arguments = list(map(str, arguments))
+    if options or not _can_fork(env):
+        options |= {"capture_output": True, "encoding": "utf-8", "timeout": timeout}
+        return subprocess.run([*MILENA, *arguments], env=env, cwd=cwd, **options)
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = Path(folder, "out"), Path(folder, "err")
+        process = _Fork(arguments, *outputs, env, cwd)
+        try:
+            status = process.wait(timeout)
+        finally:
+            process.kill()
+        return subprocess.CompletedProcess(process.args, status, *(each.read_text("utf-8") for each in outputs))
+
+
+def _can_fork(env):
+    return _context and (env or os.environ).get("PYTHONPATH") == os.environ.get("PYTHONPATH")
+
+
+def _run(arguments, outputs, environment, folder):
     from milena.workers.cli import main
 
+    multiprocessing.current_process().daemon = False  # Or it could start no helper process.
     threading.Thread(target=_end_with_the_tests, daemon=True).start()
-    with open(log, "ab") as output:
-        os.dup2(output.fileno(), 1)
-        os.dup2(output.fileno(), 2)
+    for number, path in enumerate(outputs, 1):
+        with open(path, "ab") as output:
+            os.dup2(output.fileno(), number)
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
@@ -57,8 +80,9 @@ def _end_with_the_tests():
 class _Fork:
     """What the tests use of a Popen."""
 
-    def __init__(self, arguments, *place):
+    def __init__(self, arguments, stdout, stderr, env, cwd):
         self.args = [*MILENA, *arguments]
+        place = list(map(os.path.abspath, (stdout, stderr))), dict(env or os.environ), cwd or os.getcwd()
         self._process = _context.Process(target=_run, args=(arguments, *place), daemon=True)
         self._process.start()
         self.pid, self.kill, self.terminate = self._process.pid, self._process.kill, self._process.terminate
@@ -69,7 +93,7 @@ class _Fork:
     def wait(self, timeout=None):
         self._process.join(timeout)
         if self.poll() is None:
-            raise subprocess.TimeoutExpired("milena", timeout)
+            raise subprocess.TimeoutExpired(self.args, timeout)
         return self.poll()
 
     def send_signal(self, number):

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import subprocess
 import time
 import urllib.request
 import uuid
@@ -11,7 +10,7 @@ from dataclasses import dataclass
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
 from milena.topics.broker import free_port
-from tests.support.forked import MILENA, start_service
+from tests.support.forked import run_command, start_service
 
 PATIENCE = 120
 LARGEST_MESSAGE = 70 * 1024 * 1024
@@ -34,8 +33,7 @@ class Record:
 
 def milena(*arguments, check=True, **options):
     """Runs the command to its end, and gives the CompletedProcess with its output as text."""
-    command = [*MILENA, *map(str, arguments)]
-    run = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=5 * PATIENCE, **options)
+    run = run_command(arguments, 5 * PATIENCE, **options)
     assert "Traceback" not in run.stderr, run.stderr
     assert not check or run.returncode == 0, run.stdout + run.stderr
     return run

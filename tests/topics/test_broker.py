@@ -15,7 +15,8 @@ from milena.topics.broker import KAFKA_VERSION, LocalKafka, free_port, install
 from milena.topics.kafka.describe import describe
 from milena.topics.kafka.reader import TopicReader
 from milena.topics.kafka.sender import Sender
-from tests.support.kafka import MILENA, PATIENCE, consume, milena, produce, wait_for
+from tests.support.forked import MILENA
+from tests.support.kafka import PATIENCE, consume, milena, produce, wait_for
 from tests.topics.samples import provision
 
 

@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from tests.support.kafka import MILENA, PATIENCE, consume, milena
+from tests.support.forked import MILENA
+from tests.support.kafka import PATIENCE, consume, milena
 from tests.topics.samples import flags
 
 pytestmark = pytest.mark.kafka

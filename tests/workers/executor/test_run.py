@@ -6,7 +6,8 @@ import threading
 
 import pytest
 
-from tests.support.kafka import MILENA, consume, milena, produce, wait_for
+from tests.support.forked import MILENA
+from tests.support.kafka import consume, milena, produce, wait_for
 from tests.support.pipeline import Pipeline, Scripted, chat_error, provider_table, until
 from tests.topics.samples import AUDIO, chat_request
 

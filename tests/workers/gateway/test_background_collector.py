@@ -240,6 +240,6 @@ def test_the_stored_events_of_version_1_open_and_later_ones_are_refused(run):
 def test_without_a_store_the_refusal_says_how_to_get_one():
     reply, envelope = SimpleNamespace(format=FORMAT), SimpleNamespace(operation="chat")
     body = b'{"input": "Hi", "background": true}'
-    call = SimpleNamespace(reply=reply, envelope=envelope, body=body, store=None, streams=False)
+    call = SimpleNamespace(reply=reply, envelope=envelope, body=body, store=None, streams=False, filters=[])
     with pytest.raises(GatewayError, match=r"A background response needs a store. Add \[store\]"):
         asyncio.run(BackgroundCalls(None, None)(call))

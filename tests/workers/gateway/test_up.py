@@ -21,7 +21,8 @@ from confluent_kafka import Consumer, Producer
 from google import genai
 
 from milena.topics.broker import free_port
-from tests.support.kafka import MILENA, PATIENCE, milena, wait_for
+from tests.support.forked import MILENA
+from tests.support.kafka import PATIENCE, milena, wait_for
 from tests.support.pipeline import Scripted, provider_table, until
 from tests.support.provider.server import Provider
 from tests.topics.samples import chat_request

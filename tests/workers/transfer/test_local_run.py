@@ -18,7 +18,8 @@ from milena.workers.exchanges.exceptions import Rejected
 from milena.workers.transfer.run_journal import RunJournal
 from milena.workers.transfer.run_output import read_line
 from milena.workers.transfer.run_sample import Candidate, RunSample
-from tests.support.kafka import MILENA, PATIENCE, wait_for
+from tests.support.forked import MILENA
+from tests.support.kafka import PATIENCE, wait_for
 from tests.support.pipeline import Scripted, provider_table
 from tests.topics.samples import chat_chunks, chat_request
 from tests.workers.files.support import milena, save, user

@@ -17,7 +17,8 @@ from milena.topics.connection import new_key
 from milena.workers.transfer import run_patience
 from milena.workers.transfer.run_choices import RunChoices
 from milena.workers.transfer.run_journal import RunAnswer, RunJournal
-from tests.support.kafka import MILENA, PATIENCE, consume, milena, wait_for
+from tests.support.forked import MILENA
+from tests.support.kafka import PATIENCE, consume, milena, wait_for
 from tests.support.pipeline import Pipeline, Scripted, chat_error, provider_table
 from tests.topics.samples import chat_request
 

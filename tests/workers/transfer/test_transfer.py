@@ -7,7 +7,8 @@ import subprocess
 
 import pytest
 
-from tests.support.kafka import MILENA, PATIENCE, consume, milena, produce, running_worker, wait_for
+from tests.support.forked import MILENA
+from tests.support.kafka import PATIENCE, consume, milena, produce, running_worker, wait_for
 from tests.topics.samples import (
     AUDIO,
     TO_ANTHROPIC,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.kafka import MILENA
+from tests.support.forked import MILENA
 from tests.support.llama import llama_server
 from tests.support.pipeline import provider_table
 from tests.support.provider.server import KEY, Provider
