@@ -1,6 +1,6 @@
 """Runs `milena` as a fork of a process that has already imported it.
 
-The tests run it some thousand times, and the imports are most of each start. A fork is a process like any other, to be
+The tests run it hundreds of times, and the imports are most of each start. A fork is a process like any other, to be
 signalled and killed. Only pytest turns this on. Benchmarks, long fault runs and tests that use MILENA themselves start
 the real command.
 """
